@@ -1,1 +1,1 @@
-"""The leader loop and the worker loop."""
+"""An agent is the process on each host. It runs the leader's loop, the worker's, or both."""

@@ -1,4 +1,4 @@
-"""One cluster member: its membership and, by its roles, a leader loop and a worker loop."""
+"""Puts an agent together: its membership, and a leader loop and a worker loop by its roles."""
 
 import logging
 from collections.abc import Callable
@@ -29,77 +29,79 @@ from serviced_sched.store.interface import Conflict, Store, StoreUnavailable
 
 log = logging.getLogger(__name__)
 
-# Watches wake the loops; these bound how late a timer or an exit is noticed.
-_CONTROL_REST = 0.5
-_WORKER_REST = 1.0
-_BUSY_WORKER_REST = 0.2
+# Watches wake the loops. These limit how late a timer or a container's exit is noticed, in seconds.
+_CONTROL_SLEEP = 0.5
+_WORKER_SLEEP = 1.0
+_BUSY_WORKER_SLEEP = 0.2
 _HANDOVER_WAIT = 1.0
 
 
 class Agent:
+    """One member of the cluster. Its control loop joins and leads. Its worker loop runs work."""
+
     def __init__(
-        self, settings: AgentConfig, store: Store, store_name: str, around: System = REAL
+        self, settings: AgentConfig, store: Store, store_name: str, system: System = REAL
     ) -> None:
-        self._around = around
+        self._system = system
         self.settings, self.store, self.store_name = settings, store, store_name
         self.refusal: Refused | None = None
         self.worker: Worker | None = None
-        self.names: NameService | None = None  # for its containers; set it before `start`
+        self.names: NameService | None = None  # the DNS for its containers; set it before `start`
         has_docker = "worker" in settings.roles and "docker" in settings.runtimes
-        self.images: ImageSource | None = around.images() if has_docker else None
+        self.images: ImageSource | None = system.images() if has_docker else None
         self.keyring = Keyring(settings.secret_keys, settings.name)
         self._data_dir = DataDir(settings.data_dir, settings.name)
-        self._saved = around.saved_state(settings.data_dir / f"{settings.name}.state")
+        self._saved = system.saved_state(settings.data_dir / f"{settings.name}.state")
         self.presence = Member(
-            run=around.random_hex(8),
+            run=system.random_hex(8),
             installation=self._data_dir.installation,
             roles=settings.roles,
             url=settings.url,
-            secret=around.random_hex(32),
+            secret=system.random_hex(32),
             version=__version__,
             session_timeout=settings.session_timeout,
             format=FORMAT_VERSION,
         )
-        self._control = around.loop("the control loop", self._control_step)
-        self._work = around.loop("the worker loop", self._worker_step)
+        self._control = system.loop("the control loop", self._control_step)
+        self._work = system.loop("the worker loop", self._worker_step)
         self.network: WorkerNetwork | None = None
         if settings.network:
             folder = DaemonFolder.of_agent(settings.data_dir, settings.name)
             self.network = WorkerNetwork(
-                settings.network, folder, store, around.loop, self._work.wake
+                settings.network, folder, store, system.loop, self._work.wake
             )
-        self.cache = StoreCache(store, around.clock, self._control.wake, around.steady)
+        self.cache = StoreCache(store, system.clock, self._control.wake, system.steady)
         self.membership = Membership(
             store,
             settings.name,
             self.presence,
             self._control.wake,
-            around.random_hex,
+            system.random_hex,
             self._saved,
             settings.leaves_cluster,
             settings.creation_delay,
         )
-        self._guard = RewindGuard(store, self.cache, self._saved, around.clock)
+        self._rewind_guard = RewindGuard(store, self.cache, self._saved, system.clock)
         election = Election(store, settings.name, self.presence.run)
         self._leader = Leader(
             election,
             self.cache,
             settings.name,
             self.presence.run,
-            around.clock,
+            system.clock,
             self._control.wake,
-            around.executor,
+            system.executor,
         )
         self.meters = self._leader.metrics
-        self._executor = around.executor(executor.THREADS, "chore")
+        self._executor = system.executor(executor.THREADS, "chore")
         self._token_published = "scheduler" not in settings.roles
-        self._link: WorkerSession | None = None
-        self._link_joins = 0
+        self._session: WorkerSession | None = None
+        self._session_joins = 0
         self._runtimes: dict[str, Runtime] = {}
 
     @property
     def is_alive(self) -> bool:
-        """Whether its loops turn. The store's trouble is no reason to restart an agent."""
+        """Whether its loops are running. A problem with the store is no reason to restart it."""
         return self._control.is_turning and (not self._is_worker or self._work.is_turning)
 
     @property
@@ -111,6 +113,7 @@ class Agent:
         return self.membership.joined and self._leader.is_leading
 
     def yield_to(self, is_rushed: Callable[[], bool]) -> None:
+        """Makes the leader put off its cycles briefly while `is_rushed` returns true."""
         self._leader.is_rushed = is_rushed
 
     def start(self) -> None:
@@ -138,14 +141,14 @@ class Agent:
         self._data_dir.close()
 
     def find_assignment(self, serial: int) -> tuple[MaskedLogs, CopyRef] | None:
-        """Raises RuntimeDown if it may be in a runtime that does not answer."""
-        known = self.worker.secrets if self.worker else None
+        """Finds an assignment's container. Raises RuntimeDown if a runtime does not answer."""
+        secrets = self.worker.secrets if self.worker else None
         if self.worker and (found := self.worker.find(serial)):
-            return MaskedLogs(found[0], known), found[1]
+            return MaskedLogs(found[0], secrets), found[1]
         for runtime in self._runtimes.values():
-            for assignment in runtime.observe():
-                if assignment.ref.serial == serial:
-                    return MaskedLogs(runtime, known), assignment.ref
+            for container in runtime.observe():
+                if container.ref.serial == serial:
+                    return MaskedLogs(runtime, secrets), container.ref
         return None
 
     @property
@@ -158,73 +161,73 @@ class Agent:
 
     def _control_step(self) -> float:
         try:
-            return self._take_part()
+            return self._join_and_lead()
         except StoreUnavailable:
             self.cache.liveness.interrupt()
             raise
 
-    def _take_part(self) -> float:
+    def _join_and_lead(self) -> float:
         was_joined = self.membership.joined
         try:
-            self.membership.step(self._around.steady())
+            self.membership.step(self._system.steady())
         except Refused as refusal:
             self.refusal = refusal
-            return _CONTROL_REST
+            return _CONTROL_SLEEP
         cluster = self.membership.cluster
         if not self.membership.joined or not cluster:
             self.cache.liveness.interrupt()
-            return _CONTROL_REST
+            return _CONTROL_SLEEP
         if not was_joined:
             log.info("%s is in cluster %s", self.settings.name, cluster.id)
             self._work.wake()
-            # A restore may have brought back an earlier one.
+            # A restore may have brought back an earlier admin token.
             self._token_published = "scheduler" not in self.settings.roles
         if "scheduler" in self.settings.roles:
             if not self._token_published:
-                with suppress(Conflict):  # another scheduler is doing the same
+                with suppress(Conflict):  # Another scheduler is doing the same.
                     publish_token(self.store, self.settings.token)
                     self._token_published = True
             # It waits to be registered, or its first plan would leave out its own host.
-            if self._guard.step() and self._is_registered:
+            if self._rewind_guard.step() and self._is_registered:
                 self._leader.step(cluster.id, self.membership.predecessor)
-        return self._leader.sleep_time(_CONTROL_REST)
+        return self._leader.sleep_time(_CONTROL_SLEEP)
 
     def _worker_step(self) -> float:
         cluster, joined = self.membership.cluster, self.membership.joined
-        if not self._link:
+        if not self._session:
             if not joined or not cluster:
-                return _WORKER_REST
+                return _WORKER_SLEEP
             self._runtimes = {
-                name: self._around.runtime(name, cluster.id, self.settings, self.names)
+                name: self._system.runtime(name, cluster.id, self.settings, self.names)
                 for name in self.settings.runtimes
             }
-            self._link = WorkerSession(
+            self._session = WorkerSession(
                 self.store, cluster.id, self.settings.name, self._work.wake, self._saved
             )
-            if self.network:  # before the host registers, so that a fault keeps work away
+            if self.network:  # This precedes registering, so that a fault keeps work away.
                 self.network.join(cluster.id, self.settings.measure_host())
-        if not self.worker:  # making one reads the store, which may take several tries
+        if not self.worker:  # Making a worker reads the store, which may take several tries.
             host = self.settings.measure_host()
             if self.network:
                 host = replace(host, network=self.network.identity)
             self.worker = Worker(
                 host,
-                self._link,
+                self._session,
                 self._runtimes,
                 self._executor,
                 self._work.wake,
-                Lease(self._around.steady, self.settings.session_timeout),
-                LoadMeter(self._around.cpu_seconds, self._around.steady).revised,
+                Lease(self._system.steady, self.settings.session_timeout),
+                LoadMeter(self._system.cpu_seconds, self._system.steady).revised,
                 self.keyring,
-                RateLimiter(self._around.steady, REPORT_EVERY, REPORTS_AT_ONCE),
+                RateLimiter(self._system.steady, REPORT_EVERY, REPORTS_AT_ONCE),
                 self.network,
             )
-        if self._link_joins != (joins := self.membership.joins):
-            self._link_joins = joins
-            self._link.invalidate()
+        if self._session_joins != (joins := self.membership.joins):
+            self._session_joins = joins
+            self._session.invalidate()
         was_registered = self.worker.registered
-        self.worker.step(self._around.clock(), in_cluster=joined)
+        self.worker.step(self._system.clock(), in_cluster=joined)
         if self.worker.registered and not was_registered:
             self._control.wake()
-        rest = _BUSY_WORKER_REST if self.worker.is_busy else _WORKER_REST
-        return min(rest, self.worker.report_due_in)
+        sleep = _BUSY_WORKER_SLEEP if self.worker.is_busy else _WORKER_SLEEP
+        return min(sleep, self.worker.report_due_in)

@@ -1,4 +1,4 @@
-"""How one agent is configured."""
+"""The configuration of one agent."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,7 +16,7 @@ from serviced_sched.security.tls import KeyPair
 
 ANY_CLUSTER = "*"
 
-# Held back from measured totals for the system, Docker and the agent.
+# These are kept back from the measured totals, for the system, Docker and the agent.
 _RESERVE_CPU = 100
 _RESERVE_MEMORY_SHARE = 0.1
 _MAX_RESERVE_MEMORY = 2 * 1024**3
@@ -29,18 +29,18 @@ class AgentConfig:
     roles: tuple[Role, ...] = ("scheduler", "worker")
     token: str = field(default="", repr=False)
     metrics_token: str = field(default="", repr=False)
-    secret_keys: tuple[str, ...] = field(default=(), repr=False)  # the first encrypts
-    key_pair: KeyPair | None = None  # with one, the API speaks only TLS
-    ca_file: Path | None = None  # vouches for other agents' certificates
-    stores_commands: bool = True  # false with only the workers' password to ZooKeeper
+    secret_keys: tuple[str, ...] = field(default=(), repr=False)  # The first one encrypts.
+    key_pair: KeyPair | None = None  # With one, the API speaks only TLS.
+    ca_file: Path | None = None  # the CA that signed other agents' certificates
+    stores_commands: bool = True  # false if it has only the workers' password to ZooKeeper
     leaves_cluster: str = ""  # the id of a cluster that it need not return to, or ANY_CLUSTER
     creation_delay: float = 0.0  # how long it watches an empty store before it creates a cluster
     session_timeout: float = 10.0
     url: str = ""  # where other agents reach its API
     address: str = ""  # where its published ports are reached
-    publish_address: str = ""  # what they are bound to; empty for all addresses
-    machine: str = ""  # hosts that give the same one share their apps' networks
-    network: NetworkSettings | None = None  # None: its containers go on local bridges
+    publish_address: str = ""  # what those ports are bound to; empty for all addresses
+    machine: str = ""  # Hosts with the same value share their apps' networks.
+    network: NetworkSettings | None = None  # With None, its containers go on local bridges.
     runtimes: tuple[RuntimeName, ...] = ("docker",)
     pool: str = DEFAULT_POOL
     labels: dict[str, str] = field(default_factory=dict)
@@ -52,7 +52,7 @@ class AgentConfig:
     reserve_memory: int | None = None
 
     def measure_host(self) -> Host:
-        """A total that was given is taken to be what services may have, so it gets no reserve."""
+        """Describes this host. A configured total is all for services, so it gets no reserve."""
         cpu, reserve_cpu = self.cpu, 0
         if cpu is None:
             cpu, reserve_cpu = (psutil.cpu_count() or 1) * MILLICORES, _RESERVE_CPU

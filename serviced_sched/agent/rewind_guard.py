@@ -1,4 +1,4 @@
-"""A scheduler's check that the store has not gone back behind what the scheduler has seen."""
+"""Lets a scheduler notice that the store has gone back to before what the scheduler has seen."""
 
 import logging
 from collections.abc import Callable
@@ -25,45 +25,49 @@ class RewindGuard:
         self._store, self._cache, self._saved, self._clock = store, cache, saved, clock
 
     def step(self) -> bool:
-        """Returns whether the scheduler may lead now. If not, it is to call this again."""
-        known = self._saved.state
+        """Returns whether the scheduler may lead now. If not, call this again later."""
+        saved = self._saved.state
         with self._cache.current(fresh=False) as cache:
-            is_in_doubt = _is_behind(cache, known) or _tokens(cache) != known.tokens
-        # A ZooKeeper member that lags would otherwise pass for a store that has gone back.
-        with self._cache.current(fresh=is_in_doubt) as cache:
-            if not cache.cluster or cache.cluster.id != known.cluster:
+            looks_different = _is_behind(cache, saved) or _token_hashes(cache) != saved.tokens
+        # Without a fresh read, a lagging ZooKeeper member would look like a store that went back.
+        with self._cache.current(fresh=looks_different) as cache:
+            if not cache.cluster or cache.cluster.id != saved.cluster:
                 return False
-            if not is_in_doubt and (_is_behind(cache, known) or _tokens(cache) != known.tokens):
-                return False  # it changed between the two readings
-            commits = self._repairs(cache, known)
-            epoch, writes, tokens = cache.epoch, cache.writes, _tokens(cache)
+            if not looks_different and (
+                _is_behind(cache, saved) or _token_hashes(cache) != saved.tokens
+            ):
+                return False  # The store changed between the two reads.
+            commits = self._repair_commits(cache, saved)
+            epoch, writes, tokens = cache.epoch, cache.writes, _token_hashes(cache)
         if commits:
-            with suppress(Conflict):  # another scheduler is doing the same
+            with suppress(Conflict):  # Another scheduler is doing the same.
                 for commit in commits:
                     self._store.commit(commit)
             return False
-        gone = sorted(set(known.tokens).difference(tokens))
-        revoked = (*known.revoked, *gone)[-_KEPT_REVOCATIONS:]
+        gone = sorted(set(saved.tokens).difference(tokens))
+        revoked = (*saved.revoked, *gone)[-_KEPT_REVOCATIONS:]
         self._saved.update(epoch=epoch, writes=writes, tokens=tokens, revoked=revoked)
         return True
 
-    def _repairs(self, cache: StoreCache, known: State) -> list[list[Operation]]:
+    def _repair_commits(self, cache: StoreCache, saved: State) -> list[list[Operation]]:
         now = self._clock()
-        if _is_behind(cache, known) and not cache.snapshot.restored:
+        if _is_behind(cache, saved) and not cache.snapshot.restored:
             log.warning("the store has gone back in time; nothing changes until `brake release`")
             return [[Put(layout.RESTORED, layout.EMPTY, None)]]
-        returned = set(known.revoked).intersection(_tokens(cache))
+        returned = set(saved.revoked).intersection(_token_hashes(cache))
         names = sorted(name for name, token in cache.tokens.items() if token.sha256 in returned)
-        news = [Event(now, "token", f"{name} revoked again, as it had returned") for name in names]
+        events = [
+            Event(now, "token", f"{name} revoked again, as it had returned") for name in names
+        ]
         keys = [layout.key(layout.TOKENS, name) for name in names]
-        return transactions.commits(cache, [], news, keys) if names else []
+        return transactions.commits(cache, [], events, keys) if names else []
 
 
-def _is_behind(cache: StoreCache, known: State) -> bool:
+def _is_behind(cache: StoreCache, saved: State) -> bool:
     """A later epoch starts the count again, because `restore` raises one and resets the other."""
-    return cache.writes < known.writes and cache.epoch <= known.epoch
+    return cache.writes < saved.writes and cache.epoch <= saved.epoch
 
 
-def _tokens(cache: StoreCache) -> tuple[str, ...]:
-    """The schedulers store the administrator's token themselves whenever they join."""
+def _token_hashes(cache: StoreCache) -> tuple[str, ...]:
+    """Leaves out the administrator's token, which schedulers store whenever they join."""
     return tuple(sorted(token.sha256 for name, token in cache.tokens.items() if name != ADMIN))

@@ -1,4 +1,4 @@
-"""What an agent keeps on its own disk, so that it notices a store that was wiped or put back."""
+"""Keeps some state on the agent's disk, so that it notices a wiped or rolled-back store."""
 
 import logging
 import os
@@ -21,24 +21,27 @@ class State(Value, frozen=True):
     pulse: int = 0  # of its worker's last report
     # The rest is what its scheduler last saw.
     epoch: int = 0
-    writes: int = 0  # see `Mirror.writes`
+    writes: int = 0  # see `StoreCache.writes`
     tokens: tuple[str, ...] = ()  # the hashes of the tokens in the store
-    revoked: tuple[str, ...] = ()  # the hashes of those that have left it, oldest first
+    revoked: tuple[str, ...] = ()  # the hashes of the tokens deleted from it, oldest first
 
 
 class SavedState:
-    """With no path, it lasts only as long as the process. Any thread may update it."""
+    """Saves a `State` in the background. Without a path, it keeps it only in memory.
+
+    Any thread may update it.
+    """
 
     def __init__(self, path: Path | None = None) -> None:
         self.state = self._saved = _load(path) if path else State()
         self._path, self._lock = path, threading.Lock()
         self._is_failing = False
-        # On a thread of its own, so that a slow disk delays no loop.
+        # It writes on its own thread, so that a slow disk delays no loop.
         self._writer = ThreadPoolExecutor(1, "saved-state") if path else None
         self._is_queued = False
 
     def join(self, cluster: str) -> None:
-        """Forgets everything about any other cluster."""
+        """Remembers this cluster, and forgets everything about any other."""
         with self._lock:
             if cluster != self.state.cluster:
                 self.state = State(cluster)
@@ -62,7 +65,7 @@ class SavedState:
             self._writer.submit(self._save, self._path)
 
     def _save(self, path: Path) -> None:
-        """A failure stops nothing: an older file only makes the agent notice less."""
+        """A failure stops nothing. With an older file, the agent may only miss a rollback."""
         with self._lock:
             state, self._is_queued = self.state, False
         try:
@@ -88,10 +91,10 @@ def _load(path: Path) -> State:
 
 
 def replace_file(path: Path, data: bytes) -> None:
-    """After a power cut, the path holds either the earlier content or all of the new."""
-    draft = path.with_name(f"{path.name}.new")
-    with draft.open("wb") as file:
+    """Writes a file atomically. After a power cut it holds all of the old or the new content."""
+    temporary = path.with_name(f"{path.name}.new")
+    with temporary.open("wb") as file:
         file.write(data)
         file.flush()
         os.fsync(file.fileno())
-    draft.replace(path)
+    temporary.replace(path)

@@ -1,8 +1,6 @@
-"""Runs a step over and over on its own thread.
+"""Everything that an agent takes from its machine: clocks, threads, runtimes and its data folder.
 
-What an agent takes from its machine, so that a simulation can stand in for all of it.
-
-An agent's directory, which one process holds at a time.
+The agent reaches most of these through a `System`, so that a simulation can replace them.
 """
 
 import fcntl
@@ -32,12 +30,12 @@ _STALLED_AFTER = 120.0
 
 
 class Loop:
-    """The step returns how long it may rest, unless woken sooner."""
+    """Repeats a step on its own thread. The step returns how long to sleep, unless woken sooner."""
 
     def __init__(self, name: str, step: Callable[[], float]) -> None:
         self._step = step
         self._woken, self._stopping = threading.Event(), threading.Event()
-        self._last_turn = time.monotonic()
+        self._last_step = time.monotonic()
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
 
     def start(self) -> None:
@@ -54,37 +52,37 @@ class Loop:
 
     @property
     def is_turning(self) -> bool:
-        return self._thread.is_alive() and time.monotonic() - self._last_turn < _STALLED_AFTER
+        return self._thread.is_alive() and time.monotonic() - self._last_step < _STALLED_AFTER
 
     def _run(self) -> None:
         while not self._stopping.is_set():
             self._woken.clear()
-            self._last_turn = time.monotonic()
+            self._last_step = time.monotonic()
             try:
-                rest = self._step()
-            except StoreUnavailable:  # the store logs its own state, and wakes us on its return
-                rest = _PAUSE_AFTER_ERROR
+                sleep = self._step()
+            except StoreUnavailable:  # The store logs this, and wakes the loop when it is back.
+                sleep = _PAUSE_AFTER_ERROR
             except Exception:
                 log.exception("%s failed, and will try again", self._thread.name)
                 self._stopping.wait(_PAUSE_AFTER_ERROR)
                 continue
             if not self._stopping.is_set():
-                self._woken.wait(rest)
+                self._woken.wait(sleep)
 
 
 def make_runtime(
-    name: RuntimeName, cluster: str, settings: AgentConfig, names: NameService | None = None
+    name: RuntimeName, cluster: str, config: AgentConfig, names: NameService | None = None
 ) -> Runtime:
     if name == "docker":
         from serviced_sched.runtime.docker.local_bridges import LocalBridges
         from serviced_sched.runtime.docker.runtime import DockerRuntime
 
-        networks = LocalBridges(cluster, settings.machine or settings.name, names)
-        return DockerRuntime(cluster, settings.name, settings.publish_address, networks)
+        networks = LocalBridges(cluster, config.machine or config.name, names)
+        return DockerRuntime(cluster, config.name, config.publish_address, networks)
     from serviced_sched.runtime.process.runtime import ProcessRuntime
 
-    folder = settings.data_dir / settings.name
-    return ProcessRuntime(cluster, settings.name, settings.publish_address, folder)
+    folder = config.data_dir / config.name
+    return ProcessRuntime(cluster, config.name, config.publish_address, folder)
 
 
 def make_images() -> ImageSource:
@@ -95,13 +93,15 @@ def make_images() -> ImageSource:
 
 @dataclass(frozen=True)
 class System:
+    """The parts of the machine that a simulation replaces. The defaults are the real ones."""
+
     clock: Callable[[], float] = time.time
-    steady: Callable[[], float] = steady_time  # for spans that must hold if the clock is set
+    steady: Callable[[], float] = steady_time  # for durations; nobody can set this clock
     loop: Callable[[str, Callable[[], float]], Loop] = Loop
-    executor: Callable[[int, str], Executor] = ThreadPoolExecutor  # of so many threads, so named
+    executor: Callable[[int, str], Executor] = ThreadPoolExecutor  # given a size and a name
     runtime: Callable[[RuntimeName, str, AgentConfig, NameService | None], Runtime] = make_runtime
     images: Callable[[], ImageSource] = make_images
-    random_hex: Callable[[int], str] = secrets.token_hex  # of so many bytes
+    random_hex: Callable[[int], str] = secrets.token_hex  # given a number of bytes
     cpu_seconds: Callable[[], tuple[float, float]] = cpu_seconds
     saved_state: Callable[[Path], SavedState] = SavedState
 
@@ -110,10 +110,12 @@ REAL = System()
 
 
 class AgentRuns(BadInput):
-    """Another process holds the directory."""
+    """Another process holds the data folder."""
 
 
 class DataDir:
+    """Locks an agent's data folder, so that only one process uses it under that name."""
+
     def __init__(self, path: Path, name: str) -> None:
         try:
             path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -128,12 +130,12 @@ class DataDir:
                 f"an agent named {name} is already running from {path}; choose another --name"
             ) from None
         self._file.seek(0)
-        if not (mark := self._file.read()):
-            self._file.write(mark := secrets.token_hex(8))
+        if not (random_id := self._file.read()):
+            self._file.write(random_id := secrets.token_hex(8))
             self._file.flush()
-        # With the lock held, a presence that bears this is a dead predecessor's. The hardware
-        # address tells apart machines cloned from one disk.
-        self.installation = f"{mark}-{uuid.getnode():x}"
+        # This process holds the lock, so any other `Member` with this id is from a run that has
+        # died. The hardware address tells apart machines that were cloned from one disk.
+        self.installation = f"{random_id}-{uuid.getnode():x}"
 
     def close(self) -> None:
         self._file.close()

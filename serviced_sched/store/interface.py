@@ -1,11 +1,13 @@
-"""The contract that every store keeps.
+"""Defines the contract that every store keeps, and the checks that all stores share.
 
-A key is "folder/name", in visible ASCII; anything else is BadInput. Every write is conditional, so
-one that arrives late or twice fails, unless its key was deleted in between: versions restart.
-All methods are safe to call from any thread, and none blocks for long: without a connection they
+A key is "folder/name", in visible ASCII. Any other key raises BadInput. Every write is conditional,
+so a write that arrives late or twice fails. The exception is a key that was deleted in between,
+because its version starts again at 0.
+
+All methods are safe to call from any thread, and none blocks for long. Without a connection they
 raise StoreUnavailable at once, and the store reconnects by itself.
 
-What every store refuses, so that nothing works on one and fails on another.
+Every store refuses the same input, so that nothing works on one store and fails on another.
 """
 
 import re
@@ -15,11 +17,16 @@ from typing import NamedTuple, Protocol
 from serviced_sched.model.errors import BadInput, Unreachable
 
 MAX_COMMIT_BYTES = 1_000_000  # under ZooKeeper's limit on one request
-_OPERATION_OVERHEAD = 200  # framing, ACL and the root's share of the path
+_OPERATION_OVERHEAD = 200  # bytes for the framing, the ACL and the root's path
+
+# This matches one part of a znode's path: visible ASCII without "/", and neither "." nor "..".
+STEP = r"(?!\.\.?(?:/|\Z))[!-.0-~]+"
+_FOLDER = re.compile(STEP)
+_KEY = re.compile(f"{STEP}/{STEP}")
 
 
 class StoreUnavailable(Unreachable):
-    """No answer. A commit that raises this may have applied, or may still apply."""
+    """The store did not answer. A commit that raises this may have applied, or may still apply."""
 
 
 class Conflict(Exception):
@@ -43,7 +50,7 @@ class Put(NamedTuple):
     key: str
     data: bytes
     version: int | None  # the version to replace; None if the key must be absent
-    ephemeral: bool = False  # on creation: the record ends with this connection's session
+    ephemeral: bool = False  # A record that is created with this ends with the session.
 
 
 class Delete(NamedTuple):
@@ -69,35 +76,38 @@ def size_of(operation: Operation) -> int:
 
 
 class Feed(Protocol):
-    """Follows some folders and keys. Used by one thread at a time."""
+    """Follows some folders and keys. Only one thread may use it at a time."""
 
     def poll(self, *, fresh: bool = False) -> dict[str, Record | None]:
-        """The records that changed since the last poll, and None for each that went.
+        """Returns the records that changed since the last poll, with None for each deleted one.
 
-        The first poll gives them all. One that raises loses nothing. A record may be repeated
-        unchanged. A commit is seen whole or not at all within the feed's `atomic` folders.
-        With `fresh`, every commit acknowledged to anyone before the call is included.
+        The first poll returns all records. A poll that raises loses no change. A record may be
+        repeated unchanged. Within the feed's `atomic` folders, a poll shows all of a commit or none
+        of it. With `fresh`, it includes every commit acknowledged to anyone before the call.
 
-        While writers leave the atomic folders no quiet moment, their news waits for a later poll.
-        A poll that must be complete (fresh, or the first on a connection) then raises
-        StoreUnavailable. Either way `wake` is called.
+        If the atomic folders never stop changing, their changes wait for a later poll. A poll that
+        must be complete (a fresh one, or the first on a connection) then raises StoreUnavailable.
+        In both cases `wake` is called.
         """
 
     def hush(self, folders: Collection[str]) -> None:
-        """From now on, news of these folders alone wakes nobody. Polls still give it."""
+        """Stops changes in these folders from calling `wake`. Polls still return them."""
 
     def close(self) -> None: ...
 
 
 class Store(Protocol):
-    def read(self, keys: Iterable[str]) -> dict[str, Record]:
-        """Those of the keys that exist, no older than any commit acknowledged before the call.
+    """One session with the store."""
 
-        Not a snapshot: keys are read in order, and a later one may show a later commit.
+    def read(self, keys: Iterable[str]) -> dict[str, Record]:
+        """Returns the records that exist. They include every commit acknowledged before the call.
+
+        The result is not a snapshot. Keys are read in order, so a later one may show a later
+        commit.
         """
 
     def commit(self, operations: Sequence[Operation]) -> None:
-        """Apply all durably, or none. No key appears twice."""
+        """Applies all the operations durably, or none of them. No key may appear twice."""
 
     def feed(
         self,
@@ -107,20 +117,14 @@ class Store(Protocol):
         keys: Collection[str] = (),
         atomic: Collection[str] = (),
     ) -> Feed:
-        """`wake` is called, from any thread, when a poll may have news. It must not block.
+        """Starts to follow the folders and keys. A folder in `atomic` need not be in `folders`.
 
-        That includes during this call, and when the connection comes or goes. A folder in
-        `atomic` is followed whether or not it is also in `folders`.
+        `wake` is called, from any thread, when a poll may find changes. That can happen during this
+        call, and when the connection comes or goes. `wake` must not block.
         """
 
     def close(self) -> None:
-        """End the session, which removes its ephemeral records at once."""
-
-
-# One step of a znode's path: visible ASCII without "/", and neither "." nor "..".
-STEP = r"(?!\.\.?(?:/|\Z))[!-.0-~]+"
-_FOLDER = re.compile(STEP)
-_KEY = re.compile(f"{STEP}/{STEP}")
+        """Ends the session, which removes its ephemeral records at once."""
 
 
 def folder_of(key: str) -> str:
@@ -128,7 +132,7 @@ def folder_of(key: str) -> str:
 
 
 def checked_keys(keys: Iterable[str]) -> list[str]:
-    """The keys in their order, each once."""
+    """Returns the keys in their order, each once. Raises BadInput if one is malformed."""
     distinct = list(dict.fromkeys(keys))
     for key in distinct:
         if not _KEY.fullmatch(key):
@@ -150,7 +154,7 @@ def check_commit(operations: Sequence[Operation]) -> None:
 
 
 class Scope:
-    """What a feed follows. `keys` holds only those that none of the `folders` covers."""
+    """The folders and keys that a feed follows. `keys` holds only those outside `folders`."""
 
     def __init__(
         self, folders: Collection[str], keys: Collection[str], atomic: Collection[str]
@@ -169,10 +173,11 @@ class Scope:
     def __contains__(self, key: str) -> bool:
         return key in self.keys or folder_of(key) in self.folders
 
-    def among(self, keys: Collection[str]) -> list[str]:
+    def select(self, keys: Collection[str]) -> list[str]:
+        """Returns those of the keys that the feed follows."""
         found = [key for key in keys if key.startswith(self._prefixes)] if self.folders else []
         return found + [key for key in self.keys if key in keys]
 
     def is_urgent(self, keys: Iterable[str]) -> bool:
-        """Whether a change of these, which it follows, calls for a wake."""
+        """Returns whether a change to these followed keys should call `wake`."""
         return any(folder_of(key) not in self.hushed for key in keys)

@@ -1,6 +1,6 @@
-"""The durable records of the embedded store, in a file that one process holds.
+"""The embedded store, which keeps its records in a SQLite file.
 
-The embedded store, shared by the agents of one process.
+One process holds the file, and all the agents in that process share it.
 """
 
 import logging
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 SCHEMA_VERSION = 1
 
-_PROBE_BYTES = 1024**2  # room for the largest commit
+_PROBE_BYTES = 1024**2  # A test write of this size shows that the largest commit has room.
 _PROBE_INTERVAL = 0.5
 
 _CREATE_SCHEMA = f"""
@@ -43,30 +43,55 @@ _CREATE_SCHEMA = f"""
 """
 
 
-class RecordFile:
-    """Used by one thread at a time."""
+class SqliteDatabase:
+    """Locks the file against every other process, until it is closed."""
+
+    def __init__(self, path: Path) -> None:
+        self._shared = _Shared(_RecordFile(path))
+
+    def connect(self) -> Store:
+        """Opens a new session, with ephemeral records of its own."""
+        session = _Session(self._shared)
+        with self._shared.lock:
+            if self._shared.closed:
+                raise StoreUnavailable("the store is closed")
+            self._shared.sessions.add(session)
+        return session
+
+    def close(self) -> None:
+        """Ends every session."""
+        with self._shared.lock:
+            self._shared.closed = True
+            self._shared.sessions.clear()
+            self._shared.file.close()
+
+
+class _RecordFile:
+    """Reads and writes the durable records. Only one thread may use it at a time."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._fault = ""  # why the last write failed
+        self._write_error = ""  # why the last write failed
         self._next_probe = 0.0
-        _create_private(path)
-        with self._translating_errors(), ExitStack() as on_failure:
+        _create_private_file(path)
+        with self._translate_errors(), ExitStack() as on_failure:
             self._connection = sqlite3.connect(path, timeout=0, check_same_thread=False)
             on_failure.callback(self._connection.close)
             self._prepare()
             on_failure.pop_all()
 
     def get(self, key: str) -> Record | None:
-        with self._translating_errors():
+        with self._translate_errors():
             query = "SELECT data, version FROM records WHERE key = ?"
             row = self._connection.execute(query, (key,)).fetchone()
         return Record(*row) if row else None
 
     def keys_in(self, folder: str) -> list[str]:
-        with self._translating_errors():
+        with self._translate_errors():
             query = "SELECT key FROM records WHERE key > ? AND key < ?"
-            rows = self._connection.execute(query, (f"{folder}/", f"{folder}0"))  # 0 follows /
+            rows = self._connection.execute(
+                query, (f"{folder}/", f"{folder}0")
+            )  # "0" sorts just after "/"
             return [key for (key,) in rows]
 
     def write(self, changes: Mapping[str, Record | None]) -> None:
@@ -75,31 +100,31 @@ class RecordFile:
         try:
             self._write(changes)
         except StoreUnavailable as error:
-            fault = f"{error}; nothing is recorded until its disk has room and can be written"
-            if not self._fault:
-                log.error("%s", fault)
-            self._fault, self._next_probe = fault, time.monotonic() + _PROBE_INTERVAL
-            raise StoreUnavailable(fault) from error
-        self._fault = ""
+            message = f"{error}; nothing is recorded until its disk has room and can be written"
+            if not self._write_error:
+                log.error("%s", message)
+            self._write_error, self._next_probe = message, time.monotonic() + _PROBE_INTERVAL
+            raise StoreUnavailable(message) from error
+        self._write_error = ""
 
     def check_writable(self) -> None:
-        """Raises StoreUnavailable from a failed write until the disk takes data again.
+        """After a failed write, raises StoreUnavailable until the disk takes data again.
 
-        The records fall behind what really runs meanwhile, so they must not be read as current.
+        In that time the records fall behind what really runs, so nobody may read them as current.
         """
-        if self._fault and time.monotonic() >= self._next_probe:
+        if self._write_error and time.monotonic() >= self._next_probe:
             self._next_probe = time.monotonic() + _PROBE_INTERVAL
             with suppress(OSError), tempfile.TemporaryFile(dir=self._path.parent) as probe:
                 probe.write(bytes(_PROBE_BYTES))
                 probe.flush()
                 os.fsync(probe.fileno())
-                self._fault = ""
+                self._write_error = ""
                 log.warning("%s can be written again", self._path)
-        if self._fault:
-            raise StoreUnavailable(self._fault)
+        if self._write_error:
+            raise StoreUnavailable(self._write_error)
 
     def _write(self, changes: Mapping[str, Record | None]) -> None:
-        with self._translating_errors(), self._connection:
+        with self._translate_errors(), self._connection:
             for key, record in changes.items():
                 if record is None:
                     self._connection.execute("DELETE FROM records WHERE key = ?", (key,))
@@ -107,7 +132,7 @@ class RecordFile:
                     self._connection.execute("REPLACE INTO records VALUES (?,?,?)", (key, *record))
 
     def close(self) -> None:
-        with self._translating_errors():
+        with self._translate_errors():
             self._connection.close()
 
     def _prepare(self) -> None:
@@ -128,7 +153,7 @@ class RecordFile:
             self._connection.executescript(_CREATE_SCHEMA)
 
     @contextmanager
-    def _translating_errors(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
         try:
             yield
         except sqlite3.Error as error:
@@ -142,52 +167,16 @@ class RecordFile:
             raise StoreUnavailable(f"cannot use {self._path}: {error}") from error
 
 
-def _create_private(path: Path) -> None:
-    """SQLite gives its log the mode of this file.
-
-    An existing file is not opened: closing it would drop any lock that this process has on it.
-    """
-    try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with suppress(FileExistsError):
-            path.touch(mode=0o600, exist_ok=False)
-    except OSError as error:
-        raise BadInput(f"cannot create {path}: {error.strerror}") from error
-
-
-class SqliteDatabase:
-    """Holds the file, against every other process, until it is closed."""
-
-    def __init__(self, path: Path) -> None:
-        self._shared = _Shared(RecordFile(path))
-
-    def connect(self) -> Store:
-        """A new session, with ephemeral records of its own."""
-        session = _Session(self._shared)
-        with self._shared.lock:
-            if self._shared.closed:
-                raise StoreUnavailable("the store is closed")
-            self._shared.sessions.add(session)
-        return session
-
-    def close(self) -> None:
-        """Ends every session."""
-        with self._shared.lock:
-            self._shared.closed = True
-            self._shared.sessions.clear()
-            self._shared.file.close()
-
-
 class _Shared:
-    """What the sessions have in common. One lock guards it all, so every view is a whole one."""
+    """The state that all sessions share. One lock guards it, so nobody sees part of a commit."""
 
-    def __init__(self, file: RecordFile) -> None:
+    def __init__(self, file: _RecordFile) -> None:
         self.lock = threading.Lock()
         self.file = file
         self.closed = False
         self.sessions: set[_Session] = set()
         self.feeds: set[_Feed] = set()
-        # Never written to the file, so none can outlive a crash.
+        # These are never written to the file, so none survives a crash.
         self.ephemerals: dict[str, Record] = {}
         self.owners: dict[str, _Session] = {}
 
@@ -206,7 +195,7 @@ class _Shared:
         return {*scope.keys, *durable, *(key for key in self.ephemerals if key in scope)}
 
     def apply(self, operations: Sequence[Operation], session: "_Session") -> list["_Feed"]:
-        """Returns the feeds to wake once the lock is released."""
+        """Applies one commit, and returns the feeds to wake once the lock is released."""
         durable: dict[str, Record | None] = {}
         ephemeral: dict[str, Record | None] = {}
         for operation in operations:
@@ -222,7 +211,7 @@ class _Shared:
             elif isinstance(operation, Put):
                 (ephemeral if operation.ephemeral else durable)[key] = Record(operation.data, 0)
 
-        self.file.write(durable)  # first, as it alone can fail
+        self.file.write(durable)  # This comes first, because only this can fail.
         for key, record in ephemeral.items():
             if record is None:
                 del self.ephemerals[key], self.owners[key]
@@ -246,8 +235,8 @@ class _Session:
     def commit(self, operations: Sequence[Operation]) -> None:
         check_commit(operations)
         with self._shared.locked_for(self):
-            concerned = self._shared.apply(operations, self)
-        for feed in concerned:
+            to_wake = self._shared.apply(operations, self)
+        for feed in to_wake:
             feed.wake()
 
     def feed(
@@ -273,8 +262,8 @@ class _Session:
             shared.feeds = {feed for feed in shared.feeds if feed.session is not self}
             owned = [key for key, owner in shared.owners.items() if owner is self]
             deletions = [Delete(key, shared.ephemerals[key].version) for key in owned]
-            concerned = shared.apply(deletions, self)
-        for feed in concerned:
+            to_wake = shared.apply(deletions, self)
+        for feed in to_wake:
             feed.wake()
 
 
@@ -289,12 +278,12 @@ class _Feed:
         self._shared = shared
         self._scope = scope
         self._loaded = False
-        self._dirty: set[str] = set()
-        self._present: set[str] = set()  # as far as the caller has been told
+        self._changed_keys: set[str] = set()
+        self._reported_keys: set[str] = set()  # the keys that the caller believes to exist
 
     def notice(self, changed: Iterable[str]) -> bool:
         followed = [key for key in changed if key in self._scope]
-        self._dirty.update(followed)
+        self._changed_keys.update(followed)
         return self._scope.is_urgent(followed)
 
     def hush(self, folders: Collection[str]) -> None:
@@ -305,15 +294,30 @@ class _Feed:
             if self not in self._shared.feeds:
                 raise StoreUnavailable("the feed is closed")
             self._shared.file.check_writable()
-            keys = self._dirty if self._loaded else self._shared.keys_in(self._scope)
+            keys = self._changed_keys if self._loaded else self._shared.keys_in(self._scope)
             records = {key: self._shared.get(key) for key in keys}
             self._loaded = True
-            self._dirty = set()
-        news = {key: record for key, record in records.items() if record or key in self._present}
-        self._present.difference_update(news)
-        self._present.update(key for key, record in news.items() if record)
-        return news
+            self._changed_keys = set()
+        changes = {
+            key: record for key, record in records.items() if record or key in self._reported_keys
+        }
+        self._reported_keys.difference_update(changes)
+        self._reported_keys.update(key for key, record in changes.items() if record)
+        return changes
 
     def close(self) -> None:
         with self._shared.lock:
             self._shared.feeds.discard(self)
+
+
+def _create_private_file(path: Path) -> None:
+    """Creates the file so that only its owner can read it. SQLite gives its log the same mode.
+
+    It does not open an existing file, because closing that would drop this process's lock on it.
+    """
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with suppress(FileExistsError):
+            path.touch(mode=0o600, exist_ok=False)
+    except OSError as error:
+        raise BadInput(f"cannot create {path}: {error.strerror}") from error

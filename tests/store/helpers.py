@@ -8,7 +8,7 @@ SHORT_SESSION = 2.0
 
 
 def eventually(call, *arguments, **options):
-    """The result of the first call that finds the store available."""
+    """Repeats the call until the store is available, and returns its result."""
 
     def attempt():
         try:
@@ -24,12 +24,12 @@ def create(store, *keys, data=b"", ephemeral=False):
 
 
 def hold(store, key):
-    """Create an ephemeral record, even if a short session is upset along the way."""
+    """Creates an ephemeral record, and tries again if a short session is interrupted."""
     eventually(lambda: store.read([key]) or create(store, key, ephemeral=True))
 
 
 class Follower:
-    """A copy of what a feed follows, kept as an agent keeps it: polled only when woken."""
+    """Keeps the records that a feed follows. Like an agent, it polls only when it is woken."""
 
     def __init__(self, store, **scope):
         self.woken = threading.Event()
@@ -37,9 +37,9 @@ class Follower:
         self.records = {}
 
     def poll(self, fresh=False):
-        news = self.feed.poll(fresh=fresh)
-        self.records = {key: record for key, record in (self.records | news).items() if record}
-        return news
+        changes = self.feed.poll(fresh=fresh)
+        self.records = {key: record for key, record in (self.records | changes).items() if record}
+        return changes
 
     def await_data(self, expected):
         def matches():

@@ -9,9 +9,8 @@ import pytest
 
 from serviced_sched.model.assignment import Assignment, HostAssignments
 from serviced_sched.model.errors import BadInput, Blocked
-from serviced_sched.store import backup as backup_file
 from serviced_sched.store import layout, staging
-from serviced_sched.store.backup import Backup, Copier, lacking
+from serviced_sched.store.backup import Backup, Copier, decode, encode, lacking
 from serviced_sched.store.election import Election
 from serviced_sched.store.interface import Delete, Put
 from tests.store.helpers import create, eventually
@@ -24,11 +23,11 @@ def document(revision):
     return layout.encode(HostAssignments(assignments=(Assignment("a.web", 0, "h", 1, revision),)))
 
 
-def decoded(data):
-    return backup_file.decode(io.BytesIO(data), "f")
+def decode_bytes(data):
+    return decode(io.BytesIO(data), "f")
 
 
-def test_it_holds_every_durable_record_as_it_is_and_nothing_about_processes(store):
+def test_a_backup_holds_every_durable_record_unchanged_and_no_transient_one(store):
     records = {f"{folder}/x": b"\xff{" + folder.encode() for folder in layout.FOLDERS}
     records |= {layout.CLUSTER: CLUSTER, "pools/empty": b""}
     store.commit([Put(key, data, None) for key, data in records.items()])
@@ -37,7 +36,7 @@ def test_it_holds_every_durable_record_as_it_is_and_nothing_about_processes(stor
     election.campaign()
     term = election.campaign()
 
-    backup = decoded(backup_file.encode(Copier(store).take()))
+    backup = decode_bytes(encode(Copier(store).take()))
 
     assert (backup.records, backup.epoch) == (records, term.epoch)
 
@@ -47,7 +46,7 @@ def test_a_store_with_no_cluster_gives_no_backup(store):
         Copier(store).take()
 
 
-def test_a_command_is_in_it_whole_while_commands_and_reports_keep_coming(connect):
+def test_a_backup_holds_whole_commands_while_commands_and_reports_keep_coming(connect):
     store, done = connect(), threading.Event()
     together = [f"{folder}/{n}" for folder in ("services", "pools", "staged") for n in range(3)]
     create(store, layout.CLUSTER, data=CLUSTER)
@@ -76,7 +75,7 @@ def test_a_command_is_in_it_whole_while_commands_and_reports_keep_coming(connect
     assert [writer.result() for writer in writers] == [None, None]
 
 
-class Lagging:
+class LaggingStore:
     """Its first poll shows the assignments as they were before `meanwhile`, as ZooKeeper's may."""
 
     def __init__(self, store, meanwhile):
@@ -87,14 +86,14 @@ class Lagging:
         return self
 
     def poll(self, fresh):
-        news, self._held = self._held | self._feed.poll(fresh=fresh), {}
+        changes, self._held = self._held | self._feed.poll(fresh=fresh), {}
         if meanwhile := self._meanwhile:
             self._meanwhile = None
             self._store.commit(meanwhile)
             later = self._feed.poll(fresh=True)
             self._held = {"assignments/h": later.pop("assignments/h")}
-            news |= later
-        return news
+            changes |= later
+        return changes
 
 
 @pytest.mark.parametrize(
@@ -105,25 +104,25 @@ class Lagging:
     ],
     ids=["a revision is swept", "a service is removed"],
 )
-def test_assignments_refer_to_nothing_that_went_while_it_was_read(store, meanwhile):
+def test_assignments_refer_to_no_record_that_was_deleted_during_the_backup(store, meanwhile):
     create(store, layout.CLUSTER, data=CLUSTER)
     create(store, "revisions/old", "revisions/new", "services/a.web")
     create(store, "assignments/h", data=document("old"))
 
-    records = Copier(Lagging(store, meanwhile)).take().records
+    records = Copier(LaggingStore(store, meanwhile)).take().records
 
     assert records["assignments/h"] == meanwhile[0].data
     assert meanwhile[1].key not in records
 
 
-def test_a_store_that_lacks_a_revision_itself_is_still_copied(store):
+def test_a_store_that_lacks_a_revision_itself_is_still_backed_up(store):
     create(store, layout.CLUSTER, "services/a.web", data=CLUSTER)
     create(store, "assignments/h", data=document("gone"))
 
     assert lacking(Copier(store).take().records) == {"assignments/h": {"revisions/gone"}}
 
 
-def test_what_a_staged_change_holds_is_lacking_only_until_it_is_committed():
+def test_a_staged_record_is_missing_only_until_its_change_is_committed():
     commit, chunks = staging.chunks({"services/a.web": b"{}", "revisions/new": b"{}"}, 0)
     records = chunks | {"assignments/h": document("new")}
 
@@ -132,23 +131,23 @@ def test_what_a_staged_change_holds_is_lacking_only_until_it_is_committed():
 
 
 def test_a_file_that_is_cut_short_or_altered_anywhere_is_refused():
-    data = backup_file.encode(SMALL)
-    assert decoded(data) == SMALL
+    data = encode(SMALL)
+    assert decode_bytes(data) == SMALL
     lines = data.splitlines(keepends=True)
     damaged = [data[:end] for end in range(len(data) - 1)]
     damaged += (data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :] for at in range(len(data)))
     damaged += (b"".join(lines[:at] + lines[at + 1 :]) for at in range(len(lines)))
     for each in (*damaged, data + data):
         with pytest.raises(BadInput, match=r"^f: "):
-            decoded(each)
+            decode_bytes(each)
 
 
-def test_an_editors_line_ends_and_mark_are_no_alteration():
-    data = backup_file.encode(SMALL)
-    assert decoded(b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n") + b"\r\n") == SMALL
-    assert decoded(data.rstrip()) == SMALL
+def test_changed_line_ends_and_a_byte_order_mark_are_accepted():
+    data = encode(SMALL)
+    assert decode_bytes(b"\xef\xbb\xbf" + data.replace(b"\n", b"\r\n") + b"\r\n") == SMALL
+    assert decode_bytes(data.rstrip()) == SMALL
 
 
 def test_a_newer_format_is_named_whatever_follows_its_number():
     with pytest.raises(BadInput, match=r"backup format 2, .* upgrade"):
-        decoded(b'{"serviced_sched_backup":2}\n\xff')
+        decode_bytes(b'{"serviced_sched_backup":2}\n\xff')

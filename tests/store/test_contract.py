@@ -103,7 +103,7 @@ def test_an_ephemeral_record_ends_with_the_session_that_created_it(connect):
     assert list(observer.read(["a/live", "a/kept"])) == ["a/kept"]
 
 
-def test_closing_spares_an_ephemeral_key_that_another_session_took_over(connect):
+def test_closing_keeps_an_ephemeral_key_that_another_session_took_over(connect):
     first, second = connect(), connect()
     create(first, "a/live", ephemeral=True)
     second.commit([Delete("a/live", 0)])

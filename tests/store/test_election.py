@@ -1,3 +1,5 @@
+"""The leader's election and its fence, on every store."""
+
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest

@@ -64,7 +64,7 @@ def test_a_record_recreated_between_polls_is_noticed_and_still_followed(store, s
 
 
 @BY_FOLDER_OR_KEY
-def test_a_record_that_came_and_went_between_polls_is_not_news(store, scope):
+def test_a_record_that_came_and_went_between_polls_is_not_reported(store, scope):
     follower = Follower(store, **scope)
     follower.poll()
     create(store, "a/x")
@@ -92,7 +92,7 @@ def test_the_end_of_a_session_reaches_other_feeds(connect):
     follower.await_data({})
 
 
-def test_neither_a_closed_feed_nor_an_unconcerned_one_is_woken(store):
+def test_a_change_wakes_only_the_open_feeds_that_follow_it(store):
     create(store, "a/x", "b/x")
     closed, unconcerned, concerned = (Follower(store, folders=[name]) for name in "aba")
     for follower in (closed, unconcerned, concerned):
@@ -143,7 +143,7 @@ def test_commits_are_seen_whole_while_a_writer_races_the_reader(connect):
     follower.await_data(state(last))
 
 
-def test_a_feed_ends_up_right_after_keys_are_churned_under_it(connect):
+def test_a_feed_ends_up_right_after_keys_change_at_random_while_it_polls(connect):
     writer, follower = connect(), Follower(connect(), folders=["a"], keys=["b/0", "b/1"])
     keys = ["a/0", "a/1", "a/2", "b/0", "b/1"]
 

@@ -1,3 +1,5 @@
+"""What is particular to the SQLite store: its file, its lock and its disk."""
+
 import signal
 import sqlite3
 import stat
@@ -73,17 +75,17 @@ def test_the_file_and_its_log_are_private(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("statement", "complaint"),
+    ("statement", "message"),
     [
         (f"PRAGMA user_version = {SCHEMA_VERSION + 1}", "upgrade serviced-sched"),
         ("CREATE TABLE photos (name)", "another program's database"),
     ],
 )
-def test_a_newer_or_foreign_database_is_refused_untouched(path, statement, complaint):
+def test_a_newer_or_foreign_database_is_refused_untouched(path, statement, message):
     with closing(sqlite3.connect(path)) as connection:
         connection.execute(statement)
     before = path.read_bytes()
-    with pytest.raises(BadInput, match=complaint):
+    with pytest.raises(BadInput, match=message):
         SqliteDatabase(path)
     assert path.read_bytes() == before
 

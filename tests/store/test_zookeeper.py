@@ -111,7 +111,7 @@ def test_a_root_that_was_deleted_comes_back(connect_zookeeper, zookeeper_root, k
     follower.await_data({"a/y": b""})
 
 
-def test_a_write_that_an_acl_forbids_is_no_conflict(connect_zookeeper, zookeeper_root, kazoo):
+def test_a_write_that_an_acl_forbids_is_not_a_conflict(connect_zookeeper, zookeeper_root, kazoo):
     kazoo.create(zookeeper_root, acl=READ_ACL_UNSAFE)
     with pytest.raises(StoreUnavailable, match="does not let agents create"):
         create(connect_zookeeper(), "a/x")
@@ -153,12 +153,12 @@ def test_what_a_store_wrote_itself_is_not_read_back(connect_zookeeper, relay, zo
     follower.poll()
     store.commit([Put("a/changed", b"1", 0), Delete("a/gone", 0), Put("a/new", b"2", None)])
     relay.sent.clear()
-    news = {"a/changed": Record(b"1", 1), "a/gone": None, "a/new": Record(b"2", 0)}
-    assert follower.poll(fresh=True) == news
+    changes = {"a/changed": Record(b"1", 1), "a/gone": None, "a/new": Record(b"2", 0)}
+    assert follower.poll(fresh=True) == changes
     assert zookeeper_root.encode() not in relay.sent
 
 
-def test_a_later_write_by_another_outranks_a_stores_own(connect_zookeeper):
+def test_another_sessions_later_write_replaces_what_a_store_wrote_itself(connect_zookeeper):
     store, other = connect_zookeeper(), connect_zookeeper()
     follower = Follower(store, atomic=["a"])
     follower.poll()
@@ -167,7 +167,7 @@ def test_a_later_write_by_another_outranks_a_stores_own(connect_zookeeper):
     assert follower.poll(fresh=True) == {"a/x": Record(b"theirs", 1)}
 
 
-def test_znodes_that_are_no_records_are_not_reported(connect_zookeeper, zookeeper_root, kazoo):
+def test_znodes_that_are_not_records_are_not_reported(connect_zookeeper, zookeeper_root, kazoo):
     follower = Follower(connect_zookeeper(), folders=["a"])
     follower.poll()
     kazoo.create(f"{zookeeper_root}/a/x/below", makepath=True)
@@ -196,7 +196,7 @@ def test_commits_are_seen_whole_while_both_this_store_and_another_make_them(conn
     assert follower.records == dict.fromkeys(keys, Record(b"", 40))
 
 
-def test_folders_that_never_rest_are_held_back_rather_than_torn(connect_zookeeper, monkeypatch):
+def test_a_poll_holds_back_atomic_folders_that_never_stop_changing(connect_zookeeper, monkeypatch):
     store, writer = connect_zookeeper(), connect_zookeeper()
     create(store, "a/x", "a/y", "other/x")
     follower, newcomer = (Follower(store, atomic=["a"], folders=["other"]) for _ in range(2))

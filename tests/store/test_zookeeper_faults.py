@@ -56,7 +56,7 @@ def test_a_store_waits_for_its_server_and_keeps_its_session_over_a_restart(
     assert eventually(follower.poll) == {}
     store.commit([Put("a/live", b"1", 0)])
     follower.await_data({"a/live": b"1"})
-    # A server that is slow to start earns a warning besides.
+    # A server that is slow to start also causes a warning.
     assert [message for message in caplog.messages if "still trying" not in message] == [
         f"connected to ZooKeeper at {server.address}",
         f"lost the connection to ZooKeeper at {server.address}",

@@ -1,1 +1,1 @@
-"""The store on ZooKeeper."""
+"""Keeps the records in ZooKeeper. Start with `store.py`."""

@@ -1,9 +1,9 @@
-"""Who may do what to each znode. Schedulers may do all; workers may read, and write a few folders.
+"""Creates the znodes above the records, and gives every znode its ACL.
 
-The root's data names the two identities, so that a worker can make a record that schedulers may
-use without knowing their password, and so that all agents agree on them while one is changed.
+Schedulers may do everything. Workers may read everything, and write in a few folders.
 
-The znodes above the records, and the ACLs of all.
+The root znode's data names both identities. So a worker can create a record that schedulers may
+use, without knowing their password, and all agents agree on the identities while one is changed.
 """
 
 import posixpath
@@ -41,30 +41,32 @@ def identity(user: Role, password: str) -> str:
 
 
 class Identities(Value, frozen=True):
+    """The digests of the two passwords, as ACLs name them."""
+
     scheduler: str
     worker: str
 
     @classmethod
-    def wanted_by(cls, security: Security) -> Self:
+    def from_passwords(cls, security: Security) -> Self:
         return cls(
             identity("scheduler", security.scheduler_passwords[0]),
             identity("worker", security.worker_passwords[0]),
         )
 
     @classmethod
-    def in_root(cls, data: bytes | None) -> Self | None:
-        """None for a cluster that is open."""
+    def from_root(cls, data: bytes | None) -> Self | None:
+        """Decodes the root znode's data. Returns None if the cluster has no passwords."""
         try:
             return msgspec.json.decode(data or b"", type=cls)
         except (msgspec.DecodeError, UnicodeDecodeError):
             return None
 
-    def knows(self, user: Role, passwords: tuple[str, ...]) -> bool:
-        named = self.scheduler if user == "scheduler" else self.worker
-        return any(identity(user, password) == named for password in passwords)
+    def matches(self, user: Role, passwords: tuple[str, ...]) -> bool:
+        expected = self.scheduler if user == "scheduler" else self.worker
+        return any(identity(user, password) == expected for password in passwords)
 
     def acl(self, key_or_folder: str = "") -> list[ACL]:
-        """With no argument, that of the root and its parents."""
+        """Returns the ACL of a record or a folder. The default is for the root and its parents."""
         folder, _, name = key_or_folder.partition("/")
         granted = worker_permissions(folder)
         if granted and name:
@@ -80,7 +82,7 @@ def is_open(acl: list[ACL]) -> bool:
 
 
 class Policy(NamedTuple):
-    """What the root says. A commit that creates records checks that it still does."""
+    """The root znode's data and version. A commit that creates records checks that version."""
 
     identities: Identities | None  # None while the cluster is open
     version: int | None
@@ -93,27 +95,30 @@ OPEN_POLICY = Policy(None, None)
 
 
 class Tree:
+    """Creates and protects the root and the folders."""
+
     def __init__(self, address: EnsembleAddress) -> None:
         self._address, self._security = address, address.security
-        self._known: tuple[Connection, Policy] | None = None  # a new connection may find a new tree
+        # This holds for one connection only, because a new connection may find a new tree.
+        self._cached_policy: tuple[Connection, Policy] | None = None
 
     def policy(self, connection: Connection, *, reread: bool = False) -> Policy:
-        """A scheduler that finds no cluster makes a protected root."""
+        """Returns the root's policy. A scheduler that finds no cluster makes a protected root."""
         if not (user := self._security.user):
             return OPEN_POLICY
-        known = self._known
-        if known and known[0] is connection and not reread:
-            return known[1]
-        self._known = None
-        policy, is_vacant = self._read_root(connection)
-        if is_vacant and user == "scheduler":
+        cached = self._cached_policy
+        if cached and cached[0] is connection and not reread:
+            return cached[1]
+        self._cached_policy = None
+        policy, is_empty = self._read_root(connection)
+        if is_empty and user == "scheduler":
             policy = self._claim_root(connection, policy)
-        elif is_vacant:  # what it made would be open, or its own
+        elif is_empty:  # A root that a worker made would be open, or closed to schedulers.
             problem = f"there is no cluster under {self._address.root} yet"
-            raise connection.reported(StoreDenied(problem, "start a scheduler, or check `root`"))
-        if policy.identities and not policy.identities.knows(user, self._security.own_passwords):
-            raise connection.reported(self._security.locked_out(self._address.root))
-        self._known = connection, policy
+            raise connection.report(StoreDenied(problem, "start a scheduler, or check `root`"))
+        if policy.identities and not policy.identities.matches(user, self._security.own_passwords):
+            raise connection.report(self._security.locked_out(self._address.root))
+        self._cached_policy = connection, policy
         return policy
 
     def make_folders(self, connection: Connection, folders: Collection[str]) -> None:
@@ -125,29 +130,33 @@ class Tree:
             self._create(connection, self._address.path(folder), policy.acl(folder))
 
     def protect(self, connection: Connection) -> int:
-        """Safe to interrupt, and beside any writer: the root changes first, and folders next."""
+        """Gives every znode its proper ACL, and returns how many it changed.
+
+        The root changes first, then the folders, then the records. So it is safe to interrupt, and
+        safe while others write.
+        """
         policy = self._claim_root(connection, self._read_root(connection)[0])
         assert policy.identities
-        repaired = self._set_acls(connection, policy, list(self._own_parents(connection)))
-        for paths in levels(connection, self._address.root):
+        repaired = self._set_acls(connection, policy, list(self._exclusive_parents(connection)))
+        for paths in list_levels(connection, self._address.root):
             repaired += self._set_acls(connection, policy, paths)
         return repaired
 
     def _read_root(self, connection: Connection) -> tuple[Policy, bool]:
-        """Also whether it is yet to hold a cluster."""
+        """Returns the policy, and whether the root holds no cluster yet."""
         get = partial(connection.kazoo.get_async, self._address.root)
         _, reply = connection.exchange([connection.sync, get])
         if not reply:
             return OPEN_POLICY, True
-        identities = Identities.in_root(reply[0])
+        identities = Identities.from_root(reply[0])
         return Policy(identities, reply[1].version), not (identities or reply[1].numChildren)
 
     def _claim_root(self, connection: Connection, found: Policy) -> Policy:
-        root, wanted = self._address.root, Identities.wanted_by(self._security)
+        root, wanted = self._address.root, Identities.from_passwords(self._security)
         if found.identities != wanted:
-            self._check_succession(connection, found.identities)
+            self._check_worker_password(connection, found.identities)
             self._make_parents(connection, wanted.acl())
-            self._try_out(connection, wanted, root if found.version is not None else None)
+            self._test_password(connection, wanted, root if found.version is not None else None)
             if found.version is None:
                 self._create(connection, root, wanted.acl(), layout.encode(wanted))
             else:
@@ -156,7 +165,7 @@ class Tree:
                     [partial(connection.kazoo.set_async, root, data, found.version)]
                 )
         policy = self._read_root(connection)[0]
-        if not policy.identities:  # an agent with no password made it meanwhile
+        if not policy.identities:  # An agent with no password has just made the root.
             return self._claim_root(connection, policy)
         self._set_acls(connection, policy, [root])
         # Workers write in these folders, but may not create them.
@@ -164,31 +173,31 @@ class Tree:
             self._create(connection, self._address.path(folder), policy.acl(folder))
         return policy
 
-    def _check_succession(self, connection: Connection, present: Identities | None) -> None:
+    def _check_worker_password(self, connection: Connection, current: Identities | None) -> None:
         """One scheduler's mistyped file must not lock every worker out."""
         if (
-            present
-            and present.knows("scheduler", self._security.scheduler_passwords)
-            and not present.knows("worker", self._security.worker_passwords)
+            current
+            and current.matches("scheduler", self._security.scheduler_passwords)
+            and not current.matches("worker", self._security.worker_passwords)
         ):
             problem = "this scheduler's worker password is not the cluster's, which stays in force"
             fix = (
                 "copy it from another scheduler; to change it, keep the old one on the second line"
             )
-            raise connection.reported(StoreDenied(problem, fix))
+            raise connection.report(StoreDenied(problem, fix))
 
-    def _try_out(self, connection: Connection, wanted: Identities, root: str | None) -> None:
-        """A server that hashes passwords another way would lock us out of what we protect."""
+    def _test_password(self, connection: Connection, wanted: Identities, root: str | None) -> None:
+        """Tries the ACL first, since a server that hashes passwords another way locks us out."""
         path = posixpath.join(root or posixpath.dirname(self._address.root), "serviced-sched-trial")
         multi = connection.kazoo.transaction()
         multi.create(path, acl=wanted.acl())
         multi.set_data(path, b"")
-        multi.check(path, 0)  # fails, and takes the rest back with it
+        multi.check(path, 0)  # This always fails, which undoes the other two.
         ((_, write, _),) = connection.exchange([multi.commit_async])
         if isinstance(write, NoAuthError):
             problem = "ZooKeeper does not recognise the scheduler password in an ACL made from it"
             fix = "leave its DigestAuthenticationProvider enabled, with digestAlg at SHA1"
-            raise connection.reported(StoreDenied(problem, fix))
+            raise connection.report(StoreDenied(problem, fix))
 
     def _make_parents(self, connection: Connection, acl: list[ACL]) -> None:
         missing = []
@@ -201,19 +210,24 @@ class Tree:
             self._create(connection, parent, acl)
 
     def _create(self, connection: Connection, path: str, acl: list[ACL], data: bytes = b"") -> None:
-        """Unless it exists. Trying would not tell one who may not create it."""
+        """Creates the znode unless it exists.
+
+        It asks first, because ZooKeeper refuses a client without permission even if it exists.
+        """
         if connection.exchange([partial(connection.kazoo.exists_async, path)])[0]:
             return
-        multi = connection.kazoo.transaction()  # whose errors are values
+        multi = (
+            connection.kazoo.transaction()
+        )  # A transaction returns its errors instead of raising.
         multi.create(path, data, acl)
         ((result,),) = connection.exchange([multi.commit_async])
         if isinstance(result, NoAuthError):
             raise connection.denial("create znodes", posixpath.dirname(path))
         if isinstance(result, Exception) and not isinstance(result, NodeExistsError):
-            raise connection.refusal(result)
+            raise connection.request_error(result)
 
-    def _own_parents(self, connection: Connection) -> Iterator[str]:
-        """Those that hold only this cluster, and that nobody else has given an ACL."""
+    def _exclusive_parents(self, connection: Connection) -> Iterator[str]:
+        """Yields the root's parents that hold only this cluster, and have nobody else's ACL."""
         for parent in reversed(self._address.parents):
             ask = partial(connection.kazoo.get_acls_async, parent)
             (reply,) = connection.exchange([ask], may_be_denied=True)
@@ -225,18 +239,18 @@ class Tree:
             yield parent
 
     def _set_acls(self, connection: Connection, policy: Policy, paths: Sequence[str]) -> int:
-        """One that is closed even to schedulers is left, for `doctor` to report."""
+        """Returns how many ACLs it changed. It leaves those that deny schedulers to `doctor`."""
         changes = [
-            partial(connection.kazoo.set_acls_async, path, due)
-            for path, acl in acls_of(connection, paths).items()
-            if acl is not None and acl != (due := policy.acl(self._address.key_or_folder(path)))
+            partial(connection.kazoo.set_acls_async, path, wanted)
+            for path, acl in read_acls(connection, paths).items()
+            if acl is not None and acl != (wanted := policy.acl(self._address.key_or_folder(path)))
         ]
         replies = connection.exchange(changes, may_be_denied=True)
         return sum(reply is not None and reply is not DENIED for reply in replies)
 
 
-def levels(connection: Connection, root: str) -> Iterator[list[str]]:
-    """The root, then its folders, then their records. Each is listed only when it is asked for."""
+def list_levels(connection: Connection, root: str) -> Iterator[list[str]]:
+    """Yields the root, then its folders, then their records. It lists each level only on demand."""
     paths = [root]
     for _ in ("folders", "records"):
         yield paths
@@ -251,8 +265,8 @@ def levels(connection: Connection, root: str) -> Iterator[list[str]]:
     yield paths
 
 
-def acls_of(connection: Connection, paths: Sequence[str]) -> dict[str, list[ACL] | None]:
-    """Of those that exist; None for one that may not be read."""
+def read_acls(connection: Connection, paths: Sequence[str]) -> dict[str, list[ACL] | None]:
+    """Returns the ACL of each path that exists, or None if that ACL may not be read."""
     requests = (partial(connection.kazoo.get_acls_async, path) for path in paths)
     replies = connection.exchange(requests, may_be_denied=True)
     return {

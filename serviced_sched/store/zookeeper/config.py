@@ -1,25 +1,33 @@
-"""What protects the way to ZooKeeper, and what it means when that goes wrong.
-
-Where a cluster's records live: the servers, and the znode above its folders.
-"""
+"""Says where a cluster's ZooKeeper is, and how to connect securely. It also explains failures."""
 
 import re
 import socket
 import ssl
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
-
-from kazoo.hosts import collect_hosts
+from urllib.parse import urlsplit
 
 from serviced_sched.model.cluster import Role
 from serviced_sched.model.errors import BadInput
 from serviced_sched.security.tls import KeyPair, client_context, explain_tls_error, tls_error_behind
 from serviced_sched.store.interface import STEP, StoreUnavailable
 
+# These keep an operation's real size within what `size_of` allows for it. An ACL with passwords
+# takes 113 bytes, and an open one takes 27.
+MAX_ROOT_LENGTH = 128
+MAX_PROTECTED_ROOT_LENGTH = 64
+
+_DEFAULT_PORT = 2181
+_SERVER = re.compile(
+    r"(?:(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?|\[[\da-fA-F:.]+\])(?::(\d{1,5}))?", re.ASCII
+)
+_PATH = re.compile(f"(?:/{STEP})*/?")
+
 
 class StoreDenied(StoreUnavailable):
-    """The settings or the credentials are at fault, so waiting alone will not help."""
+    """The settings or the credentials are wrong, so waiting alone will not help."""
 
     def __init__(self, problem: str, fix: str) -> None:
         super().__init__(f"{problem}; {fix}")
@@ -32,9 +40,11 @@ class LockedOut(StoreDenied):
 
 @dataclass(frozen=True)
 class Security:
+    """The TLS files and the passwords for connecting to ZooKeeper."""
+
     ca_file: Path | None = None  # turns TLS on
     key_pair: KeyPair | None = None
-    # Of each kind, all are presented, and the first is the one that ACLs are to name.
+    # A client presents all the passwords of its role. The ACLs name the first of each role.
     scheduler_passwords: tuple[str, ...] = field(default=(), repr=False)
     worker_passwords: tuple[str, ...] = field(default=(), repr=False)
 
@@ -60,8 +70,8 @@ class Security:
             f"copy zookeeper-{self.user}-password-file from a scheduler that works, and restart",
         )
 
-    def secured(self, plain: socket.socket, host: str, port: int) -> socket.socket:
-        """The files are read for each connection, so renewing them needs no restart."""
+    def wrap_socket(self, plain: socket.socket, host: str, port: int) -> socket.socket:
+        """Starts TLS, if it is on. It reads the files each time, so a renewal needs no restart."""
         if not self.ca_file:
             return plain
         try:
@@ -69,13 +79,13 @@ class Security:
             return context.wrap_socket(plain, server_hostname=host.removesuffix("."))
         except BadInput as error:
             plain.close()
-            raise StoreDenied(f"no TLS to ZooKeeper: {error}", "mend that file") from None
+            raise StoreDenied(f"no TLS to ZooKeeper: {error}", "fix that file") from None
         except (ssl.SSLError, ConnectionError) as error:
             raise self.handshake_failure(error, host, port) from None
 
     def handshake_failure(self, error: OSError, host: str, port: int) -> StoreDenied:
         certificate = (
-            "that it trusts the authority of zookeeper-cert-file"
+            "that it trusts the CA of zookeeper-cert-file"
             if self.key_pair
             else "whether it wants a client certificate: zookeeper-cert-file and zookeeper-key-file"
         )
@@ -92,27 +102,19 @@ class Security:
 NO_SECURITY = Security()
 
 
-def wants_tls(host: str, port: int) -> StoreDenied:
+def tls_required(host: str, port: int) -> StoreDenied:
     return StoreDenied(
         f"ZooKeeper at {host}:{port} speaks only TLS",
-        "set zookeeper-ca-file to the certificate of the authority that vouches for it",
+        "set zookeeper-ca-file to the certificate of the CA that signed its certificate",
     )
 
 
-# These keep an operation's real size within what size_of allows for it. An ACL of ours takes 113
-# bytes, and an open one 27.
-MAX_ROOT_LENGTH = 128
-MAX_PROTECTED_ROOT_LENGTH = 64
-
-_SERVER = re.compile(
-    r"(?:(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?|\[[\da-fA-F:.]+\])(?::(\d{1,5}))?", re.ASCII
-)
-_PATH = re.compile(f"(?:/{STEP})*/?")
-
-
 class EnsembleAddress(NamedTuple):
+    """The servers, and the znode that holds the cluster's folders."""
+
     servers: tuple[str, ...]
-    root: str  # includes any chroot, which can then be created like the rest; "" for the top
+    # This includes any chroot, so that is created like any other parent. It is "" for the top.
+    root: str
     security: Security = NO_SECURITY
 
     @classmethod
@@ -146,19 +148,19 @@ class EnsembleAddress(NamedTuple):
         return ",".join(self.servers)
 
 
+def split_server(server: str) -> tuple[str, int]:
+    """Returns the host and the port, as kazoo reads them. Raises ValueError if it is malformed."""
+    parts = urlsplit(f"//{server}")
+    return parts.hostname or "", parts.port or _DEFAULT_PORT
+
+
 def _checked_server(server: str) -> str:
     match = _SERVER.fullmatch(server)
-    if not match or (match[1] and not 0 < int(match[1]) < 65536) or not _kazoo_accepts(server):
-        raise BadInput(f"{server!r} is not a ZooKeeper server; use a list like zk1:2181,zk2:2181")
-    return server
-
-
-def _kazoo_accepts(server: str) -> bool:
-    try:
-        collect_hosts(server)
-    except ValueError:  # brackets around what is no IPv6 address
-        return False
-    return True
+    if match and (not match[1] or 0 < int(match[1]) < 65536):
+        with suppress(ValueError):  # The text in brackets is not an IPv6 address.
+            split_server(server)
+            return server
+    raise BadInput(f"{server!r} is not a ZooKeeper server; use a list like zk1:2181,zk2:2181")
 
 
 def _checked_path(path: str) -> str:

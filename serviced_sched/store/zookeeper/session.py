@@ -13,14 +13,17 @@ from serviced_sched.store.interface import StoreUnavailable
 from serviced_sched.store.zookeeper.config import EnsembleAddress, StoreDenied
 from serviced_sched.store.zookeeper.connection import Client, Connection, SessionId
 
-_log = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
-_MAX_PATIENCE = 8  # in session timeouts
-_REPEAT_COMPLAINT_AFTER = 60.0
+_MAX_CONNECT_WAIT = 8  # in session timeouts
+_LOG_AGAIN_AFTER = 60.0
 
 
 class Session:
-    """Calls `on_change`, on one of kazoo's threads, when the connection comes or goes."""
+    """Gives out the current connection, and replaces the client when that is needed.
+
+    It calls `on_change`, on one of kazoo's threads, when the connection comes or goes.
+    """
 
     def __init__(
         self, address: EnsembleAddress, session_timeout: float, on_change: Callable[[], None]
@@ -32,13 +35,13 @@ class Session:
         self._closed = threading.Event()
         self._connection: Connection | None = None
         self._session: SessionId | None = None
-        self._obstacle: StoreDenied | None = None  # what the present client has met in connecting
-        self._complaints: dict[str, float] = {}  # when each was last logged
-        self.has_ephemerals = False  # for whoever makes one to set
+        self._connect_error: StoreDenied | None = None  # why the current client cannot connect
+        self._logged_at: dict[str, float] = {}  # by the text of the denial
+        self.has_ephemerals = False  # The store sets this when it creates one.
         with self._state:
             self._client = self._start_client()
         threading.Thread(target=self._replace_stuck_clients, name="zookeeper", daemon=True).start()
-        threading.Thread(target=self._notice_lockout, name="zookeeper-acl", daemon=True).start()
+        threading.Thread(target=self._watch_for_lockout, name="zookeeper-acl", daemon=True).start()
 
     @property
     def is_connected(self) -> bool:
@@ -49,8 +52,8 @@ class Session:
         if self._closed.is_set():
             raise StoreUnavailable("the store is closed")
         if connection is None:
-            if obstacle := self._obstacle:
-                raise StoreDenied(obstacle.problem, obstacle.fix)
+            if error := self._connect_error:
+                raise StoreDenied(error.problem, error.fix)
             raise StoreUnavailable(f"not connected to ZooKeeper at {self._address}")
         connection.check_open()
         return connection
@@ -65,7 +68,7 @@ class Session:
         self._client.end_session()
 
     def _start_client(self) -> Client:
-        client = Client(self._address, self._session_timeout, self._session, self._on_obstacle)
+        client = Client(self._address, self._session_timeout, self._session, self._on_connect_error)
         client.kazoo.add_listener(partial(self._on_state, client))
         client.kazoo.start_async()
         return client
@@ -79,87 +82,88 @@ class Session:
                 self._log_connected(client.kazoo.client_id)
                 self._session = client.kazoo.client_id
                 self._connection = Connection(client, self._address, self._on_denied)
-                self._obstacle, client.handler.has_had_session = None, True
+                self._connect_error, client.handler.has_had_session = None, True
             elif self._connection:
-                _log.warning("lost the connection to ZooKeeper at %s", self._address)
+                log.warning("lost the connection to ZooKeeper at %s", self._address)
                 self._forget_connection()
             else:
                 return
             self._state.notify()
         self._on_change()
 
-    def _on_obstacle(self, obstacle: StoreDenied) -> None:
+    def _on_connect_error(self, error: StoreDenied) -> None:
         with self._state:
             if self._closed.is_set():
                 return
             if not self._connection:
-                self._obstacle = obstacle
-            self._complain(obstacle)
+                self._connect_error = error
+            self._log_denial(error)
 
     def _on_denied(self, denial: StoreDenied, locked_out: bool) -> None:
-        """An agent that can do nothing must not go on looking alive, or holding the lock."""
+        """Ends a locked-out agent's session, so that it neither looks alive nor holds the lock."""
         with self._state:
-            self._complain(denial)
+            self._log_denial(denial)
             if self._closed.is_set() or not (locked_out and self.has_ephemerals):
                 return
             self.has_ephemerals, self._session = False, None
             self._forget_connection()
-            useless, self._client = self._client, self._start_client()
+            old_client, self._client = self._client, self._start_client()
             self._state.notify()
-        useless.end_session()
+        old_client.end_session()
 
-    def _complain(self, denial: StoreDenied) -> None:
+    def _log_denial(self, denial: StoreDenied) -> None:
         now = time.monotonic()
-        self._complaints = {
-            text: at for text, at in self._complaints.items() if now - at < _REPEAT_COMPLAINT_AFTER
+        self._logged_at = {
+            text: at for text, at in self._logged_at.items() if now - at < _LOG_AGAIN_AFTER
         }
-        if str(denial) not in self._complaints:
-            self._complaints[str(denial)] = now
-            _log.error("%s", denial)
+        if str(denial) not in self._logged_at:
+            self._logged_at[str(denial)] = now
+            log.error("%s", denial)
 
     def _log_connected(self, session: SessionId) -> None:
         if self._session is None:
-            _log.info("connected to ZooKeeper at %s", self._address)
+            log.info("connected to ZooKeeper at %s", self._address)
         else:
             outcome = "the same" if session == self._session else "a new"
-            _log.info("reconnected to ZooKeeper at %s, with %s session", self._address, outcome)
+            log.info("reconnected to ZooKeeper at %s, with %s session", self._address, outcome)
 
     def _forget_connection(self) -> None:
         if self._connection:
             self._connection.is_open = False
             self._connection = None
 
-    def _notice_lockout(self) -> None:
-        """Newer servers withhold the events of znodes that a client may no longer read.
+    def _watch_for_lockout(self) -> None:
+        """Checks the password regularly, or an idle agent would not learn that it was withdrawn.
 
-        So an idle agent would never learn that its password has been withdrawn.
+        Newer servers send no events for znodes that a client may no longer read.
         """
         while not self._closed.wait(self._session_timeout):
             if self.has_ephemerals:
                 with suppress(StoreUnavailable):
-                    self.connection().check_admitted()
+                    self.connection().check_password()
 
     def _replace_stuck_clients(self) -> None:
-        """A server refuses for ever a client that has seen more than it has, as after a wipe.
+        """Replaces a client that stays disconnected.
 
-        A new client has seen nothing. It asks for the old session, which may well be alive:
-        sessions do not age while the ensemble is down.
+        A server always refuses a client that has seen later commits than the server has, as after a
+        wipe. A new client has seen nothing. It asks for the old session, which may still be alive,
+        because sessions do not age while the ensemble is down.
         """
-        patience = 1
+        wait = 1
         with self._state:
             while not self._closed.is_set():
                 if self._connection:
-                    patience = 1
+                    wait = 1
                     self._state.wait()
                 elif not self._state.wait_for(
                     lambda: self._connection or self._closed.is_set(),
-                    patience * self._session_timeout,
+                    wait * self._session_timeout,
                 ):
-                    # The only word on it, for an agent that has never got through.
-                    if not self._obstacle:
-                        _log.warning("cannot reach ZooKeeper at %s; still trying", self._address)
-                    self._obstacle = None
+                    # For an agent that has never connected, this is the only message.
+                    if not self._connect_error:
+                        log.warning("cannot reach ZooKeeper at %s; still trying", self._address)
+                    self._connect_error = None
                     self._client.abandon()
                     self._client = self._start_client()
                     # Connecting may be merely slow, and must get the time to finish.
-                    patience = min(2 * patience, _MAX_PATIENCE)
+                    wait = min(2 * wait, _MAX_CONNECT_WAIT)

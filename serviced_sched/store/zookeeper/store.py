@@ -1,4 +1,4 @@
-"""The store of a real cluster. A key is the znode root/folder/name."""
+"""The store of a real cluster. The key folder/name is the znode root/folder/name."""
 
 import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -45,25 +45,25 @@ class ZooKeeperStore:
         self._tree = Tree(self._address)
         self._feeds_lock = threading.Lock()
         self._feeds: list[ZooKeeperFeed] = []
-        self._link = Session(self._address, session_timeout, on_change=self._wake_feeds)
+        self._session = Session(self._address, session_timeout, on_change=self._wake_feeds)
 
     def read(self, keys: Iterable[str]) -> dict[str, Record]:
         wanted = checked_keys(keys)
-        connection = self._link.connection()
+        connection = self._session.connection()
         records = connection.read(wanted, lambda _: None, fresh=True)
         if any(record is protocol.HIDDEN for record in records.values()):
             raise connection.denial("read or change some znodes")
         return {key: reading[0] for key, reading in records.items() if reading}
 
     def commit(self, operations: Sequence[Operation]) -> None:
-        check_commit(operations)  # ZooKeeper answers an oversize request by hanging up
-        connection = self._link.connection()
+        check_commit(operations)  # ZooKeeper would disconnect after a request that is too large.
+        connection = self._session.connection()
         failure = self._send_multi(connection, operations)
         if failure and _lacks_folder(*failure):
             created = {each.key for each in operations if each.version is None}
-            # A new cluster gets all at once, or each one's first commit would be sent twice.
-            ahead = layout.FOLDERS if layout.CLUSTER in created else ()
-            self._tree.make_folders(connection, {*map(folder_of, created), *ahead})
+            # A new cluster gets all its folders now, or each first write would be sent twice.
+            all_folders = layout.FOLDERS if layout.CLUSTER in created else ()
+            self._tree.make_folders(connection, {*map(folder_of, created), *all_folders})
             failure = self._send_multi(connection, operations)
         if failure:
             operation, error = failure
@@ -71,11 +71,11 @@ class ZooKeeperStore:
                 raise Conflict(operation.key)
             if isinstance(error, NoAuthError):
                 raise connection.denial(f"change {folder_of(operation.key)}/")
-            raise connection.refusal(error)
+            raise connection.request_error(error)
 
     def protect(self) -> int:
-        """As a scheduler, give every znode the ACL that is due. Returns how many had another."""
-        return self._tree.protect(self._link.connection())
+        """Gives every znode its proper ACL, and returns how many it changed. For schedulers."""
+        return self._tree.protect(self._session.connection())
 
     def feed(
         self,
@@ -85,15 +85,15 @@ class ZooKeeperStore:
         keys: Collection[str] = (),
         atomic: Collection[str] = (),
     ) -> Feed:
-        feed = ZooKeeperFeed(self._link, self._address, Scope(folders, keys, atomic), wake)
+        feed = ZooKeeperFeed(self._session, self._address, Scope(folders, keys, atomic), wake)
         with self._feeds_lock:
             self._feeds = [*(other for other in self._feeds if not other.closed), feed]
-        if self._link.is_connected:
+        if self._session.is_connected:
             wake()
         return feed
 
     def close(self) -> None:
-        self._link.close()
+        self._session.close()
 
     def _wake_feeds(self) -> None:
         for feed in self._feeds:
@@ -102,7 +102,7 @@ class ZooKeeperStore:
     def _send_multi(
         self, connection: Connection, operations: Sequence[Operation]
     ) -> tuple[Operation, Exception] | None:
-        """The operation that failed, if one did, and why."""
+        """Sends one commit. If an operation fails, returns it with its error."""
         if not operations:
             return None
         creates = any(operation.version is None for operation in operations)
@@ -110,7 +110,7 @@ class ZooKeeperStore:
         parts = (
             [] if policy.version is None else [protocol.check(self._address.root, policy.version)]
         )
-        guards, written = len(parts), dict[str, Record | None]()
+        root_checks, written = len(parts), dict[str, Record | None]()
         for operation in operations:
             key, path = operation.key, self._address.path(operation.key)
             if isinstance(operation, Check):
@@ -120,7 +120,7 @@ class ZooKeeperStore:
                 written[key] = None
             elif operation.version is None:
                 if operation.ephemeral:
-                    self._link.has_ephemerals = True
+                    self._session.has_ephemerals = True
                 acl = policy.acl(key)
                 parts.append(protocol.create(path, operation.data, acl, operation.ephemeral))
                 written[key] = Record(operation.data, 0)
@@ -129,8 +129,8 @@ class ZooKeeperStore:
                 written[key] = Record(operation.data, operation.version + 1)
         if not (failure := connection.commit(parts, written)):
             return None
-        if failure.position >= guards:
-            return operations[failure.position - guards], failure.error
+        if failure.position >= root_checks:
+            return operations[failure.position - root_checks], failure.error
         if self._tree.policy(connection, reread=True) == policy:
             raise connection.denial("create records")
         return self._send_multi(connection, operations)

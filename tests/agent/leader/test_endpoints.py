@@ -1,4 +1,4 @@
-"""The leader's records of backends follow what is fit for traffic."""
+"""The leader's records of backends list the instances that are ready for traffic."""
 
 import pytest
 
@@ -18,7 +18,8 @@ def sim(simulate):
 def listed(sim):
     with sim.cache.current() as cache:
         return {
-            key: [b.authority for b in own] for key, own in cache.table(records.BACKENDS).items()
+            key: [b.authority for b in found]
+            for key, found in cache.table(records.BACKENDS).items()
         }
 
 
@@ -71,7 +72,7 @@ def test_names_are_stored_in_lower_case_and_the_first_has_the_record(sim):
     assert listed(sim) == {"default.db": ["10.0.0.2:2"]}
 
 
-def test_a_new_leader_mends_what_changed_meanwhile_and_what_is_unreadable(sim):
+def test_a_new_leader_fixes_what_changed_meanwhile_and_what_is_unreadable(sim):
     sim.apply(WEB)
     sim.run()
     right, key = listed(sim), layout.key(layout.BACKENDS, "default.web")

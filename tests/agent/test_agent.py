@@ -1,3 +1,5 @@
+"""A whole agent starts, and joins again after a restore."""
+
 import threading
 import time
 
@@ -23,19 +25,19 @@ def test_an_agent_does_not_lead_before_its_own_host_is_registered(tmp_path, monk
             answers.wait(60)
             return super().observe()
 
-    around = System(runtime=lambda *_: SlowRuntime(time.time))
+    system = System(runtime=lambda *_: SlowRuntime(time.time))
     database = SqliteDatabase(tmp_path / "store.sqlite")
-    agent = Agent(AgentConfig("a", tmp_path, token="secret"), database.connect(), "test", around)
-    turns, step = [], agent.membership.step
+    agent = Agent(AgentConfig("a", tmp_path, token="secret"), database.connect(), "test", system)
+    steps, step = [], agent.membership.step
 
     def counted_step(now):
-        turns.append(agent.membership.joined)
+        steps.append(agent.membership.joined)
         step(now)
 
     monkeypatch.setattr(agent.membership, "step", counted_step)
     agent.start()
     try:
-        until(lambda: turns.count(True) >= 2, what="a whole turn as a member")
+        until(lambda: steps.count(True) >= 2, what="a whole step as a member")
         assert not agent.is_leading
         answers.set()
         until(lambda: agent.is_leading)
@@ -50,8 +52,8 @@ def test_an_agent_does_not_lead_before_its_own_host_is_registered(tmp_path, monk
 def test_a_scheduler_stores_its_token_again_on_rejoining_a_restored_store(tmp_path, wiped):
     database = SqliteDatabase(tmp_path / "store.sqlite")
     store = database.connect()
-    settings = AgentConfig("a", tmp_path, roles=("scheduler",), token="present")
-    agent = Agent(settings, database.connect(), "test")
+    config = AgentConfig("a", tmp_path, roles=("scheduler",), token="present")
+    agent = Agent(config, database.connect(), "test")
     agent.start()
     try:
         until(lambda: agent.is_ready and agent.is_leading)

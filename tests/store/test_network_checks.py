@@ -24,7 +24,7 @@ MEMBER = NetworkMember(
     0, "a.example", "10.192.32.10", "serving", ((80, "tcp", 8080),), ("db.local",)
 )
 PORT = IngressPort(80, "tcp", "shop.web")
-SOUND = {
+VALID = {
     "hosts/a": HOST,
     "assignments/a": HostAssignments(1, 3, cluster="c", subnets=(SUBNET,)),
     "endpoints/shop.db": ServiceEndpoints("10.192.0.1", (MEMBER,), ("fd00::1",), ((53, "udp"),)),
@@ -42,7 +42,7 @@ NETWORKS = [
     {"port": 0},
     {"port": 65534},
 ]
-UNSOUND = [
+INVALID = [
     *(("hosts/a", {"network": replace(HOST.network, **each)}) for each in NETWORKS),
     *(("peers/a", {"network": replace(HOST.network, **each)}) for each in NETWORKS),
     ("peers/a", {"network": replace(HOST.network, public_key="")}),
@@ -79,11 +79,11 @@ def read(key, value):
     return layout.decode_checked(key, layout.encode(value), records.kind_of(key))
 
 
-def test_sound_records_are_read():
-    assert {key: read(key, value) for key, value in SOUND.items()} == SOUND
+def test_valid_records_are_read():
+    assert {key: read(key, value) for key, value in VALID.items()} == VALID
 
 
-@pytest.mark.parametrize(("key", "fields"), UNSOUND)
-def test_an_unsound_value_makes_its_record_corrupt(key, fields):
+@pytest.mark.parametrize(("key", "fields"), INVALID)
+def test_an_invalid_value_makes_its_record_corrupt(key, fields):
     with pytest.raises(layout.CorruptRecord):
-        read(key, replace(SOUND[key], **fields))
+        read(key, replace(VALID[key], **fields))

@@ -47,7 +47,7 @@ def test_services_that_are_created_and_removed_with_no_leader_leave_no_record(si
     assert (stored(sim, layout.SERVICES), sim.containers()) == ([], [])
 
 
-def test_the_leaders_delete_spares_a_service_that_has_been_applied_again(sim, monkeypatch):
+def test_the_leaders_delete_keeps_a_service_that_has_been_applied_again(sim, monkeypatch):
     apply(sim, "v1")
     sim.run()
     sim.operator.command("remove", NAMES)

@@ -40,7 +40,7 @@ def waiting_for(sim):
 
 
 @pytest.mark.parametrize("end", ["upgrade", "declare-dead", "remove-host"])
-def test_an_old_host_that_is_down_holds_the_format_but_no_repair(upgrading, end):
+def test_an_old_host_that_is_down_delays_the_format_upgrade_but_no_repair(upgrading, end):
     sim = upgrading
     sim.run(300, tick=10)
     assert (sim.snapshot().format, waiting_for(sim)) == (1, ["c"])
@@ -59,7 +59,7 @@ def test_an_old_host_that_is_down_holds_the_format_but_no_repair(upgrading, end)
     assert [event.kind for event in sim.events("operator")].count("upgrade") == 1
 
 
-def test_an_old_scheduler_that_has_no_host_holds_the_format_too(upgrading):
+def test_an_old_scheduler_that_has_no_host_also_delays_the_format_upgrade(upgrading):
     sim, old = upgrading, Member("run", "", ("scheduler",), "", "", "0.1.0", 10.0)
     sim.store.commit([Put("agents/old", layout.encode(old), None, ephemeral=True)])
     sim.start_agent("c")
@@ -80,7 +80,7 @@ def test_a_definition_that_an_old_agent_would_misread_waits_for_the_upgrade(upgr
     sim.apply(new)
 
 
-class Novelty(Value, frozen=True):
+class NewType(Value, frozen=True):
     pass
 
 
@@ -89,8 +89,8 @@ class Novelty(Value, frozen=True):
     [
         (Service("db", task=Task("db", volumes=(Volume("volume", "d", "/d"),)), instances=2), []),
         (Settings(last_filter=1), []),
-        (Novelty(), ["Novelty"]),
-        (Service("db", depends_on=(Novelty(),)), ["Novelty"]),
+        (NewType(), ["NewType"]),
+        (Service("db", depends_on=(NewType(),)), ["NewType"]),
         (Job("defragment"), ["Job.kind=defragment"]),
     ],
 )

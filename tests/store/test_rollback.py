@@ -39,7 +39,7 @@ def admin(tmp_path):
         yield Admin(database.connect())
 
 
-def test_revoked_and_replaced_tokens_stay_so(admin):
+def test_a_rollback_brings_back_no_revoked_or_replaced_token(admin):
     publish_token(admin.store, "leaked")
     same, revoked, replaced = map(admin.create, ("same", "revoked", "replaced"))
     backup = Copier(admin.store).take()
@@ -63,7 +63,7 @@ def test_a_newer_backup_revokes_what_an_older_one_brought_back(admin):
     assert not stored_token(admin.store, token)
 
 
-def test_grants_and_changed_secrets_keep_their_present_state(admin):
+def test_grants_and_changed_secrets_keep_their_current_values(admin):
     leaked, removed = (SealedSecret("shop", name, "old", updated=1) for name in ("pw", "removed"))
     admin.write(
         *(Grant(app, privileges=("privileged",)) for app in ("shop", "blog")), leaked, removed

@@ -1,4 +1,4 @@
-"""Restoring into each kind of store, through crashes and beside agents."""
+"""Restoring into each kind of store, with crashes and with running agents."""
 
 from contextlib import closing, suppress
 from itertools import count
@@ -9,7 +9,6 @@ from serviced_sched.agent.membership import Membership
 from serviced_sched.model.cluster import Member
 from serviced_sched.model.errors import BadInput, Blocked
 from serviced_sched.store import layout
-from serviced_sched.store import restore as restoring
 from serviced_sched.store.backup import RESTORING, Backup, Copier, RawRecords, cluster_in
 from serviced_sched.store.election import EPOCH, LOCK, Deposed, Election
 from serviced_sched.store.interface import MAX_COMMIT_BYTES, Delete, Put, StoreUnavailable
@@ -20,12 +19,13 @@ from tests.support.waiting import until
 OURS, THEIRS = b'{"id":"ours","format":1}', b'{"id":"theirs","format":1}'
 SMALL = {layout.CLUSTER: OURS, layout.INTENT_HEAD: b"{}", "services/a.web": b"1", "status/h": b"1"}
 LARGE = SMALL | {f"revisions/{n}": bytes([n]) * (MAX_COMMIT_BYTES // 4) for n in range(5)}
-HELD = {layout.RESTORED: b"{}"}
+EPOCH_MARGIN = 3
+BRAKE = {layout.RESTORED: b"{}"}
 
 
 @pytest.fixture(autouse=True)
 def few_elections(monkeypatch):
-    monkeypatch.setattr(restoring, "EPOCH_MARGIN", 3)
+    monkeypatch.setattr("serviced_sched.store.restore.EPOCH_MARGIN", EPOCH_MARGIN)
 
 
 def backup_of(records, epoch=0):
@@ -33,22 +33,20 @@ def backup_of(records, epoch=0):
 
 
 def contents(store):
-    with closing(RawRecords(store, layout.FOLDERS, ())) as assignment:
-        assignment.refresh()
-    return {
-        key: record.data for key, record in assignment.records.items() if key not in (EPOCH, LOCK)
-    }
+    with closing(RawRecords(store, layout.FOLDERS, ())) as stored:
+        stored.refresh()
+    return {key: record.data for key, record in stored.records.items() if key not in (EPOCH, LOCK)}
 
 
 def wipe(store):
-    with closing(RawRecords(store, (*layout.FOLDERS, layout.AGENTS), ())) as assignment:
-        assignment.refresh()
-    store.commit([Delete(key, record.version) for key, record in assignment.records.items()])
+    with closing(RawRecords(store, (*layout.FOLDERS, layout.AGENTS), ())) as stored:
+        stored.refresh()
+    store.commit([Delete(key, record.version) for key, record in stored.records.items()])
 
 
-def member(store, name="a"):
-    presence = Member(name, name, ("worker",), "", "", "1", 10)
-    return Membership(store, name, presence, lambda: None)
+def new_membership(store, name="a"):
+    member = Member(name, name, ("worker",), "", "", "1", 10)
+    return Membership(store, name, member, lambda: None)
 
 
 def has_joined(membership):
@@ -56,7 +54,7 @@ def has_joined(membership):
     return membership.joined
 
 
-class Observed:
+class ObservedStore:
     """Calls `after` once each commit has applied."""
 
     def __init__(self, store, after):
@@ -89,7 +87,9 @@ def test_a_crash_after_any_commit_shows_no_cluster_and_a_repeat_finishes(store, 
         store.commit([Put(key, data, None) for key, data in before.items()])
         with suppress(StoreUnavailable):
             restore(
-                Observed(store, at_commit(number, crash)), backup_of(LARGE), replace=bool(before)
+                ObservedStore(store, at_commit(number, crash)),
+                backup_of(LARGE),
+                replace=bool(before),
             )
         if contents(store)[layout.CLUSTER] == OURS:
             break
@@ -98,18 +98,18 @@ def test_a_crash_after_any_commit_shows_no_cluster_and_a_repeat_finishes(store, 
         assert restore(store, backup_of(LARGE), replace=False).replaced == (
             "theirs" if before else ""
         )
-        assert contents(store) == LARGE | HELD
+        assert contents(store) == LARGE | BRAKE
         wipe(store)
     assert number > 6
-    assert contents(store) == LARGE | HELD
+    assert contents(store) == LARGE | BRAKE
     with pytest.raises(Blocked, match="as restored, and waits for `brake release`"):
         restore(store, backup_of(LARGE), replace=False)
 
 
-def test_a_live_agent_stays_out_until_it_is_whole(connect):
+def test_a_live_agent_stays_out_until_the_restore_is_complete(connect):
     store, views = connect(), []
     create(store, layout.CLUSTER, data=OURS)
-    live = member(connect())
+    live = new_membership(connect())
     until(lambda: has_joined(live))
     wipe(store)
     until(lambda: not has_joined(live) and live.is_orphaned)
@@ -117,31 +117,31 @@ def test_a_live_agent_stays_out_until_it_is_whole(connect):
     def look():
         views.append(contents(store) if any(has_joined(live) for _ in range(3)) else None)
 
-    restore(Observed(store, look), backup_of(LARGE), replace=False)
+    restore(ObservedStore(store, look), backup_of(LARGE), replace=False)
 
     until(lambda: has_joined(live))
-    assert all(view in (None, LARGE | HELD) for view in views)
+    assert all(view in (None, LARGE | BRAKE) for view in views)
 
 
 def test_an_agent_that_starts_meanwhile_waits_and_joins_the_restored_cluster(connect):
     store, ids = connect(), set()
-    late = member(connect())
+    late = new_membership(connect())
 
     def look():
-        assert not has_joined(late) or contents(store) == LARGE | HELD
+        assert not has_joined(late) or contents(store) == LARGE | BRAKE
         ids.add(cluster_in(contents(store)[layout.CLUSTER]).id)
         assert layout.RESTORED in contents(store)
 
-    restore(Observed(store, look), backup_of(LARGE), replace=False)
+    restore(ObservedStore(store, look), backup_of(LARGE), replace=False)
 
     assert ids == {RESTORING, "ours"}
     until(lambda: has_joined(late))
     assert late.cluster.id == "ours"
-    assert contents(store) == LARGE | HELD
+    assert contents(store) == LARGE | BRAKE
 
 
-def test_a_cluster_that_is_founded_just_before_the_claim_is_not_overwritten(store):
-    class Overtaken(Observed):
+def test_a_cluster_that_is_created_just_before_the_claim_is_not_overwritten(store):
+    class Overtaken(ObservedStore):
         def commit(self, operations):
             create(store, layout.CLUSTER, data=THEIRS)
             store.commit(operations)
@@ -151,23 +151,23 @@ def test_a_cluster_that_is_founded_just_before_the_claim_is_not_overwritten(stor
     assert contents(store) == {layout.CLUSTER: THEIRS}
 
 
-def test_of_two_restores_the_later_wins_whole(store):
+def test_the_later_of_two_restores_wins_completely(store):
     other = {layout.CLUSTER: THEIRS, "pools/p": b""}
     overtake = at_commit(6, lambda: restore(store, backup_of(other), replace=False))
 
     with pytest.raises(Blocked, match="another restore"):
-        restore(Observed(store, overtake), backup_of(LARGE), replace=True)
-    assert contents(store) == other | HELD
+        restore(ObservedStore(store, overtake), backup_of(LARGE), replace=True)
+    assert contents(store) == other | BRAKE
 
 
-def test_a_report_that_lands_after_the_claim_does_not_stop_it(store):
+def test_a_report_that_lands_after_the_claim_does_not_stop_the_restore(store):
     late_report = at_commit(2, lambda: create(store, "status/h", data=b"late"))
-    restore(Observed(store, late_report), backup_of(SMALL), replace=False)
-    assert contents(store) == SMALL | HELD
+    restore(ObservedStore(store, late_report), backup_of(SMALL), replace=False)
+    assert contents(store) == SMALL | BRAKE
 
 
 @pytest.mark.parametrize(
-    ("before", "way_out"),
+    ("before", "advice"),
     [
         ({layout.CLUSTER: OURS}, "to roll it back"),
         ({layout.CLUSTER: THEIRS, "services/b.db": b""}, "name another --root"),
@@ -175,22 +175,22 @@ def test_a_report_that_lands_after_the_claim_does_not_stop_it(store):
         ({"services/b.db": b""}, "missing or unreadable"),
     ],
 )
-def test_only_replace_discards_what_a_store_holds(store, before, way_out):
+def test_only_replace_discards_what_a_store_holds(store, before, advice):
     store.commit([Put(key, data, None) for key, data in before.items()])
-    with pytest.raises(Blocked, match=f"{way_out}.* --replace"):
+    with pytest.raises(Blocked, match=f"{advice}.* --replace"):
         restore(store, backup_of(SMALL), replace=False)
     restore(store, backup_of(SMALL), replace=True, dry_run=True)
     assert contents(store) == before
 
     restore(store, backup_of(SMALL), replace=True)
-    assert contents(store) == SMALL | HELD
+    assert contents(store) == SMALL | BRAKE
 
 
 @pytest.mark.parametrize(("held", "strangers"), [(OURS, []), (THEIRS, ["a"])])
-def test_agents_that_slept_through_it_join_anew_or_are_named(connect, held, strangers):
+def test_agents_that_missed_the_restore_join_again_or_are_listed(connect, held, strangers):
     store = connect()
     create(store, layout.CLUSTER, data=held)
-    live = member(connect())
+    live = new_membership(connect())
     until(lambda: has_joined(live))
 
     assert restore(store, backup_of(SMALL), replace=True).strangers == strangers
@@ -204,7 +204,7 @@ def test_every_leader_from_before_or_after_the_backup_stays_fenced(connect, wipe
     create(store, layout.CLUSTER, data=OURS)
     terms = [old.campaign() for _ in range(5)]
     backup = Copier(store).take()
-    terms += [old.campaign() for _ in range(restoring.EPOCH_MARGIN)]
+    terms += [old.campaign() for _ in range(EPOCH_MARGIN)]
     if wiped:
         wipe(store)
 
@@ -213,7 +213,7 @@ def test_every_leader_from_before_or_after_the_backup_stays_fenced(connect, wipe
             with pytest.raises(Deposed):
                 term.commit([Put("assignments/h", b"", None)])
 
-    restore(Observed(store, all_are_fenced), backup, replace=True)
+    restore(ObservedStore(store, all_are_fenced), backup, replace=True)
 
     for _ in terms:
         assert Election(store, "b", "new").campaign()
@@ -226,8 +226,8 @@ def test_records_of_a_newer_format_are_refused_before_any_write(store):
     assert contents(store) == {}
 
 
-def test_what_no_store_takes_keeps_nothing_else_out(store):
+def test_records_that_cannot_be_stored_are_skipped(store):
     odd = {"status/large": bytes(MAX_COMMIT_BYTES), "status/a b": b"", LOCK: b""}
     restore(store, backup_of(SMALL | odd), replace=False)
-    assert contents(store) == SMALL | HELD
+    assert contents(store) == SMALL | BRAKE
     assert not store.read([LOCK])

@@ -1,3 +1,5 @@
+"""The leader's own use of the solver."""
+
 from concurrent.futures import Executor, Future
 
 import pytest
@@ -11,7 +13,7 @@ from tests.support.simulation import Simulation
 SMALL, BIG = {"name": "small", "instances": 2, "memory": "3G"}, {"name": "big", "memory": "6G"}
 
 
-class Manual(Executor):
+class ManualExecutor(Executor):
     """Solves only when told to."""
 
     def __init__(self):
@@ -26,7 +28,7 @@ class Manual(Executor):
 
 @pytest.fixture
 def solver():
-    return Manual()
+    return ManualExecutor()
 
 
 @pytest.fixture
@@ -36,14 +38,14 @@ def slow(tmp_path, solver):
     simulation.database.close()
 
 
-def test_the_leader_fits_what_the_ordinary_pass_would_strand(simulate):
+def test_the_solver_places_what_the_ordinary_plan_would_leave_pending(simulate):
     sim = simulate("ab")
     sim.apply(SMALL, BIG)
     sim.run()
     assert (len(sim.placed("small")), len(sim.placed("big")), sim.removals("small")) == (2, 1, [])
 
 
-def test_other_work_goes_on_while_it_solves(slow, solver):
+def test_other_work_goes_on_while_the_solver_runs(slow, solver):
     slow.apply(SMALL, BIG, {"name": "apart", "pool": "other"})
     slow.run(1)
     assert (slow.placed("apart"), slow.placed("small")) == ([(0, "c")], [])
@@ -68,7 +70,7 @@ def test_a_solver_that_fails_leaves_the_ordinary_plan(slow, solver):
     assert (slow.starts("small"), len(solver.jobs)) == ([0, 0], 1)
 
 
-def test_it_is_not_tried_when_the_totals_fall_short(slow, solver):
+def test_the_solver_is_not_asked_when_the_total_capacity_is_too_small(slow, solver):
     slow.apply(SMALL | {"instances": 4}, BIG)
     slow.run()
     assert (len(slow.placed("small")), solver.jobs) == (4, [])

@@ -24,10 +24,10 @@ def store(tmp_path):
 @pytest.fixture
 def start(store, tmp_path):
     def start(name, leaves_cluster=""):
-        presence = Member(name, name, ("worker",), "", "", "", 10.0, FORMAT_VERSION)
+        member = Member(name, name, ("worker",), "", "", "", 10.0, FORMAT_VERSION)
         with closing(SavedState(tmp_path / f"{name}.state")) as saved:
             membership = Membership(
-                store, name, presence, lambda: None, saved=saved, leaves_cluster=leaves_cluster
+                store, name, member, lambda: None, saved=saved, leaves_cluster=leaves_cluster
             )
             for _ in range(3):
                 membership.step(0)
@@ -38,9 +38,9 @@ def start(store, tmp_path):
 
 
 def wipe(store):
-    with closing(RawRecords(store, (*layout.FOLDERS, layout.AGENTS), ())) as assignment:
-        assignment.refresh()
-    store.commit([Delete(key, record.version) for key, record in assignment.records.items()])
+    with closing(RawRecords(store, (*layout.FOLDERS, layout.AGENTS), ())) as stored:
+        stored.refresh()
+    store.commit([Delete(key, record.version) for key, record in stored.records.items()])
 
 
 def test_an_agent_refuses_a_wiped_store_until_a_backup_is_restored(store, start):
@@ -55,7 +55,9 @@ def test_an_agent_refuses_a_wiped_store_until_a_backup_is_restored(store, start)
 
 
 @pytest.mark.parametrize("worker", ["runs on", "was refused"])
-def test_an_agent_with_no_saved_state_creates_no_cluster_under_an_old_worker(store, start, worker):
+def test_an_agent_with_no_saved_state_creates_no_cluster_while_an_old_worker_exists(
+    store, start, worker
+):
     old = start("a")
     wipe(store)
     if worker == "runs on":
@@ -79,7 +81,7 @@ def test_workers_refuse_a_cluster_that_was_created_before_they_noticed(store, st
     assert start("a", leaves_cluster=old.cluster.id).cluster == new.cluster
 
 
-def test_a_setting_that_is_left_in_place_does_not_give_up_the_next_cluster(store, start):
+def test_a_setting_that_is_left_in_place_does_not_leave_the_next_cluster(store, start):
     first = start("a").cluster.id
     wipe(store)
     second = start("a", leaves_cluster=first).cluster.id

@@ -1,4 +1,4 @@
-"""A store that is put back to an earlier time, mostly with nothing to mark it so."""
+"""The store goes back to an earlier state. In most tests, nothing marks it as restored."""
 
 import pytest
 from msgspec.structs import replace
@@ -13,7 +13,7 @@ def contents(sim):
     return {key: r for key, r in feed.poll().items() if not key.startswith(("leader/", "agents/"))}
 
 
-def put_back(sim, saved):
+def rewind(sim, saved):
     sim.cut(*sim.workers)
     sim.store.commit([Delete(key, record.version) for key, record in contents(sim).items()])
     sim.store.commit([Put(key, record.data, None) for key, record in saved.items()])
@@ -38,7 +38,7 @@ def later(sim):
 def test_nothing_is_stopped_or_started_until_the_brake_is_released(later, restarted):
     sim, saved = later
     before = sim.containers()
-    put_back(sim, saved)
+    rewind(sim, saved)
     sim.heal(*sim.workers)
     for name in restarted:
         sim.start_agent(name)
@@ -50,7 +50,7 @@ def test_nothing_is_stopped_or_started_until_the_brake_is_released(later, restar
     sim.operator.release_brake()
     sim.run(20)
     assert sim.images("web") == ["v2"] * 4
-    assert (sim.containers() == before) == (not restarted)  # those have forgotten what they run
+    assert (sim.containers() == before) == (not restarted)  # Restarted agents forget what they run.
     assert all(row["settled"] for row in sim.services().values())
 
 
@@ -60,7 +60,7 @@ def test_a_worker_that_restarts_before_its_offer_is_adopted_starts_nothing(sim):
     saved = contents(sim)
     sim.operator.scale("web", 0)
     sim.run()
-    put_back(sim, saved)
+    rewind(sim, saved)
     sim.heal(*sim.workers)
     for name in "abc":
         sim.workers[name][1].step(sim.now)
@@ -69,7 +69,9 @@ def test_a_worker_that_restarts_before_its_offer_is_adopted_starts_nothing(sim):
     assert (sim.containers(), sim.snapshot().restored) == ([], True)
 
 
-def test_a_worker_that_first_meets_the_store_once_it_is_restored_starts_no_copy_that_has_moved(sim):
+def test_a_worker_that_first_meets_the_store_once_it_is_restored_starts_no_instance_that_has_moved(
+    sim,
+):
     sim.apply({"name": "db", "on_disconnect": "wait"})
     sim.run()
     saved, [(_, home)] = contents(sim), sim.placed("db")
@@ -78,7 +80,7 @@ def test_a_worker_that_first_meets_the_store_once_it_is_restored_starts_no_copy_
     moved = sim.containers()
     assert [host for _, host, _ in moved] not in ([], [home])
     sim.kill_agent(home)
-    put_back(sim, saved | {layout.RESTORED: Record(layout.EMPTY, 0)})
+    rewind(sim, saved | {layout.RESTORED: Record(layout.EMPTY, 0)})
     sim.heal(*sim.workers)
     sim.start_agent(home)
     sim.run(20)
@@ -88,7 +90,7 @@ def test_a_worker_that_first_meets_the_store_once_it_is_restored_starts_no_copy_
     assert (sim.containers(), len(sim.starts("db"))) == (moved, 2)
 
 
-def test_a_restored_copy_with_no_container_returns_to_its_volume(sim):
+def test_a_restored_assignment_with_no_container_returns_to_its_volume(sim):
     sim.apply({"name": "db", "volumes": ["data:/data"], "requires": 'name == "c"'})
     sim.run()
     sim.apply({"name": "db", "volumes": ["data:/data"]})
@@ -97,7 +99,7 @@ def test_a_restored_copy_with_no_container_returns_to_its_volume(sim):
     for name, (_, worker) in list(sim.workers.items()):
         worker.stop_all()
         sim.kill_agent(name)
-    put_back(sim, saved | {layout.RESTORED: Record(layout.EMPTY, 0)})
+    rewind(sim, saved | {layout.RESTORED: Record(layout.EMPTY, 0)})
     for name in "abc":
         sim.start_agent(name)
     sim.run(20)
@@ -115,7 +117,7 @@ def test_a_container_that_is_found_running_keeps_its_port_from_others(simulate):
     sim.operator.command("restart", ["web"])
     sim.run(10)
     sim.kill_agent("a")
-    put_back(sim, saved)
+    rewind(sim, saved)
     sim.start_agent("a")
     sim.run()
     sim.operator.release_brake()
@@ -126,12 +128,12 @@ def test_a_container_that_is_found_running_keeps_its_port_from_others(simulate):
     ]
 
 
-def test_a_copy_whose_lease_lapsed_does_not_return_once_a_restored_store_has_replaced_it(sim):
+def test_an_instance_whose_lease_lapsed_does_not_return_once_a_restored_store_has_replaced_it(sim):
     sim.apply({"name": "db", "on_disconnect": "stop"})
     sim.run()
     saved, [(_, home)] = contents(sim), sim.placed("db")
     sim.run(30)
-    put_back(sim, saved)
+    rewind(sim, saved)
     sim.heal(*sim.workers.keys() - {home})
     sim.workers[home][0].store.is_cut = True
     sim.run(70)
@@ -145,7 +147,7 @@ def test_a_copy_whose_lease_lapsed_does_not_return_once_a_restored_store_has_rep
 def test_a_release_alone_returns_to_the_restored_definitions(later):
     sim, saved = later
     unknown = sim.containers("new")
-    put_back(sim, saved)
+    rewind(sim, saved)
     sim.heal(*sim.workers)
     sim.run()
     sim.operator.release_brake()
@@ -156,16 +158,16 @@ def test_a_release_alone_returns_to_the_restored_definitions(later):
     assert [(row["service"], row["state"]) for row in listed] == [("new", "running")] * 2
 
 
-def test_a_worker_is_not_fooled_by_a_document_that_has_overtaken_its_own(later):
+def test_a_worker_keeps_its_containers_if_a_rewound_document_has_a_higher_generation(later):
     sim, saved = later
     before = [each for each in sim.containers() if each[1] == "a"]
-    put_back(sim, saved | {"assignments/a": overtaking(sim, saved["assignments/a"])})
+    rewind(sim, saved | {"assignments/a": with_higher_generation(sim, saved["assignments/a"])})
     sim.heal(*sim.workers)
     sim.run(20)
     assert [each for each in sim.containers() if each[1] == "a"] == before
 
 
-def overtaking(sim, record):
+def with_higher_generation(sim, record):
     document = f'{{"generation":99,"next_serial":99,"cluster":"{sim.scheduler.cluster}"}}'
     return record._replace(data=document.encode())
 
@@ -173,7 +175,7 @@ def overtaking(sim, record):
 def test_a_store_that_has_lost_nothing_needs_no_release(sim):
     sim.apply({"name": "web", "instances": 3})
     sim.run()
-    put_back(sim, contents(sim))
+    rewind(sim, contents(sim))
     sim.heal(*sim.workers)
     sim.run()
     assert not sim.snapshot().restored
@@ -182,7 +184,7 @@ def test_a_store_that_has_lost_nothing_needs_no_release(sim):
 def test_a_worker_does_not_obey_an_offer_that_was_forged_in_its_name(later):
     sim, saved = later
     before = sim.containers()
-    put_back(sim, saved)
+    rewind(sim, saved)
     sim.heal(*sim.workers)
     sim.workers["a"][1].step(sim.now)
     record, report = sim.store.read(["status/a"])["status/a"], sim.snapshot().reports["a"]

@@ -1,4 +1,4 @@
-"""Each kind of record is spoilt in several ways, under a running leader and before a new one."""
+"""Each kind of record is corrupted in several ways, under a running leader and before a new one."""
 
 import json
 
@@ -29,7 +29,7 @@ GARBAGE = [b"\xff\x00{", b"", b'"text"', b'{"x":' + b"[" * 100_000, b'{"name":Na
 
 @pytest.fixture
 def sim(simulate):
-    """It has a record of every kind."""
+    """Returns a cluster that has a record of every kind."""
     sim = simulate([host("a"), host("b"), host("c"), host("e", pool="edge")])
     sim.apply(WEB | {"image": "old"}, AGENT, EDGE, pools=[POOL], datastores=[DISKS])
     sim.apply({"name": "huge", "memory": "1T"})
@@ -47,16 +47,16 @@ def sim(simulate):
     return sim
 
 
-def spoil(sim, key, data):
-    """A dict is laid over the record's fields."""
+def damage(sim, key, data):
+    """Overwrites a record. If `data` is a dict, it replaces only those fields."""
     record = sim.store.read([key]).get(key)
     if isinstance(data, dict):
         data = json.dumps((json.loads(record.data) if record else {}) | data).encode()
     sim.store.commit([Put(key, data, record and record.version)])
 
 
-def start_afresh(sim):
-    """With no memory of the record's last good value."""
+def restart_readers(sim):
+    """Starts a new leader and a new cache, which do not know any last good value."""
     sim.change_leader()
     sim.cache = StoreCache(sim.store, sim.clock, lambda: None)
     sim.operator = Commands(sim.store, sim.cache, sim.clock)
@@ -81,11 +81,11 @@ def add_schedule_again(sim):
     sim.operator.add_schedule(**NIGHTLY)
 
 
-def by_itself(sim):
+def do_nothing(sim):
     pass
 
 
-# For each key: how it is mended, and well-typed nonsense.
+# For each key: how it is fixed, and values that have the right types but are invalid.
 KINDS = {
     "services/default.web": (
         reapply,
@@ -97,14 +97,14 @@ KINDS = {
     "pools/edge": (reapply, [{"name": "default"}, {"grace": -1}, {"cpu_overcommit": 1e11}]),
     "datastores/disks": (reapply, [{"hosts": "= ="}, {"size": -1}]),
     "assignments/a": (
-        by_itself,
+        do_nothing,
         [b"{}", {"next_serial": 1}, {"copies": [["default.web", 0, "b", 1, "r"]]}],
     ),
-    "hosts/a": (by_itself, [{"name": "b"}, {"memory": -1}]),
-    "status/a": (by_itself, [{"pulse": -1}, {"load": 1e300}]),
-    "jobs/1": (by_itself, [{"id": "x"}, {"service": ""}, {"submitted": 1e300}]),
+    "hosts/a": (do_nothing, [{"name": "b"}, {"memory": -1}]),
+    "status/a": (do_nothing, [{"pulse": -1}, {"load": 1e300}]),
+    "jobs/1": (do_nothing, [{"id": "x"}, {"service": ""}, {"submitted": 1e300}]),
     "jobs/stray": (wait_for_sweep, [b'{"kind":"drain","id":"stray","host":"a"}']),
-    "progress/2": (by_itself, [b'{"state":"running"}', {"state": "queued"}]),
+    "progress/2": (do_nothing, [b'{"state":"running"}', {"state": "queued"}]),
     "waiting/default.huge": (wait_for_sweep, [b'[{"reason":"","spans":[[0,99999999999]]}]']),
     "events/operator-0": (wait_for_sweep, [{"first": -5}]),
     "events/leader-0": (wait_for_sweep, [{"first": -5}]),
@@ -127,14 +127,14 @@ KINDS = {
         lambda sim: sim.operator.store([SealedSecret("default", "pw", "sealed")]),
         [b'{"app":"other","name":"pw","ciphertext":""}'],
     ),
-    "staged/a.00000.b": (by_itself, [b"{}"]),
-    "leader/lock": (by_itself, [{"run": "nobody"}]),
+    "staged/a.00000.b": (do_nothing, [b"{}"]),
+    "leader/lock": (do_nothing, [{"run": "nobody"}]),
 }  # fmt: skip
 
 
 def cases():
-    for number, (key, (_, nonsense)) in enumerate(KINDS.items()):
-        for n, data in enumerate([*nonsense, *GARBAGE]):
+    for number, (key, (_, invalid)) in enumerate(KINDS.items()):
+        for n, data in enumerate([*invalid, *GARBAGE]):
             for is_new in (False, True):
                 is_quick = n == 0 and (is_new or number % 3 == 0)
                 marks = () if is_quick else pytest.mark.full
@@ -143,11 +143,11 @@ def cases():
 
 
 @pytest.mark.parametrize(("key", "data", "is_new"), list(cases()))
-def test_it_is_reported_harms_nothing_and_can_be_mended(sim, key, data, is_new):
+def test_an_unreadable_record_is_reported_harms_nothing_and_can_be_fixed(sim, key, data, is_new):
     before = sim.containers()
-    spoil(sim, key, data)
+    damage(sim, key, data)
     if is_new and key != "leader/lock":  # which would go with the old leader
-        start_afresh(sim)
+        restart_readers(sim)
     assert "; " in corrupt(sim)[key]
 
     sim.run()
@@ -169,9 +169,9 @@ def test_it_is_reported_harms_nothing_and_can_be_mended(sim, key, data, is_new):
 @pytest.mark.parametrize("is_new", [False, True])
 def test_no_restriction_is_lifted(sim, is_new):
     for key in ("grants/guest", "cordons/c", "pools/edge", "filters/1", "meta/settings"):
-        spoil(sim, key, b"{")
+        damage(sim, key, b"{")
     if is_new:
-        start_afresh(sim)
+        restart_readers(sim)
     sim.apply({"name": "visitor", "host": "b"}, app="guest")
     sim.apply({"name": "pinned", "host": "c"}, {"name": "many", "pool": "edge", "instances": 5})
     job = sim.drain("a")["job"]
@@ -183,7 +183,7 @@ def test_no_restriction_is_lifted(sim, is_new):
 
 
 def test_a_revision_that_was_altered_is_not_run(sim):
-    spoil(sim, REVISION, {"image": "other"})
+    damage(sim, REVISION, {"image": "other"})
     for name, runtime in sim.runtimes.items():
         for seen in runtime.observe():
             runtime.remove(seen.ref)
@@ -202,8 +202,8 @@ def test_a_cancelled_update_stays_cancelled_until_it_is_applied_again(sim, folde
     sim.operator.cancel(job)
     sim.run()
     sim.operator.remove_filter("2")
-    spoil(sim, f"{folder}/{job}", b"{")
-    start_afresh(sim)
+    damage(sim, f"{folder}/{job}", b"{")
+    restart_readers(sim)
     sim.run(20)
     assert (sim.images("web"), sim.job(job)["state"]) == (["web"] * 2, "cancelled")
     sim.apply(WEB | {"image": "unwanted"})
@@ -213,8 +213,8 @@ def test_a_cancelled_update_stays_cancelled_until_it_is_applied_again(sim, folde
 
 def test_a_service_that_is_applied_again_keeps_its_count_and_its_history(sim):
     before = sim.containers()
-    spoil(sim, "services/default.web", b"{")
-    start_afresh(sim)
+    damage(sim, "services/default.web", b"{")
+    restart_readers(sim)
     sim.apply({"name": "web", "requires": "zone != x"})
     sim.run(20)
     assert sim.containers() == before
@@ -231,10 +231,10 @@ def test_what_may_run_on_a_silent_host_with_no_document_is_not_started_twice(sim
     [(_, home, _)] = before = sim.containers()
     member, worker = sim.workers.pop(home)
     key = f"agents/{home}"
-    presence = sim.store.read([key])[key]
+    agent_record = sim.store.read([key])[key]
     sim.store.commit([Delete(key, 0)])
-    spoil(sim, f"assignments/{home}", b"{")
-    start_afresh(sim)
+    damage(sim, f"assignments/{home}", b"{")
+    restart_readers(sim)
     sim.apply({"name": "other"})
     sim.run(400, tick=50)
     assert (sim.containers("db"), len(sim.containers("other"))) == (before, 1)
@@ -242,7 +242,7 @@ def test_what_may_run_on_a_silent_host_with_no_document_is_not_started_twice(sim
     if outcome == "dead":
         sim.operator.declare_dead(home, dry_run=False)
     else:
-        member.store.commit([Put(key, presence.data, None, ephemeral=True)])
+        member.store.commit([Put(key, agent_record.data, None, ephemeral=True)])
         sim.workers[home] = member, worker
     sim.run()
     assert (corrupt(sim), len(sim.containers("db"))) == ({}, 2 if outcome == "dead" else 1)
@@ -251,17 +251,17 @@ def test_what_may_run_on_a_silent_host_with_no_document_is_not_started_twice(sim
 
 def test_an_idle_host_whose_agent_has_nothing_to_offer_gets_an_empty_document(simulate):
     sim = simulate("a")
-    spoil(sim, "assignments/a", b"{")
-    start_afresh(sim)
+    damage(sim, "assignments/a", b"{")
+    restart_readers(sim)
     sim.apply({"name": "web"})
     sim.run(OFFER_TIMEOUT + 3)
     assert (corrupt(sim), sim.placed("web")) == ({}, [(0, "a")])
 
 
 @pytest.mark.parametrize("key", ["meta/cluster", "agents/a", "leader/epoch", "meta/intents"])
-def test_agents_rewrite_the_records_that_they_live_by(sim, key):
+def test_agents_rewrite_the_records_that_they_depend_on(sim, key):
     before, membership = sim.containers(), sim.workers["a"][0].membership
-    spoil(sim, key, b"{")
+    damage(sim, key, b"{")
     for _ in range(3):
         membership.step(sim.now)
     sim.apply({"name": "other"})
@@ -273,7 +273,7 @@ def test_agents_rewrite_the_records_that_they_live_by(sim, key):
 
 def test_a_new_agent_learns_the_clusters_id_from_the_assignments(sim):
     cluster = sim.scheduler.cluster
-    spoil(sim, layout.CLUSTER, b"")
+    damage(sim, layout.CLUSTER, b"")
     sim.change_leader()
     assert sim.scheduler.cluster == cluster
 
@@ -281,7 +281,7 @@ def test_a_new_agent_learns_the_clusters_id_from_the_assignments(sim):
 def test_a_token_that_has_lost_its_fields_is_not_the_administrators(sim):
     secret = sim.operator.create_token("guest", "viewer", [], None)["token"]
     assert stored_token(sim.store, secret).role == "viewer"
-    spoil(sim, "tokens/guest", json.dumps({"sha256": digest(secret)}).encode())
+    damage(sim, "tokens/guest", json.dumps({"sha256": digest(secret)}).encode())
     assert stored_token(sim.store, secret) is None
 
 

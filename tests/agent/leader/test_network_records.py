@@ -1,11 +1,11 @@
-"""The leader's records of the cluster network follow the services, copies and hosts."""
+"""The leader's records of the cluster network follow the services, assignments and hosts."""
 
 import random
 
 import pytest
 from msgspec.structs import replace
 
-from serviced_sched.agent.leader import network_records as network_directory
+from serviced_sched.agent.leader.network_records import _shrink_to_fit
 from serviced_sched.agent.network.view import with_ip_addresses
 from serviced_sched.cli import tables
 from serviced_sched.model.access import Grant
@@ -19,7 +19,6 @@ from serviced_sched.model.network_records import (
 )
 from serviced_sched.model.report import NetworkReport
 from serviced_sched.store import layout
-from serviced_sched.store import restore as restoring
 from serviced_sched.store.backup import Copier
 from serviced_sched.store.interface import MAX_COMMIT_BYTES, Put
 from serviced_sched.store.restore import restore
@@ -37,12 +36,12 @@ def ingress(published, target=80):
 
 
 @pytest.fixture
-def said(monkeypatch):
+def network_reports(monkeypatch):
     return report_network(monkeypatch)
 
 
 @pytest.fixture
-def sim(simulate, said):
+def sim(simulate, network_reports):
     return simulate([networked_host(n, address=f"10.0.0.{i}") for i, n in enumerate("abcde", 1)])
 
 
@@ -69,9 +68,9 @@ def test_a_service_has_a_stable_address_and_its_instances_are_members(sim):
     assert web(sim).address.startswith("10.192.")
     assert web(sim).members == tuple(
         NetworkMember(
-            index, name, addresses(snapshot)[f"{name}-1"], "serving", (), ("www", own[:12])
+            index, name, addresses(snapshot)[f"{name}-1"], "serving", (), ("www", container[:12])
         )
-        for index, name, own in sim.containers("web")
+        for index, name, container in sim.containers("web")
     )
     assert found["networks/default.default"] == NetworkRecord(
         {name: (snapshot.host_assignments[name].subnets[0].cidr,) for name in "ab"},
@@ -177,7 +176,7 @@ def test_a_removed_host_loses_its_peer_record(sim):
     assert "peers/e" not in records(sim)
 
 
-def test_a_service_on_local_hosts_is_found_at_their_addresses(simulate, said):
+def test_a_service_on_local_hosts_is_found_at_their_addresses(simulate, network_reports):
     sim = simulate([networked_host("a"), host("b", address="10.0.0.2")])
     sim.apply({"name": "web", "host": "b", "ports": ["8080:80"]})
     sim.run()
@@ -187,7 +186,7 @@ def test_a_service_on_local_hosts_is_found_at_their_addresses(simulate, said):
     assert "peers/b" not in records(sim)
 
 
-def test_a_local_host_that_advertises_a_name_is_resolved_by_each_worker(simulate, said):
+def test_a_local_host_that_advertises_a_name_is_resolved_by_each_worker(simulate, network_reports):
     sim = simulate([networked_host("a"), host("b", address="b.example")])
     sim.apply({"name": "web", "host": "b", "ports": ["80:80"]})
     sim.run()
@@ -196,7 +195,9 @@ def test_a_local_host_that_advertises_a_name_is_resolved_by_each_worker(simulate
         assert with_ip_addresses({"web": web(sim)}, {"b.example": address})["web"].hosts == shown
 
 
-def test_the_records_go_when_the_last_host_turns_local(simulate, said):
+def test_the_records_are_deleted_when_the_last_host_leaves_the_cluster_network(
+    simulate, network_reports
+):
     sim = simulate([networked_host("a")])
     sim.apply(WEB)
     sim.run()
@@ -206,7 +207,7 @@ def test_the_records_go_when_the_last_host_turns_local(simulate, said):
     assert records(sim) == {"networks/default.default": NetworkRecord({}, {"default.web": ()})}
 
 
-def test_old_copies_keep_their_networks_and_ingress_ports_during_an_update(sim):
+def test_old_instances_keep_their_networks_and_ingress_ports_during_an_update(sim):
     sim.apply(WEB | ingress(8080))
     sim.run()
     sim.behave("web:2", healthy_after=20)
@@ -223,7 +224,7 @@ def test_old_copies_keep_their_networks_and_ingress_ports_during_an_update(sim):
     assert "networks/default.default" not in records(sim)
 
 
-def test_a_current_definition_takes_an_ingress_port_from_old_copies(sim):
+def test_a_current_definition_takes_an_ingress_port_from_old_instances(sim):
     sim.apply(WEB | ingress(8080) | {"stop_delay": 30})
     sim.run()
     sim.apply(WEB | {"stop_delay": 30}, {"name": "api"} | ingress(8080))
@@ -242,27 +243,27 @@ def test_an_ingress_port_follows_its_apps_grant(sim):
 def test_unreadable_records_are_rewritten_and_stray_ones_deleted(sim):
     sim.apply(WEB | ingress(8080))
     sim.run()
-    right = records(sim)
+    expected = records(sim)
     for is_new_leader in False, True:
-        damage(sim, *right)
+        damage(sim, *expected)
         strays = ["peers/gone", "endpoints/x.y", "networks/x.y", "ingress/x"]
         sim.store.commit([Put(key, b"?", None) for key in strays])
         if is_new_leader:
             sim.change_leader()
         sim.run()
-        assert records(sim) == right
+        assert records(sim) == expected
 
 
 @pytest.mark.parametrize("key", ["services/default.web", "assignments/a", "hosts/a", "revisions"])
 def test_an_unreadable_record_of_another_kind_cuts_no_traffic(sim, key):
     sim.apply(WEB | ingress(8080) | {"aliases": ["site"], "instances": 1})
     sim.run()
-    right, revision = records(sim), sim.snapshot().services["default.web"].revision
+    expected, revision = records(sim), sim.snapshot().services["default.web"].revision
     sim.kill_agent("a")
     damage(sim, key if "/" in key else f"revisions/{revision}")
     sim.change_leader()
     sim.run()
-    assert records(sim) == right
+    assert records(sim) == expected
 
 
 def test_stable_addresses_survive_a_restore(sim, tmp_path):
@@ -302,9 +303,9 @@ def test_a_service_that_the_backup_lacks_keeps_every_record(sim):
     backup = Copier(sim.store).take()
     sim.apply(WEB | ingress(9090) | {"hostname": "www", "aliases": ["site"]})
     sim.run()
-    right = records(sim)
+    expected = records(sim)
     restore_and_release(sim, backup)
-    assert (sim.snapshot().services, records(sim)) == ({}, right)
+    assert (sim.snapshot().services, records(sim)) == ({}, expected)
 
 
 def test_a_newer_version_and_scale_keep_their_records_while_the_brake_is_on(sim):
@@ -313,11 +314,14 @@ def test_a_newer_version_and_scale_keep_their_records_while_the_brake_is_on(sim)
     backup = Copier(sim.store).take()
     sim.apply(WEB | ingress(9090) | {"aliases": ["site"]})
     sim.run(60)
-    right = records(sim)
+    expected = records(sim)
     roll_back(sim, backup)
     found, key = records(sim), "endpoints/default.web"
-    assert (found[key].address, found[key].members) == (right[key].address, right[key].members)
-    assert found | {key: None} == right | {key: None}
+    assert (found[key].address, found[key].members) == (
+        expected[key].address,
+        expected[key].members,
+    )
+    assert found | {key: None} == expected | {key: None}
     sim.operator.release_brake()
     sim.run(60)
     assert (web(sim).address, len(web(sim).members)) == ("", 1)
@@ -325,14 +329,16 @@ def test_a_newer_version_and_scale_keep_their_records_while_the_brake_is_on(sim)
 
 
 def test_without_the_last_records_they_are_rebuilt_from_subnets_and_reports(sim, monkeypatch):
-    monkeypatch.setattr(restoring, "keep_current_network", lambda backed_up, present: backed_up)
+    monkeypatch.setattr("serviced_sched.store.restore.keep_current_network", lambda old, _: old)
     sim.run()
     backup = Copier(sim.store).take()
     sim.apply(WEB | ingress(9090))
     sim.run()
-    right, key = records(sim), "endpoints/default.web"
+    expected, key = records(sim), "endpoints/default.web"
     restore_and_release(sim, backup)
-    assert records(sim) == right | {key: replace(right[key], ports=(), renumbered=False, order=0)}
+    assert records(sim) == expected | {
+        key: replace(expected[key], ports=(), renumbered=False, order=0)
+    }
 
 
 def test_of_two_records_with_one_address_the_older_service_keeps_it(sim):
@@ -359,8 +365,8 @@ def test_a_new_range_gives_only_new_addresses(sim):
     assert (api.address[:7], api.members[0].address[:7]) == ("10.9.0.", "10.9.0.")
 
 
-def test_single_addresses_that_hide_a_hosts_route_go_with_the_old_range(sim, said):
-    said["c"] = NetworkReport(routes=("10.192.0.0/16",))
+def test_single_addresses_that_hide_a_hosts_route_go_with_the_old_range(sim, network_reports):
+    network_reports["c"] = NetworkReport(routes=("10.192.0.0/16",))
     sim.apply(WEB | {"instances": 0})
     sim.run()
     sim.operator.configure(SMALL)
@@ -368,8 +374,8 @@ def test_single_addresses_that_hide_a_hosts_route_go_with_the_old_range(sim, sai
     assert {address[:7] for address in sim.snapshot().single_addresses()} == {"10.9.0."}
 
 
-def test_a_range_that_overlaps_a_hosts_route_is_refused(sim, said):
-    said["c"] = NetworkReport(routes=("0.0.0.0/0", "fd00::/8", "10.9.0.128/25"))
+def test_a_range_that_overlaps_a_hosts_route_is_refused(sim, network_reports):
+    network_reports["c"] = NetworkReport(routes=("0.0.0.0/0", "fd00::/8", "10.9.0.128/25"))
     sim.run()
     for store in sim.operator.configure, sim.operator.initialise:
         with pytest.raises(Blocked, match=r"overlaps the route 10\.9\.0\.128/25 of host c"):
@@ -379,11 +385,11 @@ def test_a_range_that_overlaps_a_hosts_route_is_refused(sim, said):
     assert sim.operator.configure({"network_range": "10.8.0.0/24"})["network-range"]
 
 
-def test_a_new_range_names_the_services_whose_stable_address_changes(sim, said):
+def test_a_new_range_names_the_services_whose_stable_address_changes(sim, network_reports):
     sim.apply({"name": "hidden"}, {"name": "kept"})
     sim.run()
     old = records(sim)["endpoints/default.hidden"].address
-    said["a"] = NetworkReport(routes=(f"{old}/32",))
+    network_reports["a"] = NetworkReport(routes=(f"{old}/32",))
     sim.apply({"name": "other", "host": "a"})  # so that the host reports again
     sim.run()
     [warning] = sim.operator.configure(SMALL)["warnings"]
@@ -430,8 +436,8 @@ def test_a_host_that_found_no_tunnel_address_gets_the_next_that_is_freed(sim):
     assert records(sim)["peers/f"].tunnel_address == freed
 
 
-def test_the_listings_show_addresses_networks_and_ingress_ports(sim, said, capsys):
-    said["a"] = NetworkReport(taken_ports=("8080/tcp",))
+def test_the_listings_show_addresses_networks_and_ingress_ports(sim, network_reports, capsys):
+    network_reports["a"] = NetworkReport(taken_ports=("8080/tcp",))
     sim.add_host(host("local"))
     sim.apply(WEB | ingress(8080) | {"instances": 1})
     sim.run()
@@ -451,7 +457,7 @@ def test_the_listings_show_addresses_networks_and_ingress_ports(sim, said, capsy
     assert "another program holds ingress port 8080/tcp there" in shown
 
 
-def test_a_record_that_no_commit_could_hold_is_cut_down_to_those_that_serve():
+def test_a_record_that_no_commit_could_hold_keeps_the_members_that_serve():
     draw = random.Random(0)
     members = tuple(
         NetworkMember(
@@ -459,9 +465,7 @@ def test_a_record_that_no_commit_could_hold_is_cut_down_to_those_that_serve():
         )
         for n in range(10_000)
     )
-    record = network_directory._shrink_to_fit(
-        "endpoints/a.b", ServiceEndpoints("10.0.0.1", members)
-    )
+    record = _shrink_to_fit("endpoints/a.b", ServiceEndpoints("10.0.0.1", members))
     assert len(layout.encode(record)) < MAX_COMMIT_BYTES
     assert layout.decode(layout.encode(record), ServiceEndpoints) == record
     assert sum(member.state == "serving" for member in record.members) == 1000

@@ -1,3 +1,5 @@
+"""The leader's automatic rebalancing."""
+
 from collections import Counter
 
 import pytest
@@ -10,7 +12,7 @@ WEB = {"name": "web", "instances": 6, "strategy": "prefer-separate"}
 WEB |= {"update_config": {"monitor": 4}}
 
 
-def shape(sim):
+def instances_per_host(sim):
     return Counter(host for _, host in sim.placed("web"))
 
 
@@ -29,7 +31,7 @@ def lose_and_regain_c(sim):
     sim.run(15)
     sim.start_agent("c")
     sim.run(3)
-    assert shape(sim) == {"a": 3, "b": 3}
+    assert instances_per_host(sim) == {"a": 3, "b": 3}
 
 
 @pytest.fixture
@@ -40,7 +42,7 @@ def searches(monkeypatch):
 
 
 @pytest.mark.parametrize("new_leader", [False, True])
-def test_a_host_that_has_stayed_back_gets_its_share_one_move_at_a_time(sim, new_leader):
+def test_a_host_that_has_returned_and_settled_gets_its_share_one_move_at_a_time(sim, new_leader):
     switch_on(sim)
     lose_and_regain_c(sim)
     starts, counts = len(sim.starts("web")), set()
@@ -48,20 +50,20 @@ def test_a_host_that_has_stayed_back_gets_its_share_one_move_at_a_time(sim, new_
     sim.run(SETTLE - 5)
     assert not rebalances(sim)
     for _ in range(20):
-        if not shape(sim)["c"]:
+        if not instances_per_host(sim)["c"]:
             sim.run(1)
-    assert shape(sim) == {"a": 3, "b": 3, "c": 1}
+    assert instances_per_host(sim) == {"a": 3, "b": 3, "c": 1}
     if new_leader:
         sim.change_leader()
     sim.run(2 * SETTLE, tick=2)
-    assert shape(sim) == {"a": 2, "b": 2, "c": 2}
+    assert instances_per_host(sim) == {"a": 2, "b": 2, "c": 2}
     assert len(sim.starts("web")) == starts + 2
     assert counts == {6, 7}
     [job] = rebalances(sim)
     assert sim.snapshot().status(job).state == "done"
 
 
-def test_a_flapping_host_attracts_nothing(sim):
+def test_nothing_is_moved_to_a_host_that_keeps_disconnecting(sim):
     switch_on(sim)
     lose_and_regain_c(sim)
     for _ in range(5):
@@ -72,7 +74,7 @@ def test_a_flapping_host_attracts_nothing(sim):
     assert not rebalances(sim)
 
 
-def test_it_is_off_unless_asked_for(sim):
+def test_automatic_rebalancing_is_off_by_default(sim):
     lose_and_regain_c(sim)
     sim.run(900, tick=30)
     assert not rebalances(sim)
@@ -92,7 +94,7 @@ def test_a_new_leader_lets_every_host_settle_again(sim):
 @pytest.mark.parametrize(
     ("hosts", "entry"), [("ab", {"memory": "6G"}), ("abc", {"instances": 12})], ids=["lone", "even"]
 )
-def test_a_cluster_at_its_best_is_searched_once_and_left_alone(simulate, searches, hosts, entry):
+def test_a_balanced_cluster_is_searched_once_and_left_alone(simulate, searches, hosts, entry):
     sim = simulate(hosts)
     switch_on(sim, **{"rebalance-gain": 0})
     sim.apply({"name": "web"} | entry)
@@ -112,7 +114,7 @@ def test_a_small_gain_is_not_worth_moving_for(sim):
     assert [len(job.moves) for job in rebalances(sim)] == [1, 1]
 
 
-def test_a_cancelled_round_is_not_begun_again_at_once(sim):
+def test_a_cancelled_rebalance_is_not_started_again_at_once(sim):
     lose_and_regain_c(sim)
     sim.run(SETTLE, tick=5)
     switch_on(sim)
@@ -122,11 +124,11 @@ def test_a_cancelled_round_is_not_begun_again_at_once(sim):
     sim.run(50, tick=5)
     assert len(rebalances(sim)) == 1
     sim.run(40, tick=2)
-    assert shape(sim) == {"a": 2, "b": 2, "c": 2}
+    assert instances_per_host(sim) == {"a": 2, "b": 2, "c": 2}
 
 
 @pytest.mark.parametrize("error", [Hang, ValueError])
-def test_a_search_that_goes_wrong_holds_nothing_up(sim, monkeypatch, error):
+def test_a_search_that_hangs_or_fails_delays_no_placement(sim, monkeypatch, error):
     def search(*_):
         raise error
 
@@ -135,7 +137,7 @@ def test_a_search_that_goes_wrong_holds_nothing_up(sim, monkeypatch, error):
     sim.run(2 * SETTLE, tick=10)
     sim.apply(WEB)
     sim.run()
-    assert shape(sim) == {"a": 2, "b": 2, "c": 2}
+    assert instances_per_host(sim) == {"a": 2, "b": 2, "c": 2}
 
 
 def test_a_second_request_waits_and_then_finds_nothing_to_do(sim):

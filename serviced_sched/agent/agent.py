@@ -13,7 +13,7 @@ from serviced_sched.agent.membership import Membership, Refused
 from serviced_sched.agent.network.protocol import DaemonFolder
 from serviced_sched.agent.network.worker_network import WorkerNetwork
 from serviced_sched.agent.rewind_guard import RewindGuard
-from serviced_sched.agent.system import REAL, DataDir, System
+from serviced_sched.agent.system import REAL_SYSTEM, DataDir, System
 from serviced_sched.agent.worker import executor
 from serviced_sched.agent.worker.load import LoadMeter, RateLimiter
 from serviced_sched.agent.worker.secrets import MaskedLogs
@@ -40,7 +40,7 @@ class Agent:
     """One member of the cluster. Its control loop joins and leads. Its worker loop runs work."""
 
     def __init__(
-        self, settings: AgentConfig, store: Store, store_name: str, system: System = REAL
+        self, settings: AgentConfig, store: Store, store_name: str, system: System = REAL_SYSTEM
     ) -> None:
         self._system = system
         self.settings, self.store, self.store_name = settings, store, store_name
@@ -52,7 +52,7 @@ class Agent:
         self.keyring = Keyring(settings.secret_keys, settings.name)
         self._data_dir = DataDir(settings.data_dir, settings.name)
         self._saved = system.saved_state(settings.data_dir / f"{settings.name}.state")
-        self.presence = Member(
+        self.member = Member(
             run=system.random_hex(8),
             installation=self._data_dir.installation,
             roles=settings.roles,
@@ -74,7 +74,7 @@ class Agent:
         self.membership = Membership(
             store,
             settings.name,
-            self.presence,
+            self.member,
             self._control.wake,
             system.random_hex,
             self._saved,
@@ -82,17 +82,17 @@ class Agent:
             settings.creation_delay,
         )
         self._rewind_guard = RewindGuard(store, self.cache, self._saved, system.clock)
-        election = Election(store, settings.name, self.presence.run)
+        election = Election(store, settings.name, self.member.run)
         self._leader = Leader(
             election,
             self.cache,
             settings.name,
-            self.presence.run,
+            self.member.run,
             system.clock,
             self._control.wake,
             system.executor,
         )
-        self.meters = self._leader.metrics
+        self.metrics = self._leader.metrics
         self._executor = system.executor(executor.THREADS, "chore")
         self._token_published = "scheduler" not in settings.roles
         self._session: WorkerSession | None = None
@@ -102,7 +102,7 @@ class Agent:
     @property
     def is_alive(self) -> bool:
         """Whether its loops are running. A problem with the store is no reason to restart it."""
-        return self._control.is_turning and (not self._is_worker or self._work.is_turning)
+        return self._control.is_running and (not self._is_worker or self._work.is_running)
 
     @property
     def is_ready(self) -> bool:

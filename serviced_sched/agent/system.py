@@ -51,7 +51,7 @@ class Loop:
             self._thread.join(timeout)
 
     @property
-    def is_turning(self) -> bool:
+    def is_running(self) -> bool:
         return self._thread.is_alive() and time.monotonic() - self._last_step < _STALLED_AFTER
 
     def _run(self) -> None:
@@ -106,10 +106,10 @@ class System:
     saved_state: Callable[[Path], SavedState] = SavedState
 
 
-REAL = System()
+REAL_SYSTEM = System()
 
 
-class AgentRuns(BadInput):
+class DataDirInUse(BadInput):
     """Another process holds the data folder."""
 
 
@@ -126,7 +126,7 @@ class DataDir:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             self._file.close()
-            raise AgentRuns(
+            raise DataDirInUse(
                 f"an agent named {name} is already running from {path}; choose another --name"
             ) from None
         self._file.seek(0)

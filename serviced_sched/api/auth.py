@@ -63,7 +63,7 @@ def require_monitor(agent: ThisAgent, bearer: Bearer) -> None:
 
 
 def require_agent(agent: ThisAgent, bearer: Bearer) -> None:
-    if not bearer or not tokens.same_secret(bearer.credentials, agent.presence.secret):
+    if not bearer or not tokens.same_secret(bearer.credentials, agent.member.secret):
         raise Denied("this route is for other agents")
 
 

@@ -63,7 +63,7 @@ async def logs(
     is_welcome = partial(_is_welcome, agent, token, bearer)
     if host == agent.settings.name:
         return await _started(_read(agent, int(serial), tail, follow), is_welcome)
-    owner = await anyio.to_thread.run_sync(_presence_of, agent, host)
+    owner = await anyio.to_thread.run_sync(_fetch_member, agent, host)
     query = {"follow": follow} | ({} if tail is None else {"tail": tail})
     relayed = _relay(host, owner, f"/internal/logs/{serial}", query, agent.settings.ca_file)
     return await _started(relayed, is_welcome)
@@ -155,10 +155,10 @@ async def _read(agent: Agent, serial: int, tail: int | None, follow: bool) -> _C
         raise Unreachable(f"{agent.settings.name}: {error}") from error
 
 
-def _presence_of(agent: Agent, host: str) -> Member:
+def _fetch_member(agent: Agent, host: str) -> Member:
     key = layout.key(layout.AGENTS, host)
-    if presence := layout.fetch(agent.store, key, Member, "delete it, and restart that agent"):
-        return presence
+    if member := layout.fetch(agent.store, key, Member, "delete it, and restart that agent"):
+        return member
     if not agent.store.read([layout.key(layout.HOSTS, host)]):
         raise NotFound(f"no host named {host!r}; `ps -o json` gives each copy's id")
     raise Unreachable(f"host {host} is unreachable")

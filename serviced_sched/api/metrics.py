@@ -65,7 +65,7 @@ class _AgentCollector:
         if "scheduler" not in agent.settings.roles:
             return
         yield _gauge("leader", "1 while this agent leads.", leading)
-        for family in agent.meters.registry.collect():
+        for family in agent.metrics.registry.collect():
             family.samples = [s for s in family.samples if not s.name.endswith("_created")]
             yield family
         if leading:

@@ -118,7 +118,7 @@ class StoreCache:
     def set_wake_on_reports(self, should_wake: bool) -> None:
         """If false, workers' reports wake nobody, and the next poll reads them in a batch."""
         if self._feed:
-            self._feed.hush(() if should_wake else (layout.STATUS,))
+            self._feed.mute(() if should_wake else (layout.STATUS,))
 
     def fresh_snapshot(self) -> Snapshot:
         with self.current():

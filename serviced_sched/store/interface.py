@@ -90,7 +90,7 @@ class Feed(Protocol):
         In both cases `wake` is called.
         """
 
-    def hush(self, folders: Collection[str]) -> None:
+    def mute(self, folders: Collection[str]) -> None:
         """Stops changes in these folders from calling `wake`. Polls still return them."""
 
     def close(self) -> None: ...
@@ -161,7 +161,7 @@ class Scope:
     ) -> None:
         self.atomic = frozenset(atomic)
         self.folders = self.atomic.union(folders)
-        self.hushed: Collection[str] = ()
+        self.muted: Collection[str] = ()
         for folder in self.folders:
             if not _FOLDER.fullmatch(folder):
                 raise BadInput(f"{folder!r} is not a valid folder; use visible ASCII without /")
@@ -180,4 +180,4 @@ class Scope:
 
     def is_urgent(self, keys: Iterable[str]) -> bool:
         """Returns whether a change to these followed keys should call `wake`."""
-        return any(folder_of(key) not in self.hushed for key in keys)
+        return any(folder_of(key) not in self.muted for key in keys)

@@ -286,8 +286,8 @@ class _Feed:
         self._changed_keys.update(followed)
         return self._scope.is_urgent(followed)
 
-    def hush(self, folders: Collection[str]) -> None:
-        self._scope.hushed = folders
+    def mute(self, folders: Collection[str]) -> None:
+        self._scope.muted = folders
 
     def poll(self, *, fresh: bool = False) -> dict[str, Record | None]:
         with self._shared.locked_for(self.session):

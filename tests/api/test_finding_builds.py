@@ -133,8 +133,8 @@ def test_a_token_learns_only_of_images_that_it_could_deploy(tmp_path, monkeypatc
     with Stage(tmp_path, [host("a"), host("b"), host("c", pool="other")]) as stage:
         stage.apply("shop", {"name": "web"})
         for name in sources:
-            presence = Member(name, name, ("worker",), "http://worker.invalid", "", "", 10.0)
-            overwrite(stage.agent.store, layout.key(layout.AGENTS, name), presence)
+            member = Member(name, name, ("worker",), "http://worker.invalid", "", "", 10.0)
+            overwrite(stage.agent.store, layout.key(layout.AGENTS, name), member)
         assert asked("operator", image="secret") == asked("viewer") == ["a", "b"]
         assert asked("viewer", image="secret") == asked("viewer", pool="other") == []
         with pytest.raises(Forbidden):

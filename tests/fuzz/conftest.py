@@ -7,7 +7,7 @@ import pytest
 
 from serviced_sched.agent.agent import Agent
 from serviced_sched.agent.config import AgentConfig
-from serviced_sched.agent.system import REAL
+from serviced_sched.agent.system import REAL_SYSTEM
 from serviced_sched.api.server import ApiServer
 from serviced_sched.cli.launch.process import listen_on, url_of
 from serviced_sched.client import Client
@@ -35,7 +35,7 @@ class InertRuntime(FakeRuntime):
 @pytest.fixture
 def cluster(tmp_path, caplog):
     """Yields a client of three real agents, which run in this process and listen on loopback."""
-    around = replace(REAL, runtime=lambda *_: InertRuntime(time.time))
+    system = replace(REAL_SYSTEM, runtime=lambda *_: InertRuntime(time.time))
     keys = (new_key(),)
     with ExitStack() as stack:
         database = stack.enter_context(closing(SqliteDatabase(tmp_path / "store.sqlite")))
@@ -54,7 +54,7 @@ def cluster(tmp_path, caplog):
                 cpu=8000,
                 memory=2**34,
             )
-            agent = Agent(settings, database.connect(), "SQLite", around)
+            agent = Agent(settings, database.connect(), "SQLite", system)
             server = ApiServer(agent, listener)
             for part in (agent, server):
                 part.start()

@@ -118,8 +118,8 @@ class Feed:
         if self.scope.is_urgent(changes):
             self.wake()
 
-    def hush(self, folders):
-        self.scope.hushed = folders
+    def mute(self, folders):
+        self.scope.muted = folders
 
     def poll(self, *, fresh=False):
         with self.connection.database.lock:

@@ -25,7 +25,7 @@ class VirtualLoop:
     Without that, idle steps would take most of the simulation's time.
     """
 
-    is_turning = True
+    is_running = True
 
     def __init__(self, process, name, step, longest_rest):
         self._process, self._name = process, name

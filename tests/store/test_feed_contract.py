@@ -37,12 +37,12 @@ def test_each_change_wakes_a_feed_that_began_on_an_empty_store(connect, scope):
         follower.await_data({})
 
 
-def test_a_hushed_folder_wakes_nobody_but_is_still_followed(connect):
+def test_a_muted_folder_wakes_nobody_but_is_still_followed(connect):
     writer, follower = connect(), Follower(connect(), folders=["a", "b"])
     create(writer, "a/x", "b/x")
     follower.await_data({"a/x": b"", "b/x": b""})
     follower.poll(fresh=True)
-    follower.feed.hush(["a"])
+    follower.feed.mute(["a"])
     follower.woken.clear()
     create(writer, "a/y")
     assert follower.poll(fresh=True).keys() == {"a/y"}

@@ -62,8 +62,8 @@ class SimulatedAgent:
     def __init__(self, simulation, name, role):
         self.run = f"run-{simulation.next_run()}"
         self.store = CuttableStore(simulation.database.connect())
-        presence = Member(self.run, name, (role,), "", "", "", 10.0, FORMAT_VERSION)
-        self.membership = Membership(self.store, name, presence, _ignore)
+        member = Member(self.run, name, (role,), "", "", "", 10.0, FORMAT_VERSION)
+        self.membership = Membership(self.store, name, member, _ignore)
         while not self.membership.joined:
             self.membership.step(simulation.now)
         self.cluster = self.membership.cluster.id

@@ -45,7 +45,7 @@ class NetworkedSettings(AgentConfig):
 class ManualLoop:
     """An agent's loop that takes a step only when the cluster tells it to."""
 
-    is_turning = True
+    is_running = True
 
     def __init__(self, step):
         self.step, self.is_woken = step, False
@@ -54,7 +54,7 @@ class ManualLoop:
         self.is_woken = True
 
     def stop(self, timeout=None):
-        self.is_turning = False
+        self.is_running = False
 
 
 class RecordingStore:
@@ -90,7 +90,7 @@ class VirtualCluster:
         settings = NetworkedSettings(
             name, self._folder, roles, ADMIN_TOKEN, secret_keys=(SECRET_KEY,), **defaults | options
         )
-        around = System(
+        system = System(
             clock=self.clock,
             steady=self.clock,
             loop=self._new_loop,
@@ -101,7 +101,7 @@ class VirtualCluster:
             cpu_seconds=lambda: (0.0, 0.0),
         )
         store = RecordingStore(self._database.connect(), self.written)
-        self.agents[name] = Agent(settings, store, "SQLite", around)
+        self.agents[name] = Agent(settings, store, "SQLite", system)
         self.run(0)
 
     def behave(self, image, **behaviour):
@@ -124,7 +124,7 @@ class VirtualCluster:
         return self._loops[-1]
 
     def _settle(self):
-        loops = [loop for loop in self._loops if loop.is_turning]
+        loops = [loop for loop in self._loops if loop.is_running]
         for _ in range(MOST_TURNS):
             for loop in loops:
                 loop.is_woken = False

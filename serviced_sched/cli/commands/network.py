@@ -84,7 +84,7 @@ def remove(
 ) -> None:
     """End the network daemon, and remove its tunnel and rules. Stop the agent first."""
     from serviced_sched.agent.network.protocol import DaemonFolder
-    from serviced_sched.agent.system import AgentRuns, DataDir
+    from serviced_sched.agent.system import DataDir, DataDirInUse
     from serviced_sched.cli.launch.config import read_data_dir, read_name
     from serviced_sched.cli.launch.startup import describe_network_users, leave_network
 
@@ -99,7 +99,7 @@ def remove(
         )
     try:
         lock = DataDir(state_dir, name)  # The lock also keeps an agent from starting meanwhile.
-    except AgentRuns:
+    except DataDirInUse:
         raise BadInput(f"agent {name} runs, and would set the network up again; stop it") from None
     with closing(lock):
         if not force and (users := describe_network_users(folder)):

@@ -162,10 +162,10 @@ def check_acls(store: StoreAnswer | None) -> Finding:
             f"`zookeeper-scheduler-password-file` on the schedulers; then run {RESTART} on each, "
             "schedulers last. A parent that others share needs a `setAcl` of your own",
         )
-    if audit.astray:
+    if audit.unexpected:
         return warning(
             "acls",
-            f"{format_names(audit.astray)}: not the expected ACL",
+            f"{format_names(audit.unexpected)}: not the expected ACL",
             f"run {RESTART} on a scheduler; delete, with zkCli, any that this does not repair",
         )
     return ok("acls", f"all {audit.total} znodes are protected")

@@ -36,9 +36,9 @@ class BuildFinder:
         with self._cache.current() as cache:
             snapshot = cache.snapshot
             workers = {
-                name: presence
-                for name, presence in cache.agents.items()
-                if presence.url and (host := snapshot.hosts.get(name))
+                name: member
+                for name, member in cache.agents.items()
+                if member.url and (host := snapshot.hosts.get(name))
                 if "docker" in host.runtimes and "docker" not in host.faults
             }
             if not workers:

@@ -143,7 +143,7 @@ def unwritable_path(connection: Connection, address: EnsembleAddress) -> str | N
 class Audit(NamedTuple):
     total: int
     open: list[str]
-    astray: list[str]  # These are not open, but their ACL is not the proper one.
+    unexpected: list[str]  # These are not open, but their ACL is not the proper one.
     other_worker_password: bool
 
 
@@ -156,13 +156,13 @@ def audit_acls(connection: Connection, address: EnsembleAddress) -> Audit | None
     paths = [path for level in list_levels(connection, address.root) for path in level]
     acls = read_acls(connection, [*address.parents, *filter(None, paths)])
     opened = {path for path, acl in acls.items() if acl and is_open(acl)}
-    astray = [path for path in paths if acls.get(path, ()) is None]
+    unexpected = [path for path in paths if acls.get(path, ()) is None]
     if not identities or security.user != "scheduler":  # Others are not shown the hashes.
-        return Audit(len(acls), sorted(opened), astray, False)
+        return Audit(len(acls), sorted(opened), unexpected, False)
     wanted = {path: identities.acl(address.key_or_folder(path)) for path in paths}
-    astray = [path for path in paths if acls.get(path, wanted[path]) != wanted[path]]
+    unexpected = [path for path in paths if acls.get(path, wanted[path]) != wanted[path]]
     has_other_password = not identities.matches("worker", security.worker_passwords)
-    return Audit(len(acls), sorted(opened), astray, has_other_password)
+    return Audit(len(acls), sorted(opened), unexpected, has_other_password)
 
 
 def _nearest_existing(connection: Connection, path: str) -> str:

@@ -51,8 +51,8 @@ class ZooKeeperFeed:
             raise StoreUnavailable("the store is changing too fast to be read consistently")
         return self._report(self._inbox.take_non_atomic())
 
-    def hush(self, folders: Collection[str]) -> None:
-        self._scope.hushed = folders
+    def mute(self, folders: Collection[str]) -> None:
+        self._scope.muted = folders
 
     def close(self) -> None:
         self.closed = True

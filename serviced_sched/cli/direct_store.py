@@ -19,8 +19,6 @@ from serviced_sched.client import Client
 from serviced_sched.client.config import find_running_up
 from serviced_sched.model.cluster import FORMAT_VERSION
 from serviced_sched.model.errors import BadInput, Blocked, Unreachable
-from serviced_sched.operations.commit import Operations
-from serviced_sched.operations.settings import SettingsRequest, configure
 from serviced_sched.store import layout
 from serviced_sched.store.backup import RESTORING, cluster_in
 from serviced_sched.store.cache import StoreCache
@@ -149,6 +147,10 @@ def initialise_folder(folder: Path, texts: Mapping[str, str]) -> Mapping[str, ob
 
 
 def _store_first_settings(store: Store, texts: Mapping[str, str]) -> Mapping[str, object]:
+    # These load the planner, which `backup` and `restore` do not need.
+    from serviced_sched.operations.commit import Operations
+    from serviced_sched.operations.settings import SettingsRequest, configure
+
     check_usable(store)
     cache = StoreCache(store, time.time, lambda: None)
     return Operations(store, cache, time.time).run(configure, SettingsRequest(texts, init=True))

@@ -43,7 +43,8 @@ def _root(
     context: typer.Context,
     target: Annotated[Target, Only("server", "token_file", "ca_file", "cluster", "output")],
     version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
     """Decides which host runs each instance of a service, starts it there, and keeps it running."""

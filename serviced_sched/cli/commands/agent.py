@@ -46,9 +46,9 @@ def agent(
         read_agent_config,
         read_ensemble,
         read_logging,
-        read_network,
         read_zookeeper_security,
     )
+    from serviced_sched.cli.launch.network_config import read_network
 
     stopping = watch_stop_signals()
     sources = SettingSources(vars(flags), config)

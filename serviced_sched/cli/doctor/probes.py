@@ -18,9 +18,9 @@ from serviced_sched.cli.launch.config import (
     read_ensemble,
     read_listen_address,
     read_logging,
-    read_network,
     read_zookeeper_security,
 )
+from serviced_sched.cli.launch.network_config import read_network
 from serviced_sched.cli.launch.process import url_of
 from serviced_sched.cli.target import check_ca_file
 from serviced_sched.client import Client, Denied, SchedulerError

@@ -10,12 +10,10 @@ import re
 import socket
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from ipaddress import ip_address
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeVar, get_args
+from typing import Any, NamedTuple, TypeVar, get_args
 
 from serviced_sched.agent.config import AgentConfig
-from serviced_sched.agent.dns.transport import PORT, Address, system_resolvers
 from serviced_sched.cli.launch.flags import DEFAULT_ROOT, SETTING_NAMES
 from serviced_sched.cli.launch.process import (
     LogFormat,
@@ -36,16 +34,13 @@ from serviced_sched.client.config import (
 from serviced_sched.formats.native.devices import DeviceEntry, build_devices
 from serviced_sched.formats.native.entry import Context
 from serviced_sched.formats.native.source import Source
-from serviced_sched.formats.native.values import parse_flag, parse_whole
+from serviced_sched.formats.native.values import parse_flag
 from serviced_sched.formats.native.yaml_text import parse_yaml
 from serviced_sched.model.cluster import Role
 from serviced_sched.model.devices import Device
-from serviced_sched.model.endpoints import is_loopback
 from serviced_sched.model.errors import BadInput, did_you_mean
 from serviced_sched.model.limits import RECORD_SIZE, record_size
 from serviced_sched.model.names import DEFAULT_POOL, check_host_name, check_name
-from serviced_sched.model.network_paths import MIN_MTU
-from serviced_sched.model.network_view import DEFAULT_PORT, NetworkSettings
 from serviced_sched.model.task import RuntimeName
 from serviced_sched.model.units import parse_cpu, parse_duration, parse_size
 from serviced_sched.security.keyring import parse_keys
@@ -76,11 +71,6 @@ _MIN_SESSION_TIMEOUT = 1.0
 # cluster.
 _CREATION_DELAY = 3.0
 _KEY_VARIABLE = "SERVICED_SCHED_SECRET_KEY"
-
-
-_NetworkChoice = Literal["wireguard", "vxlan", "local"]
-_MAX_NETWORK_PORT = 65533  # The network also uses the next two ports.
-_MAX_MTU = 65000
 
 
 class _RawSetting(NamedTuple):
@@ -207,8 +197,8 @@ def open_listener(sources: SettingSources) -> socket.socket:
 
 
 def read_logging(sources: SettingSources) -> tuple[LogLevel, LogFormat]:
-    level: LogLevel = sources.parse_one("log_level", _one_of(LogLevel)) or "info"
-    log_format: LogFormat = sources.parse_one("log_format", _one_of(LogFormat)) or "text"
+    level: LogLevel = sources.parse_one("log_level", one_of(LogLevel)) or "info"
+    log_format: LogFormat = sources.parse_one("log_format", one_of(LogFormat)) or "text"
     return level, log_format
 
 
@@ -238,8 +228,8 @@ def read_config_without_tokens(
     sources: SettingSources, listen_host: str | None, listen_port: int
 ) -> AgentConfig:
     """Opens no socket and reads no token, so that `doctor` can use it while an agent runs."""
-    roles: list[Role] = sources.parse_each("role", _one_of(Role)) or ["scheduler", "worker"]
-    runtimes: list[RuntimeName] = sources.parse_each("runtime", _one_of(RuntimeName)) or ["docker"]
+    roles: list[Role] = sources.parse_each("role", one_of(Role)) or ["scheduler", "worker"]
+    runtimes: list[RuntimeName] = sources.parse_each("runtime", one_of(RuntimeName)) or ["docker"]
     host, port = sources.parse_one("advertise", _parse_advertised_address) or ("", None)
     own_host = host or listen_host or socket.gethostname()
     key_pair, security = read_api_key_pair(sources), read_zookeeper_security(sources)
@@ -270,48 +260,21 @@ def read_config_without_tokens(
     )
 
 
-def read_dns_upstreams(sources: SettingSources) -> list[Address]:
-    return sources.parse_each("dns_upstream", parse_dns_address) or system_resolvers()[0]
-
-
-def parse_dns_address(text: str) -> Address:
-    host, port = split_address(text)
-    return str(ip_address(host)), port or PORT
-
-
-def read_network(sources: SettingSources, settings: AgentConfig) -> NetworkSettings | None:
-    """Returns None if the agent runs no containers, or puts them on local bridges."""
-    choice: _NetworkChoice | None = sources.parse_one("network", _one_of(_NetworkChoice))
-    port = sources.parse_one("network_port", lambda text: parse_whole(text, 1, _MAX_NETWORK_PORT))
-    mtu = sources.parse_one("network_mtu", lambda text: parse_whole(text, MIN_MTU, _MAX_MTU))
-    answers_dns = sources.parse_one("dns", parse_flag) is not False
-    sidecar = sources.parse_one("network_sidecar", parse_flag) or False
-    if sidecar and choice == "local":
-        raise BadInput("--network local has no daemon; remove --network-sidecar")
-    if choice == "local" or "worker" not in settings.roles or "docker" not in settings.runtimes:
-        return None
-    # No other machine can reach an agent on loopback, and several such agents may share this one.
-    if choice is None and (is_loopback(settings.address) or not answers_dns):
-        return None
-    if not answers_dns:
-        raise BadInput(f"--network {choice} gives services their names by DNS; remove --no-dns")
-    if choice == "vxlan" and ":" in settings.address:
-        raise BadInput("--network vxlan needs IPv4; advertise such an address, or use wireguard")
-    return NetworkSettings(
-        choice or "wireguard",
-        port or DEFAULT_PORT,
-        mtu or 0,
-        settings.address,
-        settings.publish_address,
-        tuple(read_dns_upstreams(sources)),
-        sidecar,
-    )
-
-
 def open_zookeeper(sources: SettingSources, session_timeout: float) -> ZooKeeperStore:
     """Opens the store with the configured TLS and passwords. It connects in the background."""
     hosts, root = read_ensemble(sources)
     return ZooKeeperStore(hosts, root, session_timeout, read_zookeeper_security(sources))
+
+
+def one_of(literal: Any) -> Callable[[str], Any]:
+    """Returns a parser that accepts the values of a `Literal` type, in upper or lower case."""
+
+    def parse(text: str) -> str:
+        if text.lower() not in get_args(literal):
+            raise ValueError(f"{text!r} is not one of {', '.join(get_args(literal))}")
+        return text.lower()
+
+    return parse
 
 
 def _device_as_text(item: object) -> object:
@@ -423,15 +386,6 @@ def _split_items(name: str, text: str) -> list[str]:
     items = text.split(";" if name == "device" else ",") if name in _LIST_SETTINGS else [text]
     # A comma may be part of a label's value.
     return items if name != "label" or all("=" in item for item in items) else [text]
-
-
-def _one_of(literal: Any) -> Callable[[str], Any]:
-    def parse(text: str) -> str:
-        if text.lower() not in get_args(literal):
-            raise ValueError(f"{text!r} is not one of {', '.join(get_args(literal))}")
-        return text.lower()
-
-    return parse
 
 
 def _parse_labels(texts: list[str]) -> dict[str, str]:

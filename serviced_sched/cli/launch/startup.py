@@ -2,17 +2,18 @@
 
 import logging
 import threading
+from typing import TYPE_CHECKING
 
 from msgspec import structs
 
-from serviced_sched.agent.agent import Agent
 from serviced_sched.agent.config import AgentConfig
 from serviced_sched.agent.dns.resolver import RecordCache, resolve_host
 from serviced_sched.agent.dns.server import NameServer
 from serviced_sched.agent.dns.transport import Sockets, bind
 from serviced_sched.agent.network.daemon_manager import tear_down
 from serviced_sched.agent.network.protocol import DaemonFolder
-from serviced_sched.cli.launch.config import SettingSources, parse_dns_address, read_dns_upstreams
+from serviced_sched.cli.launch.config import SettingSources
+from serviced_sched.cli.launch.network_config import parse_dns_address, read_dns_upstreams
 from serviced_sched.cli.launch.process import (
     split_address,
 )
@@ -26,6 +27,9 @@ from serviced_sched.store.liveness import steady_time
 from serviced_sched.store.zookeeper.config import EnsembleAddress, Security
 from serviced_sched.store.zookeeper.store import ZooKeeperStore
 
+if TYPE_CHECKING:  # `network remove` uses this module too, and needs no scheduler.
+    from serviced_sched.agent.agent import Agent
+
 _ZOOKEEPER_PORT = 2181
 
 
@@ -34,7 +38,7 @@ log = logging.getLogger(__name__)
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 
 
-def start_dns(agent: Agent, sources: SettingSources) -> None:
+def start_dns(agent: "Agent", sources: SettingSources) -> None:
     """Starts the agent's DNS servers, which answer until the process ends."""
     upstream = read_dns_upstreams(sources)
     for_containers = (

@@ -16,6 +16,19 @@ from serviced_sched.cli.decorators import CommandFunction, command
 from serviced_sched.cli.target import Target
 from serviced_sched.model.errors import BadInput
 
+# These apply to Typer's messages in order. Those with "Input" or "Value error" are pydantic's.
+_REWORDINGS = {
+    r"\n\t": " ",
+    r"(: ).* is not a valid int\b.*": r"\1it must be a whole number",
+    r"\S+ is not in the range x>=": "it must be greater than or equal to ",
+    r"\S+ is not in the range (\d+)<=x<=(\d+)": r"it must be from \1 to \2",
+    r"Value error, ": "",
+    r"Input should be a valid integer.*": "it must be a whole number",
+    r"Input should be": "it must be",
+    r"Got unexpected extra argument\(s\)": "too many arguments",
+    r"\.$": "",
+}
+
 
 class PlainErrorGroup(TyperGroup):
     """A group that turns its usage errors, and those of its subcommands, into BadInput."""
@@ -138,9 +151,7 @@ def _is_error(error: Exception, class_name: str) -> bool:
 
 
 def _reword(message: str) -> str:
-    """Simplifies Typer's message, which uses pydantic's wording and puts each choice on a line."""
-    message = message.replace("\n\t", " ").replace("Value error, ", "")
-    message = re.sub(r"Input should be a valid integer.*", "it must be a whole number", message)
-    message = message.replace("Input should be", "it must be").removesuffix(".")
-    message = message.replace("Got unexpected extra argument(s)", "too many arguments")
+    """Returns Typer's message in our style: plain words, on one line, with no full stop."""
+    for pattern, replacement in _REWORDINGS.items():
+        message = re.sub(pattern, replacement, message)
     return message[:1].lower() + message[1:]

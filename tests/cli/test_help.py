@@ -89,6 +89,8 @@ def test_an_option_has_the_same_form_in_every_command():
         ("apply a.yaml --dry-run", "`plan` shows what it would do"),
         ("scale web=3", "missing argument 'N'\n  for example: serviced-sched scale web 5"),
         ("scale 3 web", "it must be a whole number"),
+        ("ps --limit x", "'--limit': it must be a whole number"),
+        ("ps --limit 0", "'--limit': it must be greater than or equal to 1"),
         ("jobs list --app", "requires an argument\n  for example: serviced-sched jobs list"),
         ("token create a", "Choose from: viewer, operator, admin"),
     ],

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from importlib.metadata import requires
 from importlib.util import find_spec
 
 import pytest
@@ -17,6 +18,8 @@ OTHER_COMMANDS = {
     *(f"serviced_sched.cli.commands.{name}" for name in ("agent", "definitions", "up")),
     *(f"serviced_sched.cli.{name}" for name in ("doctor", "help", "usage_errors")),
 }
+# From version 0.29, Typer imports pydantic to check every option, even one that was not given.
+LOADED_BY_TYPER = {"pydantic"} if any("pydantic" in each for each in requires("typer")) else set()
 RUN_AND_LIST_MODULES = """
 import atexit, sys
 atexit.register(lambda: print(*sys.modules, file=sys.stderr))
@@ -43,12 +46,11 @@ def test_each_listed_module_of_ours_exists():
 
 
 @pytest.mark.parametrize("words", ["ps", "ps {web} -o json", "status", "jobs list", "config list"])
-def test_a_command_that_asks_an_agent_loads_nothing_heavy_but_typers_pydantic(live, app, words):
+def test_a_command_that_asks_an_agent_loads_nothing_heavy(live, app, words):
     live.run("apply", app.file(web={"instances": 0}))
     token = ["--token-file", live.write("token", live.token), "--server", live.server]
     loaded = modules_loaded_by(live, *words.format(web=app["web"]).split(), *token)
-    # Typer imports pydantic to check the value of any option, even one that was not given.
-    assert (HEAVY | OTHER_COMMANDS) & loaded <= {"pydantic"}
+    assert (HEAVY | OTHER_COMMANDS) & loaded == LOADED_BY_TYPER
 
 
 def test_the_main_help_page_imports_every_command_and_nothing_heavy(machine):

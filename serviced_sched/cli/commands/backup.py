@@ -1,4 +1,4 @@
-"""`backup` and `restore`."""
+"""`backup` and `restore`: copy a cluster's stored state to a file, and put it back."""
 
 from typing import TYPE_CHECKING, Annotated
 

@@ -68,15 +68,10 @@ def adopt_volume(
     answer = client.adopt_volume(name, app=app, host=host, index=index, service=service)
 
     def progress(requested: VolumeRow, current: VolumeRow | None) -> ProgressLine:
+        label = _describe_volume(requested)
         if current and current["adopted"]:
-            return ProgressLine(
-                _describe_volume(requested), f"{_describe_volume(requested)} is adopted", "done"
-            )
-        return ProgressLine(
-            _describe_volume(requested),
-            f"{_describe_volume(requested)} is being adopted",
-            "waiting",
-        )
+            return ProgressLine(label, f"{label} is adopted", "done")
+        return ProgressLine(label, f"{label} is being adopted", "waiting")
 
     _wait_and_report(client, answer, progress, target)
 

@@ -90,7 +90,7 @@ def test_an_agent_of_another_version_is_a_warning(doctor, running, znodes):
 
 
 def test_a_command_of_another_version_is_a_warning(on_a, monkeypatch):
-    monkeypatch.setattr("serviced_sched.cli.doctor.command.__version__", "9.0")
+    monkeypatch.setattr("serviced_sched.cli.doctor.runner.__version__", "9.0")
     assert "this command is 9.0, but" in on_a().says("versions", "warning")
 
 

@@ -119,6 +119,8 @@ class Planner:
 
     def remove_hosts(self, names: Collection[str]) -> None:
         """Takes hosts that have left, and that have no assignment and no volume record."""
+        if not names:
+            return
         self.state.remove_host(*names)
         for name in names:
             self._absent.pop(name, None)

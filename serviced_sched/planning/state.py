@@ -112,6 +112,8 @@ class PlanState:
         self.ledger.add_host(*hosts)
         for host in hosts:
             document = self.snapshot.host_assignments.get(host.name, _NO_DOCUMENT)
+            if (report := self.snapshot.reports.get(host.name)) and _has_news(report):
+                self.unread_storage.add(host.name)
             if document.suspicion:
                 self.suspicions[host.name] = document.suspicion
             if self.snapshot.is_lost(host.name):

@@ -9,7 +9,7 @@ from serviced_sched.agent.leader import network_index, view
 from serviced_sched.planning import place, planner
 from serviced_sched.store import layout, records
 from serviced_sched.store.interface import Put, folder_of
-from tests.support.builders import host
+from tests.support.builders import G, host
 
 
 class Work:
@@ -131,6 +131,18 @@ def test_a_blip_concerns_only_the_services_on_that_host(busy, monkeypatch):
     busy.run()
     assert work.calls == {"reconcile": 2 * len(own)}
     assert work.written().keys() == {"events"}
+
+
+def test_a_host_that_joins_concerns_only_the_services_that_wait(busy, monkeypatch):
+    busy.apply({"name": "large", "memory": "12G"})
+    busy.run()
+    work = Work(busy, monkeypatch)
+    busy.add_host(host("big", memory=16 * G))
+    busy.run()
+    assert work.calls == {"reconcile": 1, "choose": 1}
+    assert [each.host for each in busy.snapshot().assignments() if "large" in each.service] == [
+        "big"
+    ]
 
 
 def test_a_new_leader_looks_at_no_service_that_is_complete(busy, monkeypatch):

@@ -42,6 +42,7 @@ class LeaderView:
         )
         self._braked_pools: Collection[str] = ()
         self._changed_hosts: dict[str, Host] = {}
+        self._departed_hosts: list[str] = []
         self._needs_new_planner = False
 
     def start_planner(self) -> None:
@@ -82,8 +83,9 @@ class LeaderView:
         """Does the slow part of `notice`, for which the cache need not stay locked."""
         if self._needs_new_planner:
             self.reset_planner()
-        elif self._changed_hosts:
+        elif self._changed_hosts or self._departed_hosts:
             self.planner.set_hosts(self._changed_hosts.values())
+            self.planner.remove_hosts(self._departed_hosts)
         else:
             return
         braked = brakes(self.snapshot)
@@ -125,21 +127,22 @@ class LeaderView:
             self.planner.set_report(host, new)
 
     def _copy_hosts(self, changes: Changes, latest: Snapshot, now: float) -> None:
-        snapshot, self._changed_hosts = self.snapshot, {}
-        for name, new in changes.of(records.HOSTS).items():
-            old = snapshot.hosts.get(name)
-            self._needs_new_planner |= not (
-                old and new and old.without_status == new.without_status
-            )
-            if new:
-                self._changed_hosts[name] = new
+        snapshot, changed = self.snapshot, changes.of(records.HOSTS)
+        self._changed_hosts = {name: host for name, host in changed.items() if host}
         self._writer.events += events.of_hosts(snapshot.hosts, self._changed_hosts, now)
-        if self._needs_new_planner:
-            # A host that has left the store stays here for as long as it has assignments.
+        self._departed_hosts = []
+        if changed or self._needs_new_planner:
+            # A host that has left the store stays here for as long as it has assignments or data.
             documents = snapshot.host_assignments
-            occupied = {name for name, document in documents.items() if not document.is_empty}
-            kept = {name: snapshot.hosts[name] for name in occupied & snapshot.hosts.keys()}
-            snapshot.hosts = kept | latest.hosts
+            self._departed_hosts = [
+                name
+                for name in snapshot.hosts.keys() - latest.hosts.keys()
+                if name not in documents or documents[name].is_empty
+            ]
+        if self._needs_new_planner:
+            snapshot.hosts |= latest.hosts
+            for name in self._departed_hosts:
+                del snapshot.hosts[name]
 
     def _hold_if_at_risk(self, service: Service) -> Service:
         """Holds a service that may run on an unknown host, and must not also start elsewhere."""

@@ -10,7 +10,7 @@ from serviced_sched.model.host import Pool
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.operations.checks.imports import import_faults
-from serviced_sched.placement.strategies import why_unusable
+from serviced_sched.placement.strategies import find_traits, why_unusable
 from serviced_sched.planning.quotas import growth_over_quota
 from serviced_sched.planning.replace.rollout import impossible
 from serviced_sched.planning.start_order import level_rank
@@ -34,7 +34,8 @@ def check_changes(
     for service in services:
         if service.state != "removed" and (service.strategy or service.strategy_options):
             strategy = service.strategy or after.pool(service.pool).strategy
-            if why := why_unusable(strategy, service.strategy_options):
+            why = why_unusable(strategy, service.strategy_options)
+            if why := why or _why_cannot_restart_together(service):
                 problems.append(_about(service, why))
     changed: dict[str, list[str]] = defaultdict(list)
     for service in services:
@@ -111,6 +112,14 @@ def _order_problems(app: dict[str, Service], changed: list[str]) -> Iterator[Pro
         start = next((places[name] for name in changed if name in places), 0)
         cycle = [*ring[start:], *ring[: start + 1]]
         yield _about(live[cycle[0]], f"depends_on is a cycle: {' -> '.join(cycle)}; drop one link")
+
+
+def _why_cannot_restart_together(service: Service) -> str:
+    """A file can be checked for this only by the strategy's name, so it is checked here too."""
+    option = "restartAllOnInstanceChanged"
+    if option in service.change_options and find_traits(service.strategy).separation == "require":
+        return f"{option} cannot be used with {service.strategy}, which requires separation"
+    return ""
 
 
 def _about(service: Service, message: str) -> Problem:

@@ -12,7 +12,9 @@ from serviced_sched.analysis.optimize import optimize
 from serviced_sched.analysis.preview import preview
 from serviced_sched.analysis.rebalance.rebalance import rebalance
 from serviced_sched.analysis.redundancy_check import check
+from serviced_sched.model.errors import BadInput
 from serviced_sched.model.task import Task, Volume
+from serviced_sched.operations.validation import check_changes
 from serviced_sched.placement import strategies
 from serviced_sched.placement.strategies import Strategy, StrategyTraits
 from tests.support.builders import G, cluster, host, reasons, service, where
@@ -96,3 +98,10 @@ def test_a_bad_attribute_leaves_only_its_own_service_pending(install, declared, 
 
 def test_a_helper_function_named_objective_declares_nothing():
     assert Strategy.of(plugin(objective=first_host)).traits == StrategyTraits()
+
+
+def test_any_strategy_that_requires_separation_cannot_restart_all_together(install):
+    install(SimpleNamespace(load=lambda: plugin(separation="require")))
+    web = service("web", strategy="mine", change_options=("restartAllOnInstanceChanged",))
+    with pytest.raises(BadInput, match="cannot be used with mine, which requires separation"):
+        check_changes(cluster("a", [web]), [web], [])

@@ -134,7 +134,7 @@ class Service(Value, frozen=True, dict=True):
     project: Project | None = None  # the Compose project that changed it last
     # The build of this version, if its task names none; it is not part of the revision.
     reported_build: str = ""
-    # Set only while one slot is placed: the disks that it already has, by volume.
+    # Always empty. It is a field of the stored format, whose records are refused if they set it.
     disks: dict[str, DiskPlace] = msgspec.field(default_factory=dict)
     order: int = 0  # among equal priorities, the lowest is placed first
 

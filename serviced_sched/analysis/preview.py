@@ -1,10 +1,4 @@
-"""For previews: the rest of an update in one go, where nothing else could affect its course.
-
-Each step of the planner looks at every slot, so stepping through a large update takes quadratic
-time. Successors are chosen here just as the planner chooses them; only the waiting is left out.
-
-Where the cluster would end up: the real planner, run against workers that always succeed.
-"""
+"""Where the cluster would end up: the real planner, run against workers that always succeed."""
 
 from collections import deque
 from dataclasses import dataclass, field
@@ -24,47 +18,6 @@ from serviced_sched.planning.replace.budget import Budget, serves
 from serviced_sched.planning.replace.successors import for_update
 from serviced_sched.planning.slots import slots_of
 from serviced_sched.planning.state import PlanState
-
-
-def fast_forward(state: PlanState, service: Service, *, alone: bool) -> None:
-    """Call it when a batch has just begun. `alone` is whether nothing else is going on."""
-    slots = slots_of(state, service).values()
-    if not all(s.active and serves(state, s.active) and not s.stopping for s in slots):
-        return
-    budget = Budget(state, service, slots)
-    pairs = [(slot.active, slot.successor) for slot in slots if slot.active and slot.successor]
-    if budget.failed or budget.down or any(new.marks for _, new in pairs):
-        return
-    if not alone and any(new.goal != "follow" for _, new in pairs):
-        return
-    may_roam = alone and budget.batch == 1 and not service.standby
-    rest = deque(steps.outdated(state, service, slots))
-    if not alone and not all(_disturbs_nobody(state, service, old, budget) for old in rest):
-        return
-    while pairs and (may_roam or all(_takes_its_place(*pair) for pair in pairs)):
-        for old, new in pairs:
-            state.forget(old, "it has stopped")
-            state.set_goal(new, "run", "promote", "it is ready")
-        pairs = []
-        while rest and len(pairs) < budget.batch:
-            old = rest.popleft()
-            found = for_update(state, service, old, budget)
-            reason = steps.why_outdated(service, old)
-            if isinstance(found, Reason) or steps.assign(state, budget, old, found, reason):
-                return
-            pairs.append((old, found.assignment))
-
-
-def _disturbs_nobody(state: PlanState, service: Service, old: Assignment, budget: Budget) -> bool:
-    found = for_update(state, service, old, budget)
-    if isinstance(found, Reason) or found.warning:
-        return False
-    return found.assignment.goal == "follow" and _takes_its_place(old, found.assignment)
-
-
-def _takes_its_place(old: Assignment, new: Assignment) -> bool:
-    return (old.host, old.claims) == (new.host, new.claims)
-
 
 # Far more than a slot's longest path. Only a strategy that keeps changing its mind gets there.
 _STEPS_PER_SLOT = 20
@@ -105,11 +58,57 @@ def preview(snapshot: Snapshot, now: float) -> Preview:
         for host, document in (to_report | step.documents).items():
             planner.set_report(host, _ideal_report(planner.state, host, document))
         to_report = {}
-        actions += _hurry_updates(planner, step)
+        actions += _fast_forward_updates(planner, step)
     return Preview(actions, outcome, contested, blocked)
 
 
-def _hurry_updates(planner: Planner, step: Plan) -> list[Action]:
+def fast_forward(state: PlanState, service: Service, *, alone: bool) -> None:
+    """Carries out the rest of an update in one go, where nothing else could affect its course.
+
+    Each step of the planner looks at every slot, so stepping through a large update takes quadratic
+    time. This chooses successors just as the planner does, and leaves out only the waiting.
+
+    Call it when a batch has just begun. `alone` is whether nothing else is going on.
+    """
+    slots = slots_of(state, service).values()
+    if not all(s.active and serves(state, s.active) and not s.stopping for s in slots):
+        return
+    budget = Budget(state, service, slots)
+    pairs = [(slot.active, slot.successor) for slot in slots if slot.active and slot.successor]
+    if budget.failed or budget.down or any(new.marks for _, new in pairs):
+        return
+    if not alone and any(new.goal != "follow" for _, new in pairs):
+        return
+    may_roam = alone and budget.batch == 1 and not service.standby
+    rest = deque(steps.outdated(state, service, slots))
+    if not alone and not all(_disturbs_nobody(state, service, old, budget) for old in rest):
+        return
+    while pairs and (may_roam or all(_takes_its_place(*pair) for pair in pairs)):
+        for old, new in pairs:
+            state.forget(old, "it has stopped")
+            state.set_goal(new, "run", "promote", "it is ready")
+        pairs = []
+        while rest and len(pairs) < budget.batch:
+            old = rest.popleft()
+            found = for_update(state, service, old, budget)
+            reason = steps.why_outdated(service, old)
+            if isinstance(found, Reason) or steps.assign(state, budget, old, found, reason):
+                return
+            pairs.append((old, found.assignment))
+
+
+def _disturbs_nobody(state: PlanState, service: Service, old: Assignment, budget: Budget) -> bool:
+    found = for_update(state, service, old, budget)
+    if isinstance(found, Reason) or found.warning:
+        return False
+    return found.assignment.goal == "follow" and _takes_its_place(old, found.assignment)
+
+
+def _takes_its_place(old: Assignment, new: Assignment) -> bool:
+    return (old.host, old.claims) == (new.host, new.claims)
+
+
+def _fast_forward_updates(planner: Planner, step: Plan) -> list[Action]:
     state = planner.state
     begun = dict.fromkeys(action.service for action in step.actions if action.kind == "replace")
     jobs = state.jobs.open()

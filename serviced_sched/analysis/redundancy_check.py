@@ -45,71 +45,6 @@ from serviced_sched.planning.slots import SlotReasons, demand, slots_of
 from serviced_sched.planning.start_order import in_order
 from serviced_sched.planning.state import PlanState
 
-
-def prove(
-    ledger: Ledger,
-    requests: Sequence[PlacementRequest],
-    best: Arrangement,
-    deadline: float,
-    *,
-    is_last: bool = True,
-) -> Arrangement:
-    """The integer program may be looser than the rules, so its bound holds but its answer need not.
-
-    Where the rules refuse that answer, the exhaustive search has the rest of the time. So it has
-    where the program is too large, unless a later try may give the solver longer.
-    """
-    if best.is_best:
-        return best
-    batches = [
-        Batch(_relaxed(kind[0]), False, [request.index for request in kind])
-        for kind in kinds_of(requests)
-    ]
-    try:
-        suggestions, most = fit(ledger, batches, deadline)
-    except TooLarge:
-        if not is_last:
-            return best
-    else:
-        found = arrangement(requests, _replay(ledger, requests, suggestions))
-        least = max(best.least, len(requests) - most)
-        best = min(best, found, key=lambda each: len(each.left))._replace(least=least)
-    return decide(ledger, requests, best, lambda _: time.monotonic() < deadline)
-
-
-def _relaxed(request: PlacementRequest) -> PlacementRequest:
-    """The program cannot choose between keeping disks and giving them up, so it ignores them."""
-    if len(alternatives(request)) == 1:
-        return request
-    service = request.service
-    return PlacementRequest(replace(service, task=replace(service.task, volumes=())))
-
-
-def _replay(
-    ledger: Ledger, requests: Sequence[PlacementRequest], suggestions: list[Suggestion]
-) -> list[Placement]:
-    """Those that the rules allow, in rounds; and then whichever of the others fit."""
-    waiting = {(request.service.key, request.index): request for request in requests}
-    phases: dict[bool, list[Suggestion]] = defaultdict(list)
-    for each in suggestions:
-        phases[ledger.service(each.service).oversubscribe].append(each)
-    placements: list[Placement] = []
-    with ledger.trial() as trial:
-        for due in (phases[False], [*phases[False], *phases[True]]):  # what needs no room is last
-            before = -1
-            while before < len(placements):
-                before = len(placements)
-                for each in (s for s in due if (s.service, s.index) in waiting):
-                    asking, _ = options(ledger, waiting[each.service, each.index])
-                    claims = admitted(ledger, asking, each.host, each.claims)
-                    rows = accepted(ledger, asking, [ledger.table.row[each.host]])
-                    if claims is not None and list(rows):
-                        trial.place(asking, each.host, claims)
-                        del waiting[each.service, each.index]
-                        placements.append(Placement(asking, each.host, claims))
-        return placements + greedily(ledger, list(waiting.values())).placements
-
-
 MAX_NAMED = 20  # instances for one loss; `plan --without` names them all
 _AS_PLACED = "counted where the leader would put them"
 
@@ -130,17 +65,6 @@ class Check(NamedTuple):
     failures: list[Failure]
     warnings: list[str]
     unreserved: dict[str, int]  # by service: the instances that reserve no memory
-
-
-class _Case(NamedTuple):
-    gone: Mask
-    assignments: list[Assignment]  # in doubt
-    tied: dict[Assignment, str]
-    best: Arrangement
-
-    @property
-    def is_decided(self) -> bool:
-        return bool(self.tied) or self.best.is_decided
 
 
 def check(
@@ -181,6 +105,84 @@ def check(
     return Check(len(codes), ordered, warnings, unreserved(state.ledger))
 
 
+def after_losing(
+    snapshot: Snapshot, names: Sequence[str], now: float, *, others: bool = True
+) -> Snapshot:
+    """Each is HOST or LABEL=VALUE. Any brake is taken to be released.
+
+    With `others`, the grace of any other absent host has ended too.
+    """
+    table, after = HostTable(snapshot), snapshot.fork()
+    gone = {host for name in names for host in _hosts(table, name)}
+    for host in snapshot.hosts.values():
+        if host.name in gone or (others and not host.reachable):
+            since = now - grace_of(snapshot, host) - 1
+            after.hosts[host.name] = replace(
+                host, unreachable_since=since, ruling=host.ruling or "released"
+            )
+    if suggestions := solve_repairs(after, DEFAULT_TIME_LIMIT):
+        after.proposals["supposed"] = Proposal(suggestions, now + LIFETIME)
+    return after
+
+
+def held_up(
+    snapshot: Snapshot, names: Sequence[str], schedulers: Collection[str]
+) -> dict[Assignment, str]:
+    """The repairs that `after_losing` lets go ahead, but that would wait for an operator."""
+    state = PlanState(snapshot)
+    table = state.ledger.table
+    gone = ~table.reachable
+    gone[[table.row[host] for name in names for host in _hosts(table, name)]] = True
+    found = Blockers(state, schedulers).of_loss(gone)
+    return {
+        assignment: each.reason
+        for assignment, each in found.items()
+        if each.cause in CLUSTER_CAUSES
+    }
+
+
+def prove(
+    ledger: Ledger,
+    requests: Sequence[PlacementRequest],
+    best: Arrangement,
+    deadline: float,
+    *,
+    is_last: bool = True,
+) -> Arrangement:
+    """The integer program may be looser than the rules, so its bound holds but its answer need not.
+
+    Where the rules refuse that answer, the exhaustive search has the rest of the time. So it has
+    where the program is too large, unless a later try may give the solver longer.
+    """
+    if best.is_best:
+        return best
+    batches = [
+        Batch(_relaxed(kind[0]), False, [request.index for request in kind])
+        for kind in kinds_of(requests)
+    ]
+    try:
+        suggestions, most = fit(ledger, batches, deadline)
+    except TooLarge:
+        if not is_last:
+            return best
+    else:
+        found = arrangement(requests, _replay(ledger, requests, suggestions))
+        least = max(best.least, len(requests) - most)
+        best = min(best, found, key=lambda each: len(each.left))._replace(least=least)
+    return decide(ledger, requests, best, lambda _: time.monotonic() < deadline)
+
+
+class _Case(NamedTuple):
+    gone: Mask
+    assignments: list[Assignment]  # in doubt
+    tied: dict[Assignment, str]
+    best: Arrangement
+
+    @property
+    def is_decided(self) -> bool:
+        return bool(self.tied) or self.best.is_decided
+
+
 def unreserved(ledger: Ledger) -> dict[str, int]:
     """Such instances fit on any host, so finding room for them proves nothing."""
     keys = (key for key in sorted(ledger.snapshot.services) if not ledger.service(key).memory)
@@ -193,15 +195,6 @@ def unreserved(ledger: Ledger) -> dict[str, int]:
         for key in keys
     }
     return {key: count for key, count in counts.items() if count}
-
-
-def _blocked(name: str, found: dict[Assignment, Blocker], lack: Failure | None) -> Failure:
-    """A proved lack of room comes first, as lifting the blockers would not help."""
-    causes = tuple(sorted({blocker.cause for blocker in found.values()}))
-    if lack and lack.verdict == "stuck":
-        return lack._replace(blocked_by=causes)
-    reasons = {assignment: found[assignment].reason for assignment in list(found)[:MAX_NAMED]}
-    return Failure(name, "blocked", len(found), reasons, causes)
 
 
 def settle(state: PlanState, now: float) -> Iterator[str]:
@@ -272,6 +265,48 @@ def solve_repairs(snapshot: Snapshot, time_limit: float) -> tuple[Suggestion, ..
     return () if found.is_usual else repair.suggestions(found.placements)
 
 
+def _relaxed(request: PlacementRequest) -> PlacementRequest:
+    """The program cannot choose between keeping disks and giving them up, so it ignores them."""
+    if len(alternatives(request)) == 1:
+        return request
+    service = request.service
+    return PlacementRequest(replace(service, task=replace(service.task, volumes=())))
+
+
+def _replay(
+    ledger: Ledger, requests: Sequence[PlacementRequest], suggestions: list[Suggestion]
+) -> list[Placement]:
+    """Those that the rules allow, in rounds; and then whichever of the others fit."""
+    waiting = {(request.service.key, request.index): request for request in requests}
+    phases: dict[bool, list[Suggestion]] = defaultdict(list)
+    for each in suggestions:
+        phases[ledger.service(each.service).oversubscribe].append(each)
+    placements: list[Placement] = []
+    with ledger.trial() as trial:
+        for due in (phases[False], [*phases[False], *phases[True]]):  # what needs no room is last
+            before = -1
+            while before < len(placements):
+                before = len(placements)
+                for each in (s for s in due if (s.service, s.index) in waiting):
+                    asking, _ = options(ledger, waiting[each.service, each.index])
+                    claims = admitted(ledger, asking, each.host, each.claims)
+                    rows = accepted(ledger, asking, [ledger.table.row[each.host]])
+                    if claims is not None and list(rows):
+                        trial.place(asking, each.host, claims)
+                        del waiting[each.service, each.index]
+                        placements.append(Placement(asking, each.host, claims))
+        return placements + greedily(ledger, list(waiting.values())).placements
+
+
+def _blocked(name: str, found: dict[Assignment, Blocker], lack: Failure | None) -> Failure:
+    """A proved lack of room comes first, as lifting the blockers would not help."""
+    causes = tuple(sorted({blocker.cause for blocker in found.values()}))
+    if lack and lack.verdict == "stuck":
+        return lack._replace(blocked_by=causes)
+    reasons = {assignment: found[assignment].reason for assignment in list(found)[:MAX_NAMED]}
+    return Failure(name, "blocked", len(found), reasons, causes)
+
+
 def _is_unsettled(ledger: Ledger, key: str) -> bool:
     service = ledger.service(key)
     if service.state != "running" or service.instances == PER_HOST:
@@ -314,42 +349,6 @@ def _failure(state: PlanState, name: str, case: _Case) -> Failure:
                 reasons[lost_assignment(request)] = why
     unplaced = len(case.tied) + len(case.best.left)
     return Failure(name, "stuck" if case.is_decided else "unknown", unplaced, reasons)
-
-
-def after_losing(
-    snapshot: Snapshot, names: Sequence[str], now: float, *, others: bool = True
-) -> Snapshot:
-    """Each is HOST or LABEL=VALUE. Any brake is taken to be released.
-
-    With `others`, the grace of any other absent host has ended too.
-    """
-    table, after = HostTable(snapshot), snapshot.fork()
-    gone = {host for name in names for host in _hosts(table, name)}
-    for host in snapshot.hosts.values():
-        if host.name in gone or (others and not host.reachable):
-            since = now - grace_of(snapshot, host) - 1
-            after.hosts[host.name] = replace(
-                host, unreachable_since=since, ruling=host.ruling or "released"
-            )
-    if suggestions := solve_repairs(after, DEFAULT_TIME_LIMIT):
-        after.proposals["supposed"] = Proposal(suggestions, now + LIFETIME)
-    return after
-
-
-def held_up(
-    snapshot: Snapshot, names: Sequence[str], schedulers: Collection[str]
-) -> dict[Assignment, str]:
-    """The repairs that `after_losing` lets go ahead, but that would wait for an operator."""
-    state = PlanState(snapshot)
-    table = state.ledger.table
-    gone = ~table.reachable
-    gone[[table.row[host] for name in names for host in _hosts(table, name)]] = True
-    found = Blockers(state, schedulers).of_loss(gone)
-    return {
-        assignment: each.reason
-        for assignment, each in found.items()
-        if each.cause in CLUSTER_CAUSES
-    }
 
 
 def _hosts(table: HostTable, name: str) -> list[str]:

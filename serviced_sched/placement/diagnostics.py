@@ -42,15 +42,6 @@ def has_names(service: Service) -> bool:
     return any(rules) or choosy or bool(service.task.devices or service.strategy_options)
 
 
-def _closest(word: str, choices: Iterable[str]) -> str:
-    """difflib finds no likeness between `GPU` and `gpu`, or between `ue` and `eu`."""
-    known = {choice.casefold(): choice for choice in sorted(choices, reverse=True)}
-    word = word.casefold()
-    swapped = (word[:n] + word[n + 1] + word[n] + word[n + 2 :] for n in range(len(word) - 1))
-    close = [w for w in (word, *swapped) if w in known] or get_close_matches(word, known, n=1)
-    return known[close[0]] if close else ""
-
-
 def named_in_options(snapshot: Snapshot, service: Service) -> list[str]:
     strategy, options = strategy_of(snapshot, service)
     try:
@@ -71,6 +62,58 @@ def unknown_names(inventory: Inventory, service: Service) -> list[UnknownName]:
         found += _unknown_to_datastores(snapshot, service)
     found += _unknown_services(snapshot.services, service)
     return [each for each in found if each.name not in service.allow_unknown]
+
+
+def tied_by_pin(host: str) -> str:
+    return f"it is pinned to {host}"
+
+
+def tied_by_data(host: str, refusal: str = "") -> str:
+    return f"its data is on {host}, but {refusal}" if refusal else f"its data is on {host}"
+
+
+def why_no_room(ledger: Ledger, request: PlacementRequest) -> str:
+    """Each rule's nearest miss; empty if the rules do allow some host."""
+    table, service, only = ledger.table, request.service, request.only_host
+    if service.host and service.host not in table.row:
+        hint = did_you_mean(service.host, table.names)
+        return f"pinned to {service.host}, which is not in the cluster{hint}"
+    if service.pool not in table.pools:
+        return f"pool {service.pool} has no hosts{did_you_mean(service.pool, table.pools)}"
+    for rule in ledger.rules_with(Rule.why_none):
+        if why := rule.why_none(request):
+            return why
+
+    rows = np.arange(len(table)) if only is None else np.array([table.row[only]])
+    for rule in ledger.rules:
+        if isinstance(rule, Restriction) and not rule.why:
+            rows = rows[rule.room(request)[rows] > 0]
+    if not len(rows):
+        return "there is no other host"
+    sentences = []
+    for rule in ledger.rules:
+        room = rule.room(request)
+        if room is None:
+            continue
+        refused, rows = rows[room[rows] == 0], rows[room[rows] > 0]
+        # Hosts that the service was never meant for are noise, unless they are all there is.
+        if len(refused) and not (rule.stage == "pool" and len(rows)):
+            others = f" (likewise {counted(len(refused) - 1, 'more host')})" * (len(refused) > 1)
+            nearest = int(refused[rule.distance(request)[refused].argmin()])
+            sentences.append(rule.refusal(request, nearest) + others)
+    if len(rows):
+        return ""
+    unknown = unknown_names(ledger.inventory, service)
+    return "; ".join([*sentences, *(str(name) for name in unknown if name.closest)])
+
+
+def _closest(word: str, choices: Iterable[str]) -> str:
+    """difflib finds no likeness between `GPU` and `gpu`, or between `ue` and `eu`."""
+    known = {choice.casefold(): choice for choice in sorted(choices, reverse=True)}
+    word = word.casefold()
+    swapped = (word[:n] + word[n + 1] + word[n] + word[n + 2 :] for n in range(len(word) - 1))
+    close = [w for w in (word, *swapped) if w in known] or get_close_matches(word, known, n=1)
+    return known[close[0]] if close else ""
 
 
 def _unknown_to_hosts(inventory: Inventory, service: Service) -> Iterator[UnknownName]:
@@ -147,46 +190,3 @@ def _unknown_to_datastores(snapshot: Snapshot, service: Service) -> Iterator[Unk
                 choices = known | RANK_PRESETS.keys() if name == volume.rank else known
                 close = _closest(name, choices)
                 yield UnknownName(name, f"no datastore has {name}", close, name in required)
-
-
-def tied_by_pin(host: str) -> str:
-    return f"it is pinned to {host}"
-
-
-def tied_by_data(host: str, refusal: str = "") -> str:
-    return f"its data is on {host}, but {refusal}" if refusal else f"its data is on {host}"
-
-
-def why_no_room(ledger: Ledger, request: PlacementRequest) -> str:
-    """Each rule's nearest miss; empty if the rules do allow some host."""
-    table, service, only = ledger.table, request.service, request.only_host
-    if service.host and service.host not in table.row:
-        hint = did_you_mean(service.host, table.names)
-        return f"pinned to {service.host}, which is not in the cluster{hint}"
-    if service.pool not in table.pools:
-        return f"pool {service.pool} has no hosts{did_you_mean(service.pool, table.pools)}"
-    for rule in ledger.rules_with(Rule.why_none):
-        if why := rule.why_none(request):
-            return why
-
-    rows = np.arange(len(table)) if only is None else np.array([table.row[only]])
-    for rule in ledger.rules:
-        if isinstance(rule, Restriction) and not rule.why:
-            rows = rows[rule.room(request)[rows] > 0]
-    if not len(rows):
-        return "there is no other host"
-    sentences = []
-    for rule in ledger.rules:
-        room = rule.room(request)
-        if room is None:
-            continue
-        refused, rows = rows[room[rows] == 0], rows[room[rows] > 0]
-        # Hosts that the service was never meant for are noise, unless they are all there is.
-        if len(refused) and not (rule.stage == "pool" and len(rows)):
-            others = f" (likewise {counted(len(refused) - 1, 'more host')})" * (len(refused) > 1)
-            nearest = int(refused[rule.distance(request)[refused].argmin()])
-            sentences.append(rule.refusal(request, nearest) + others)
-    if len(rows):
-        return ""
-    unknown = unknown_names(ledger.inventory, service)
-    return "; ".join([*sentences, *(str(name) for name in unknown if name.closest)])

@@ -30,11 +30,12 @@ from serviced_sched.placement.rules.interface import (
     SomeRule,
 )
 from serviced_sched.placement.strategies import StrategyTraits, find_traits, strategy_of
-from serviced_sched.placement.strategy_api import Mix, ServiceConfig, StrategyHost, to_percent
+from serviced_sched.placement.strategy_api import ServiceConfig, StrategyHost, to_percent
 from serviced_sched.placement.table import HostTable, Mask, Vector
 from serviced_sched.placement.usage.assignments import AssignmentIndex, StandbyUsage
 from serviced_sched.placement.usage.devices import DeviceUsage
 from serviced_sched.placement.usage.disks import DiskUsage
+from serviced_sched.placement.usage.mix import Mix
 from serviced_sched.placement.usage.quotas import QuotaUsage, sized
 from serviced_sched.placement.usage.subnets import SubnetUsage
 from serviced_sched.placement.usage.volumes import VolumeIndex

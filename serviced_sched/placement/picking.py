@@ -21,6 +21,9 @@ _Entry = tuple[Any, ...]  # a rank, and then the row
 _FEW = 8
 
 
+Picker = Callable[[Vector, int], Iterator[int]]  # from the hosts offered, up to so many
+
+
 class Ranking:
     """Ranks all hosts once. A pick changes only its own host's rank, so only that is redone."""
 
@@ -88,39 +91,6 @@ class Ranking:
         return HostLoad(cores, size, cpu, memory, instances + more, siblings + more)
 
 
-def _entries(ranks: Sequence[NDArray[Any]], rows: Vector) -> list[_Entry]:
-    return list(zip(*[part.tolist() for part in ranks], rows.tolist(), strict=True))
-
-
-def _column(part: Any, rows: Vector) -> NDArray[Any]:
-    """A strategy may give one figure for all hosts."""
-    is_whole = isinstance(part, np.ndarray) and part.shape == rows.shape
-    return part if is_whole else np.broadcast_to(part, rows.shape)
-
-
-def _lowest(ranks: Sequence[NDArray[Any]], size: int, most: int) -> Vector:
-    """The places of the first so many, in order. Sorting only those is far quicker than all."""
-    tied, ahead, wanted = np.arange(size), list[Vector](), most
-    for part in ranks:
-        if len(tied) <= most:
-            break
-        values = part if len(tied) == size else part[tied]
-        last = values[values.argmin()] if most == 1 else np.partition(values, most - 1)[most - 1]
-        if last != last:  # NaN, which sorts last but equals nothing
-            return np.lexsort(ranks[::-1])[:wanted]
-        if most > 1:
-            ahead.append(tied[values < last])
-            most -= len(ahead[-1])
-        tied = tied[values == last]
-    if not ahead and most == 1:
-        return tied[:1]
-    places = np.concatenate([*ahead, tied[:most]])
-    return places[np.lexsort((places, *[part[places] for part in reversed(ranks)]))]
-
-
-Picker = Callable[[Vector, int], Iterator[int]]  # from the hosts offered, up to so many
-
-
 def picks(
     strategy: Strategy, ledger: Ledger, service: Service, room: Vector, count: int
 ) -> Iterator[int]:
@@ -140,19 +110,6 @@ def picker(strategy: Strategy, ledger: Ledger, service: Service, room: Vector) -
     if strategy.rank and not (strategy.place or strategy.select_hosts):
         return Ranking(strategy, ledger, service, room, len(room)).picks
     return partial(picks, strategy, ledger, service)
-
-
-def _from_view(
-    place: Callable[..., Any], ledger: Ledger, service: Service, room: Vector, count: int
-) -> Iterator[int]:
-    config, left = ledger.service_adapter(service), room.copy()
-    for row in islice(place(config, HostView(ledger, service, room), count), count):
-        if not isinstance(row, int | np.integer) or not 0 <= row < len(left) or not left[row]:
-            raise StrategyFailure(
-                f"strategy {config.host_policy} returned {row!r}, which is not a row with room"
-            )
-        left[row] -= 1
-        yield int(row)
 
 
 class _Candidates:
@@ -183,6 +140,49 @@ class _Candidates:
         else:
             del self._hosts[name]
         return row
+
+
+def _entries(ranks: Sequence[NDArray[Any]], rows: Vector) -> list[_Entry]:
+    return list(zip(*[part.tolist() for part in ranks], rows.tolist(), strict=True))
+
+
+def _column(part: Any, rows: Vector) -> NDArray[Any]:
+    """A strategy may give one figure for all hosts."""
+    is_whole = isinstance(part, np.ndarray) and part.shape == rows.shape
+    return part if is_whole else np.broadcast_to(part, rows.shape)
+
+
+def _lowest(ranks: Sequence[NDArray[Any]], size: int, most: int) -> Vector:
+    """The places of the first so many, in order. Sorting only those is far quicker than all."""
+    tied, ahead, wanted = np.arange(size), list[Vector](), most
+    for part in ranks:
+        if len(tied) <= most:
+            break
+        values = part if len(tied) == size else part[tied]
+        last = values[values.argmin()] if most == 1 else np.partition(values, most - 1)[most - 1]
+        if last != last:  # NaN, which sorts last but equals nothing
+            return np.lexsort(ranks[::-1])[:wanted]
+        if most > 1:
+            ahead.append(tied[values < last])
+            most -= len(ahead[-1])
+        tied = tied[values == last]
+    if not ahead and most == 1:
+        return tied[:1]
+    places = np.concatenate([*ahead, tied[:most]])
+    return places[np.lexsort((places, *[part[places] for part in reversed(ranks)]))]
+
+
+def _from_view(
+    place: Callable[..., Any], ledger: Ledger, service: Service, room: Vector, count: int
+) -> Iterator[int]:
+    config, left = ledger.service_adapter(service), room.copy()
+    for row in islice(place(config, HostView(ledger, service, room), count), count):
+        if not isinstance(row, int | np.integer) or not 0 <= row < len(left) or not left[row]:
+            raise StrategyFailure(
+                f"strategy {config.host_policy} returned {row!r}, which is not a row with room"
+            )
+        left[row] -= 1
+        yield int(row)
 
 
 def _one_by_one(select: Callable[..., Any], candidates: _Candidates, count: int) -> Iterator[int]:

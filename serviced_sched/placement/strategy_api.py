@@ -1,13 +1,9 @@
-"""Hosts and instances as a strategy sees them. Both are immutable.
+"""Hosts and instances as a strategy sees them, and serviced's score.
 
-The vector form's view of hosts, and serviced's score.
-
-Each function serves both for all hosts at once (NumPy arrays) and for a single host (integers).
-
-The sizes of the work that each pool sees, running and pending.
+The types are immutable. The scoring functions serve both for all hosts at once (NumPy arrays) and
+for a single host (integers).
 """
 
-from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -15,11 +11,13 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from serviced_sched.model.devices import DeviceRequest
-from serviced_sched.model.service import Service
 from serviced_sched.model.units import MILLICORES
-from serviced_sched.placement.table import HostTable
 
 _MILLICORES_PER_PERCENT = MILLICORES // 100
+
+
+Figure: TypeAlias = Any  # a number for one host, or an array with a number for each host
+Rank: TypeAlias = tuple[Figure, ...]  # compared left to right; the lowest wins
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,10 +50,6 @@ class StrategyHost:
 def to_percent(millicores: int) -> float:
     whole, rest = divmod(millicores, _MILLICORES_PER_PERCENT)
     return millicores / _MILLICORES_PER_PERCENT if rest else whole
-
-
-Figure: TypeAlias = Any  # a number for one host, or an array with a number for each host
-Rank: TypeAlias = tuple[Figure, ...]  # compared left to right; the lowest wins
 
 
 class HostLoad(NamedTuple):
@@ -92,19 +86,6 @@ def score(service: ServiceConfig, load: HostLoad) -> Score:
     memory = _percent(load.used_memory, service.requested_memory_bytes, load.total_memory)
     fits = 1 * ((cpu <= 100) & (memory <= 100))
     return Score(fits, memory + fits * cpu)
-
-
-def _percent(used: Figure, request: int, total: Figure) -> Figure:
-    """Rounded down. A host that has none of the resource counts as full."""
-    if not request:
-        return 100 * (total == 0)
-    asked = (used + request) * 100
-    if not isinstance(total, np.ndarray):
-        return asked // total if total else 100
-    # Floats divide several times faster, and as exactly for hosts of up to 80 TB.
-    if np.count_nonzero(total) == len(total):
-        return (asked / total).astype(np.int64)
-    return np.where(total, asked / np.maximum(total, 1), 100).astype(np.int64)
 
 
 def spread_if_free(service: ServiceConfig, load: HostLoad) -> Figure:
@@ -148,22 +129,14 @@ class Shape(NamedTuple):
     devices: tuple[DeviceRequest, ...]
 
 
-class Mix:
-    def __init__(self, table: HostTable) -> None:
-        self._hosts_in = Counter(host.pool for host in table.hosts)
-        self._counts: dict[str, Counter[Shape]] = defaultdict(Counter)
-        self._frozen: dict[str, tuple[tuple[Shape, int], ...]] = {}
-
-    def count(self, service: Service, sign: int) -> None:
-        if service.state in ("running", "paused"):
-            wanted = service.instances
-            number = wanted if isinstance(wanted, int) else self._hosts_in[service.pool]
-            shape = Shape(service.cpu, service.memory, service.task.devices)
-            self._counts[service.pool][shape] += sign * number
-            self._frozen.pop(service.pool, None)
-
-    def of_pool(self, pool: str) -> tuple[tuple[Shape, int], ...]:
-        """In an order that does not depend on the order in which services came."""
-        if pool not in self._frozen:
-            self._frozen[pool] = tuple(sorted((+self._counts[pool]).items(), key=repr))
-        return self._frozen[pool]
+def _percent(used: Figure, request: int, total: Figure) -> Figure:
+    """Rounded down. A host that has none of the resource counts as full."""
+    if not request:
+        return 100 * (total == 0)
+    asked = (used + request) * 100
+    if not isinstance(total, np.ndarray):
+        return asked // total if total else 100
+    # Floats divide several times faster, and as exactly for hosts of up to 80 TB.
+    if np.count_nonzero(total) == len(total):
+        return (asked / total).astype(np.int64)
+    return np.where(total, asked / np.maximum(total, 1), 100).astype(np.int64)

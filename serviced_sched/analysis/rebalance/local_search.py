@@ -1,14 +1,4 @@
-"""The instances that may move for evenness' sake, as arrays, where a search is fast.
-
-It knows capacity exactly, and the other rules only as they stood when it was made. So what it finds
-is only a suggestion, until a draft has made the moves.
-
-Single moves and swaps that even out the load, for as long as any is worth making.
-
-Simulated annealing over a set of moves, which finds what taking the best move first misses.
-
-Nearly all proposals are turned down, so they are drawn and judged a batch at a time.
-"""
+"""Searches for moves that even out the load: single moves, swaps and simulated annealing."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -30,7 +20,27 @@ _LEAST_PRICE = 1e-7  # above rounding
 _SIGNS = np.array([-1.0, 1.0, -1.0, 1.0])[:, None]
 
 
+_CELLS = 2**15  # of a matrix that is worked out at once
+_MAX_TRIED = 4  # hosts for one instance
+_MAX_SWAPPERS = 256  # those on the hosts furthest from the mean
+_MAX_SWAPS_TRIED = 512
+_REFUND = 0.999  # of its price for a move that is dropped; less than all, so that nothing cycles
+
+
+_BATCH = 768
+_ROUNDS_PER_INSTANCE = 8
+_MAX_ROUNDS = 1000
+_MAX_TAKEN = 200  # from one batch
+_HOT, _COLD = 0.1, 0.002  # in units of a typical instance
+
+
 class MoveMatrix:
+    """The instances that may move to even out the load, as arrays, where a search is fast.
+
+    It knows capacity exactly, and the other rules only as they stood when it was made. So what it
+    finds is only a suggestion, until a trial plan has made the moves.
+    """
+
     def __init__(self, draft: TrialPlan) -> None:
         card, table = draft.card, draft.table
         self.evenness = deepcopy(card.evenness)
@@ -121,33 +131,11 @@ class MoveMatrix:
         self.masks = np.frombuffer(b"".join(numbers), bool).reshape(len(numbers), len(draft.table))
 
 
-def _allowed(draft: TrialPlan, slot: SlotId) -> tuple[Mask, bool]:
-    """Where it could be if there were room, and whether a host could take only so many of it."""
-    ledger, judge, service, row = (
-        draft.ledger,
-        draft.card.judge,
-        draft.service(slot),
-        draft.row(slot),
-    )
-    draft.card.work += 2 * judge.price(service)
-    with ledger.trial() as trial:
-        trial.remove([draft.assignments[slot]])
-        rules = (rule for rule in ledger.rules if not isinstance(rule, LoadRule))
-        room = ledger.room(PlacementRequest(service), rules)
-        mask = (room > 0) & draft.card.counted & judge.no_worse(service, row)
-    mask[row] = True
-    return mask, bool((room[mask] < UNLIMITED).any())
-
-
-_CELLS = 2**15  # of a matrix that is worked out at once
-_MAX_TRIED = 4  # hosts for one instance
-_MAX_SWAPPERS = 256  # those on the hosts furthest from the mean
-_MAX_SWAPS_TRIED = 512
-_REFUND = 0.999  # of its price for a move that is dropped; less than all, so that nothing cycles
-
-
 class Leveller:
-    """Every step is made in the draft. With `again`, what has moved already may move on."""
+    """Makes single moves and swaps in the trial plan, for as long as any is worth making.
+
+    With `again`, what has moved already may move on.
+    """
 
     def __init__(
         self, draft: TrialPlan, budget: int, work_limit: int, *, again: bool = True
@@ -239,17 +227,11 @@ class Leveller:
         return True
 
 
-_BATCH = 768
-_ROUNDS_PER_INSTANCE = 8
-_MAX_ROUNDS = 1000
-_MAX_TAKEN = 200  # from one batch
-_HOT, _COLD = 0.1, 0.002  # in units of a typical instance
-
-
 def anneal(board: MoveMatrix, spare: int) -> int:
-    """Leaves the board at the best that it saw, with at most `spare` more instances away.
+    """Anneals over a set of moves, which finds what taking the best move first misses.
 
-    Returns its work.
+    Nearly all proposals are turned down, so they are drawn and judged a batch at a time. It leaves
+    the board at the best that it saw, with at most `spare` more instances away. Returns its work.
     """
     draw = np.random.default_rng(0)
     cap = spare + int((board.at != board.home).sum())
@@ -294,6 +276,24 @@ def anneal(board: MoveMatrix, spare: int) -> int:
                 best, least = board.at.copy(), cost
     board.place(np.arange(len(board)), best)
     return rounds * costs.BATCH
+
+
+def _allowed(draft: TrialPlan, slot: SlotId) -> tuple[Mask, bool]:
+    """Where it could be if there were room, and whether a host could take only so many of it."""
+    ledger, judge, service, row = (
+        draft.ledger,
+        draft.card.judge,
+        draft.service(slot),
+        draft.row(slot),
+    )
+    draft.card.work += 2 * judge.price(service)
+    with ledger.trial() as trial:
+        trial.remove([draft.assignments[slot]])
+        rules = (rule for rule in ledger.rules if not isinstance(rule, LoadRule))
+        room = ledger.room(PlacementRequest(service), rules)
+        mask = (room > 0) & draft.card.counted & judge.no_worse(service, row)
+    mask[row] = True
+    return mask, bool((room[mask] < UNLIMITED).any())
 
 
 def _cost(board: MoveMatrix) -> float:

@@ -1,7 +1,4 @@
-"""How unevenly each pool's hosts are reserved, and what a move would do to that.
-
-The cluster score, kept up to date one move at a time. Lower is better.
-"""
+"""The cluster score, kept up to date one move at a time. Lower is better."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
@@ -15,6 +12,7 @@ from serviced_sched.analysis.rebalance.violations import ViolationChecker, Viola
 from serviced_sched.model.api import ScoreKind
 from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.service import Service
+from serviced_sched.placement import resources
 from serviced_sched.placement.host_view import reservations
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.table import HostTable, Mask, Vector
@@ -24,12 +22,24 @@ Numbers: TypeAlias = NDArray[np.float64]
 RESOURCES = ("memory", "cpu")  # the first axis of every array here
 
 
+# So far apart that rules come before preferences, and preferences before evenness.
+WEIGHTS = {"evenness": 1, "preference": 10, "rule": 1000}
+
+SlotId = tuple[str, int]
+_WHOLE_SERVICE = -1  # in place of an index
+_NONE = Violations()
+_FEW = 4  # copies of a service, which are sooner asked about than sorted into likes
+
+
 def size_of(service: Service) -> Numbers:
-    return np.array([service.memory, service.cpu], float)
+    return resources.size(service).astype(float)
 
 
 class Evenness:
-    """Keeps each pool's sum and sum of squares, so that a change costs the same at any size."""
+    """How unevenly each pool's hosts are reserved, and what a move would do to that.
+
+    It keeps each pool's sum and sum of squares, so that a change costs the same at any size.
+    """
 
     def __init__(self, table: HostTable, counted: Mask) -> None:
         self.pools = sorted(table.pools)
@@ -104,20 +114,6 @@ class Evenness:
 
     def _by_pool(self, values: NDArray[Any]) -> Numbers:
         return np.array([np.bincount(self.pool, row, len(self.pools)) for row in values], float)
-
-
-def _deviation(total: Numbers, squares: Numbers, hosts: Numbers) -> Numbers:
-    deviation: Numbers = np.sqrt(np.maximum(squares / hosts - (total / hosts) ** 2, 0))
-    return deviation
-
-
-# So far apart that rules come before preferences, and preferences before evenness.
-WEIGHTS = {"evenness": 1, "preference": 10, "rule": 1000}
-
-SlotId = tuple[str, int]
-_WHOLE_SERVICE = -1  # in place of an index
-_NONE = Violations()
-_FEW = 4  # copies of a service, which are sooner asked about than sorted into likes
 
 
 class Term(NamedTuple):
@@ -269,3 +265,8 @@ class Scorecard:
         self.broken += len(faults.broken) - len(before.broken)
         self.unmet += sum(n for _, n in faults.unmet) - sum(n for _, n in before.unmet)
         return before
+
+
+def _deviation(total: Numbers, squares: Numbers, hosts: Numbers) -> Numbers:
+    deviation: Numbers = np.sqrt(np.maximum(squares / hosts - (total / hosts) ** 2, 0))
+    return deviation

@@ -73,7 +73,7 @@ def make_room(
         pool = state.snapshot.pool(service.pool)
         if pool.make_room or pool.preempt:
             by_slot = reasons[service.key].by_slot()
-            if holders := list(step.seat(service, by_slot)):
+            if holders := list(step.reserve_room(service, by_slot)):
                 by_slot |= {each.index: reservations.why_held(state, each) for each in holders}
                 changed[service.key] = SlotReasons()
                 for index, why in by_slot.items():
@@ -93,7 +93,7 @@ class _Step:
     def scene(self) -> Candidates:
         return self._current()[0]
 
-    def seat(self, service: Service, reasons: Mapping[int, Reason]) -> Iterator[Assignment]:
+    def reserve_room(self, service: Service, reasons: Mapping[int, Reason]) -> Iterator[Assignment]:
         """Gives the holders that it assigns."""
         state, turns = self._state, self._round
         if turns.deferred:

@@ -83,7 +83,7 @@ class Evacuation:
         self._targets, self._until = self._open, 0
 
     def find(self, requests: Sequence[PlacementRequest]) -> EvictionPlan | None:
-        """For all of them or none. A gang's members are seated in turn."""
+        """For all of them or none. A gang's members are placed in turn."""
         placements, moves, hosts = list[Placement](), list[Move](), self._open.copy()
         with self._ledger.trial() as trial:
             for request in requests:

@@ -1,4 +1,4 @@
-"""In a large pool most losses are alike, and the seats found for one will do for the next."""
+"""Reuses the placements found for one loss, since in a large pool most losses are alike."""
 
 from collections import Counter
 from collections.abc import Hashable, Iterable
@@ -21,21 +21,21 @@ class SolvedLosses:
         self._known: list[tuple[Counter[Hashable], list[int]]] = []
 
     def cover(self, gone: Mask, assignments: Iterable[Assignment]) -> bool:
-        """Whether as many such instances were seated before, on hosts that this loss leaves."""
+        """Whether as many such instances were placed before, on hosts that this loss leaves."""
         counts = self._count(assignments)
         if assured_total(self._state, counts.total()) < counts.total():
             return False  # services that are otherwise alike may not share a subnet
         wanted = counts.items()
         return any(
-            all(seated[kind] >= number for kind, number in wanted) and not gone[rows].any()
-            for seated, rows in reversed(self._known)
+            all(placed[kind] >= number for kind, number in wanted) and not gone[rows].any()
+            for placed, rows in reversed(self._known)
         )
 
     def add(self, found: Arrangement) -> None:
-        seated = self._count(lost_assignment(each.request) for each in found.placements)
-        del seated[None]
+        placed = self._count(lost_assignment(each.request) for each in found.placements)
+        del placed[None]
         rows = [self._row[each.host] for each in found.placements]
-        self._known = [*self._known[1 - _MAX_KEPT :], (seated, rows)]
+        self._known = [*self._known[1 - _MAX_KEPT :], (placed, rows)]
 
     def _count(self, assignments: Iterable[Assignment]) -> Counter[Hashable]:
         likeness = likenesses(self._state)

@@ -1,0 +1,28 @@
+"""The sizes of the instances that each pool runs or has pending."""
+
+from collections import Counter, defaultdict
+
+from serviced_sched.model.service import Service
+from serviced_sched.placement.strategy_api import Shape
+from serviced_sched.placement.table import HostTable
+
+
+class Mix:
+    def __init__(self, table: HostTable) -> None:
+        self._hosts_in = Counter(host.pool for host in table.hosts)
+        self._counts: dict[str, Counter[Shape]] = defaultdict(Counter)
+        self._frozen: dict[str, tuple[tuple[Shape, int], ...]] = {}
+
+    def count(self, service: Service, sign: int) -> None:
+        if service.state in ("running", "paused"):
+            wanted = service.instances
+            number = wanted if isinstance(wanted, int) else self._hosts_in[service.pool]
+            shape = Shape(service.cpu, service.memory, service.task.devices)
+            self._counts[service.pool][shape] += sign * number
+            self._frozen.pop(service.pool, None)
+
+    def of_pool(self, pool: str) -> tuple[tuple[Shape, int], ...]:
+        """In an order that does not depend on the order in which services came."""
+        if pool not in self._frozen:
+            self._frozen[pool] = tuple(sorted((+self._counts[pool]).items(), key=repr))
+        return self._frozen[pool]

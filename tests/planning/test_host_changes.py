@@ -94,6 +94,8 @@ def test_a_warm_planner_equals_a_cold_one_after_hosts_change(make, seeds):
             grown = draw.choice(list(warm.state.snapshot.services.values()))
             if number % 2 and grown.instances != PER_HOST:
                 warm.set_service(grown.key, replace(grown, instances=grown.instances + 2))
+            if number % 2 == 0:
+                warm.set_service(f"default.new{number}", service(f"new{number}", 2))
             cold = Planner(warm.state.snapshot)
             assert rooms(warm.state.ledger) == rooms(cold.state.ledger), (seed, number)
             decided = settle(warm)

@@ -1,4 +1,4 @@
-"""A preview that hurries through an update ends where the planner's own steps do."""
+"""A preview that fast-forwards an update ends where the planner's own steps do."""
 
 import random
 
@@ -40,11 +40,11 @@ def told(result):
 @pytest.mark.parametrize(
     "seed", [*range(20), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(20, 400))]
 )
-def test_hurrying_changes_no_outcome(monkeypatch, seed):
+def test_fast_forwarding_changes_no_outcome(monkeypatch, seed):
     snapshot = updating(random.Random(seed))
-    hurried = preview(snapshot, 0)
+    forwarded = preview(snapshot, 0)
     monkeypatch.setattr("serviced_sched.analysis.preview.fast_forward", lambda *_, **__: None)
-    assert told(hurried) == told(preview(snapshot, 0))
+    assert told(forwarded) == told(preview(snapshot, 0))
 
 
 def test_a_large_update_takes_few_steps(monkeypatch):

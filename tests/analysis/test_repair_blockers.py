@@ -17,7 +17,7 @@ from tests.support.builders import cluster, redefine, service
 from tests.support.local import Machine
 from tests.support.operations import capacity_report
 
-FAULTS = Path(__file__).parents[2] / "data/faults"
+FAULTS = Path(__file__).parents[1] / "data/faults"
 BRAKE, LIMITS_ONLY = FAULTS / "check-brake.yaml", FAULTS / "check-limits-only.yaml"
 
 

@@ -41,7 +41,7 @@ from serviced_sched.operations.operation import (
     run_without_storing,
 )
 from serviced_sched.operations.validation import check_changes
-from serviced_sched.operations.warnings import misspellings
+from serviced_sched.operations.warnings import unknown_name_warnings
 from serviced_sched.planning import planner
 
 
@@ -122,7 +122,9 @@ class SnapshotFile:
         stored = self._snapshot.services
         own = sorted(stored.keys() - {service.key for service in wanted.services})
         with redirect_stdout(sys.stderr):
-            report["warnings"] += misspellings(self._snapshot, (stored[key] for key in own))
+            report["warnings"] += unknown_name_warnings(
+                self._snapshot, (stored[key] for key in own)
+            )
         return report
 
     def history(self, service: str) -> list[api.VersionRow]:

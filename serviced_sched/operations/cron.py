@@ -22,7 +22,7 @@ _LAST_YEAR = 2999
 _STATE_COMMANDS = ("start", "stop", "pause", "restart")
 
 
-def following(schedule: Schedule, after: float) -> float:
+def next_occurrence(schedule: Schedule, after: float) -> float:
     """Infinite if there is none, or if the record makes no sense here."""
     if schedule.at is not None:
         return schedule.at if schedule.at > after else inf
@@ -35,24 +35,24 @@ def following(schedule: Schedule, after: float) -> float:
         return inf
 
 
-def upcoming(schedule: Schedule, now: float) -> Iterator[float]:
+def upcoming_occurrences(schedule: Schedule, now: float) -> Iterator[float]:
     """Beginning with the one that is overdue, if any."""
-    time = due(schedule, now) or following(schedule, schedule.handled)
+    time = due_occurrence(schedule, now) or next_occurrence(schedule, schedule.handled)
     while time < inf:
         yield time
-        time = following(schedule, time)
+        time = next_occurrence(schedule, time)
 
 
-def due(schedule: Schedule, now: float) -> float | None:
+def due_occurrence(schedule: Schedule, now: float) -> float | None:
     """The latest occurrence that has come and has not been dealt with."""
-    first = following(schedule, schedule.handled)
+    first = next_occurrence(schedule, schedule.handled)
     if first > now:
         return None
-    if following(schedule, first) > now:
+    if next_occurrence(schedule, first) > now:
         return first
     # By halving, since a long outage may have passed over very many.
     seconds = range(int(first), int(now) + 1)
-    return float(seconds[bisect_right(seconds, now, key=partial(following, schedule))])
+    return float(seconds[bisect_right(seconds, now, key=partial(next_occurrence, schedule))])
 
 
 def override_overdue(
@@ -67,7 +67,7 @@ def override_overdue(
     changed = []
     apps = {edit.after.app for edit in edits if isinstance(edit.after, Service)}
     for schedule in schedules:
-        if schedule.app not in apps or following(schedule, schedule.handled) > now:
+        if schedule.app not in apps or next_occurrence(schedule, schedule.handled) > now:
             continue
         times = {
             edit.after.name: now
@@ -81,7 +81,7 @@ def override_overdue(
     return changed
 
 
-def local(time: float, zone: str) -> str:
+def format_local_time(time: float, zone: str) -> str:
     return datetime.fromtimestamp(time, ZoneInfo(zone)).isoformat(" ", "seconds")
 
 
@@ -114,7 +114,9 @@ def parse_time(text: str, zone: str, now: float) -> float:
     text = text.strip()
     time = now + parse_duration(text[1:]) if text.startswith("+") else _absolute(text, zone)
     if time <= now:
-        raise ValueError(f"{text!r} has passed, as it is {local(now, zone)}; give a later time")
+        raise ValueError(
+            f"{text!r} has passed, as it is {format_local_time(now, zone)}; give a later time"
+        )
     return time
 
 

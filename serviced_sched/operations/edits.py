@@ -1,7 +1,7 @@
 """Works out how a command changes services, pools and datastores. These functions are pure."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from itertools import chain, count, islice
@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from serviced_sched.model.builds import Names, is_build_of
 from serviced_sched.model.definitions import Definition, Definitions, kind_of
-from serviced_sched.model.errors import BadInput, NotFound, Stale, did_you_mean
+from serviced_sched.model.errors import BadInput, Stale
 from serviced_sched.model.limits import check_totals
 from serviced_sched.model.names import service_key
 from serviced_sched.model.service import MAX_INSTANCES, PER_HOST, Count, RunState, Service
@@ -21,12 +21,14 @@ from serviced_sched.model.storage import Datastore
 from serviced_sched.model.task import Task
 from serviced_sched.model.value import differing_fields
 from serviced_sched.operations.builds.record import has_tag, with_build
-from serviced_sched.operations.checks import data_changes
-from serviced_sched.operations.checks.domains import domain_clashes
-from serviced_sched.operations.checks.ingress import port_clashes
-from serviced_sched.operations.checks.network_names import joined
-from serviced_sched.operations.checks.projects import checked_projects
-from serviced_sched.operations.validation import check_changes, check_sizes
+from serviced_sched.operations.checks.data_changes import ServiceChange, check_storage_changes
+from serviced_sched.operations.checks.domains import find_domain_conflicts
+from serviced_sched.operations.checks.ingress import find_port_conflicts
+from serviced_sched.operations.checks.network_names import resolve_networks
+from serviced_sched.operations.checks.projects import resolve_projects
+from serviced_sched.operations.checks.renames import check_no_unpruned_rename, find_renames
+from serviced_sched.operations.service_lookup import find_app, find_services
+from serviced_sched.operations.validation import check_changes, check_quota_growth
 from serviced_sched.planning import versions
 from serviced_sched.planning.network.address_checks import check_stable_addresses
 
@@ -76,7 +78,7 @@ class Edit:
         return names
 
     @property
-    def basis(self) -> str:
+    def expectation(self) -> str:
         """What a saved plan keeps of the edit: where it starts, and then the build that it runs."""
         after = self.after
         build = after.build if isinstance(after, Service) and has_tag(after) else ""
@@ -105,7 +107,7 @@ def _changes_to_task(before: Service, after: Service) -> list[str]:
     return ["image", *names] if old != new and old.image == new.image and has_moved else names
 
 
-def edited(snapshot: Snapshot, edits: Sequence[Edit]) -> Snapshot:
+def snapshot_after(snapshot: Snapshot, edits: Sequence[Edit]) -> Snapshot:
     """The cluster after the edits, to read. Raises BadInput or Blocked if it cannot be allowed."""
     after, services, pools = snapshot.fork_intents(), [], []
     for edit in edits:
@@ -120,22 +122,25 @@ def edited(snapshot: Snapshot, edits: Sequence[Edit]) -> Snapshot:
     check_totals(after, "the cluster", snapshot)
     check_changes(after, services, pools, snapshot.services)
     found = chain(
-        port_clashes(snapshot, after, services), domain_clashes(snapshot, after, services)
+        find_port_conflicts(snapshot, after, services),
+        find_domain_conflicts(snapshot, after, services),
     )
     if clashes := list(islice(found, _MAX_CLASHES)):
         raise BadInput(*clashes)
-    check_sizes(snapshot, after)
+    check_quota_growth(snapshot, after)
     check_stable_addresses(snapshot, after, services)
     stores = (edit.after for edit in edits if isinstance(edit.after, Datastore))
-    data_changes.check_storage_changes(snapshot, service_changes(edits), stores)
+    check_storage_changes(snapshot, service_changes(edits), stores)
     return after
 
 
-def apply(snapshot: Snapshot, definitions: Definitions, prune: bool, now: float) -> list[Edit]:
+def edits_for_apply(
+    snapshot: Snapshot, definitions: Definitions, prune: bool, now: float
+) -> list[Edit]:
     edits = [Edit(snapshot.pools.get(pool.name), pool) for pool in definitions.pools]
     edits += (Edit(snapshot.datastores.get(new.name), new) for new in definitions.datastores)
     orders = count(snapshot.next_order())
-    for service in joined(snapshot, definitions.services):
+    for service in resolve_networks(snapshot, definitions.services):
         service = with_build(snapshot, service, definitions.builds.get(service.key, ()))
         old = snapshot.services.get(service.key)
         uncounted = service.key in definitions.uncounted
@@ -159,13 +164,13 @@ def apply(snapshot: Snapshot, definitions: Definitions, prune: bool, now: float)
     else:
         renamed = (snapshot.services[key] for key in sorted(definitions.renamed))
         edits += (Edit(old, _in_state(old, "removed", now)) for old in renamed)
-        data_changes.check_not_repeated(
-            snapshot, _services(edits, "created"), named | definitions.renamed
-        )
+        check_no_unpruned_rename(snapshot, _services(edits, "created"), named | definitions.renamed)
     return _restarting_dependents(snapshot, _with_renames(snapshot, edits))
 
 
-def restarted_with(replaced: Iterable[str], services: Iterable[Service]) -> list[Service]:
+def find_restarting_dependents(
+    replaced: Iterable[str], services: Iterable[Service]
+) -> list[Service]:
     """Returns the running services that restart after these, directly or through others.
 
     A service asks for that with `restart: true` in its `depends_on`.
@@ -197,7 +202,7 @@ def _restarting_dependents(snapshot: Snapshot, edits: list[Edit]) -> list[Edit]:
         return edits
     by_subject = {edit.subject: edit for edit in edits}
     after = snapshot.services | {e.subject: e.after for e in edits if isinstance(e.after, Service)}
-    for service in restarted_with(replaced, after.values()):
+    for service in find_restarting_dependents(replaced, after.values()):
         if before := snapshot.services.get(service.key):
             by_subject[service.key] = Edit(before, replace(service, restarts=service.restarts + 1))
     return list(by_subject.values())
@@ -211,7 +216,7 @@ def _with_projects(
         return edits
     changed = {s.key: s for s in (*_services(edits, "created"), *_services(edits, "changed"))}
     apps = {service.app for service in changed.values()}
-    projects = checked_projects(snapshot, definitions, None if prune else apps)
+    projects = resolve_projects(snapshot, definitions, None if prune else apps)
     return [
         Edit(edit.before, replace(service, project=projects[service.app]))
         if (service := changed.get(edit.subject)) and service.app in projects
@@ -222,7 +227,7 @@ def _with_projects(
 
 def _with_renames(snapshot: Snapshot, edits: list[Edit]) -> list[Edit]:
     created, removed = _services(edits, "created"), _services(edits, "removed")
-    if not (former := data_changes.renames(snapshot, created, removed)):
+    if not (former := find_renames(snapshot, created, removed)):
         return edits
     return [
         Edit(edit.before, replace(edit.after, renamed_from=former[edit.subject]))
@@ -236,7 +241,7 @@ def _services(edits: Iterable[Edit], outcome: Outcome) -> list[Service]:
     return [e.after for e in edits if isinstance(e.after, Service) and e.outcome == outcome]
 
 
-def service_changes(edits: Iterable[Edit]) -> list[data_changes.ServiceChange]:
+def service_changes(edits: Iterable[Edit]) -> list[ServiceChange]:
     """Of the services that mount something, or did."""
     changes = []
     for edit in edits:
@@ -244,11 +249,11 @@ def service_changes(edits: Iterable[Edit]) -> list[data_changes.ServiceChange]:
         if isinstance(after := edit.after, Service) and isinstance(before, Service | None):
             is_plain = not (after.task.volumes or after.task.tmpfs or after.renamed_from)
             if not is_plain or (before and before.task.volumes):
-                changes.append(data_changes.ServiceChange(before, after))
+                changes.append(ServiceChange(before, after))
     return changes
 
 
-def as_planned(edits: Iterable[Edit], expected: Mapping[str, str]) -> list[Edit]:
+def select_planned_edits(edits: Iterable[Edit], expected: Mapping[str, str]) -> list[Edit]:
     """Only the edits that a saved plan showed, provided that each starts where it did then."""
     planned = {edit.subject: edit for edit in edits if edit.subject in expected}
     starts = {subject: basis.partition(" ")[0] for subject, basis in expected.items()}
@@ -269,7 +274,7 @@ def planned_builds(definitions: Definitions, expected: Mapping[str, str]) -> dic
     return builds
 
 
-def scale(service: Service, instances: int) -> Edit:
+def edit_for_scale(service: Service, instances: int) -> Edit:
     scaled = replace(service, instances=instances)
     if service.instances == PER_HOST:
         raise BadInput(f"{service.key} is per-host; to give it a count, apply `instances: N`")
@@ -288,15 +293,17 @@ def check_scale(snapshot: Snapshot, service: Service, instances: int) -> None:
     check_totals(after, "the cluster", snapshot)
 
 
-def rollback(snapshot: Snapshot, service: Service, version: int | None, now: float) -> Edit:
-    (earlier,) = joined(snapshot, [versions.rollback_target(snapshot, service, version)])
+def edit_for_rollback(
+    snapshot: Snapshot, service: Service, version: int | None, now: float
+) -> Edit:
+    (earlier,) = resolve_networks(snapshot, [versions.rollback_target(snapshot, service, version)])
     if versions.is_same(earlier, service):
         return Edit(service, service)
     after = versions.restored(service, earlier, now)
     return Edit(service, replace(after, instances=_within_bounds(after)))
 
 
-def command(verb: Verb, service: Service, now: float) -> Edit:
+def edit_for_command(verb: Verb, service: Service, now: float) -> Edit:
     if verb == "hold":
         return Edit(service, replace(service, held=True))
     if verb == "release":  # deadlines and start levels count from here, as after a start
@@ -308,31 +315,17 @@ def command(verb: Verb, service: Service, now: float) -> Edit:
     return Edit(service, replace(after, restarts=after.restarts + (verb == "restart")))
 
 
-def find_service(snapshot: Snapshot, name: str, app: str | None = None) -> Service:
-    """By `NAME` or `APP.NAME`."""
-    live = [s for s in snapshot.services.values() if s.state != "removed" and app in (None, s.app)]
-    found = [service for service in live if name in (service.key, service.name)]
-    if len(found) > 1:
-        raise BadInput(f"{name} is ambiguous; say {' or '.join(sorted(s.key for s in found))}")
-    if not found:
-        known = (service.key if "." in name else service.name for service in live)
-        raise NotFound(f"no service named {name!r}{did_you_mean(name, known)}")
-    return found[0]
-
-
-def find_app(snapshot: Snapshot, app: str) -> list[Service]:
-    live = [service for service in snapshot.services.values() if service.state != "removed"]
-    found = sorted((service for service in live if service.app == app), key=lambda s: s.order)
-    if not found:
-        raise NotFound(f"no app named {app!r}{did_you_mean(app, {s.app for s in live})}")
-    return found
-
-
-def targets(snapshot: Snapshot, verb: Verb, names: Sequence[str], app: str | None) -> list[Service]:
+def find_targets(
+    snapshot: Snapshot, verb: Verb, names: Sequence[str], app: str | None
+) -> list[Service]:
     """The named services, or else the app's. A stopped manual service starts only by name."""
     if names:
         named = {service.key: service for service in find_services(snapshot, names, app)}
-        dependents = restarted_with(named, snapshot.services.values()) if verb == "restart" else []
+        dependents = (
+            find_restarting_dependents(named, snapshot.services.values())
+            if verb == "restart"
+            else []
+        )
         return [*named.values(), *dependents]
     if app is None:
         raise BadInput(f"name the services to {verb}, or an app with --app")
@@ -342,17 +335,6 @@ def targets(snapshot: Snapshot, verb: Verb, names: Sequence[str], app: str | Non
         for service in find_app(snapshot, app)
         if not (starts and service.launch == "manual" and service.state == "stopped")
     ]
-
-
-def find_services(snapshot: Snapshot, names: Sequence[str], app: str | None) -> Iterator[Service]:
-    """Yields the service for each name, after one pass over all services."""
-    called: dict[str, list[Service]] = defaultdict(list)
-    for service in snapshot.services.values():
-        if service.state != "removed" and app in (None, service.app):
-            called[service.key].append(service)
-            called[service.name].append(service)
-    for name in names:
-        yield called[name][0] if len(called[name]) == 1 else find_service(snapshot, name, app)
 
 
 def _in_state(service: Service, state: RunState, now: float) -> Service:
@@ -375,7 +357,7 @@ def _is_gone(record: Definition | None) -> bool:
     return record is None or (isinstance(record, Service) and record.state == "removed")
 
 
-def reapplied(
+def recover_from_assignments(
     snapshot: Snapshot, service: Service, tasks: Mapping[str, Task], *, uncounted: bool
 ) -> Service:
     """Returns a service that is applied again because its record was unreadable.

@@ -16,7 +16,7 @@ from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.task import Protocol
 from serviced_sched.model.traefik_rules import without_hosts
-from serviced_sched.operations.checks.domains import Domains
+from serviced_sched.operations.checks.domains import DomainOwners
 from serviced_sched.operations.listings.query import Selection
 from serviced_sched.operations.listings.views import Views, slot
 from serviced_sched.operations.operation import (
@@ -147,7 +147,7 @@ def traefik_configuration(
     snapshot: Snapshot, found: Iterable[Reachable]
 ) -> api.TraefikConfiguration:
     """A rule that may match any host name is kept off those that other apps have in this answer."""
-    domains = Domains(snapshot)
+    domains = DomainOwners(snapshot)
 
     def is_served(service: Service, domain: str) -> bool:
         """During an upgrade no grant to share a name can be stored yet, so every app keeps it."""

@@ -9,9 +9,9 @@ from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.errors import NotFound
 from serviced_sched.model.job import Move
 from serviced_sched.model.service import PER_HOST, Service
-from serviced_sched.operations.edits import find_service
 from serviced_sched.operations.listings.views import Views, move_row, slot
 from serviced_sched.operations.operation import ClusterView, query
+from serviced_sched.operations.service_lookup import find_service
 from serviced_sched.operations.visibility import resolve_name
 from serviced_sched.placement.explain import gang_fix, standing_of, survey
 from serviced_sched.planning.preemption.make_room import offer

@@ -21,9 +21,10 @@ from serviced_sched.model.job import NO_OPTIONS, Job, JobStatus, Move, Obstacle
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import counted
-from serviced_sched.operations.checks import data_warnings
-from serviced_sched.operations.checks.data_warnings import held_by_data
-from serviced_sched.operations.edits import find_service
+from serviced_sched.operations.checks.data_warnings import (
+    pinned_by_data_notes,
+    removed_host_warnings,
+)
 from serviced_sched.operations.jobs import obstacles, submit_job
 from serviced_sched.operations.listings.query import ListRequest, Page
 from serviced_sched.operations.listings.views import brake_report, slot, slot_with_reason
@@ -36,6 +37,7 @@ from serviced_sched.operations.operation import (
     query,
 )
 from serviced_sched.operations.plan import consequences
+from serviced_sched.operations.service_lookup import find_service
 from serviced_sched.operations.visibility import resolve_name
 from serviced_sched.planning.queue.submit import numbered
 from serviced_sched.planning.redundancy.losses import lost_assignment
@@ -148,7 +150,7 @@ def remove_host(cluster: ClusterView, request: RemoveHostRequest) -> Change[api.
     name, after = request.host, cluster.snapshot.fork()
     if record := removal(cluster.snapshot, name, cluster.now, force=request.force):
         after.hosts[name] = replace(after.hosts[name], cordon=record)
-    warnings = data_warnings.left_on_removed_host(cluster.snapshot, name)
+    warnings = removed_host_warnings(cluster.snapshot, name)
     report: api.RemovedHostResult = {
         "host": name,
         **consequences(after, cluster.now),
@@ -325,7 +327,7 @@ def _outcome(before: Snapshot, job: Job, result: Preview) -> DryRun:
     olds = (active.get((a.service, a.index, a.previous_host or "")) for a in moves)
     found = tuple(Move.of(old, a.host) for old, a in zip(olds, moves, strict=True) if old)
     stops = [a for a in result.actions if a.kind == "stop" and a.host == job.host]
-    notes = held_by_data(before, [(each.service, each.index) for each in blocked])
+    notes = pinned_by_data_notes(before, [(each.service, each.index) for each in blocked])
     return DryRun(replace(job, moves=found), moves, blocked, stops, notes)
 
 

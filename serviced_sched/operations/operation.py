@@ -18,7 +18,7 @@ from serviced_sched.model.errors import BadInput
 from serviced_sched.model.events import Event
 from serviced_sched.model.job import NO_OPTIONS, JobOptions
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.operations.builds.record import NOTHING_FOUND, Found
+from serviced_sched.operations.builds.record import NO_BUILDS_FOUND, FoundBuilds
 from serviced_sched.operations.listings.query import Page
 from serviced_sched.operations.listings.views import Viewer, Views
 from serviced_sched.operations.permissions import check_role, check_unlimited
@@ -53,7 +53,7 @@ class AgentContext:
     is_one_machine: bool = False
     keyring: Keyring | None = None
     cluster_id: Callable[[], str | None] = lambda: None
-    find_builds: Callable[[Token, Definitions], Found] = lambda *_: NOTHING_FOUND
+    find_builds: Callable[[Token, Definitions], FoundBuilds] = lambda *_: NO_BUILDS_FOUND
     viewer: Viewer = field(default_factory=Viewer)
 
 

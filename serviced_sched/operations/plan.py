@@ -18,16 +18,15 @@ from serviced_sched.model.host import Pool
 from serviced_sched.model.secret import missing_secret_warnings
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.operations import edits as editing
 from serviced_sched.operations import permissions
 from serviced_sched.operations.checks.spelling import check_spelling
-from serviced_sched.operations.edits import Edit
+from serviced_sched.operations.edits import Edit, edits_for_apply, snapshot_after
 from serviced_sched.operations.listings.views import Views, slot, slot_with_reason
 from serviced_sched.operations.operation import (
     ClusterView,
     query,
 )
-from serviced_sched.operations.warnings import advice
+from serviced_sched.operations.warnings import find_warnings
 
 # A preview holds only these kinds of action.
 _VISIBLE_KINDS: dict[str, api.VisibleAction] = {k: k for k in get_args(api.VisibleAction)}
@@ -63,7 +62,7 @@ def plan(cluster: ClusterView, request: PlanRequest) -> api.Plan:
         definitions = replace(definitions, builds=found.builds)
     snapshot, now = cluster.snapshot, cluster.now
     permissions.check_reach(token, snapshot, definitions, request.prune)
-    edits = editing.apply(snapshot, definitions, request.prune, now)
+    edits = edits_for_apply(snapshot, definitions, request.prune, now)
     schedulers = cluster.live_schedulers()
     report = edits_report(snapshot, edits, now, request.optimize, request.without, schedulers)
     report["warnings"] = [
@@ -124,12 +123,12 @@ def edits_report(
 ) -> api.Plan:
     waiting = held_up(snapshot, without, schedulers) if without else {}
     snapshot = after_losing(snapshot, without, now) if without else snapshot
-    after = editing.edited(snapshot, edits)
+    after = snapshot_after(snapshot, edits)
     check_spelling(after, edits)
     solved = optimize.run(after, now) if optimize else None
     result = solved.preview if solved else preview(after, now)
     cautions = {a.service: f"{a.service} {a.warning}" for a in result.actions[::-1] if a.warning}
-    warnings = [*advice(after, edits), *sorted(cautions.values())]
+    warnings = [*find_warnings(after, edits), *sorted(cautions.values())]
     if result.contested and not solved:
         warnings.append(_CONTESTED)
     outcome = outcome_report(result)
@@ -141,7 +140,7 @@ def edits_report(
         "pending": outcome["pending"],
         "blocked": outcome["blocked"],
         "warnings": warnings,
-        "expect": {edit.subject: edit.basis for edit in edits if edit.outcome != "unchanged"},
+        "expect": {edit.subject: edit.expectation for edit in edits if edit.outcome != "unchanged"},
     }
     if solved:
         report["optimization"] = optimization_report(solved)

@@ -14,13 +14,16 @@ from serviced_sched.model.service import BY_HOST, Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.task import Task, revision_of
 from serviced_sched.model.units import format_list, parse_cpu, parse_size, to_cores
-from serviced_sched.operations.checks import data_warnings
-from serviced_sched.operations.edits import find_service
+from serviced_sched.operations.checks.data_warnings import (
+    disposable_data_notes,
+    pinned_by_data_notes,
+)
 from serviced_sched.operations.listings.views import slot
 from serviced_sched.operations.operation import (
     ClusterView,
     query,
 )
+from serviced_sched.operations.service_lookup import find_service
 from serviced_sched.operations.visibility import resolve_name
 
 _PROBE = "(new)"  # no service can have this name
@@ -88,7 +91,7 @@ def check_report(
         for failure in result.failures
         for assignment in failure.reasons
     ]
-    notes = data_warnings.held_by_data(snapshot, stuck) + data_warnings.disposable(snapshot)
+    notes = pinned_by_data_notes(snapshot, stuck) + disposable_data_notes(snapshot)
     return {
         "redundant": not result.failures,
         "by": lose,

@@ -21,11 +21,17 @@ from serviced_sched.model.schedule import DEFAULT_ZONE, Schedule, ScheduledActio
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import format_duration, format_list
-from serviced_sched.operations import cron as timing
-from serviced_sched.operations import edits as editing
 from serviced_sched.operations import rebalance, services
-from serviced_sched.operations.cron import due
-from serviced_sched.operations.edits import Edit
+from serviced_sched.operations.cron import (
+    due_occurrence,
+    format_local_time,
+    next_occurrence,
+    parse_cron,
+    parse_time,
+    parse_zone,
+    upcoming_occurrences,
+)
+from serviced_sched.operations.edits import Edit, edit_for_scale, find_targets, snapshot_after
 from serviced_sched.operations.operation import (
     Answer,
     Change,
@@ -37,6 +43,7 @@ from serviced_sched.operations.operation import (
     query,
 )
 from serviced_sched.operations.permissions import check_app, check_unlimited
+from serviced_sched.operations.service_lookup import find_app, find_service
 from serviced_sched.operations.visibility import resolve_names
 from serviced_sched.store import layout
 
@@ -89,11 +96,11 @@ def add_schedule(cluster: ClusterView, request: AddScheduleRequest) -> Change[ap
         _check_room(snapshot, new.app)
     elif replace(old, by=new.by, handled=now, outcome="", message="", overridden=()) == new:
         new = replace(old, by=new.by)
-    elif timing.following(old, old.handled) < inf:
+    elif next_occurrence(old, old.handled) < inf:
         raise BadInput(f"there is a schedule {new.name}; remove it, or choose another name")
-    upcoming = list(islice(timing.upcoming(new, now), _SHOWN))
+    upcoming = list(islice(upcoming_occurrences(new, now), _SHOWN))
     when = new.cron and f"on {new.cron} ({new.timezone})"
-    when = when or f"at {timing.local(new.at or now, new.timezone)}"
+    when = when or f"at {format_local_time(new.at or now, new.timezone)}"
     added = event(new, f"added: {' '.join((new.action, *new.services, when))}", now)
     return Change({**_row(new, now), "upcoming": upcoming}, [] if new == old else [new], [added])
 
@@ -113,7 +120,7 @@ def remove_schedule(
 
 def all_due(schedules: Iterable[Schedule], now: float) -> list[tuple[float, Schedule]]:
     """In the order in which they are to take effect."""
-    found = ((due(schedule, now), schedule) for schedule in schedules)
+    found = ((due_occurrence(schedule, now), schedule) for schedule in schedules)
     waiting = [(time, schedule) for time, schedule in found if time is not None]
     return sorted(waiting, key=lambda pair: (pair[0], pair[1].name))
 
@@ -188,7 +195,7 @@ def _carry_out(
         unplanned = rebalance.RebalanceRequest(plan_later=True, job=options)
         return _run(rebalance.rebalance, cluster, unplanned), []
     verb = "stop" if action == "scale" else action
-    targets = editing.targets(snapshot, verb, schedule.services, schedule.app)
+    targets = find_targets(snapshot, verb, schedule.services, schedule.app)
     spared = _not_to_restart(snapshot, targets) if action == "restart" else {}
     spared |= {service.key: f"{service.name} is held" for service in targets if service.held}
     later = {name for name, commanded in schedule.overridden if commanded >= time}
@@ -204,7 +211,7 @@ def _carry_out(
         records = _run(services.control, cluster, request)
     # Nobody is watching, so the changes are checked together, as strictly as an apply's are.
     changed = (record for record in records if isinstance(record, Service))
-    editing.edited(snapshot, [Edit(snapshot.services[new.key], new) for new in changed])
+    snapshot_after(snapshot, [Edit(snapshot.services[new.key], new) for new in changed])
     return records, list(spared.values())
 
 
@@ -248,17 +255,17 @@ def _still_open(job: Job) -> str:
 
 def _schedule(snapshot: Snapshot, wanted: AddScheduleRequest, now: float) -> Schedule:
     name = parsed_field("name", check_name, wanted.name)
-    zone = parsed_field("timezone", timing.parse_zone, wanted.timezone)
+    zone = parsed_field("timezone", parse_zone, wanted.timezone)
     if (wanted.at is None) == (wanted.cron is None):
         raise BadInput("say when with either --at or --cron")
     if (wanted.action == "scale") != (wanted.instances is not None):
         raise BadInput("--instances is needed for scale, and only for that")
     schedule = Schedule(name, wanted.action, timezone=zone, handled=now)
     if wanted.at is not None:
-        at = parsed_field("at", lambda text: timing.parse_time(text, zone, now), wanted.at)
+        at = parsed_field("at", lambda text: parse_time(text, zone, now), wanted.at)
         schedule = replace(schedule, at=at)
     if wanted.cron is not None:
-        cron = parsed_field("cron", lambda text: timing.parse_cron(text, now), wanted.cron)
+        cron = parsed_field("cron", lambda text: parse_cron(text, now), wanted.cron)
         schedule = replace(schedule, cron=cron)
     if wanted.action == "rebalance":
         if wanted.services or wanted.app is not None:
@@ -280,13 +287,13 @@ def _targets(snapshot: Snapshot, wanted: AddScheduleRequest) -> list[Service]:
             raise BadInput("name the services to scale")
         if wanted.app is None:
             raise BadInput(f"name the services to {wanted.action}, or an app with --app")
-        return editing.find_app(snapshot, wanted.app)
-    targets = [editing.find_service(snapshot, name, wanted.app) for name in wanted.services]
+        return find_app(snapshot, wanted.app)
+    targets = [find_service(snapshot, name, wanted.app) for name in wanted.services]
     if len(apps := sorted({service.app for service in targets})) > 1:
         raise BadInput(f"a schedule is for one app; add one for each of {', '.join(apps)}")
     if wanted.instances is not None:
         for service in targets:
-            editing.scale(service, wanted.instances)
+            edit_for_scale(service, wanted.instances)
     return targets
 
 
@@ -310,7 +317,7 @@ def _row(schedule: Schedule, now: float) -> api.ScheduleRow:
         "cron": schedule.cron or None,
         "timezone": schedule.timezone,
         "by": schedule.by,
-        "next": next(timing.upcoming(schedule, now), None),
+        "next": next(upcoming_occurrences(schedule, now), None),
         "last": schedule.handled if schedule.outcome else None,
         "outcome": schedule.outcome or None,
         "message": schedule.message,

@@ -15,14 +15,27 @@ from serviced_sched.model.events import Event
 from serviced_sched.model.job import NO_OPTIONS, JobOptions
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.operations import edits as editing
 from serviced_sched.operations import jobs, permissions
-from serviced_sched.operations.builds.record import Found, unknown_build
-from serviced_sched.operations.checks.data_changes import data_warnings
+from serviced_sched.operations.builds.record import FoundBuilds, unknown_build_warnings
+from serviced_sched.operations.checks.data_warnings import data_change_warnings
 from serviced_sched.operations.checks.spelling import check_spelling
 from serviced_sched.operations.commit import repairs_record
 from serviced_sched.operations.cron import override_overdue
-from serviced_sched.operations.edits import Edit, Verb, reapplied
+from serviced_sched.operations.edits import (
+    Edit,
+    Verb,
+    check_scale,
+    edit_for_command,
+    edit_for_rollback,
+    edit_for_scale,
+    edits_for_apply,
+    find_targets,
+    planned_builds,
+    recover_from_assignments,
+    select_planned_edits,
+    service_changes,
+    snapshot_after,
+)
 from serviced_sched.operations.listings.query import ListRequest, Page
 from serviced_sched.operations.operation import (
     Change,
@@ -40,9 +53,10 @@ from serviced_sched.operations.plan import (
     optimization_report,
     warn_of_missing_secrets,
 )
-from serviced_sched.operations.validation import check_sizes, check_updates, unrunnable
+from serviced_sched.operations.service_lookup import find_service
+from serviced_sched.operations.validation import check_quota_growth, check_updates, find_unrunnable
 from serviced_sched.operations.visibility import resolve_name, resolve_names, restrict_selection
-from serviced_sched.operations.warnings import advice, ingress_news
+from serviced_sched.operations.warnings import find_warnings, ingress_warnings
 from serviced_sched.planning import versions
 from serviced_sched.planning.replace.rollout import jobs_for
 from serviced_sched.store.transactions import Record
@@ -91,7 +105,7 @@ def list_instances(cluster: ClusterView, request: ListRequest) -> Page[api.Insta
 
 @query("viewer", per_app=True)
 def history(cluster: ClusterView, request: HistoryRequest) -> list[api.VersionRow]:
-    service = editing.find_service(cluster.snapshot, resolve_name(cluster, request.service))
+    service = find_service(cluster.snapshot, resolve_name(cluster, request.service))
     kept = cluster.snapshot.versions(service)
     return [
         {
@@ -123,11 +137,11 @@ def apply(cluster: ClusterView, request: ApplyRequest) -> Change[api.ApplyResult
     if request.expect is None:
         found = cluster.agent.find_builds(cluster.token, request.definitions)
     else:
-        found = Found(editing.planned_builds(request.definitions, request.expect))
+        found = FoundBuilds(planned_builds(request.definitions, request.expect))
     definitions = request.definitions
     if found.builds:
         definitions = dataclasses.replace(definitions, builds=found.builds)
-    if problems := list(unrunnable(definitions.services)):
+    if problems := list(find_unrunnable(definitions.services)):
         raise BadInput(*problems)
     solved = None
     if request.optimize:
@@ -136,7 +150,7 @@ def apply(cluster: ClusterView, request: ApplyRequest) -> Change[api.ApplyResult
 
     def store(latest: ClusterView) -> Change[api.ApplyResult]:
         edits, after = _edits_to_apply(latest, definitions, request)
-        warnings = [*found.warnings, *advice(after, edits)]
+        warnings = [*found.warnings, *find_warnings(after, edits)]
         warnings += warn_of_missing_secrets(latest, definitions.services)
         proposal = solved.suggestions if solved else request.proposal
         change = _store_edits(latest, "apply", edits, request.job, warnings, proposal)
@@ -156,10 +170,12 @@ def apply(cluster: ClusterView, request: ApplyRequest) -> Change[api.ApplyResult
 @command("operator", per_app=True)
 def scale(cluster: ClusterView, request: ScaleRequest) -> Change[api.ChangeResult]:
     snapshot = cluster.snapshot
-    service = editing.find_service(snapshot, resolve_name(cluster, request.service))
-    editing.check_scale(snapshot, service, request.instances)
-    edits = [editing.scale(service, request.instances)]
-    warnings = advice(editing.edited(snapshot, edits), edits) if snapshot.grant(service.app) else []
+    service = find_service(snapshot, resolve_name(cluster, request.service))
+    check_scale(snapshot, service, request.instances)
+    edits = [edit_for_scale(service, request.instances)]
+    warnings = (
+        find_warnings(snapshot_after(snapshot, edits), edits) if snapshot.grant(service.app) else []
+    )
     return _store_edits(cluster, "scale", edits, NO_OPTIONS, warnings)
 
 
@@ -168,17 +184,17 @@ def control(cluster: ClusterView, request: ControlRequest) -> Change[api.ChangeR
     """Starts, stops, pauses, restarts, removes, holds or releases services."""
     snapshot, verb = cluster.snapshot, request.verb
     names = resolve_names(cluster, request.services, request.app)
-    targets = editing.targets(snapshot, verb, names, request.app)
+    targets = find_targets(snapshot, verb, names, request.app)
     services = [service for service in targets if service.key not in request.skip]
-    edits = [editing.command(verb, service, cluster.now) for service in services]
+    edits = [edit_for_command(verb, service, cluster.now) for service in services]
     if verb == "remove":  # something may depend on them
-        editing.edited(snapshot, edits)
+        snapshot_after(snapshot, edits)
     elif verb == "restart":
-        check_updates(editing.edited(snapshot, edits), _updated(edits))
+        check_updates(snapshot_after(snapshot, edits), _updated(edits))
     elif verb == "start":  # they may have been enlarged, and not have stopped yet
         after = snapshot.fork()
         after.services.update((s.key, replace(s, state="running")) for s in services)
-        check_sizes(snapshot, after)
+        check_quota_growth(snapshot, after)
     return _store_edits(cluster, verb, edits, request.job)
 
 
@@ -188,8 +204,8 @@ def rollback(
 ) -> Change[api.RollbackResult | api.Plan]:
     """A dry run answers with a plan, which also shows where the instances would go."""
     snapshot = cluster.snapshot
-    service = editing.find_service(snapshot, resolve_name(cluster, request.service))
-    edit = editing.rollback(snapshot, service, request.version, cluster.now)
+    service = find_service(snapshot, resolve_name(cluster, request.service))
+    edit = edit_for_rollback(snapshot, service, request.version, cluster.now)
     assert isinstance(edit.after, Service)
     warnings = warn_of_missing_secrets(cluster, [edit.after])
     if request.dry_run:
@@ -197,10 +213,10 @@ def rollback(
         refusals = permissions.foreseen(cluster.token, snapshot, [edit])
         plan["warnings"] = refusals + plan["warnings"] + warnings
         return Change(plan)
-    after = editing.edited(snapshot, [edit])  # what it depended on may have gone
-    warnings += unknown_build(edit.after)
-    warnings += ingress_news(after, [edit])
-    warnings += data_warnings(after, editing.service_changes([edit]))
+    after = snapshot_after(snapshot, [edit])  # what it depended on may have gone
+    warnings += unknown_build_warnings(edit.after)
+    warnings += ingress_warnings(after, [edit])
+    warnings += data_change_warnings(after, service_changes([edit]))
     change = _store_edits(cluster, "rollback", [edit], request.job, warnings)
     return Change(change.answer, change.records, change.events)
 
@@ -220,16 +236,16 @@ def _edits_to_apply(
     """Returns the checked edits, and the cluster as they would leave it."""
     snapshot = cluster.snapshot
     permissions.check_reach(cluster.token, snapshot, definitions, request.prune)
-    edits = editing.apply(snapshot, definitions, request.prune, cluster.now)
+    edits = edits_for_apply(snapshot, definitions, request.prune, cluster.now)
     for position, edit in enumerate(edits):
         new = edit.after
         if not edit.before and isinstance(new, Service) and repairs_record(cluster, new):
             uncounted = new.key in definitions.uncounted
-            kept = reapplied(snapshot, new, cluster.cache.tasks, uncounted=uncounted)
+            kept = recover_from_assignments(snapshot, new, cluster.cache.tasks, uncounted=uncounted)
             edits[position] = Edit(None, kept)
     if request.expect is not None:
-        edits = editing.as_planned(edits, request.expect)
-    after = editing.edited(snapshot, edits)
+        edits = select_planned_edits(edits, request.expect)
+    after = snapshot_after(snapshot, edits)
     check_spelling(after, edits)
     check_updates(after, _updated(edits))
     return edits, after

@@ -9,7 +9,7 @@ from serviced_sched.model.errors import BadInput, Blocked, Problem, did_you_mean
 from serviced_sched.model.host import Pool
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.operations.checks.imports import import_faults
+from serviced_sched.operations.checks.imports import find_import_problems
 from serviced_sched.placement.strategies import find_traits, why_unusable
 from serviced_sched.planning.quotas import growth_over_quota
 from serviced_sched.planning.replace.rollout import impossible
@@ -65,7 +65,7 @@ def check_updates(after: Snapshot, updated: Iterable[Service]) -> None:
             )
 
 
-def check_sizes(before: Snapshot, after: Snapshot) -> None:
+def check_quota_growth(before: Snapshot, after: Snapshot) -> None:
     """Raise Blocked if placed instances would grow past a quota, which placing could not stop."""
     for app, excess in growth_over_quota(before, after):
         raise Blocked(
@@ -74,7 +74,7 @@ def check_sizes(before: Snapshot, after: Snapshot) -> None:
         )
 
 
-def unrunnable(services: Iterable[Service]) -> Iterator[Problem]:
+def find_unrunnable(services: Iterable[Service]) -> Iterator[Problem]:
     """What can be planned but not applied."""
     for service in services:
         if not service.task.runtime:
@@ -90,7 +90,7 @@ def unrunnable(services: Iterable[Service]) -> Iterator[Problem]:
 def _order_problems(app: dict[str, Service], changed: list[str]) -> Iterator[Problem]:
     live = {name: service for name, service in app.items() if service.state != "removed"}
     for service in live.values():
-        yield from (_about(service, fault) for fault in import_faults(service, app))
+        yield from (_about(service, fault) for fault in find_import_problems(service, app))
         for name in service.depends_on:
             if name in app and name not in live:
                 yield _about(service, f"it depends on {name}; remove both, or drop the dependency")

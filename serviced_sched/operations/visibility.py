@@ -25,10 +25,10 @@ from serviced_sched.model.errors import (
 )
 from serviced_sched.model.names import split_key
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.operations.edits import find_app, find_services
 from serviced_sched.operations.listings.query import Page, Selection
 from serviced_sched.operations.operation import ClusterView
 from serviced_sched.operations.permissions import check_app, limit_of
+from serviced_sched.operations.service_lookup import find_app, find_services
 
 T = TypeVar("T")
 _Filter = Callable[["AppFilter", Any], Any]

@@ -13,7 +13,7 @@ from serviced_sched.model.mounts import volume_id
 from serviced_sched.model.names import split_key
 from serviced_sched.model.storage import FoundVolume, VolumeId, VolumeRecord, VolumeRequest
 from serviced_sched.model.units import format_list
-from serviced_sched.operations.checks.data_changes import data_state
+from serviced_sched.operations.checks.stored_data import build_data_state
 from serviced_sched.operations.hosts import find_host
 from serviced_sched.operations.operation import (
     Change,
@@ -50,7 +50,7 @@ class Known(NamedTuple):
 
 @query("viewer", per_app=True)
 def list_volumes(cluster: ClusterView, _request: None) -> list[api.VolumeRow]:
-    state = data_state(cluster.snapshot)
+    state = build_data_state(cluster.snapshot)
     requests = cluster.snapshot.volume_requests.values()
     asked = {volume: request.action for request in requests for volume in request.volumes}
     rows = []
@@ -69,7 +69,7 @@ def list_volumes(cluster: ClusterView, _request: None) -> list[api.VolumeRow]:
 def remove_volume(cluster: ClusterView, request: VolumesRequest) -> Change[api.VolumesResult]:
     if request.app is not None:
         check_app(cluster.token, request.app)
-    state = data_state(cluster.snapshot)
+    state = build_data_state(cluster.snapshot)
     chosen = _chosen(cluster.token, state, request)
     for known in chosen:
         _check_removable(state, known)
@@ -79,7 +79,7 @@ def remove_volume(cluster: ClusterView, request: VolumesRequest) -> Change[api.V
 
 @command("admin")
 def adopt_volume(cluster: ClusterView, request: VolumesRequest) -> Change[api.VolumesResult]:
-    state = data_state(cluster.snapshot)
+    state = build_data_state(cluster.snapshot)
     chosen = _chosen(cluster.token, state, replace(request, host=None))
     if request.host:
         chosen = _on_host(state, chosen, find_host(cluster.snapshot, request.host).name)

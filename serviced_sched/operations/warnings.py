@@ -8,13 +8,17 @@ from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.task import Port
 from serviced_sched.model.units import counted
-from serviced_sched.operations.checks.data_changes import data_state, data_warnings
-from serviced_sched.operations.checks.data_warnings import not_taken_over, replicas_on_one_host
-from serviced_sched.operations.checks.domains import unserved_domains
-from serviced_sched.operations.checks.imports import imports_on_local_hosts
-from serviced_sched.operations.checks.ingress import port_changes
-from serviced_sched.operations.checks.network_names import not_yet_internal
-from serviced_sched.operations.checks.reachability import out_of_reach
+from serviced_sched.operations.checks.data_warnings import (
+    data_change_warnings,
+    orphaned_data_warnings,
+    single_host_warnings,
+)
+from serviced_sched.operations.checks.domains import unserved_domain_warnings
+from serviced_sched.operations.checks.imports import local_host_import_warnings
+from serviced_sched.operations.checks.ingress import port_change_warnings
+from serviced_sched.operations.checks.network_names import internal_network_warnings
+from serviced_sched.operations.checks.reachability import unreachable_peer_warnings
+from serviced_sched.operations.checks.stored_data import build_data_state
 from serviced_sched.operations.edits import Edit, service_changes
 from serviced_sched.placement.diagnostics import has_names, unknown_names
 from serviced_sched.placement.facts import Inventory
@@ -27,7 +31,7 @@ from serviced_sched.planning.replace.budget import data_outranks_minimum
 _FRESH = ("created", "changed")
 
 
-def advice(after: Snapshot, edits: Sequence[Edit]) -> list[str]:
+def find_warnings(after: Snapshot, edits: Sequence[Edit]) -> list[str]:
     changed = [
         (edit.after, set(edit.changed_fields)) for edit in edits if isinstance(edit.after, Service)
     ]
@@ -35,39 +39,42 @@ def advice(after: Snapshot, edits: Sequence[Edit]) -> list[str]:
     fresh = [e.after for e in edits if isinstance(e.after, Service) and e.outcome in _FRESH]
     resized = [service for service, fields in changed if fields & {"cpu", "memory"}]
     governed = [service for service in fresh if after.grant(service.app)]
-    warnings = [*data_warnings(after, service_changes(edits)), *_short_of_ports(after, fresh)]
+    warnings = [
+        *data_change_warnings(after, service_changes(edits)),
+        *_short_of_ports(after, fresh),
+    ]
     warnings += _data_before_availability(after, edits)
     created = [e.after for e in edits if isinstance(e.after, Service) and e.outcome == "created"]
     remounted = [service for service, fields in changed if fields & {"volumes", "instances"}]
-    warnings += not_taken_over(after, created)
-    warnings += replicas_on_one_host(after, created + remounted)
+    warnings += orphaned_data_warnings(after, created)
+    warnings += single_host_warnings(after, created + remounted)
     ledger = Ledger(after) if moved or resized or governed else None
     if ledger:
         warnings += (warning for service in moved for warning in _misplaced(after, ledger, service))
         warnings += (warning for service in resized for warning in _overfull(ledger, service))
-    warnings += imports_on_local_hosts(after, fresh)
-    warnings += ingress_news(after, edits)
-    warnings += not_yet_internal(after, fresh)
+    warnings += local_host_import_warnings(after, fresh)
+    warnings += ingress_warnings(after, edits)
+    warnings += internal_network_warnings(after, fresh)
     pairs = ((edit.before, edit.after) for edit in edits if edit.outcome == "changed")
     warnings += interruptions(
         after, [(a, b) for a, b in pairs if isinstance(a, Service) and isinstance(b, Service)]
     )
-    warnings += misspellings(after, fresh)
-    warnings += out_of_reach(after, _with_dependents(after, edits, fresh))
+    warnings += unknown_name_warnings(after, fresh)
+    warnings += unreachable_peer_warnings(after, _with_dependents(after, edits, fresh))
     warnings += (f"{s.key}: {why}" for s in fresh for why in routing_of(s.task).problems)
-    warnings += unserved_domains(after, (service for service, _ in changed))
+    warnings += unserved_domain_warnings(after, (service for service, _ in changed))
     if ledger:
         warnings += _beyond_grants(ledger, governed)
     return warnings
 
 
-def ingress_news(after: Snapshot, edits: Sequence[Edit]) -> list[str]:
+def ingress_warnings(after: Snapshot, edits: Sequence[Edit]) -> list[str]:
     pairs = [
         (edit.before, edit.after)
         for edit in edits
         if isinstance(edit.before, Service | None) and isinstance(edit.after, Service)
     ]
-    return port_changes(after, pairs)
+    return port_change_warnings(after, pairs)
 
 
 def _with_dependents(after: Snapshot, edits: Sequence[Edit], fresh: list[Service]) -> list[Service]:
@@ -89,7 +96,7 @@ def _beyond_grants(ledger: Ledger, services: Sequence[Service]) -> Iterator[str]
             yield f"app {app} asks for {excess}; new instances past that will stay pending"
 
 
-def misspellings(snapshot: Snapshot, services: Iterable[Service]) -> Iterator[str]:
+def unknown_name_warnings(snapshot: Snapshot, services: Iterable[Service]) -> Iterator[str]:
     if named := list(filter(has_names, services)):
         inventory = Inventory(snapshot)
         yield from (f"{s.key}: {why}" for s in named for why in unknown_names(inventory, s))
@@ -130,7 +137,7 @@ def _short_of_ports(after: Snapshot, services: Iterable[Service]) -> Iterator[st
             )
 
 
-def ports_on_one_machine(services: Iterable[Service], hosts: int) -> Iterator[str]:
+def single_machine_port_warnings(services: Iterable[Service], hosts: int) -> Iterator[str]:
     for service in services:
         count = hosts if service.instances == PER_HOST else service.instances
         if count > 1 and (port := _fixed_port(service)):
@@ -167,7 +174,7 @@ def _data_before_availability(after: Snapshot, edits: Sequence[Edit]) -> Iterato
         keeps_all = 0 < count == service.min_available_of(count)
         starts_first = service.update_config.order == "start-first"
         if outcome == "changed" and (keeps_all or starts_first):
-            state = data_state(after, {service.app})
+            state = build_data_state(after, {service.app})
             if data_outranks_minimum(state, service):
                 setting = "min_available" if keeps_all else "order: start-first"
                 yield (

@@ -17,7 +17,7 @@ from serviced_sched.cli.options import ComposeFlags
 from serviced_sched.formats.native.read import parse_definitions
 from serviced_sched.model.errors import Blocked
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.operations import edits as intents
+from serviced_sched.operations.edits import edit_for_command, edits_for_apply, snapshot_after
 from serviced_sched.security.keyring import Keyring
 from tests.support.builders import host
 
@@ -32,8 +32,8 @@ class Cluster:
     def apply(self, folder, app=None, prune=False):
         """Returns the outcome for the one service. The definitions are encoded as for the API."""
         document = DefinitionFiles([folder], ComposeFlags(app).to_options()).document
-        edits = intents.apply(self.snapshot, parse_definitions(document), prune, 1.0)
-        self.snapshot = intents.edited(self.snapshot, edits)
+        edits = edits_for_apply(self.snapshot, parse_definitions(document), prune, 1.0)
+        self.snapshot = snapshot_after(self.snapshot, edits)
         return edits[0].outcome
 
 
@@ -155,8 +155,8 @@ def test_a_removed_projects_data_still_keeps_another_project_out(cluster):
     cluster.snapshot.hosts["a"] = host("a")
     cluster.apply(project("one/site"))
     cluster.snapshot = preview(cluster.snapshot, 1.0).outcome
-    removal = intents.command("remove", cluster.snapshot.services["site.db"], 2.0)
-    cluster.snapshot = preview(intents.edited(cluster.snapshot, [removal]), 2.0).outcome
+    removal = edit_for_command("remove", cluster.snapshot.services["site.db"], 2.0)
+    cluster.snapshot = preview(snapshot_after(cluster.snapshot, [removal]), 2.0).outcome
     assert cluster.snapshot.services == {}
 
     with pytest.raises(Blocked, match=r"app site was applied from .*one/site"):

@@ -65,12 +65,12 @@ def fill(text):
 
 def recur(expression):
     schedule = Schedule("s", "stop", cron=expression, timezone="Australia/Lord_Howe", handled=NOW)
-    assert next(cron.upcoming(schedule, NOW), NOW + 1) > NOW
+    assert next(cron.upcoming_occurrences(schedule, NOW), NOW + 1) > NOW
 
 
 def show_time(time):
     assert time > NOW
-    assert cron.local(time, "Pacific/Kiritimati")
+    assert cron.format_local_time(time, "Pacific/Kiritimati")
 
 
 def task_key(key):
@@ -111,7 +111,12 @@ PARSERS = {
         show_time,
         *("2030-03-31T02:30:00.5+02:00", "+1h30m", "0001-01-01 00:00", "2999-W52-7T23:59Z"),
     ),
-    "zone": (cron.parse_zone, lambda zone: cron.local(NOW, zone), "Europe/Berlin", "Etc/GMT+1"),
+    "zone": (
+        cron.parse_zone,
+        lambda zone: cron.format_local_time(NOW, zone),
+        "Europe/Berlin",
+        "Etc/GMT+1",
+    ),
     "priority": (job.parse_priority, repr, "high", "-20"),
     "dependency": (job.parse_dependency, repr, "12:done,failed", "a3"),
     "reason": (job.check_reason, repr, "rate-limit:2:drains; patching"),

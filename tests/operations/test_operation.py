@@ -12,8 +12,8 @@ from serviced_sched.api.routing import DryRunBody, operator_router, serves
 from serviced_sched.cli.offline import SnapshotFile
 from serviced_sched.model import api
 from serviced_sched.operations import services
-from serviced_sched.operations.edits import find_service
 from serviced_sched.operations.operation import Change, ClusterView, command
+from serviced_sched.operations.service_lookup import find_service
 from serviced_sched.operations.visibility import resolve_name
 from tests.surface.cluster import ADMIN_TOKEN, virtual_cluster
 from tests.surface.scenario import Caller

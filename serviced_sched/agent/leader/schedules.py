@@ -8,7 +8,7 @@ from serviced_sched.agent.leader.controller import Controller, LeaderContext
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.schedule import Schedule
 from serviced_sched.operations import schedules
-from serviced_sched.operations.cron import following
+from serviced_sched.operations.cron import next_occurrence
 from serviced_sched.store import records
 from serviced_sched.store.cache import StoreCache
 from serviced_sched.store.changes import Changes
@@ -37,7 +37,7 @@ class ScheduleRunner(Controller):
 
     def _update_next_times(self) -> None:
         known, stored = self._next_times, self.leader.view.snapshot.schedules.values()
-        self._next_times = {s: known.get(s) or following(s, s.handled) for s in stored}
+        self._next_times = {s: known.get(s) or next_occurrence(s, s.handled) for s in stored}
         self._soonest = min(self._next_times.values(), default=inf)
         self._has_changes = False
 

@@ -35,16 +35,16 @@ from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.errors import BadInput, Unreachable
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.task import RuntimeName
-from serviced_sched.operations.builds.lookup import Question, look_up
-from serviced_sched.operations.builds.record import Found, has_tag, last_build
-from serviced_sched.operations.checks.data_changes import repeated
-from serviced_sched.operations.checks.imports import imports_without_effect
-from serviced_sched.operations.checks.projects import checked_projects
+from serviced_sched.operations.builds.lookup import ImageQuery, look_up_builds
+from serviced_sched.operations.builds.record import FoundBuilds, has_tag, last_build
+from serviced_sched.operations.checks.imports import ineffective_import_warnings
+from serviced_sched.operations.checks.projects import resolve_projects
+from serviced_sched.operations.checks.renames import find_possibly_renamed
 from serviced_sched.operations.commit import Operations
 from serviced_sched.operations.operation import AgentContext
 from serviced_sched.operations.secrets import SetSecretRequest, set_secret
 from serviced_sched.operations.services import ApplyRequest, apply
-from serviced_sched.operations.warnings import ports_on_one_machine
+from serviced_sched.operations.warnings import single_machine_port_warnings
 from serviced_sched.runtime.docker.images import DockerImages
 from serviced_sched.runtime.docker.runtime import DockerRuntime
 from serviced_sched.runtime.interface import RuntimeFailure
@@ -90,10 +90,12 @@ def run_local_cluster(
         runtimes: tuple[RuntimeName, ...] = ("docker", "process") if docker else ("process",)
         if previous_hosts > hosts:
             print_message("warning", _fewer_hosts_warning(previous_hosts, hosts))
-        print_warnings(ports_on_one_machine(files.definitions.services, hosts))
+        print_warnings(single_machine_port_warnings(files.definitions.services, hosts))
         # If there are hosts, applying the files has already given this warning.
         if not stored.hosts:
-            print_warnings(imports_without_effect(files.definitions.services, ["this machine"]))
+            print_warnings(
+                ineffective_import_warnings(files.definitions.services, ["this machine"])
+            )
         if stored.restored:
             print_message("warning", _RESTORED_WARNING)
         agents: list[Agent] = []
@@ -139,10 +141,10 @@ def _apply_files(database: SqliteDatabase, files: DefinitionFiles, keyring: Keyr
             for commit in upgrade.commits(cache, time.time()):
                 store.commit(commit)
         # Even files that change nothing would start containers on the other project's data.
-        checked_projects(cache.fresh_snapshot(), files.definitions)
+        resolve_projects(cache.fresh_snapshot(), files.definitions)
         values = secret_sources.read_values(files.definitions.secret_sources, known)
         # Nothing runs yet, so a service that the files have renamed need not wait for --prune.
-        renamed = repeated(cache.fresh_snapshot(), files.definitions.services)
+        renamed = find_possibly_renamed(cache.fresh_snapshot(), files.definitions.services)
         print_warnings(f"{key} is removed, as the files have renamed it" for key in sorted(renamed))
         found = _find_builds(cache.fresh_snapshot(), files.definitions)
         definitions = replace(files.definitions, renamed=renamed, builds=found.builds)
@@ -153,11 +155,11 @@ def _apply_files(database: SqliteDatabase, files: DefinitionFiles, keyring: Keyr
         return cache.fresh_snapshot()
 
 
-def _find_builds(stored: Snapshot, definitions: Definitions) -> Found:
+def _find_builds(stored: Snapshot, definitions: Definitions) -> FoundBuilds:
     """Asks one host for the build behind each tag, since all hosts share this machine's Docker."""
     tagged = filter(has_tag, definitions.services)
-    questions = [Question(service, last_build(stored, service), ["host-1"]) for service in tagged]
-    return look_up(questions, {"host-1": DockerImages()})
+    questions = [ImageQuery(service, last_build(stored, service), ["host-1"]) for service in tagged]
+    return look_up_builds(questions, {"host-1": DockerImages()})
 
 
 def _fewer_hosts_warning(before: int, hosts: int) -> str:

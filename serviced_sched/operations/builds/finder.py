@@ -11,8 +11,13 @@ from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.operations import permissions
-from serviced_sched.operations.builds.lookup import Question, look_up
-from serviced_sched.operations.builds.record import NOTHING_FOUND, Found, has_tag, last_build
+from serviced_sched.operations.builds.lookup import ImageQuery, look_up_builds
+from serviced_sched.operations.builds.record import (
+    NO_BUILDS_FOUND,
+    FoundBuilds,
+    has_tag,
+    last_build,
+)
 from serviced_sched.runtime.interface import ImageSource
 from serviced_sched.store.cache import StoreCache
 
@@ -29,10 +34,10 @@ class BuildFinder:
         # So that a rush of applies does not search all hosts each time, to find nobody to ask.
         self._no_workers_until = 0.0
 
-    def find(self, token: Token, definitions: Definitions) -> Found:
+    def find(self, token: Token, definitions: Definitions) -> FoundBuilds:
         tagged = [service for service in definitions.services if has_tag(service)]
         if not tagged or monotonic() < self._no_workers_until:
-            return NOTHING_FOUND
+            return NO_BUILDS_FOUND
         with self._cache.current() as cache:
             snapshot = cache.snapshot
             workers = {
@@ -43,13 +48,13 @@ class BuildFinder:
             }
             if not workers:
                 self._no_workers_until = monotonic() + _NO_WORKERS_REST
-                return NOTHING_FOUND
+                return NO_BUILDS_FOUND
             permissions.check_reach(token, snapshot, definitions, prune=False)
             allowed = [service for service in tagged if _may_ask(token, snapshot, service)]
             questions = _questions(snapshot, allowed, workers)
         asked = {host: workers[host] for question in questions for host in question.hosts}
         with self._connect(asked) as sources:
-            return look_up(questions, sources)
+            return look_up_builds(questions, sources)
 
 
 def _may_ask(token: Token, snapshot: Snapshot, service: Service) -> bool:
@@ -66,7 +71,7 @@ def _subject(service: Service) -> tuple[str, ...]:
 
 def _questions(
     snapshot: Snapshot, services: Sequence[Service], workers: Mapping[str, Member]
-) -> list[Question]:
+) -> list[ImageQuery]:
     """Only the hosts that a service may use are asked about its image."""
     scopes: dict[tuple[str, str, str], list[Service]] = defaultdict(list)
     for service in services:
@@ -86,7 +91,7 @@ def _questions(
         for service in own:
             first = dict.fromkeys([*in_use.get(service.key, ()), *present[:MAX_HOSTS_ASKED]])
             asked, recorded = list(first)[:MAX_HOSTS_ASKED], last_build(snapshot, service)
-            questions.append(Question(service, recorded, asked, len(present) == len(hosts)))
+            questions.append(ImageQuery(service, recorded, asked, len(present) == len(hosts)))
     return questions
 
 

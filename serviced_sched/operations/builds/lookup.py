@@ -15,7 +15,7 @@ from serviced_sched.model.builds import RegistryAnswer, is_build_of
 from serviced_sched.model.service import Service
 from serviced_sched.operations.builds import choose
 from serviced_sched.operations.builds.choose import Evidence
-from serviced_sched.operations.builds.record import Found
+from serviced_sched.operations.builds.record import FoundBuilds
 from serviced_sched.runtime.interface import LOOKUP_SECONDS, ImageSource, RuntimeFailure
 
 Answer = TypeVar("Answer")
@@ -25,14 +25,16 @@ _THREADS = 64
 _NO_ANSWER = RegistryAnswer(problem="no host could ask its registry in time")
 
 
-class Question(NamedTuple):
+class ImageQuery(NamedTuple):
     service: Service
     recorded: str
     hosts: Sequence[str]  # the hosts to ask
     is_complete: bool = True  # false if the service has other hosts that are unreachable
 
 
-def look_up(questions: Sequence[Question], sources: Mapping[str, ImageSource]) -> Found:
+def look_up_builds(
+    questions: Sequence[ImageQuery], sources: Mapping[str, ImageSource]
+) -> FoundBuilds:
     """Raises Blocked if hosts disagree. A host or registry that is silent costs one deadline."""
     wanted = ((host, q.service.task.image) for q in questions for host in q.hosts)
     held = _ask(wanted, lambda host, images: sources[host].on_host(images))
@@ -56,7 +58,7 @@ def look_up(questions: Sequence[Question], sources: Mapping[str, ImageSource]) -
             evidence[key] = replace(evidence[key], registry=RegistryAnswer())
 
     choices = {key: choose.choose(each) for key, each in evidence.items()}
-    return Found(
+    return FoundBuilds(
         {key: choice.names for key, choice in choices.items()},
         [choice.warning for choice in choices.values() if choice.warning],
     )

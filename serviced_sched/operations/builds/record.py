@@ -12,14 +12,14 @@ from serviced_sched.model.task import revision_of
 
 
 @dataclass(frozen=True)
-class Found:
+class FoundBuilds:
     """The builds that were found for the tags of some definitions."""
 
     builds: Mapping[str, Names] = field(default_factory=dict)  # by the service's key
     warnings: Sequence[str] = ()
 
 
-NOTHING_FOUND = Found()
+NO_BUILDS_FOUND = FoundBuilds()
 
 
 def has_tag(service: Service) -> bool:
@@ -54,7 +54,7 @@ def with_build(snapshot: Snapshot, service: Service, found: Names = ()) -> Servi
     return replace(service, task=task, revision=revision_of(task))
 
 
-def unknown_build(restored: Service) -> list[str]:
+def unknown_build_warnings(restored: Service) -> list[str]:
     """A warning for a rollback to a version that the previous release stored, or that never ran."""
     if restored.build or not has_tag(restored):
         return []

@@ -3,13 +3,25 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from serviced_sched.model.names import split_key
+from msgspec.structs import replace
+
+from serviced_sched.model.mounts import (
+    mounted_paths,
+)
+from serviced_sched.model.names import service_key, split_key
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.storage import Instance, VolumeRecord
+from serviced_sched.model.task import Volume
 from serviced_sched.model.units import format_list
-from serviced_sched.operations.checks.data_changes import data_state
+from serviced_sched.operations.checks.data_changes import ServiceChange, changes_mounts
+from serviced_sched.operations.checks.stored_data import (
+    build_data_state,
+    find_stored_data,
+    is_mount_of,
+)
 from serviced_sched.placement.usage.shared_mounts import common_mounts
+from serviced_sched.placement.usage.volumes import Stored
 
 _MAX_SERVICES = 10
 _WAYS_TO_MOVE = (
@@ -19,11 +31,11 @@ _WAYS_TO_MOVE = (
 )
 
 
-def held_by_data(snapshot: Snapshot, instances: Collection[Instance]) -> list[str]:
+def pinned_by_data_notes(snapshot: Snapshot, instances: Collection[Instance]) -> list[str]:
     """For instances that cannot move: the mounts that hold them, and what an operator can do."""
     if not instances:
         return []
-    state = data_state(snapshot, {split_key(key)[0] for key, _ in instances})
+    state = build_data_state(snapshot, {split_key(key)[0] for key, _ in instances})
     volumes, mounts = state.ledger.volumes, defaultdict[str, set[str]](set)
     for key, index in instances:
         service = state.snapshot.services.get(key)
@@ -38,13 +50,13 @@ def held_by_data(snapshot: Snapshot, instances: Collection[Instance]) -> list[st
     return [*notes, _WAYS_TO_MOVE] if notes else []
 
 
-def disposable(snapshot: Snapshot) -> list[str]:
+def disposable_data_notes(snapshot: Snapshot) -> list[str]:
     """A loss that is repaired by starting a service empty must not pass without a word."""
     services = snapshot.services.values()
     keys = {s.key for s in services if s.disposable_data and s.state == "running"}
     if not keys:
         return []
-    volumes = data_state(snapshot, {split_key(key)[0] for key in keys}).ledger.volumes
+    volumes = build_data_state(snapshot, {split_key(key)[0] for key in keys}).ledger.volumes
     local = (record for _, record in volumes.all() if volumes.is_local(record))
     if not (losing := keys & {key for record in local for key, _ in record.users}):
         return []
@@ -54,8 +66,8 @@ def disposable(snapshot: Snapshot) -> list[str]:
     ]
 
 
-def left_on_removed_host(snapshot: Snapshot, host: str) -> list[str]:
-    volumes = data_state(snapshot).ledger.volumes
+def removed_host_warnings(snapshot: Snapshot, host: str) -> list[str]:
+    volumes = build_data_state(snapshot).ledger.volumes
     by_app = defaultdict[str, set[str]](set)
     for record in volumes.on_host(host):
         if record.exists and volumes.is_local(record):
@@ -67,7 +79,7 @@ def left_on_removed_host(snapshot: Snapshot, host: str) -> list[str]:
     ]
 
 
-def not_taken_over(after: Snapshot, created: Sequence[Service]) -> Iterator[str]:
+def orphaned_data_warnings(after: Snapshot, created: Sequence[Service]) -> Iterator[str]:
     """Disks, anonymous volumes and image volumes follow only a rename that is recognised."""
     newcomers = defaultdict[str, list[Service]](list)
     for service in created:
@@ -93,13 +105,13 @@ def not_taken_over(after: Snapshot, created: Sequence[Service]) -> Iterator[str]
             )
 
 
-def replicas_on_one_host(after: Snapshot, services: Iterable[Service]) -> Iterator[str]:
+def single_host_warnings(after: Snapshot, services: Iterable[Service]) -> Iterator[str]:
     """A folder of settings that lacks `:ro` would cost a service its redundancy unnoticed."""
     free = (s for s in services if not (s.host or s.disposable_data) and len(after.hosts) > 1)
     replicated = (s for s in free if isinstance(s.instances, int) and s.instances > 1)
     if not (writers := [service for service in replicated if _written_paths(service)]):
         return
-    ledger = data_state(after, {service.app for service in writers}).ledger
+    ledger = build_data_state(after, {service.app for service in writers}).ledger
     for service in (service for service in writers if not ledger.is_one_per_host(service)):
         yield (
             f"{service.key}: all its instances run on one host, since they can write to "
@@ -117,3 +129,45 @@ def _described(record: VolumeRecord) -> str:
     if record.from_image:
         return f"the volume that its image declares at {record.target}"
     return f"the anonymous volume at {record.target}" if record.target else str(record.id)
+
+
+def data_change_warnings(after: Snapshot, changes: Sequence[ServiceChange]) -> Iterator[str]:
+    for before, service in changes:
+        if before is None and service.renamed_from and _has_records(after, service):
+            yield f"{service.key} takes over the data of {service.renamed_from}, which is removed"
+        for volume in service.task.volumes:
+            is_new = before is None or volume not in before.task.volumes
+            if is_new and volume.shared and volume.type == "volume" and _is_plain(volume):
+                yield (
+                    f"{service.key}: volume {volume.source} is marked shared, but is a different "
+                    "volume on each host; an instance that moves leaves its data behind"
+                )
+    changed = [change for change in changes if change.before and changes_mounts(change)]
+    stored = find_stored_data(after, {change.after.app for change in changed}) if changed else []
+    for _, service in changed:
+        yield from dict.fromkeys(_left_behind(service, stored))
+
+
+def _has_records(snapshot: Snapshot, renamed: Service) -> bool:
+    former = service_key(renamed.app, renamed.renamed_from)
+    records = (record for _, record in find_stored_data(snapshot, {renamed.app}))
+    return any(key == former for record in records for key, _ in record.users)
+
+
+def _is_plain(volume: Volume) -> bool:
+    return not (volume.external or volume.driver or volume.driver_opts)
+
+
+def _left_behind(after: Service, stored: list[Stored]) -> Iterator[str]:
+    paths = mounted_paths(after.task)
+    for host, record in stored:
+        if not any(key == after.key for key, _ in record.users):
+            continue
+        mounts = (replace(volume, shared=False) for volume in after.task.volumes)
+        if any(is_mount_of(after, volume, record) for volume in mounts):
+            continue
+        if not record.from_image or record.target in paths:
+            yield (
+                f"{after.key} will no longer mount {record.id}; its data is left behind on {host}, "
+                "where `volume list` shows it"
+            )

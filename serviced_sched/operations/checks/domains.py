@@ -10,7 +10,7 @@ from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 
 
-class Domains:
+class DomainOwners:
     """Making one reads the labels of every service."""
 
     def __init__(self, snapshot: Snapshot) -> None:
@@ -18,7 +18,7 @@ class Domains:
         self._claims: dict[str, list[Service]] = defaultdict(list)  # by host name, oldest first
         labelled = (service for service in snapshot.services.values() if service.task.labels)
         for service in sorted(labelled, key=lambda service: (service.order, service.key)):
-            for domain in domains_of(service):
+            for domain in _domains_of(service):
                 self._claims[domain].append(service)
 
     def may_share(self, app: str, domain: str) -> bool:
@@ -38,24 +38,24 @@ class Domains:
         return next((each for each in self._claims.get(domain, ()) if each.app != app), None)
 
 
-def domains_of(service: Service | None) -> set[str]:
+def _domains_of(service: Service | None) -> set[str]:
     if not service or service.state == "removed":
         return set()
     return {domain for route in routing_of(service.task).routes for domain in route.hosts.named}
 
 
-def domain_clashes(
+def find_domain_conflicts(
     before: Snapshot, after: Snapshot, services: Iterable[Service]
 ) -> Iterator[Problem]:
     """Only a name that a service gains is checked, so an old clash blocks no other command."""
     gained = [
         (service, domain)
         for service in services
-        for domain in sorted(domains_of(service) - domains_of(before.services.get(service.key)))
+        for domain in sorted(_domains_of(service) - _domains_of(before.services.get(service.key)))
     ]
     if not gained:
         return
-    old, new = Domains(before), Domains(after)
+    old, new = DomainOwners(before), DomainOwners(after)
     for service, domain in gained:
         if (rival := new.rival(service.app, domain)) and not old.is_served(service.app, domain):
             fault = f"host name {domain} is already routed to {rival.key}"
@@ -63,12 +63,12 @@ def domain_clashes(
             yield Problem(message, service=service.key)
 
 
-def unserved_domains(snapshot: Snapshot, services: Iterable[Service]) -> Iterator[str]:
+def unserved_domain_warnings(snapshot: Snapshot, services: Iterable[Service]) -> Iterator[str]:
     """Warnings of clashes that were stored earlier, or that a withdrawn grant has left."""
-    claims = [(service, domain) for service in services for domain in sorted(domains_of(service))]
+    claims = [(service, domain) for service in services for domain in sorted(_domains_of(service))]
     if not claims:
         return
-    domains = Domains(snapshot)
+    domains = DomainOwners(snapshot)
     for service, domain in claims:
         if not domains.is_served(service.app, domain) and (owner := domains.owner(domain)):
             yield (

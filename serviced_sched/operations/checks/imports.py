@@ -8,7 +8,7 @@ from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import format_list
 
 
-def import_faults(service: Service, app: Mapping[str, Service]) -> Iterator[str]:
+def find_import_problems(service: Service, app: Mapping[str, Service]) -> Iterator[str]:
     """`app` holds the services of its app by name, with the removed ones."""
     for name in dict.fromkeys(wanted.service for wanted in service.task.imports):
         if name not in app:
@@ -21,7 +21,7 @@ def import_faults(service: Service, app: Mapping[str, Service]) -> Iterator[str]
             yield f"imports: it shares no network with {name}; put both on one, or drop the import"
 
 
-def imports_on_local_hosts(snapshot: Snapshot, services: Iterable[Service]) -> Iterator[str]:
+def local_host_import_warnings(snapshot: Snapshot, services: Iterable[Service]) -> Iterator[str]:
     """At most one warning."""
     if not (importers := [service for service in services if service.task.imports]):
         return
@@ -33,10 +33,10 @@ def imports_on_local_hosts(snapshot: Snapshot, services: Iterable[Service]) -> I
     ]
     local_pools = {host.pool for host in hosts}
     affected = (service for service in importers if service.pool in local_pools)
-    yield from imports_without_effect(affected, [host.name for host in hosts])
+    yield from ineffective_import_warnings(affected, [host.name for host in hosts])
 
 
-def imports_without_effect(services: Iterable[Service], hosts: list[str]) -> Iterator[str]:
+def ineffective_import_warnings(services: Iterable[Service], hosts: list[str]) -> Iterator[str]:
     if keys := [service.key for service in services if service.task.imports]:
         yield (
             f"the imports of {format_list(sorted(keys))} have no effect on "

@@ -12,7 +12,7 @@ from serviced_sched.model.units import format_list
 _MOST_NAMED = 5
 
 
-def port_clashes(
+def find_port_conflicts(
     before: Snapshot, after: Snapshot, services: Iterable[Service]
 ) -> Iterator[Problem]:
     """Only a port that a service gains is checked, so an old clash blocks no other command."""
@@ -71,7 +71,9 @@ def _clash(service: Service, port: str, rival: str, is_rivals_ingress: bool) -> 
     return Problem(f"service {service.name}: {fault}; {fix}", service=service.key)
 
 
-def port_changes(after: Snapshot, changes: Iterable[tuple[Service | None, Service]]) -> list[str]:
+def port_change_warnings(
+    after: Snapshot, changes: Iterable[tuple[Service | None, Service]]
+) -> list[str]:
     """Says which ports begin or cease to answer on every host."""
     news = [line for old, new in changes for line in _news(after, old, new)]
     return news if news and _has_network(after) else []

@@ -21,7 +21,7 @@ from serviced_sched.model.task import revision_of
 from serviced_sched.model.usage import NetworkUser, Usage
 
 
-def joined(snapshot: Snapshot, services: Sequence[Service]) -> list[Service]:
+def resolve_networks(snapshot: Snapshot, services: Sequence[Service]) -> list[Service]:
     """The services as they are to be stored."""
     usage = snapshot.usage()
     declared = [_on(s, (_declared(usage, s.app, u) for u in s.task.network_uses)) for s in services]
@@ -89,7 +89,7 @@ def _on(service: Service, uses: Iterable[NetworkUse]) -> Service:
     return replace(service, task=task, revision=revision_of(task))
 
 
-def not_yet_internal(after: Snapshot, services: Iterable[Service]) -> Iterator[str]:
+def internal_network_warnings(after: Snapshot, services: Iterable[Service]) -> Iterator[str]:
     """Warns of other apps' services that joined a network before these declared it internal."""
     uses = ((service.app, use) for service in services for use in service.task.networks)
     declared = {

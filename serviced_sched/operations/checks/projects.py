@@ -11,7 +11,7 @@ from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 
 
-def checked_projects(
+def resolve_projects(
     snapshot: Snapshot, definitions: Definitions, changed_apps: Collection[str] | None = None
 ) -> dict[str, Project]:
     """What to record for each app. Raises Blocked if one is another project's.

@@ -23,7 +23,7 @@ _MOST_WORDS = 1000  # of one text; a longer one is a script or a document
 _Aliases = Mapping[tuple[str, str], Service]  # by app and alias
 
 
-def out_of_reach(snapshot: Snapshot, services: Sequence[Service]) -> Iterator[str]:
+def unreachable_peer_warnings(snapshot: Snapshot, services: Sequence[Service]) -> Iterator[str]:
     aliases = {(s.app, alias): s for s in services for alias in _aliases(s.task)}
     apart: dict[str, list[str]] = defaultdict(list)
     split: dict[str, list[Service]] = defaultdict(list)

@@ -13,7 +13,7 @@ import msgspec
 from serviced_sched.model.errors import BadInput, NotFound, Problem, did_you_mean
 from serviced_sched.model.names import split_key
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.operations.edits import find_app, find_service
+from serviced_sched.operations.service_lookup import find_app, find_service
 
 T = TypeVar("T")
 

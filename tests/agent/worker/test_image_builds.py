@@ -7,7 +7,7 @@ import pytest
 
 from serviced_sched.agent.worker.builds import LEADER_WAIT
 from serviced_sched.model.errors import BadInput
-from serviced_sched.operations import edits
+from serviced_sched.operations.edits import edits_for_apply, planned_builds
 from serviced_sched.planning.builds import BuildRecorder
 from serviced_sched.store import layout
 from serviced_sched.store.cache import StoreCache
@@ -135,7 +135,7 @@ def test_a_build_that_an_old_agent_dropped_is_recorded_again(sim):
 def test_format_1_records_a_build_outside_the_task(sim):
     snapshot = sim.snapshot()
     snapshot.format = 1
-    (edit,) = edits.apply(snapshot, wanted(ONE), False, 0)
+    (edit,) = edits_for_apply(snapshot, wanted(ONE), False, 0)
     assert (edit.after.build, edit.after.task) == (ONE, wanted().services[0].task)
 
 
@@ -144,12 +144,12 @@ def test_a_saved_plan_applies_the_build_that_it_showed(sim):
     report = plan_report(sim.snapshot(), wanted(ONE), False, sim.now)
     assert report["changes"][0]["digest"] == ONE
     tag(sim, TWO)
-    builds = edits.planned_builds(wanted(), report["expect"])
+    builds = planned_builds(wanted(), report["expect"])
     sim.operator.apply(replace(wanted(), builds=builds), expect=report["expect"])
     sim.run(10)
     assert running(sim) == [ONE] * 2
     with pytest.raises(BadInput, match="a build of another image"):
-        edits.planned_builds(wanted(), {KEY: f"absent other@{ONE}"})
+        planned_builds(wanted(), {KEY: f"absent other@{ONE}"})
 
 
 @pytest.mark.parametrize(("first", "then"), [(None, ONE), (ONE, None)])

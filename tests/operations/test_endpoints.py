@@ -5,7 +5,8 @@ from msgspec.structs import replace
 
 from serviced_sched.analysis.preview import preview
 from serviced_sched.model.report import AssignmentReport, HostReport
-from serviced_sched.operations import edits, endpoints
+from serviced_sched.operations import endpoints
+from serviced_sched.operations.edits import edits_for_apply, snapshot_after
 from serviced_sched.operations.listings.query import EVERYTHING, Selection
 from serviced_sched.operations.listings.views import Views
 from tests.support.builders import cluster, definitions, networked_host
@@ -28,7 +29,7 @@ def snapshot():
         {"app": "shop", "name": "db", "ports": ["1053:53/udp"]},
         {"app": "blog", "name": "cache", "networks": EDGE},
     )
-    placed = preview(edits.edited(empty, edits.apply(empty, services, False, 0)), 0).outcome
+    placed = preview(snapshot_after(empty, edits_for_apply(empty, services, False, 0)), 0).outcome
     for host, document in placed.host_assignments.items():
         placed.reports[host] = HostReport(
             {assignment.serial: SERVING for assignment in document.assignments}

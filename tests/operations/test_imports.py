@@ -3,9 +3,9 @@ from msgspec.structs import replace
 
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.network import HostNetwork, NetworkUse
-from serviced_sched.operations import edits as intents
+from serviced_sched.operations.edits import edits_for_apply, snapshot_after
 from serviced_sched.operations.validation import check_changes
-from serviced_sched.operations.warnings import advice
+from serviced_sched.operations.warnings import find_warnings
 from tests.support.builders import cluster, definitions, host
 
 TUNNEL = HostNetwork("wireguard", "key", 4981)
@@ -15,20 +15,20 @@ DB, _, WEB = APP.services
 
 def warnings(*hosts):
     snapshot = cluster(hosts)
-    edits = intents.apply(snapshot, APP, False, 0)
-    return advice(intents.edited(snapshot, edits), edits)
+    edits = edits_for_apply(snapshot, APP, False, 0)
+    return find_warnings(snapshot_after(snapshot, edits), edits)
 
 
 @pytest.mark.parametrize(
-    ("exporter", "advice"),
+    ("exporter", "message"),
     [
         (replace(DB, name="dbs"), "app default has no service db; did you mean dbs"),
         (replace(DB, state="removed"), "it imports from db; remove both"),
         (replace(DB, task=replace(DB.task, networks=(NetworkUse("back"),))), "shares no network"),
     ],
 )
-def test_an_import_must_lead_to_a_service_on_its_network(exporter, advice):
-    with pytest.raises(BadInput, match=advice):
+def test_an_import_must_lead_to_a_service_on_its_network(exporter, message):
+    with pytest.raises(BadInput, match=message):
         check_changes(cluster("a", [exporter, WEB]), [WEB], [])
 
 

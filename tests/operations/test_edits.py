@@ -2,18 +2,26 @@ import pytest
 
 from serviced_sched.model.errors import BadInput, NotFound, Stale
 from serviced_sched.model.task import Task, revision_of
-from serviced_sched.operations import edits as intents
+from serviced_sched.operations.edits import (
+    edit_for_command,
+    edit_for_scale,
+    edits_for_apply,
+    find_targets,
+    select_planned_edits,
+    snapshot_after,
+)
+from serviced_sched.operations.service_lookup import find_service
 from tests.support.builders import cluster, definitions, redefine, service
 
 
 def applied(snapshot, *services, prune=False, **top):
-    return intents.edited(
-        snapshot, intents.apply(snapshot, definitions(*services, **top), prune, 7)
+    return snapshot_after(
+        snapshot, edits_for_apply(snapshot, definitions(*services, **top), prune, 7)
     )
 
 
 def outcomes(snapshot, *services, prune=False, **top):
-    edits = intents.apply(snapshot, definitions(*services, **top), prune, 9)
+    edits = edits_for_apply(snapshot, definitions(*services, **top), prune, 9)
     return {edit.subject: edit.outcome for edit in edits}
 
 
@@ -87,42 +95,42 @@ def test_a_cycle_through_a_stored_service_is_refused():
 def test_a_dependency_cannot_be_removed_from_under_its_dependant():
     snapshot = cluster("a", [service("db"), service("api", depends_on=("db",))])
     with pytest.raises(BadInput, match="service api: it depends on db; remove both"):
-        intents.edited(snapshot, [intents.command("remove", snapshot.services["default.db"], 0)])
+        snapshot_after(snapshot, [edit_for_command("remove", snapshot.services["default.db"], 0)])
 
 
 def test_scaling_obeys_the_bounds_but_may_always_go_to_zero():
     web = service("web", 2, min_instances=2, max_instances=3)
-    assert [intents.scale(web, count).after.instances for count in (0, 3)] == [0, 3]
+    assert [edit_for_scale(web, count).after.instances for count in (0, 3)] == [0, 3]
     for count, limit in ((1, "min_instances is 2"), (4, "max_instances is 3"), (-1, "not -1")):
         with pytest.raises(BadInput, match=limit):
-            intents.scale(web, count)
+            edit_for_scale(web, count)
 
 
 def test_starting_an_app_skips_its_stopped_manual_services():
     snapshot = cluster(
         "a", [service("auto", state="stopped"), service("mail", launch="manual", state="stopped")]
     )
-    assert [s.name for s in intents.targets(snapshot, "start", [], "default")] == ["auto"]
-    assert [s.name for s in intents.targets(snapshot, "start", ["mail"], None)] == ["mail"]
+    assert [s.name for s in find_targets(snapshot, "start", [], "default")] == ["auto"]
+    assert [s.name for s in find_targets(snapshot, "start", ["mail"], None)] == ["mail"]
 
 
 def test_a_name_in_two_apps_must_be_qualified():
     snapshot = cluster("a", [service("web", app="shop"), service("web", app="blog")])
-    assert intents.find_service(snapshot, "shop.web").app == "shop"
+    assert find_service(snapshot, "shop.web").app == "shop"
     with pytest.raises(BadInput, match=r"say blog\.web or shop\.web"):
-        intents.find_service(snapshot, "web")
+        find_service(snapshot, "web")
     with pytest.raises(NotFound, match="did you mean web"):
-        intents.find_service(snapshot, "wbe")
+        find_service(snapshot, "wbe")
 
 
 def test_a_saved_plan_is_stale_only_if_a_service_that_it_touches_has_changed():
     snapshot = applied(cluster("a"), {"name": "web"}, {"name": "db"})
     wanted = definitions({"name": "web", "image": "v2"}, {"name": "db"})
-    web, _ = intents.apply(snapshot, wanted, False, 0)
-    expected = {web.subject: web.basis}
+    web, _ = edits_for_apply(snapshot, wanted, False, 0)
+    expected = {web.subject: web.expectation}
 
     redefine(snapshot, "db", priority=3)
-    assert intents.as_planned(intents.apply(snapshot, wanted, False, 0), expected) == [web]
+    assert select_planned_edits(edits_for_apply(snapshot, wanted, False, 0), expected) == [web]
     redefine(snapshot, "web", instances=2)
     with pytest.raises(Stale, match=r"default\.web changed"):
-        intents.as_planned(intents.apply(snapshot, wanted, False, 0), expected)
+        select_planned_edits(edits_for_apply(snapshot, wanted, False, 0), expected)

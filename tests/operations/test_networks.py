@@ -12,10 +12,15 @@ from serviced_sched.model.errors import BadInput, Forbidden
 from serviced_sched.model.network import HostNetwork
 from serviced_sched.model.ports import fixed_ports
 from serviced_sched.model.usage import Usage
-from serviced_sched.operations import edits as intents
+from serviced_sched.operations.edits import (
+    edit_for_command,
+    edit_for_rollback,
+    edits_for_apply,
+    snapshot_after,
+)
 from serviced_sched.operations.permissions import check_writes
 from serviced_sched.operations.visibility import AppFilter
-from serviced_sched.operations.warnings import advice
+from serviced_sched.operations.warnings import find_warnings
 from tests.support.builders import cluster, definitions, host
 
 NETWORK = HostNetwork("wireguard", "key", 4981)
@@ -31,18 +36,18 @@ class Stored:
         self.snapshot.cached_usage = Usage()
 
     def edits(self, app, name="web", **keys):
-        return intents.apply(self.snapshot, definitions({"name": name} | keys, app=app), False, 0)
+        return edits_for_apply(self.snapshot, definitions({"name": name} | keys, app=app), False, 0)
 
     def store(self, edits):
-        self.snapshot = intents.edited(self.snapshot, edits)
-        self.warnings = advice(self.snapshot, edits)
+        self.snapshot = snapshot_after(self.snapshot, edits)
+        self.warnings = find_warnings(self.snapshot, edits)
         return edits[0].outcome
 
     def apply(self, app, **keys):
         return self.store(self.edits(app, **keys))
 
     def command(self, verb, app):
-        self.store([intents.command(verb, self.snapshot.services[f"{app}.web"], 0)])
+        self.store([edit_for_command(verb, self.snapshot.services[f"{app}.web"], 0)])
 
     def group(self, app, name="web"):
         return self.snapshot.services[f"{app}.{name}"].task.group(app, name)
@@ -68,9 +73,9 @@ def test_apps_meet_when_they_are_applied_together():
     both = definitions(
         {"app": "shop", "name": "web"} | external("proxy_default"), {"app": "proxy", "name": "web"}
     )
-    stored.store(intents.apply(stored.snapshot, both, False, 0))
+    stored.store(edits_for_apply(stored.snapshot, both, False, 0))
     assert stored.group("shop").networks == stored.group("proxy").networks == ("proxy.default",)
-    assert {e.outcome for e in intents.apply(stored.snapshot, both, False, 0)} == {"unchanged"}
+    assert {e.outcome for e in edits_for_apply(stored.snapshot, both, False, 0)} == {"unchanged"}
 
 
 def test_two_apps_own_networks_never_meet_by_having_one_name_in_docker():
@@ -108,7 +113,7 @@ def test_a_rollback_returns_to_the_network_as_it_is_now():
     stored.apply("shop", **external("proxy_default"))
     stored.apply("shop")
     stored.apply("proxy")
-    stored.store([intents.rollback(stored.snapshot, stored.snapshot.services["shop.web"], 1, 0)])
+    stored.store([edit_for_rollback(stored.snapshot, stored.snapshot.services["shop.web"], 1, 0)])
     assert stored.group("shop").networks == ("proxy.default",)
 
 
@@ -190,15 +195,15 @@ def test_one_apply_may_hand_a_port_over_but_not_give_it_to_two():
     stored.apply("shop", ports=[INGRESS])
     new = {"name": "new", "ports": [INGRESS]}
     stored.store(
-        intents.apply(stored.snapshot, definitions(new, {"name": "web"}, app="shop"), False, 0)
+        edits_for_apply(stored.snapshot, definitions(new, {"name": "web"}, app="shop"), False, 0)
     )
     with pytest.raises(BadInput, match=r"for shop\.new"):
         stored.store(
-            [intents.rollback(stored.snapshot, stored.snapshot.services["shop.web"], 1, 0)]
+            [edit_for_rollback(stored.snapshot, stored.snapshot.services["shop.web"], 1, 0)]
         )
     empty, twice = Stored(), definitions(new, new | {"name": "twin"})
     with pytest.raises(BadInput) as caught:
-        empty.store(intents.apply(empty.snapshot, twice, False, 0))
+        empty.store(edits_for_apply(empty.snapshot, twice, False, 0))
     assert len(caught.value.problems) == 1
 
 

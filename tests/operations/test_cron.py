@@ -9,7 +9,13 @@ import pytest
 from msgspec.structs import replace
 
 from serviced_sched.model.schedule import Schedule
-from serviced_sched.operations import cron as timing
+from serviced_sched.operations.cron import (
+    due_occurrence,
+    format_local_time,
+    next_occurrence,
+    parse_time,
+    upcoming_occurrences,
+)
 
 SPRING, AUTUMN = "2027-03-28T00:00+01:00", "2027-10-31T00:00+02:00"
 
@@ -34,8 +40,8 @@ def cron(text, since, zone="Europe/Berlin"):
     ],
 )
 def test_a_fixed_time_comes_once_and_a_wildcard_follows_real_time(text, since, expected):
-    times = islice(timing.upcoming(cron(text, since), moment(since)), len(expected))
-    assert [timing.local(time, "Europe/Berlin")[8:] for time in times] == expected
+    times = islice(upcoming_occurrences(cron(text, since), moment(since)), len(expected))
+    assert [format_local_time(time, "Europe/Berlin")[8:] for time in times] == expected
 
 
 @pytest.mark.parametrize("text", ["30 2 * * *", "0,30 0-3 * * *", "*/20 * * * *", "*/30 2 * * *"])
@@ -52,25 +58,25 @@ def test_a_fixed_time_comes_once_and_a_wildcard_follows_real_time(text, since, e
 def test_whenever_it_is_asked_the_latest_occurrence_is_due_and_then_no_more(text, zone, since):
     schedule, draw = cron(text, since, zone), random.Random(1)
     start = schedule.handled
-    every = list(takewhile(lambda time: time < start + 2e5, timing.upcoming(schedule, start)))
+    every = list(takewhile(lambda time: time < start + 2e5, upcoming_occurrences(schedule, start)))
     for now in (start + draw.uniform(0, span) for span in [8 * 3600, 1e5] * 10):
         latest = max((time for time in every if time <= now), default=None)
-        assert timing.due(schedule, now) == latest
-        assert timing.due(replace(schedule, handled=latest or start), now) is None
+        assert due_occurrence(schedule, now) == latest
+        assert due_occurrence(replace(schedule, handled=latest or start), now) is None
 
 
 def test_a_record_that_makes_no_sense_is_never_due():
-    assert timing.following(cron("nonsense", SPRING), 0) == inf
-    assert timing.following(cron("* * * * *", SPRING, "Mars/Olympus"), 0) == inf
+    assert next_occurrence(cron("nonsense", SPRING), 0) == inf
+    assert next_occurrence(cron("* * * * *", SPRING, "Mars/Olympus"), 0) == inf
 
 
 def test_a_time_is_in_the_zone_unless_it_has_an_offset():
-    assert timing.parse_time("2030-01-01 09:00", "Asia/Tokyo", 0) == moment("2030-01-01T00:00Z")
-    assert timing.parse_time("2030-01-01T09:00Z", "Asia/Tokyo", 0) == moment("2030-01-01T09:00Z")
-    assert timing.parse_time("+1h30m", "Asia/Tokyo", 5) == 5405
+    assert parse_time("2030-01-01 09:00", "Asia/Tokyo", 0) == moment("2030-01-01T00:00Z")
+    assert parse_time("2030-01-01T09:00Z", "Asia/Tokyo", 0) == moment("2030-01-01T09:00Z")
+    assert parse_time("+1h30m", "Asia/Tokyo", 5) == 5405
 
 
 @pytest.mark.parametrize("text", ["2027-03-28T02:30", "2027-10-31T02:30"])
 def test_a_skipped_or_repeated_time_needs_its_offset(text):
     with pytest.raises(ValueError, match="give its offset"):
-        timing.parse_time(text, "Europe/Berlin", 0)
+        parse_time(text, "Europe/Berlin", 0)

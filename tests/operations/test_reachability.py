@@ -4,8 +4,8 @@ import pytest
 
 from serviced_sched.model.endpoints import ROUTED_STOP_DELAY, stop_delay_of
 from serviced_sched.model.network import HostNetwork
-from serviced_sched.operations import edits as intents
-from serviced_sched.operations.warnings import advice
+from serviced_sched.operations.edits import edits_for_apply, snapshot_after
+from serviced_sched.operations.warnings import find_warnings
 from tests.support.builders import cluster, definitions, host
 
 RULE = {"traefik.http.routers.r.rule": "Path(`/`)"}
@@ -15,8 +15,8 @@ PORT = "traefik.http.services.s.loadbalancer.server.port"
 
 def warnings(*services, snapshot=None):
     snapshot = snapshot or cluster("ab")
-    edits = intents.apply(snapshot, definitions(*services), False, 0)
-    return advice(intents.edited(snapshot, edits), edits)
+    edits = edits_for_apply(snapshot, definitions(*services), False, 0)
+    return find_warnings(snapshot_after(snapshot, edits), edits)
 
 
 def app(db, web=()):
@@ -103,8 +103,8 @@ def test_a_peer_that_is_named_must_share_a_network(web, is_named):
 
 def test_closing_a_dependencys_port_is_noticed():
     empty = cluster("ab")
-    edits = intents.apply(empty, definitions(*app({"ports": ["1:1"]})), False, 0)
-    [warning] = warnings({"name": "db"}, snapshot=intents.edited(empty, edits))
+    edits = edits_for_apply(empty, definitions(*app({"ports": ["1:1"]})), False, 0)
+    [warning] = warnings({"name": "db"}, snapshot=snapshot_after(empty, edits))
     assert "where web may land" in warning
 
 

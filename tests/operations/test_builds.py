@@ -13,7 +13,7 @@ from serviced_sched.model.cluster import Member
 from serviced_sched.model.errors import Blocked, Forbidden
 from serviced_sched.operations.builds import lookup
 from serviced_sched.operations.builds.finder import BuildFinder
-from serviced_sched.operations.builds.lookup import Question, look_up
+from serviced_sched.operations.builds.lookup import ImageQuery, look_up_builds
 from serviced_sched.runtime.interface import RuntimeDown
 from serviced_sched.store import layout
 from serviced_sched.store.interface import Put
@@ -48,7 +48,7 @@ def ask(held, registry=None, recorded="", **keys):
     """The build, or None to keep the recorded one; whether a registry was asked; the warnings."""
     (service,) = definitions({"name": "web", "image": IMAGE} | keys).services
     sources = {name: Source(own, registry or {}) for name, own in zip("abc", held, strict=False)}
-    found = look_up([Question(service, recorded, list(sources))], sources)
+    found = look_up_builds([ImageQuery(service, recorded, list(sources))], sources)
     asked = any("registry: " in each for source in sources.values() for each in source.asked)
     return next(iter(found.builds[service.key]), None), asked, found.warnings
 
@@ -98,7 +98,7 @@ def test_hosts_that_disagree_are_named_and_no_public_image_settles_it():
 def test_a_host_with_the_login_answers_for_one_without():
     (service,) = definitions({"name": "web", "image": IMAGE}).services
     sources = {"a": Source((), {}), "b": Source((), {IMAGE: NEW}), "c": Source((), {IMAGE: NEW})}
-    assert look_up([Question(service, "", "abc")], sources).builds == {service.key: (NEW,)}
+    assert look_up_builds([ImageQuery(service, "", "abc")], sources).builds == {service.key: (NEW,)}
     assert sources["c"].asked == [IMAGE]
 
 
@@ -108,7 +108,9 @@ def test_a_host_that_hangs_is_not_waited_for(monkeypatch):
     released = threading.Event()
     sources = {"a": SimpleNamespace(on_host=lambda _: released.wait()), "b": Source(BUILT, {})}
     try:
-        assert look_up([Question(service, "", "ab")], sources).builds[service.key][0] == ID_1
+        assert (
+            look_up_builds([ImageQuery(service, "", "ab")], sources).builds[service.key][0] == ID_1
+        )
     finally:
         released.set()
 

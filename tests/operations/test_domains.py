@@ -4,11 +4,11 @@ import pytest
 
 from serviced_sched.model.access import Grant
 from serviced_sched.model.errors import BadInput
-from serviced_sched.operations import edits as intents
 from serviced_sched.operations import endpoints
+from serviced_sched.operations.edits import edit_for_rollback, edits_for_apply, snapshot_after
 from serviced_sched.operations.listings.query import EVERYTHING, Selection
 from serviced_sched.operations.listings.views import Views
-from serviced_sched.operations.warnings import advice
+from serviced_sched.operations.warnings import find_warnings
 from tests.support.builders import cluster, definitions
 
 WWW = "Host(`www.example`)"
@@ -24,13 +24,13 @@ def routed(app, rule=WWW, name="web"):
 
 
 def applied(snapshot, *services, prune=False):
-    return intents.edited(snapshot, intents.apply(snapshot, definitions(*services), prune, 0))
+    return snapshot_after(snapshot, edits_for_apply(snapshot, definitions(*services), prune, 0))
 
 
 def stored_unchecked(*services):
     """As the previous release would have."""
     snapshot = cluster("a")
-    for edit in intents.apply(snapshot, definitions(*services), False, 0):
+    for edit in edits_for_apply(snapshot, definitions(*services), False, 0):
         snapshot.set_service(edit.after)
     return snapshot
 
@@ -57,15 +57,15 @@ def test_a_name_can_pass_to_another_app_in_one_apply_but_not_to_two():
     with pytest.raises(BadInput, match="already routed"):
         applied(cluster("a"), routed("shop"), routed("blog"))
     with pytest.raises(BadInput, match="already routed"):
-        intents.edited(moved, [intents.rollback(moved, moved.services["shop.web"], None, 0)])
+        snapshot_after(moved, [edit_for_rollback(moved, moved.services["shop.web"], None, 0)])
 
 
 def test_of_a_stored_clash_only_the_oldest_is_served_and_the_other_is_told():
     snapshot = stored_unchecked(routed("blog", "Host(`b`)", "old"), routed("shop"), routed("blog"))
     assert list(routers(snapshot)) == ["blog.old.r", "shop.web.r"]
     assert list(routers(snapshot, Selection(within=("blog",)))) == ["blog.old.r"]
-    edits = intents.apply(snapshot, definitions(routed("blog")), False, 0)
-    [warning] = advice(intents.edited(snapshot, edits), edits)
+    edits = edits_for_apply(snapshot, definitions(routed("blog")), False, 0)
+    [warning] = find_warnings(snapshot_after(snapshot, edits), edits)
     assert "no router for host name www.example, which belongs to shop.web" in warning
     with pytest.raises(BadInput, match="already routed"):
         applied(snapshot, routed("blog", WWW, "old"))

@@ -1,0 +1,53 @@
+"""Finds the volumes and disks that hosts have recorded, and the mounts that use them."""
+
+from collections.abc import Collection
+
+from msgspec.structs import replace
+
+from serviced_sched.model.mounts import (
+    volume_id,
+)
+from serviced_sched.model.names import service_key
+from serviced_sched.model.service import Service
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.storage import VolumeRecord
+from serviced_sched.model.task import Volume
+from serviced_sched.placement.usage.volumes import Stored
+from serviced_sched.planning.state import PlanState
+
+
+def find_stored_data(snapshot: Snapshot, apps: Collection[str] | None = None) -> list[Stored]:
+    """The records of these apps or of all, as the leader has them."""
+    index = build_data_state(snapshot, apps).ledger.volumes
+    return [stored for stored in index.all() if apps is None or stored.record.id.app in apps]
+
+
+def build_data_state(snapshot: Snapshot, apps: Collection[str] | None = None) -> PlanState:
+    """The planner's view of just the services that may have data, which is quick to build."""
+    records = (
+        record for document in snapshot.host_assignments.values() for record in document.volumes
+    )
+    users = {key for record in records for key, _ in record.users}
+    services = {
+        key: service
+        for key, service in snapshot.services.items()
+        if (service.task.volumes or key in users) and (apps is None or service.app in apps)
+    }
+    # After a restore, a container with no definition may still be using its data.
+    kept = services.keys() | (users - snapshot.services.keys())
+    host_assignments = {
+        host: replace(
+            document, assignments=tuple(c for c in document.assignments if c.service in kept)
+        )
+        for host, document in snapshot.host_assignments.items()
+        if host in snapshot.hosts
+    }
+    part = snapshot.fork(sharing=("services", "host_assignments"))
+    part.services, part.host_assignments = services, host_assignments
+    return PlanState(part)
+
+
+def is_mount_of(service: Service, volume: Volume, record: VolumeRecord) -> bool:
+    keys = service.key, service_key(service.app, service.renamed_from)
+    indexes = {record.id.slot, *(index for _, index in record.users)}
+    return any(volume_id(key, index, volume) == record.id for key in keys for index in indexes)

@@ -1,0 +1,39 @@
+"""Finds services by the names that users give."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from serviced_sched.model.errors import BadInput, NotFound, did_you_mean
+from serviced_sched.model.service import Service
+from serviced_sched.model.snapshot import Snapshot
+
+
+def find_service(snapshot: Snapshot, name: str, app: str | None = None) -> Service:
+    """By `NAME` or `APP.NAME`."""
+    live = [s for s in snapshot.services.values() if s.state != "removed" and app in (None, s.app)]
+    found = [service for service in live if name in (service.key, service.name)]
+    if len(found) > 1:
+        raise BadInput(f"{name} is ambiguous; say {' or '.join(sorted(s.key for s in found))}")
+    if not found:
+        known = (service.key if "." in name else service.name for service in live)
+        raise NotFound(f"no service named {name!r}{did_you_mean(name, known)}")
+    return found[0]
+
+
+def find_services(snapshot: Snapshot, names: Sequence[str], app: str | None) -> Iterator[Service]:
+    """Yields the service for each name, after one pass over all services."""
+    called: dict[str, list[Service]] = defaultdict(list)
+    for service in snapshot.services.values():
+        if service.state != "removed" and app in (None, service.app):
+            called[service.key].append(service)
+            called[service.name].append(service)
+    for name in names:
+        yield called[name][0] if len(called[name]) == 1 else find_service(snapshot, name, app)
+
+
+def find_app(snapshot: Snapshot, app: str) -> list[Service]:
+    live = [service for service in snapshot.services.values() if service.state != "removed"]
+    found = sorted((service for service in live if service.app == app), key=lambda s: s.order)
+    if not found:
+        raise NotFound(f"no app named {app!r}{did_you_mean(app, {s.app for s in live})}")
+    return found

@@ -52,7 +52,7 @@ def export_snapshot(cluster: ClusterView, _request: None) -> api.DefinitionDocum
 def list_events(cluster: ClusterView, request: EventsRequest) -> api.Events:
     with cluster.cache.current() as cache:
         pages = dict(cache.event_pages)
-    found = [
+    events = [
         event
         for source, seen in zip(event_log.SOURCES, map(int, request.after.split(".")), strict=True)
         for page in event_log.pages_of(pages, source)
@@ -60,5 +60,5 @@ def list_events(cluster: ClusterView, request: EventsRequest) -> api.Events:
     ]
     return {
         "cursor": ".".join(str(event_log.last_page(pages, s).end) for s in event_log.SOURCES),
-        "events": [event_row(event) for event in sorted(found, key=lambda event: event.time)],
+        "events": [event_row(event) for event in sorted(events, key=lambda event: event.time)],
     }

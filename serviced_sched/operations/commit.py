@@ -45,9 +45,9 @@ from serviced_sched.store.interface import Conflict, Store, StoreUnavailable
 from serviced_sched.store.interface import Operation as StoreOperation
 from serviced_sched.store.transactions import Record, commits, key_of
 
-_ATTEMPTS = 50
+_MAX_ATTEMPTS = 50
 _MAX_JITTER = 0.05
-_LULL = 0.015  # after which a rush is over
+_RUSH_TIMEOUT = 0.015  # a rush ends when no commands have queued up for this many seconds
 
 
 class Operations:
@@ -67,7 +67,7 @@ class Operations:
     def run(
         self, operation: Operation[Request, Answer], request: Request, token: Token = ADMINISTRATOR
     ) -> Answer:
-        """Returns the answer, with the apps hidden that the token may not see."""
+        """Runs the operation. The answer leaves out the apps that the token may not see."""
         if not token.apps:
             return self._answer(operation, request, token)
         try:
@@ -100,7 +100,7 @@ class Operations:
         self, decide: Callable[[ClusterView], Change[Answer]], token: Token
     ) -> Change[Answer]:
         def decide_and_check(snapshot: Snapshot, now: float) -> Change[Answer]:
-            # A slow request may outlast its token.
+            # The token may have expired or been revoked while a slow request ran.
             permissions.check_current(token, self._cache.tokens, now)
             change = decide(ClusterView(snapshot, now, token, self._agent, self._cache))
             permissions.check_writes(token, snapshot, change.records, change.deletions)
@@ -120,7 +120,10 @@ def repairs_record(cluster: ClusterView, record: Record) -> bool:
 
 
 def _events_to_log(change: Change[Any], now: float) -> Sequence[Event]:
-    """Returns at least one event, and no more than the log keeps, so each can name its token."""
+    """Returns the events to log for a change, so that each can be given the token's name.
+
+    Every stored change gets at least one event, and no more than the log keeps for one commit.
+    """
     if not change.events:
         keys = [*map(key_of, change.records), *change.deletions]
         return [Event(now, "changed", key) for key in keys[:MAX_EVENTS_PER_COMMIT]]
@@ -143,45 +146,51 @@ class _WaitingCommand:
 
 
 class _Committer:
+    """Decides and stores one agent's commands, in the order in which they arrive."""
+
     def __init__(self, store: Store, cache: StoreCache, clock: Callable[[], float]) -> None:
         self._store, self._cache, self._clock = store, cache, clock
-        self._turn = threading.Lock()  # requests to one agent need not race each other
+        self._lock = threading.Lock()  # keeps one agent's commands from conflicting in the store
         self._queue: deque[_WaitingCommand] = deque()
         self._rushed_at = -inf
 
     def is_rushed(self) -> bool:
-        """Whether commands are arriving faster than they can be stored one by one."""
-        return len(self._queue) > 1 or 0 <= self._clock() - self._rushed_at < _LULL
+        """Returns whether commands are arriving faster than they can be stored one by one."""
+        return len(self._queue) > 1 or 0 <= self._clock() - self._rushed_at < _RUSH_TIMEOUT
 
     def commit(self, decide: Callable[[Snapshot, float], Change[Answer]]) -> Change[Answer]:
-        """`decide` may be asked more than once, and on another thread."""
+        """Stores the change that `decide` returns, and returns that change.
+
+        `decide` may be called more than once, and on another thread.
+        """
         self._queue.append(command := _WaitingCommand(decide))
         while command.outcome is None:
-            with self._turn:
+            with self._lock:
                 if command.outcome is None:
-                    self._serve([*self._queue.copy()])
+                    self._finish_next([*self._queue.copy()])
         if isinstance(command.outcome, Exception):
             raise command.outcome
         return command.outcome
 
-    def _serve(self, waiting: Sequence[_WaitingCommand]) -> None:
-        """Settles the first few."""
+    def _finish_next(self, waiting: Sequence[_WaitingCommand]) -> None:
+        """Stores the first few waiting commands, and gives each its outcome."""
         try:
-            outcomes = self._store_first(waiting)
-        except Exception as error:  # none has been stored, and the next would fare no better
+            outcomes = self._store_next(waiting)
+        except Exception as error:
+            # Nothing has been stored. An unreachable store would fail the other commands too.
             outcomes = [error] * (len(waiting) if isinstance(error, Unreachable) else 1)
         if len(self._queue) > 1:
             self._rushed_at = self._clock()
         for outcome in outcomes:
             self._queue.popleft().outcome = outcome
 
-    def _store_first(self, waiting: Sequence[_WaitingCommand]) -> list[_Outcome]:
-        for _ in range(_ATTEMPTS):
+    def _store_next(self, waiting: Sequence[_WaitingCommand]) -> list[_Outcome]:
+        for _ in range(_MAX_ATTEMPTS):
             with self._cache.current() as cache:
-                outcomes = _decided(waiting, cache.snapshot, self._clock())
+                outcomes = _decide_together(waiting, cache.snapshot, self._clock())
                 try:
-                    batches = _batches(cache, outcomes)
-                except (BadInput, Blocked):  # whose fault it is shows when they go one by one
+                    batches = _make_batches(cache, outcomes)
+                except (BadInput, Blocked):  # Store them one by one, to find the command at fault.
                     if len(outcomes) == 1:
                         raise
                     waiting = waiting[:1]
@@ -193,36 +202,43 @@ class _Committer:
                 time.sleep(random.uniform(0, _MAX_JITTER))
                 continue
             except StoreUnavailable as error:
-                doubt = f"{error}; the change was stored either whole or not at all, so repeat it"
-                return [Unreachable(doubt) for _ in outcomes]
+                message = f"{error}; the change was stored either whole or not at all, so repeat it"
+                return [Unreachable(message) for _ in outcomes]
             return outcomes
         raise Unreachable("the cluster is changing too fast to store this; try again")
 
 
-def _decided(waiting: Sequence[_WaitingCommand], stored: Snapshot, now: float) -> list[_Outcome]:
-    """Of as many as can share a commit. Each sees what those before it did."""
+def _decide_together(
+    waiting: Sequence[_WaitingCommand], stored: Snapshot, now: float
+) -> list[_Outcome]:
+    """Decides as many commands as can share one commit, and returns their outcomes.
+
+    Each command sees the changes of the commands before it.
+    """
     snapshot = stored.fork_intents() if len(waiting) > 1 else stored
     outcomes: list[_Outcome] = []
-    written, events = set[str](), 0
+    written_keys, event_count = set[str](), 0
     for command in waiting:
         try:
             change = command.decide(snapshot, now)
         except Exception as error:
-            if outcomes:  # it may owe that to a change which is not stored yet
+            if outcomes:  # The cause may be an earlier change that is not stored yet.
                 break
             return [error]
-        keys, events = set(map(key_of, change.records)), events + len(change.events)
-        is_plain = not change.deletions and all(
+        keys, event_count = set(map(key_of, change.records)), event_count + len(change.events)
+        can_share_commit = not change.deletions and all(
             isinstance(r, Service | Job) for r in change.records
         )
         if outcomes and not (
-            is_plain and written.isdisjoint(keys) and events <= MAX_EVENTS_PER_COMMIT
+            can_share_commit
+            and written_keys.isdisjoint(keys)
+            and event_count <= MAX_EVENTS_PER_COMMIT
         ):
             break
         outcomes.append(change)
-        if not is_plain or snapshot is stored or events * 2 > MAX_EVENTS_PER_COMMIT:
+        if not can_share_commit or snapshot is stored or event_count * 2 > MAX_EVENTS_PER_COMMIT:
             break
-        written |= keys
+        written_keys |= keys
         for record in change.records:
             if isinstance(record, Service):
                 snapshot.set_service(record)
@@ -231,7 +247,7 @@ def _decided(waiting: Sequence[_WaitingCommand], stored: Snapshot, now: float) -
     return outcomes
 
 
-def _batches(cache: StoreCache, outcomes: Sequence[_Outcome]) -> list[list[StoreOperation]]:
+def _make_batches(cache: StoreCache, outcomes: Sequence[_Outcome]) -> list[list[StoreOperation]]:
     changes = [c for c in outcomes if isinstance(c, Change) and (c.records or c.deletions)]
     if not changes:
         return []

@@ -19,10 +19,7 @@ from serviced_sched.model.traefik_rules import without_hosts
 from serviced_sched.operations.checks.domains import DomainOwners
 from serviced_sched.operations.listings.query import Selection
 from serviced_sched.operations.listings.views import Views, slot
-from serviced_sched.operations.operation import (
-    ClusterView,
-    query,
-)
+from serviced_sched.operations.operation import ClusterView, query
 from serviced_sched.operations.visibility import restrict_selection
 from serviced_sched.planning.network.backends import backends, backends_on
 
@@ -31,90 +28,62 @@ _NOT_IN_A_LABEL = re.compile(r"[^A-Za-z0-9_]")
 
 
 class Reachable(NamedTuple):
+    """One service, with the addresses at which it can be reached and its HTTP routes."""
+
     service: Service
-    backends: list[Backend]  # port 0 stands for an instance of which no port is known
+    backends: list[Backend]  # the port is 0 for an instance that has no known port
     routes: list[Route]
 
 
 class EndpointsRequest(Struct, frozen=True):
     services: Sequence[str] = ()
     app: str | None = None
-    port: int | None = None  # in the container
+    port: int | None = None  # the port inside the container
     network: str | None = None  # asks for addresses on this network, not for published ports
 
 
 @query("viewer", per_app=True)
 def list_endpoints(cluster: ClusterView, request: EndpointsRequest) -> list[api.EndpointRow]:
-    return endpoint_rows(_find_reachable(cluster, request))
+    return endpoint_rows(_find_endpoints(cluster, request))
 
 
 @query("viewer", per_app=True)
 def list_for_prometheus(
     cluster: ClusterView, request: EndpointsRequest
 ) -> list[api.PrometheusTargetGroup]:
-    return prometheus_targets(_find_reachable(cluster, request))
+    return prometheus_targets(_find_endpoints(cluster, request))
 
 
 @query("viewer", per_app=True)
 def list_for_traefik(cluster: ClusterView, request: EndpointsRequest) -> api.TraefikConfiguration:
-    return traefik_configuration(cluster.snapshot, _find_reachable(cluster, request))
+    return traefik_configuration(cluster.snapshot, _find_endpoints(cluster, request))
 
 
-def _find_reachable(cluster: ClusterView, request: EndpointsRequest) -> list[Reachable]:
-    """An unknown service just has no endpoints. After an error, a proxy would keep old routes."""
-    found: list[Reachable] = []
-    for names in [[name] for name in dict.fromkeys(request.services)] or [[]]:
-        with suppress(NotFound):
-            wanted = restrict_selection(cluster, Selection(names, request.app))
-            if request.network:
-                found += reachable_on(cluster.views, wanted, request.network, request.port)
-            else:
-                found += reachable(cluster.views, wanted, request.port)
-    return found
-
-
-def reachable(views: Views, wanted: Selection, port: int | None = None) -> Iterator[Reachable]:
-    """At their published ports."""
-    for service in _services(views.snapshot, wanted):
+def reachable(views: Views, selection: Selection, port: int | None = None) -> Iterator[Reachable]:
+    """Yields the selected services that publish ports, with those ports as their endpoints."""
+    for service in _select_services(views.snapshot, selection):
         if ports := service.task.ports:
             found = backends(views.snapshot, views.survey.roster.of(service.key).assignments)
             targets = {each.target for each in ports if each.protocol == "tcp"}
-            routes = [route for route in _routes(service) if route.port in targets]
+            routes = [route for route in _routes_of(service) if route.port in targets]
             yield Reachable(service, [b for b in found if port in (None, b.target)], routes)
 
 
 def reachable_on(
-    views: Views, wanted: Selection, network: str, port: int | None = None
+    views: Views, selection: Selection, network: str, port: int | None = None
 ) -> Iterator[Reachable]:
-    """At their instances' addresses on a network, which is APP.NAME or a shared one's name."""
+    """Yields the selected services on a network, with their instances' addresses on it.
+
+    `network` is APP.NAME, or the name of a shared network.
+    """
     snapshot = views.snapshot
-    if not any(_is_on(service, network) for service in snapshot.services.values()):
+    if not any(_is_on_network(service, network) for service in snapshot.services.values()):
         network = NetworkUse(network, shared=True).id("")
-    for service in _services(snapshot, wanted):
-        routes, assignments = _routes(service), views.survey.roster.of(service.key).assignments
-        found = backends_on(snapshot, assignments, network, _ports(service, routes, port))
-        if found or _is_on(service, network):
+    for service in _select_services(snapshot, selection):
+        routes, assignments = _routes_of(service), views.survey.roster.of(service.key).assignments
+        found = backends_on(snapshot, assignments, network, _ports_to_list(service, routes, port))
+        if found or _is_on_network(service, network):
             yield Reachable(service, found, routes)
-
-
-def _services(snapshot: Snapshot, wanted: Selection) -> list[Service]:
-    return [snapshot.services[key] for key in sorted(wanted.service_keys(snapshot), key=split_key)]
-
-
-def _routes(service: Service) -> list[Route]:
-    return [] if service.state == "removed" else routing_of(service.task).routes
-
-
-def _is_on(service: Service, network: str) -> bool:
-    task = service.task
-    return task.needs_address and any(use.id(service.app) == network for use in task.network_uses)
-
-
-def _ports(service: Service, routes: list[Route], port: int | None) -> list[tuple[int, Protocol]]:
-    """A port that is asked for need not appear in the service's definition."""
-    known = {(each.target, each.protocol) for each in service.task.ports}
-    known.update((route.port, "tcp") for route in routes)
-    return sorted(each for each in known if port in (None, each[0])) or [(port or 0, "tcp")]
 
 
 def endpoint_rows(found: Iterable[Reachable]) -> list[api.EndpointRow]:
@@ -127,50 +96,75 @@ def endpoint_rows(found: Iterable[Reachable]) -> list[api.EndpointRow]:
             "target": each.target or None,
             "protocol": each.protocol if each.port else None,
         }
-        for service, own, _ in found
-        for each in own
+        for service, service_backends, _ in found
+        for each in service_backends
     ]
 
 
 def prometheus_targets(found: Iterable[Reachable]) -> list[api.PrometheusTargetGroup]:
     groups: list[api.PrometheusTargetGroup] = []
-    for service, own, _ in found:
+    for service, service_backends, _ in found:
         labels = {f"label_{_NOT_IN_A_LABEL.sub('_', k)}": v for k, v in service.task.labels.items()}
-        for each in (each for each in own if each.port and each.protocol == "tcp"):
+        for each in (each for each in service_backends if each.port and each.protocol == "tcp"):
             facts = {**slot(service.key, each.index), "host": each.host, "port": each.target}
-            told = {f"{_META}{name}": str(value) for name, value in (facts | labels).items()}
-            groups.append({"targets": [each.authority], "labels": told})
+            meta_labels = {f"{_META}{name}": str(value) for name, value in (facts | labels).items()}
+            groups.append({"targets": [each.authority], "labels": meta_labels})
     return groups
 
 
 def traefik_configuration(
     snapshot: Snapshot, found: Iterable[Reachable]
 ) -> api.TraefikConfiguration:
-    """A rule that may match any host name is kept off those that other apps have in this answer."""
+    """Returns Traefik's routers and services for these endpoints.
+
+    A rule that could match any host name is narrowed, so that it does not match the names that
+    other apps have in this answer.
+    """
     domains = DomainOwners(snapshot)
 
     def is_served(service: Service, domain: str) -> bool:
-        """During an upgrade no grant to share a name can be stored yet, so every app keeps it."""
+        """Returns whether the service may use the domain.
+
+        During an upgrade every app may, since a grant to share a domain cannot be stored yet.
+        """
         return snapshot.format < NETWORK_FORMAT or domains.is_served(service.app, domain)
 
     served = [
-        (service, own, route)
-        for service, own, routes in found
+        (service, service_backends, route)
+        for service, service_backends, routes in found
         for route in routes
         if all(is_served(service, domain) for domain in route.hosts.named)
     ]
     named = {domain for _, _, route in served for domain in route.hosts.named}
     routers, balancers = {}, {}
-    for service, own, route in served:
+    for service, service_backends, route in served:
         name = f"{service.key}.{route.name}"
-        at_risk = named if route.hosts.is_open else ()
-        barred = [domain for domain in at_risk if not is_served(service, domain)]
-        routers[name] = _router(route, name, barred)
-        balancers[name] = _balancer(route, own)
+        excluded = []
+        if route.hosts.is_open:
+            excluded = [domain for domain in named if not is_served(service, domain)]
+        routers[name] = _make_router(route, name, excluded)
+        balancers[name] = _make_load_balancer(route, service_backends)
     return {"http": {"routers": routers, "services": balancers}} if routers else {}
 
 
-def _router(route: Route, name: str, barred: Collection[str]) -> api.TraefikRouter:
+def _find_endpoints(cluster: ClusterView, request: EndpointsRequest) -> list[Reachable]:
+    """Returns the endpoints that the request asks for.
+
+    An unknown service has no endpoints and causes no error, because after an error a proxy would
+    keep its old routes.
+    """
+    found: list[Reachable] = []
+    for names in [[name] for name in dict.fromkeys(request.services)] or [[]]:
+        with suppress(NotFound):
+            selection = restrict_selection(cluster, Selection(names, request.app))
+            if request.network:
+                found += reachable_on(cluster.views, selection, request.network, request.port)
+            else:
+                found += reachable(cluster.views, selection, request.port)
+    return found
+
+
+def _make_router(route: Route, name: str, excluded: Collection[str]) -> api.TraefikRouter:
     options = route.options
     router: api.TraefikRouter = {"rule": options["rule"], "service": name}
     if "entrypoints" in options:
@@ -186,17 +180,43 @@ def _router(route: Route, name: str, barred: Collection[str]) -> api.TraefikRout
         tls["options"] = options["tls.options"]
     if options.get("tls", bool(tls)):
         router["tls"] = tls
-    if barred:
-        # The longer rule must not rank higher, and Traefik's default priority is a rule's length.
+    if excluded:
+        # Traefik's default priority is a rule's length, and the exclusions must not raise it.
         router["priority"] = options.get("priority") or len(options["rule"].encode())
-        router["rule"] = without_hosts(options["rule"], barred)
+        router["rule"] = without_hosts(options["rule"], excluded)
     return router
 
 
-def _balancer(route: Route, own: Iterable[Backend]) -> api.TraefikService:
+def _make_load_balancer(route: Route, service_backends: Iterable[Backend]) -> api.TraefikService:
     scheme = route.options.get("loadbalancer.server.scheme", "http")
     passes_host = route.options.get("loadbalancer.passhostheader", True)
     balancer: api.TraefikLoadBalancer = {"passHostHeader": passes_host}
-    if serving := [each for each in own if (each.target, each.protocol) == (route.port, "tcp")]:
+    if serving := [
+        each for each in service_backends if (each.target, each.protocol) == (route.port, "tcp")
+    ]:
         balancer["servers"] = [{"url": f"{scheme}://{each.authority}"} for each in serving]
     return {"loadBalancer": balancer}
+
+
+def _select_services(snapshot: Snapshot, selection: Selection) -> list[Service]:
+    return [
+        snapshot.services[key] for key in sorted(selection.service_keys(snapshot), key=split_key)
+    ]
+
+
+def _routes_of(service: Service) -> list[Route]:
+    return [] if service.state == "removed" else routing_of(service.task).routes
+
+
+def _is_on_network(service: Service, network: str) -> bool:
+    task = service.task
+    return task.needs_address and any(use.id(service.app) == network for use in task.network_uses)
+
+
+def _ports_to_list(
+    service: Service, routes: list[Route], port: int | None
+) -> list[tuple[int, Protocol]]:
+    """Returns the ports to list. A requested port need not be in the service's definition."""
+    known = {(each.target, each.protocol) for each in service.task.ports}
+    known.update((route.port, "tcp") for route in routes)
+    return sorted(each for each in known if port in (None, each[0])) or [(port or 0, "tcp")]

@@ -28,7 +28,8 @@ def explain(cluster: ClusterView, request: ExplainRequest) -> api.Explanation:
     snapshot, name, index = cluster.snapshot, resolve_name(cluster, request.service), request.index
     views = Views(snapshot)
     state, ledger = views.state, views.state.ledger
-    state.now = cluster.now  # decides whether an earlier start level still holds the service up
+    # The time decides whether the service still waits for an earlier start level.
+    state.now = cluster.now
     service = ledger.service(find_service(snapshot, name).key)
     vacancies = {vacancy.slot: vacancy for vacancy in views.vacancies(service)}
     assignments = [
@@ -40,37 +41,36 @@ def explain(cluster: ClusterView, request: ExplainRequest) -> api.Explanation:
     if index is None and indexes:
         index = indexes[0]
     if index is None or index not in indexes:
-        lack = "no instances" if index is None else f"no instance {index}"
-        raise NotFound(f"{service.key} is {service.state} with {lack}; `ps {name}` lists them")
+        missing = "no instances" if index is None else f"no instance {index}"
+        raise NotFound(f"{service.key} is {service.state} with {missing}; `ps {name}` lists them")
 
-    own = [assignment for assignment in assignments if assignment.index == index]
-    placed = (
-        None if index in vacancies else min(own, key=lambda assignment: assignment.is_successor)
-    )
-    only, why_only = state.home(service, index), "does not hold its data"
+    in_slot = [assignment for assignment in assignments if assignment.index == index]
+    placed = None if index in vacancies else min(in_slot, key=lambda each: each.is_successor)
+    only_host, why_not_elsewhere = state.home(service, index), "does not hold its data"
     if service.instances == PER_HOST:
-        only = placed.host if placed else vacancies[index].host
-        why_only = "is not the host that this instance is for"
-    waits, asking = views.reasons(service).get(index, ""), ledger.request(service, index, only)
+        only_host = placed.host if placed else vacancies[index].host
+        why_not_elsewhere = "is not the host that this instance is for"
+    reason = views.reasons(service).get(index, "")
+    to_place = ledger.request(service, index, only_host)
     with ledger.trial() as trial:
-        trial.remove(own)
-        found = survey(ledger, asking, why_only)
-        has_choice = not only and not any("displacing" in assignment.marks for assignment in own)
-        today = standing_of(ledger, asking, placed.host, found) if placed and has_choice else None
+        trial.remove(in_slot)
+        found = survey(ledger, to_place, why_not_elsewhere)
+        has_choice = not only_host and not any("displacing" in each.marks for each in in_slot)
+        today = standing_of(ledger, to_place, placed.host, found) if placed and has_choice else None
 
     fix = None if placed else found.fix
-    if service.gang and waits and not placed and not only and found.funnel["matching"]:
-        fix = gang_fix(ledger, asking, len(vacancies))
+    if service.gang and reason and not placed and not only_host and found.funnel["matching"]:
+        fix = gang_fix(ledger, to_place, len(vacancies))
     if placed:
-        make_room, preempt = _room_made(state, service, placed), None
+        make_room, preempt = _find_moves_that_made_room(state, service, placed), None
     else:
-        make_room, preempt = _offers(state, service, index)
+        make_room, preempt = _find_ways_to_make_room(state, service, index)
     return {
         **slot(service.key, index),
         "state": "placed" if placed else "pending",
         "host": placed.host if placed else None,
         "strategy": ledger.service_adapter(service).host_policy,
-        "reason": waits or ("" if placed else "not placed yet"),
+        "reason": reason or ("" if placed else "not placed yet"),
         "why": (placed.why or None) if placed else None,
         "today": today,
         "fix": fix,
@@ -84,55 +84,56 @@ def explain(cluster: ClusterView, request: ExplainRequest) -> api.Explanation:
             "room": found.funnel["room"],
             "matching": found.funnel["matching"],
         },
-        "nearest": [verdict.host for verdict in found.nearest if verdict.refusals][:5],
+        "nearest": [result.host for result in found.nearest if result.refusals][:5],
         "hosts": [
             {
-                "name": verdict.host,
-                "refusals": [refusal.reason for refusal in verdict.refusals],
-                "rules": [refusal.rule for refusal in verdict.refusals],
-                "fix": verdict.fix,
-                "score": verdict.score,
-                "siblings": verdict.siblings,
-                "instances": verdict.instances,
+                "name": result.host,
+                "refusals": [refusal.reason for refusal in result.refusals],
+                "rules": [refusal.rule for refusal in result.refusals],
+                "fix": result.fix,
+                "score": result.score,
+                "siblings": result.siblings,
+                "instances": result.instances,
             }
-            for verdict in found.verdicts
+            for result in found.verdicts
         ],
     }
 
 
-def _offers(
+def _find_ways_to_make_room(
     state: PlanState, service: Service, index: int
 ) -> tuple[api.MakeRoomOption | None, api.PreemptOption | None]:
+    """Returns how moving other instances, or preempting them, would make room for this one."""
     if not (found := offer(state, service, index)):
         return None, None
     make_room = None
     preempt: api.PreemptOption | None = None
     if found.moving:
         host = next(s.host for s in found.moving.placements if s.request.index == index)
-        make_room = _moving(state, service, host, found.moving.moves)
+        make_room = _make_room_option(state, service, host, found.moving.moves)
     elif found.why_no_moves:
-        make_room = _moving(state, service, None, (), found.why_no_moves)
-    if stopping := found.preempting:
+        make_room = _make_room_option(state, service, None, (), found.why_no_moves)
+    if eviction := found.preempting:
         preempt = {
-            "host": next(s.host for s in stopping.placements if s.request.index == index),
-            "victims": [{**slot(c.service, c.index), "host": c.host} for c in stopping.victims],
+            "host": next(s.host for s in eviction.placements if s.request.index == index),
+            "victims": [{**slot(c.service, c.index), "host": c.host} for c in eviction.victims],
             "allowed": state.snapshot.pool(service.pool).preempt,
         }
     return make_room, preempt
 
 
-def _room_made(
+def _find_moves_that_made_room(
     state: PlanState, service: Service, assignment: Assignment
 ) -> api.MakeRoomOption | None:
-    """The moves that are or were made for it, while their job is remembered."""
+    """Returns the moves that make or made room for the assignment, while their job is kept."""
     jobs = state.snapshot.jobs.values() if assignment.room_made_by == "moving" else ()
-    own = (job for job in jobs if job.traits.makes_room and job.service == service.key)
-    here = (job for job in own if service.gang or job.host == assignment.host)
-    job = max(here, key=lambda job: job.submitted, default=None)
-    return _moving(state, service, assignment.host, job.moves) if job else None
+    for_service = (job for job in jobs if job.traits.makes_room and job.service == service.key)
+    for_host = (job for job in for_service if service.gang or job.host == assignment.host)
+    job = max(for_host, key=lambda job: job.submitted, default=None)
+    return _make_room_option(state, service, assignment.host, job.moves) if job else None
 
 
-def _moving(
+def _make_room_option(
     state: PlanState,
     service: Service,
     host: str | None,

@@ -32,10 +32,10 @@ from serviced_sched.placement.usage.quotas import amount
 from serviced_sched.planning.quotas import excesses, use_by_app
 from serviced_sched.store import layout
 
-_LISTS = ("pools", "hosts", "datastores")
-_ALLOWANCES = ("networks", "shared_domains")  # unlike those, they allow nothing once lifted
+_RESTRICTIONS = ("pools", "hosts", "datastores")  # when one of these is unset, it allows everything
+_ALLOWANCES = ("networks", "shared_domains")  # when one of these is unset, it allows nothing
 _PRIVILEGES = get_args(Privilege)
-_LEAST_LIKELY_MEMORY = 1024**2
+_MIN_LIKELY_MEMORY = 1024**2  # a smaller quota probably lacks its unit
 
 
 class GrantRequest(CommandRequest, frozen=True):
@@ -43,34 +43,37 @@ class GrantRequest(CommandRequest, frozen=True):
 
 
 class SetGrantRequest(GrantRequest, frozen=True):
-    parts: Mapping[str, Any]  # only these change, and None lifts a limit
+    parts: Mapping[str, Any]  # only these parts change, and None removes a limit
 
 
 @query("viewer", per_app=True)
 def list_grants(cluster: ClusterView, _request: None) -> list[api.GrantRow]:
     """Returns a row for each grant, and for each app that the grant of `*` applies to."""
     snapshot = cluster.snapshot
-    use, apps = use_by_app(snapshot), sorted({*snapshot.grants, *_apps(snapshot)})
-    return [_row(app, grant, use[app]) for app in apps if (grant := snapshot.grant(app))]
+    use, apps = use_by_app(snapshot), sorted({*snapshot.grants, *_apps_with_services(snapshot)})
+    return [_grant_row(app, grant, use[app]) for app in apps if (grant := snapshot.grant(app))]
 
 
 @command("admin")
 def set_grant(cluster: ClusterView, request: SetGrantRequest) -> Change[api.ChangedGrant]:
-    """A new grant starts from that of `*`."""
+    """Changes some parts of an app's grant. A new grant starts from the grant of `*`."""
     snapshot, app = cluster.snapshot, parsed_field("app", check_app_or_every, request.app)
-    given = {name: _part(name, value) for name, value in request.parts.items()}
-    limits = {name: given.pop(name) for name in Quota.__struct_fields__ if name in given}
+    parts = {name: _parse_part(name, value) for name, value in request.parts.items()}
+    limits = {name: parts.pop(name) for name in Quota.__struct_fields__ if name in parts}
     old = snapshot.grant(app) or Grant(app)
-    new = replace(old, app=app, quota=replace(old.quota, **limits), **given)
+    new = replace(old, app=app, quota=replace(old.quota, **limits), **parts)
     after = snapshot.fork()
     after.grants[app] = new
-    warnings = [*_unmatched(after, app, given), *_overstepped(after, app)]
-    if 0 < (memory := limits.get("memory") or 0) < _LEAST_LIKELY_MEMORY:
+    warnings = [*_warn_of_unmatched_names(after, app, parts), *_warn_of_violations(after, app)]
+    if 0 < (memory := limits.get("memory") or 0) < _MIN_LIKELY_MEMORY:
         warnings.append(f"the quota of memory is {memory} bytes; give it a unit, like 16G")
-    answer: api.ChangedGrant = {**_row(app, new, use_by_app(after)[app]), "warnings": warnings}
+    answer: api.ChangedGrant = {
+        **_grant_row(app, new, use_by_app(after)[app]),
+        "warnings": warnings,
+    }
     if new == snapshot.grants.get(app):
         return Change(answer)
-    return Change(answer, [new], [_event(app, _described(new), cluster.now)])
+    return Change(answer, [new], [_grant_event(app, _describe_grant(new), cluster.now)])
 
 
 @command("admin")
@@ -82,53 +85,69 @@ def remove_grant(cluster: ClusterView, request: GrantRequest) -> Change[api.Remo
     answer: api.RemovedGrant = {
         "app": app,
         "grant": EVERY_APP if after.grant(app) else None,
-        "warnings": list(_overstepped(after, app)),
+        "warnings": list(_warn_of_violations(after, app)),
     }
-    event = _event(app, "removed", cluster.now)
+    event = _grant_event(app, "removed", cluster.now)
     return Change(answer, [], [event], [layout.key(layout.GRANTS, app)])
 
 
-def _event(app: str, message: str, now: float) -> Event:
+def _grant_event(app: str, message: str, now: float) -> Event:
     return Event(now, "grant", f"app {app}: {message}", "" if app == EVERY_APP else app)
 
 
-def _part(name: str, value: Any) -> Any:
+def _parse_part(name: str, value: Any) -> Any:
     if name == "privileges":
-        return tuple(dict.fromkeys(parsed_field(name, _privilege, each) for each in value or ()))
+        return tuple(
+            dict.fromkeys(parsed_field(name, _parse_privilege, each) for each in value or ())
+        )
     if name in _ALLOWANCES:
         value = value or ()
     if value is None or name == "instances":
         return value
-    if name in (*_LISTS, *_ALLOWANCES):
+    if name in (*_RESTRICTIONS, *_ALLOWANCES):
         return tuple(dict.fromkeys(parsed_field(name, check_pattern, each) for each in value))
     return parsed_field(name, parse_cpu if name == "cpu" else parse_size, value)
 
 
-def _privilege(text: str) -> str:
+def _parse_privilege(text: str) -> str:
     if text not in _PRIVILEGES:
         hint = did_you_mean(text, _PRIVILEGES) or f"; choose from {', '.join(_PRIVILEGES)}"
         raise ValueError(f"{text!r} is not a privilege{hint}")
     return text
 
 
-def _apps(snapshot: Snapshot) -> set[str]:
+def _apps_with_services(snapshot: Snapshot) -> set[str]:
     return {service.app for service in snapshot.services.values()}
 
 
-def _unmatched(snapshot: Snapshot, app: str, given: Mapping[str, Any]) -> Iterator[str]:
-    """No error, since what it names may yet come."""
-    if app != EVERY_APP and app not in (apps := _apps(snapshot)):
+def _warn_of_unmatched_names(
+    snapshot: Snapshot, app: str, parts: Mapping[str, Any]
+) -> Iterator[str]:
+    """Yields a warning for each name or pattern in the grant that matches nothing.
+
+    That is not an error, since the app, pool, host or datastore may be added later.
+    """
+    if app != EVERY_APP and app not in (apps := _apps_with_services(snapshot)):
         yield f"app {app} has no services yet{did_you_mean(app, apps)}"
     pools = {*snapshot.pools, *(host.pool for host in snapshot.hosts.values())}
-    for kind, names in zip(_LISTS, (pools, {*snapshot.hosts}, {*snapshot.datastores}), strict=True):
-        for pattern in given.get(kind) or ():
+    for kind, names in zip(
+        _RESTRICTIONS, (pools, {*snapshot.hosts}, {*snapshot.datastores}), strict=True
+    ):
+        for pattern in parts.get(kind) or ():
             if not any(covers([pattern], name) for name in names):
                 yield f"no {kind.removesuffix('s')} matches {pattern}{did_you_mean(pattern, names)}"
 
 
-def _overstepped(snapshot: Snapshot, changed: str) -> Iterator[str]:
-    """What runs already, of the apps that the change is for, and is no longer allowed."""
-    apps = _apps(snapshot) - snapshot.grants.keys() if changed == EVERY_APP else {changed}
+def _warn_of_violations(snapshot: Snapshot, changed_app: str) -> Iterator[str]:
+    """Yields a warning for whatever already runs and is no longer allowed.
+
+    It looks only at the apps that the changed grant applies to.
+    """
+    apps = (
+        _apps_with_services(snapshot) - snapshot.grants.keys()
+        if changed_app == EVERY_APP
+        else {changed_app}
+    )
     use, outside = use_by_app(snapshot), Counter[str]()
     for assignment in snapshot.assignments():
         app, host = split_key(assignment.service)[0], snapshot.hosts.get(assignment.host)
@@ -144,9 +163,13 @@ def _overstepped(snapshot: Snapshot, changed: str) -> Iterator[str]:
             yield f"app {app} has {excess}; nothing is stopped, but it cannot grow"
 
 
-def _described(grant: Grant) -> str:
-    lists = {kind: getattr(grant, kind) for kind in _LISTS}
-    parts = [f"{kind} {', '.join(own) or 'none'}" for kind, own in lists.items() if own is not None]
+def _describe_grant(grant: Grant) -> str:
+    lists = {kind: getattr(grant, kind) for kind in _RESTRICTIONS}
+    parts = [
+        f"{kind} {', '.join(patterns) or 'none'}"
+        for kind, patterns in lists.items()
+        if patterns is not None
+    ]
     parts += (f"at most {amount(r, n)}" for r, n in asdict(grant.quota).items() if n is not None)
     parts += (f"allowed {privilege}" for privilege in grant.privileges)
     parts += (f"network {pattern}" for pattern in grant.networks)
@@ -154,7 +177,7 @@ def _described(grant: Grant) -> str:
     return "; ".join(parts) or "no limits"
 
 
-def _row(app: str, grant: Grant, used: Counter[str]) -> api.GrantRow:
+def _grant_row(app: str, grant: Grant, used: Counter[str]) -> api.GrantRow:
     quota = grant.quota
     use: api.QuotaUse = {
         "cpu": to_cores(used["cpu"]),

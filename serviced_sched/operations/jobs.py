@@ -129,7 +129,8 @@ def remove_filter(cluster: ClusterView, request: RemoveFilterRequest) -> Change[
     if not (rule := cluster.snapshot.filters.get(name)):
         raise NotFound(f"no filter {name!r}; `jobs filters` lists them")
     event = Event(cluster.now, "filter", f"{filters.describe(rule)} removed")
-    # Unreadable settings are for the operator to replace, not for this command.
+    # The settings record the filter's id, so that it is not used again. If they are unreadable,
+    # this command leaves them for the operator to replace.
     is_recorded = settings is CAUTIOUS_SETTINGS or settings.last_filter >= int(name)
     records = [] if is_recorded else [replace(settings, last_filter=int(name))]
     return Change(_filter_row(rule), records, [event], [layout.key(layout.FILTERS, name)])
@@ -152,15 +153,15 @@ def submit_job(
     job: Job,
     options: JobOptions,
     report: _Report,
-    also: Sequence[Record] = (),
+    other_records: Sequence[Record] = (),
 ) -> Change[_Report]:
     """Returns the change that stores a job. Its answer is the report with the job's id."""
     (new,), warnings = prepare_jobs(cluster, [job], options)
-    if warnings:  # its moves may be stale when its turn comes
+    if warnings:  # The job has to wait, so its moves may be out of date when it starts.
         new = replace(new, planned=None)
     answer = report.copy()
     answer["job"], answer["warnings"] = new.id, report["warnings"] + warnings
-    return Change(answer, [*also, new], [request_event(new, cluster.now)])
+    return Change(answer, [*other_records, new], [request_event(new, cluster.now)])
 
 
 def request_event(job: Job, now: float) -> Event:
@@ -168,17 +169,20 @@ def request_event(job: Job, now: float) -> Event:
 
 
 def jobs_report(
-    snapshot: Snapshot, wanted: Selection = EVERYTHING, paging: Paging = WHOLE_LIST
+    snapshot: Snapshot, selection: Selection = EVERYTHING, paging: Paging = WHOLE_LIST
 ) -> Page[api.JobRow]:
-    """A job outlives its app or its host, so those need not exist."""
-    wanted.check_states(get_args(JobState))
+    """Returns a page of the selected jobs.
+
+    The selected app or host need not exist, since a job is kept after they are removed.
+    """
+    selection.check_states(get_args(JobState))
     start = paging.start(tuple[float, int, str])
     found = sorted(
         ((*job.arrival, job.id), job)
         for job in snapshot.jobs.values()
-        if wanted.has_app(split_key(job.service)[0])
-        and wanted.host in (None, job.host)
-        and wanted.has_state(snapshot.status(job).state)
+        if selection.has_app(split_key(job.service)[0])
+        and selection.host in (None, job.host)
+        and selection.has_state(snapshot.status(job).state)
     )
     jobs, cursor = paging.take(each for each in found if not start or each[0] > start)
     return Page((_job_row(snapshot, job) for job in jobs), cursor)

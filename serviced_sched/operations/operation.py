@@ -49,7 +49,7 @@ class AgentContext:
 
     name: str = ""
     store_name: str = ""
-    # True under `up`, whose hosts are one machine and only stand for a real cluster's.
+    # True under `up`, where all the hosts are one machine that only imitates a real cluster.
     is_one_machine: bool = False
     keyring: Keyring | None = None
     cluster_id: Callable[[], str | None] = lambda: None
@@ -60,7 +60,7 @@ class AgentContext:
 class ClusterView:
     """The cluster as one call of an operation sees it, and the token that makes the call.
 
-    There is no store behind the view of a snapshot file, or behind that of a schedule.
+    A view has no store when it is made for a snapshot file or for a schedule.
     """
 
     def __init__(
@@ -80,7 +80,10 @@ class ClusterView:
 
     @property
     def cache(self) -> StoreCache:
-        """Holds the records that a snapshot lacks. A command runs inside its `current()`."""
+        """Returns the store cache, which also holds the records that a snapshot does not.
+
+        A command already runs inside the cache's `current()`.
+        """
         if self._cache is None:
             raise BadInput("this needs a running cluster, and cannot use a snapshot file")
         return self._cache
@@ -96,7 +99,7 @@ class ClusterView:
         return self.agent.viewer.of(self.snapshot)
 
     def live_schedulers(self) -> frozenset[str]:
-        """Returns the schedulers that a loss of hosts could take with it."""
+        """Returns the names of the live schedulers that would be lost together with their hosts."""
         if self._cache is None or self.agent.is_one_machine:
             return frozenset()
         with self._cache.current(fresh=False) as cache:
@@ -105,7 +108,7 @@ class ClusterView:
 
 
 class LiveView(ClusterView):
-    """Copies the store's state only when it is first used. Some operations never use it."""
+    """A view that reads the store only when it is first used, since some operations never do."""
 
     def __init__(
         self, cache: StoreCache, clock: Callable[[], float], token: Token, agent: AgentContext
@@ -141,8 +144,8 @@ class Change(Generic[Answer]):
     records: Sequence[Record] = ()
     events: Sequence[Event] = ()
     deletions: Sequence[str] = ()  # keys
-    # Decides a further change, on the latest state, whose answer replaces this one.
-    # A dry run stops before it.
+    # This function decides a further change on the latest state, and its answer replaces this one.
+    # A dry run does not call it.
     next_step: "Callable[[ClusterView], Change[Answer]] | None" = None
 
 
@@ -195,9 +198,9 @@ def command(
 ) -> Callable[[Callable[[ClusterView, Request], Change[Answer]]], Command[Request, Answer]]:
     """Declares an operation that changes the cluster.
 
-    Other commands wait while the function runs, and it runs again if one of them is stored first.
-    A `slow` function instead runs once, on a copy of the cluster, while other commands go on. Its
-    change therefore holds no records: it stores them in its `next_step`.
+    Other commands wait while the function runs, and it runs again if another change is stored
+    first. A `slow` function instead runs once, on its own snapshot, while other commands continue.
+    Its change therefore holds no records: it stores them in its `next_step`.
     """
     return lambda function: Command(function, Access(role, per_app, viewer_dry_run), slow)
 

@@ -1,6 +1,7 @@
-"""What a token may store. It is judged by the records, whichever command made them.
+"""Checks what a token may do and store.
 
-A kind of record that is not named here is the administrator's.
+The checks look at the records to be stored, whichever command made them. Only an administrator may
+store a kind of record that is not named here.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -25,7 +26,7 @@ from serviced_sched.placement.rules.affinity import target_of
 from serviced_sched.store import layout
 from serviced_sched.store.transactions import Record, key_of
 
-_ROLES = get_args(TokenRole)  # each may do all that those before it may
+_ROLES = get_args(TokenRole)  # each role may do everything that the earlier roles may
 
 
 def check_unexpired(token: Token, now: float) -> None:
@@ -51,9 +52,12 @@ def check_unlimited(token: Token, subject: str) -> None:
 
 
 def check_app(token: Token, app: str | None, subject: str = "this") -> None:
-    """The answer is the same whether or not the app exists."""
+    """Raises Forbidden unless the token covers the app. None stands for the whole cluster.
+
+    The refusal is the same whether or not the app exists.
+    """
     if not token.covers(app):
-        hint = f"; what names no `app` is in app {DEFAULT_APP}" * (app == DEFAULT_APP)
+        hint = f"; what names no `app` is in app {DEFAULT_APP}" if app == DEFAULT_APP else ""
         raise Forbidden(f"{limit_of(token)}, and {subject} lies outside that{hint}")
 
 
@@ -67,13 +71,18 @@ def app_of(job: Job) -> str | None:
 
 
 def check_reach(token: Token, snapshot: Snapshot, definitions: Definitions, prune: bool) -> None:
-    """Before definitions are compared with the cluster, which would tell of other apps."""
+    """Refuses definitions that concern apps outside the token's limit.
+
+    Call it before the definitions are compared with the cluster, since that comparison could reveal
+    other apps.
+    """
     if not token.apps:
         return
-    for app in (*(definitions.apps if prune else ()), *(s.app for s in definitions.services)):
+    pruned_apps = definitions.apps if prune else ()
+    for app in (*pruned_apps, *(service.app for service in definitions.services)):
         check_app(token, app, "an `app` of the definitions")
     for service in definitions.services:
-        _check_bonds(token, service, _live(snapshot, service.key))
+        _check_app_and_affinity(token, service, _find_live_service(snapshot, service.key))
 
 
 def check_writes(
@@ -81,20 +90,25 @@ def check_writes(
 ) -> None:
     if records or deletions:
         check_role(token, "operator")
-    if refusals := list(_refusals(token, snapshot, records)):
+    if refusals := list(_find_refusals(token, snapshot, records)):
         raise Forbidden("\n".join(refusals))
     for key in deletions:
         _check_deletion(token, snapshot, key)
 
 
 def foreseen(token: Token, snapshot: Snapshot, edits: Iterable[Edit]) -> list[str]:
-    """A preview's warnings. A viewer is told what an operator of the same apps would be."""
+    """Returns a preview's warnings about the edits that the token would not be allowed to store.
+
+    A viewer gets the warnings that an operator of the same apps would get.
+    """
     changed = (edit.after for edit in edits if edit.outcome != "unchanged")
-    return [f"this would be refused: {why}" for why in _refusals(token, snapshot, changed)]
+    return [f"this would be refused: {why}" for why in _find_refusals(token, snapshot, changed)]
 
 
-def _refusals(token: Token, snapshot: Snapshot, records: Iterable[Record]) -> Iterator[str]:
-    for record in records if token.role != "admin" else ():
+def _find_refusals(token: Token, snapshot: Snapshot, records: Iterable[Record]) -> Iterator[str]:
+    if token.role == "admin":
+        return
+    for record in records:
         try:
             _check_record(token, snapshot, record)
         except Forbidden as refusal:
@@ -104,8 +118,8 @@ def _refusals(token: Token, snapshot: Snapshot, records: Iterable[Record]) -> It
 def _check_record(token: Token, snapshot: Snapshot, record: Record) -> None:
     match record:
         case Service():
-            before = _live(snapshot, record.key)
-            _check_bonds(token, record, before)
+            before = _find_live_service(snapshot, record.key)
+            _check_app_and_affinity(token, record, before)
             if record.state != "removed":
                 _check_privileges(snapshot, record, before)
                 _check_networks(token, snapshot, record, before)
@@ -121,7 +135,7 @@ def _check_record(token: Token, snapshot: Snapshot, record: Record) -> None:
             for _, volume in record.volumes:
                 check_app(token, volume.app)
         case Pool() if record == snapshot.pool(record.name):
-            pass  # it only spells out the defaults
+            pass  # The record changes nothing: it only states the defaults.
         case Pool() | Datastore():
             raise Forbidden(
                 f"changing {kind_of(record)} {record.name} needs the role admin, and token "
@@ -148,73 +162,82 @@ def _check_job(token: Token, snapshot: Snapshot, job: Job) -> None:
     before = snapshot.jobs.get(job.id)
     if job.priority < min(0, before.priority if before else 0):
         check_unlimited(token, "putting a job ahead of those of normal priority")
-    for dependency in () if before else job.after:
-        check_app(token, app_of(snapshot.jobs[dependency.job]))
+    if not before:
+        for dependency in job.after:
+            check_app(token, app_of(snapshot.jobs[dependency.job]))
 
 
-def _check_bonds(token: Token, service: Service, before: Service | None) -> None:
-    """A term binds the service that it names too. Those that are stored already may stay."""
+def _check_app_and_affinity(token: Token, service: Service, before: Service | None) -> None:
+    """Checks the service's app, and its new affinity and anti-affinity rules.
+
+    Such a rule also restricts the service that it names, so it must not reach another app. Rules
+    that are already stored may stay.
+    """
     check_app(token, service.app)
-    kept = _terms(before) if before else set()
-    for _, term in _terms(service) - kept:
-        if term.tag:
+    stored = _affinity_rules(before) if before else set()
+    for _, rule in _affinity_rules(service) - stored:
+        if rule.tag:
             check_unlimited(token, f"{service.key}: a tag can match any app, so a term with one")
-        elif not token.covers(split_key(target_of(service, term))[0]):
+        elif not token.covers(split_key(target_of(service, rule))[0]):
             check_unlimited(token, f"{service.key}: a term that names another app's service")
 
 
 def _check_privileges(snapshot: Snapshot, service: Service, before: Service | None) -> None:
     if before and before.task == service.task:
         return
-    if lacking := _ungranted(snapshot, service):
+    if missing := _format_missing_privileges(snapshot, service):
         raise Forbidden(
-            f"{service.key} needs {lacking}, which gives root on a host; have an administrator "
+            f"{service.key} needs {missing}, which gives root on a host; have an administrator "
             f"apply it, or grant that to app {service.app}"
         )
-    # Whoever writes the files that a privileged service reads may as well have its privileges.
-    if written := _volumes(service, written=True):
+    # A service that writes the files of a privileged service could gain its privileges.
+    if written := _named_volumes(service, written=True):
         for other in snapshot.services.values():
             if other.app == service.app and other.key != service.key:
-                shared = written & _volumes(other)
-                if shared and (lacking := _ungranted(snapshot, other)):
+                shared = written & _named_volumes(other)
+                if shared and (missing := _format_missing_privileges(snapshot, other)):
                     raise Forbidden(
                         f"{service.key} would write volume {min(shared)} of {other.key}, which has "
-                        f"{lacking}; mount it read-only, or have an administrator apply it"
+                        f"{missing}; mount it read-only, or have an administrator apply it"
                     )
 
 
 def _check_networks(
     token: Token, snapshot: Snapshot, service: Service, before: Service | None
 ) -> None:
-    """As with privileges, whoever changes what a service runs gets what the service can reach."""
+    """Refuses a change to a service on a shared network that its app is not granted.
+
+    As with privileges, whoever changes what a service runs gains access to all that it can reach.
+    """
     if not token.apps or (before and before.task == service.task):
         return
     grant = snapshot.grant(service.app)
     names = (use.shared_name for use in service.task.networks if use.owner != service.app)
-    if lacking := [n for n in names if n and not covers(grant.networks if grant else (), n)]:
+    if missing := [n for n in names if n and not covers(grant.networks if grant else (), n)]:
         raise Forbidden(
-            f"{service.key} would share network {', '.join(lacking)} with other apps, and "
+            f"{service.key} would share network {', '.join(missing)} with other apps, and "
             f"{limit_of(token)}; have an administrator apply it, or grant that with "
-            f"`grant set {service.app} --network {lacking[0]}`"
+            f"`grant set {service.app} --network {missing[0]}`"
         )
 
 
-def _ungranted(snapshot: Snapshot, service: Service) -> str:
+def _format_missing_privileges(snapshot: Snapshot, service: Service) -> str:
     grant = snapshot.grant(service.app)
     granted = grant.privileges if grant else ()
     return ", ".join(each for each in privileges_of(service.task) if each not in granted)
 
 
-def _volumes(service: Service, *, written: bool = False) -> set[str]:
-    """The named ones, which an app's services share."""
+def _named_volumes(service: Service, *, written: bool = False) -> set[str]:
+    """Returns the service's named volumes, which the services of one app share."""
     named = (v for v in service.task.volumes if v.type == "volume" and not v.size)
     return {volume.source for volume in named if not (written and volume.read_only)}
 
 
-def _terms(service: Service) -> set[tuple[bool, Affinity]]:
+def _affinity_rules(service: Service) -> set[tuple[bool, Affinity]]:
+    """Returns the service's rules, each with True for affinity or False for anti-affinity."""
     return {(True, t) for t in service.affinity} | {(False, t) for t in service.anti_affinity}
 
 
-def _live(snapshot: Snapshot, key: str) -> Service | None:
+def _find_live_service(snapshot: Snapshot, key: str) -> Service | None:
     service = snapshot.services.get(key)
     return service if service and service.state != "removed" else None

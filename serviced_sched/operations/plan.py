@@ -1,4 +1,7 @@
-"""The `plan` operation, and the reports of what a change would do that other operations share."""
+"""The `plan` operation, and the reports that say what a change would do.
+
+Other operations use these reports for their dry runs.
+"""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
@@ -22,21 +25,20 @@ from serviced_sched.operations import permissions
 from serviced_sched.operations.checks.spelling import check_spelling
 from serviced_sched.operations.edits import Edit, edits_for_apply, snapshot_after
 from serviced_sched.operations.listings.views import Views, slot, slot_with_reason
-from serviced_sched.operations.operation import (
-    ClusterView,
-    query,
-)
+from serviced_sched.operations.operation import ClusterView, query
 from serviced_sched.operations.warnings import find_warnings
 
 # A preview holds only these kinds of action.
 _VISIBLE_KINDS: dict[str, api.VisibleAction] = {k: k for k in get_args(api.VisibleAction)}
-_CONTESTED = (
+_SOLVER_WARNING = (
     "another arrangement may fit more, so the leader will try the solver, and may place instances "
     "differently; see what it finds with --optimize"
 )
 
 
 class Optimize(NamedTuple):
+    """The options of `--optimize`, which runs the solver."""
+
     time_limit: float
     fewest_hosts: bool = False
 
@@ -79,7 +81,10 @@ def check_may_optimize(token: Token) -> None:
 
 
 def warn_of_missing_secrets(cluster: ClusterView, services: Iterable[Service]) -> list[str]:
-    """A snapshot file does not say which secrets exist, so it causes no warning."""
+    """Returns warnings about the secrets that these services use and that are not stored.
+
+    A snapshot file does not say which secrets exist, so it causes no warning.
+    """
     return missing_secret_warnings(services, cluster.cache.secrets) if cluster.has_store else []
 
 
@@ -121,16 +126,19 @@ def edits_report(
     without: Sequence[str] = (),
     schedulers: Collection[str] = (),
 ) -> api.Plan:
+    """Returns the plan for these edits, after the loss of any hosts in `without`."""
     waiting = held_up(snapshot, without, schedulers) if without else {}
     snapshot = after_losing(snapshot, without, now) if without else snapshot
     after = snapshot_after(snapshot, edits)
     check_spelling(after, edits)
     solved = optimize.run(after, now) if optimize else None
     result = solved.preview if solved else preview(after, now)
-    cautions = {a.service: f"{a.service} {a.warning}" for a in result.actions[::-1] if a.warning}
-    warnings = [*find_warnings(after, edits), *sorted(cautions.values())]
+    action_warnings = {
+        a.service: f"{a.service} {a.warning}" for a in result.actions[::-1] if a.warning
+    }
+    warnings = [*find_warnings(after, edits), *sorted(action_warnings.values())]
     if result.contested and not solved:
-        warnings.append(_CONTESTED)
+        warnings.append(_SOLVER_WARNING)
     outcome = outcome_report(result)
     outcome["blocked"] += (slot_with_reason(a.service, a.index, why) for a, why in waiting.items())
     report: api.Plan = {

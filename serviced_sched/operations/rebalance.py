@@ -30,7 +30,10 @@ def score(cluster: ClusterView, _request: None) -> api.Score:
 
 @command("operator", viewer_dry_run=True, slow=True)
 def rebalance(cluster: ClusterView, request: RebalanceRequest) -> Change[api.RebalanceResult]:
-    """A plan with no moves is not stored, unless an earlier job may call for some."""
+    """Finds moves that lower the score or empty hosts, and queues a job that makes them.
+
+    If it finds no moves it stores no job, unless an earlier job may make some necessary.
+    """
     snapshot = cluster.snapshot
     plan = _NOT_PLANNED if request.plan_later else _find_moves(cluster, request)
     report = _rebalance_report(snapshot, plan, request)
@@ -64,7 +67,7 @@ def score_report(snapshot: Snapshot) -> api.Score:
 
 
 def _find_moves(cluster: ClusterView, request: RebalanceRequest) -> Rebalance:
-    """Plans on the cluster as the moves that are under way will leave it."""
+    """Searches the cluster as it will be once the moves in progress have finished."""
     snapshot, now = cluster.snapshot, cluster.now
     settled = preview(snapshot, now).outcome if moving_job(snapshot) else snapshot
     return search.rebalance(
@@ -78,8 +81,8 @@ def _rebalance_report(
     warnings = list(plan.warnings)
     if request.consolidate and plan.moves and snapshot.settings.auto_rebalance:
         warnings.append("auto-rebalance is on and will fill the emptied hosts again; cordon them")
-    if busy := moving_job(snapshot):
-        warnings.append(f"these moves are a forecast, as job {busy.id} comes first")
+    if earlier := moving_job(snapshot):
+        warnings.append(f"these moves are a forecast, as job {earlier.id} comes first")
     return {
         "job": None,
         "moves": list(map(move_row, plan.moves)),

@@ -1,4 +1,4 @@
-"""The `check` and `capacity` operations."""
+"""The operations `check` (can the cluster survive a loss?) and `capacity` (what still fits?)."""
 
 from collections.abc import Callable, Collection
 
@@ -19,18 +19,15 @@ from serviced_sched.operations.checks.data_warnings import (
     pinned_by_data_notes,
 )
 from serviced_sched.operations.listings.views import slot
-from serviced_sched.operations.operation import (
-    ClusterView,
-    query,
-)
+from serviced_sched.operations.operation import ClusterView, query
 from serviced_sched.operations.service_lookup import find_service
 from serviced_sched.operations.visibility import resolve_name
 
-_PROBE = "(new)"  # no service can have this name
+_IMAGINARY_SERVICE = "(new)"  # no service can have this name
 
 
 class CheckRequest(Struct, frozen=True):
-    lose: str = BY_HOST  # or a label
+    lose: str = BY_HOST  # or a label, to lose all the hosts that share one of its values
     time_limit: float = DEFAULT_TIME_LIMIT
 
 
@@ -56,7 +53,7 @@ def capacity(cluster: ClusterView, request: CapacityRequest) -> api.CapacityResu
     service = None if request.service is None else resolve_name(cluster, request.service)
     snapshot, cpu, memory, pool = cluster.snapshot, request.cpu, request.memory, request.pool
     if service is None:
-        wanted = _of_size(cpu, memory, DEFAULT_POOL if pool is None else pool)
+        wanted = _make_service_of_size(cpu, memory, DEFAULT_POOL if pool is None else pool)
     elif (cpu, memory, pool) == (None, None, None):
         wanted = find_service(snapshot, service)
     else:
@@ -86,12 +83,12 @@ def check_report(
     snapshot: Snapshot, now: float, lose: str, time_limit: float, schedulers: Collection[str] = ()
 ) -> api.CheckResult:
     result = redundancy_check.check(snapshot, now, lose, time_limit, schedulers)
-    stuck = [
+    unplaced = [
         (assignment.service, assignment.index)
         for failure in result.failures
         for assignment in failure.reasons
     ]
-    notes = pinned_by_data_notes(snapshot, stuck) + disposable_data_notes(snapshot)
+    notes = pinned_by_data_notes(snapshot, unplaced) + disposable_data_notes(snapshot)
     return {
         "redundant": not result.failures,
         "by": lose,
@@ -127,12 +124,15 @@ def _unreserved_warnings(counts: dict[str, int]) -> list[str]:
     ]
 
 
-def _of_size(cpu: str | None, memory: str | None, pool: str) -> Service:
-    cores, size = _amount("cpu", parse_cpu, cpu), _amount("memory", parse_size, memory)
+def _make_service_of_size(cpu: str | None, memory: str | None, pool: str) -> Service:
+    """Returns an imaginary service of this size, whose instances `capacity` can count."""
+    cores, size = _parse_amount("cpu", parse_cpu, cpu), _parse_amount("memory", parse_size, memory)
     if not (cores or size):
         raise BadInput("name a service, or give a cpu or a memory above 0, such as --memory 2G")
-    return Service(_PROBE, revision=revision_of(Task()), cpu=cores, memory=size, pool=pool)
+    return Service(
+        _IMAGINARY_SERVICE, revision=revision_of(Task()), cpu=cores, memory=size, pool=pool
+    )
 
 
-def _amount(name: str, parse: Callable[[str], int], text: str | None) -> int:
+def _parse_amount(name: str, parse: Callable[[str], int], text: str | None) -> int:
     return 0 if text is None else parsed_field(name, parse, text)

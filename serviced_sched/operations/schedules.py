@@ -47,17 +47,17 @@ from serviced_sched.operations.service_lookup import find_app, find_service
 from serviced_sched.operations.visibility import resolve_names
 from serviced_sched.store import layout
 
-# A restart or a rebalance is timed for a quiet hour, so one that is later than this is dropped.
+# A restart or a rebalance is meant for a quiet time, so it is skipped if it is later than this.
 MAX_DELAY = 3600.0
-_NOTABLE_DELAY = 60.0
-_MAX_MESSAGE = 500
+_MIN_REPORTED_DELAY = 60.0  # a shorter delay is not mentioned in the outcome
+_MAX_MESSAGE_LENGTH = 500
 MAX_SCHEDULES = 1000
-MAX_PER_APP = 100  # so that no app takes them all
-_SHOWN = 3  # occurrences
+MAX_PER_APP = 100  # so that one app cannot use up the cluster's limit
+_UPCOMING_SHOWN = 3  # how many of its next times the answer shows for a new schedule
 
 
 class Firing(NamedTuple):
-    """To be stored whole or not at all."""
+    """What the leader stores for one run of a schedule. It is stored whole or not at all."""
 
     records: Sequence[Schedule | Service | Job]
     events: Sequence[Event]
@@ -80,46 +80,52 @@ class RemoveScheduleRequest(CommandRequest, frozen=True):
 
 @query("viewer", per_app=True)
 def list_schedules(cluster: ClusterView, _request: None) -> list[api.ScheduleRow]:
-    return [_row(each, cluster.now) for _, each in sorted(cluster.snapshot.schedules.items())]
+    return [
+        _schedule_row(each, cluster.now) for _, each in sorted(cluster.snapshot.schedules.items())
+    ]
 
 
 @command("operator", per_app=True)
 def add_schedule(cluster: ClusterView, request: AddScheduleRequest) -> Change[api.AddedSchedule]:
-    """Adding the same schedule again only hands it to the token that asks."""
+    """Adds a schedule. Adding the same one again only makes the caller's token its owner."""
     snapshot, now = cluster.snapshot, cluster.now
     if request.action == "rebalance":
         check_unlimited(cluster.token, "a rebalance concerns the whole cluster, so it")
     request = replace(request, services=resolve_names(cluster, request.services, request.app))
-    new = replace(_schedule(snapshot, request, now), by=cluster.token.name)
+    new = replace(_make_schedule(snapshot, request, now), by=cluster.token.name)
     old = snapshot.schedules.get(new.name)
     if old is None:
-        _check_room(snapshot, new.app)
+        _check_schedule_limits(snapshot, new.app)
     elif replace(old, by=new.by, handled=now, outcome="", message="", overridden=()) == new:
         new = replace(old, by=new.by)
     elif next_occurrence(old, old.handled) < inf:
         raise BadInput(f"there is a schedule {new.name}; remove it, or choose another name")
-    upcoming = list(islice(upcoming_occurrences(new, now), _SHOWN))
-    when = new.cron and f"on {new.cron} ({new.timezone})"
-    when = when or f"at {format_local_time(new.at or now, new.timezone)}"
-    added = event(new, f"added: {' '.join((new.action, *new.services, when))}", now)
-    return Change({**_row(new, now), "upcoming": upcoming}, [] if new == old else [new], [added])
+    upcoming = list(islice(upcoming_occurrences(new, now), _UPCOMING_SHOWN))
+    if new.cron:
+        when = f"on {new.cron} ({new.timezone})"
+    else:
+        when = f"at {format_local_time(new.at or now, new.timezone)}"
+    added = schedule_event(new, f"added: {' '.join((new.action, *new.services, when))}", now)
+    return Change(
+        {**_schedule_row(new, now), "upcoming": upcoming}, [] if new == old else [new], [added]
+    )
 
 
 @command("operator", per_app=True)
 def remove_schedule(
     cluster: ClusterView, request: RemoveScheduleRequest
 ) -> Change[api.ScheduleRow]:
-    """Takes only the whole name, so that nothing is learnt of other apps' schedules."""
+    """Removes a schedule. It needs the full name, so that it reveals nothing about other apps."""
     name, now = request.schedule_id, cluster.now
     check_app(cluster.token, name.rpartition(".")[0] or None)
     if not (old := cluster.snapshot.schedules.get(name)):
         raise NotFound(f"no schedule named {name!r}; `schedule list` lists them")
     key = layout.key(layout.SCHEDULES, name)
-    return Change(_row(old, now), [], [event(old, "removed", now)], [key])
+    return Change(_schedule_row(old, now), [], [schedule_event(old, "removed", now)], [key])
 
 
 def all_due(schedules: Iterable[Schedule], now: float) -> list[tuple[float, Schedule]]:
-    """In the order in which they are to take effect."""
+    """Returns the schedules that are due, with their times, in the order in which they must run."""
     found = ((due_occurrence(schedule, now), schedule) for schedule in schedules)
     waiting = [(time, schedule) for time, schedule in found if time is not None]
     return sorted(waiting, key=lambda pair: (pair[0], pair[1].name))
@@ -128,14 +134,17 @@ def all_due(schedules: Iterable[Schedule], now: float) -> list[tuple[float, Sche
 def fire(
     snapshot: Snapshot, tokens: Mapping[str, Token], schedule: Schedule, time: float, now: float
 ) -> Firing:
-    """For the occurrence at `time`, which stands for any before it too."""
+    """Runs the schedule's command for the occurrence at `time`, and returns what to store.
+
+    This one run also replaces any earlier occurrences that were missed.
+    """
     late = f"{format_duration(now - time)} late"
     if schedule.action in ("restart", "rebalance") and now - time > MAX_DELAY:
         return noted(schedule, time, now, "missed", f"it would have been {late}")
     try:
         cluster = ClusterView(snapshot, now, _find_token(tokens, schedule, now))
         options = JobOptions(reason=f"schedule {schedule.name}")
-        records, notes = _carry_out(cluster, schedule, time, options)
+        records, notes = _run_action(cluster, schedule, time, options)
     except SchedulerError as error:
         return noted(schedule, time, now, "failed", str(error))
     changed = [record for record in records if isinstance(record, Service)]
@@ -144,81 +153,97 @@ def fire(
         return noted(schedule, time, now, "skipped", format_list(notes) or "nothing to change")
     parts = (
         f"as job {format_list([job.id for job in jobs])}" if jobs else "",
-        late if now - time >= _NOTABLE_DELAY else "",
+        late if now - time >= _MIN_REPORTED_DELAY else "",
         format_list(notes),
     )
-    own = noted(schedule, time, now, "fired", "; ".join(filter(None, parts)))
+    result = noted(schedule, time, now, "fired", "; ".join(filter(None, parts)))
     cause = f"by {options.reason}"
     if schedule.action == "scale":
         cause = f"to {schedule.instances}, {cause}"
-    news = (Event(now, schedule.action, cause, each.key, by=schedule.by) for each in changed)
-    return Firing([*own.records, *changed, *jobs], [*own.events, *news])
+    service_events = (
+        Event(now, schedule.action, cause, each.key, by=schedule.by) for each in changed
+    )
+    return Firing([*result.records, *changed, *jobs], [*result.events, *service_events])
 
 
 def noted(
     schedule: Schedule, time: float, now: float, outcome: ScheduleOutcome, message: str
 ) -> Firing:
+    """Returns the schedule with this outcome recorded, and the event that reports it."""
     after = replace(
-        schedule, handled=time, outcome=outcome, message=message[:_MAX_MESSAGE], overridden=()
+        schedule,
+        handled=time,
+        outcome=outcome,
+        message=message[:_MAX_MESSAGE_LENGTH],
+        overridden=(),
     )
-    news = ": ".join(filter(None, (outcome, after.message)))
-    return Firing([after], [event(schedule, news, now)])
+    text = ": ".join(filter(None, (outcome, after.message)))
+    return Firing([after], [schedule_event(schedule, text, now)])
 
 
-def event(schedule: Schedule, news: str, now: float) -> Event:
-    return Event(now, "schedule", f"{schedule.name} {news}", schedule.app, by=schedule.by)
+def schedule_event(schedule: Schedule, text: str, now: float) -> Event:
+    return Event(now, "schedule", f"{schedule.name} {text}", schedule.app, by=schedule.by)
 
 
 def _find_token(tokens: Mapping[str, Token], schedule: Schedule, now: float) -> Token:
-    """By name, so that a token can be replaced, but only by one that could have made it."""
+    """Returns the token that the schedule runs with, or raises Denied.
+
+    The token is found by name, so that it can be replaced. The replacement must be one that could
+    have added the schedule.
+    """
     if schedule.by == ADMIN:
         return ADMINISTRATOR
     if not (token := tokens.get(schedule.by)):
-        fault = "was revoked"
+        problem = "was revoked"
     elif token.has_expired(now):
-        fault = "has expired"
+        problem = "has expired"
     elif token.role == "viewer" or not token.covers(schedule.app or None):
-        fault = "may no longer do this"
+        problem = "may no longer do this"
     else:
         return token
-    raise Denied(f"its token {schedule.by} {fault}; add the schedule again with another")
+    raise Denied(f"its token {schedule.by} {problem}; add the schedule again with another")
 
 
-def _carry_out(
+def _run_action(
     cluster: ClusterView, schedule: Schedule, time: float, options: JobOptions
 ) -> tuple[list[Service | Job], list[str]]:
-    """Returns what the schedule's command would store, and notes on what it leaves alone."""
+    """Returns the records that the schedule's command would store, and notes on what it skips."""
     snapshot, action = cluster.snapshot, schedule.action
     if action == "rebalance":
         if notes := _why_not_to_rebalance(snapshot, time):
             return [], notes
         unplanned = rebalance.RebalanceRequest(plan_later=True, job=options)
-        return _run(rebalance.rebalance, cluster, unplanned), []
+        return _run_command(rebalance.rebalance, cluster, unplanned), []
     verb = "stop" if action == "scale" else action
     targets = find_targets(snapshot, verb, schedule.services, schedule.app)
-    spared = _not_to_restart(snapshot, targets) if action == "restart" else {}
-    spared |= {service.key: f"{service.name} is held" for service in targets if service.held}
-    later = {name for name, commanded in schedule.overridden if commanded >= time}
-    spared |= {s.key: f"{s.name} got a later command" for s in targets if s.name in later}
+    skipped = _find_unsafe_restarts(snapshot, targets) if action == "restart" else {}
+    skipped |= {service.key: f"{service.name} is held" for service in targets if service.held}
+    overridden = {name for name, commanded in schedule.overridden if commanded >= time}
+    skipped |= {s.key: f"{s.name} got a later command" for s in targets if s.name in overridden}
     if action == "scale":
-        keys = (service.key for service in targets if service.key not in spared)
+        keys = (service.key for service in targets if service.key not in skipped)
         requests = (services.ScaleRequest(key, schedule.instances) for key in keys)
-        records = [each for request in requests for each in _run(services.scale, cluster, request)]
+        records = [
+            each for request in requests for each in _run_command(services.scale, cluster, request)
+        ]
     else:
         request = services.ControlRequest(
-            action, schedule.services, schedule.app, skip=spared, job=options
+            action, schedule.services, schedule.app, skip=skipped, job=options
         )
-        records = _run(services.control, cluster, request)
+        records = _run_command(services.control, cluster, request)
     # Nobody is watching, so the changes are checked together, as strictly as an apply's are.
     changed = (record for record in records if isinstance(record, Service))
     snapshot_after(snapshot, [Edit(snapshot.services[new.key], new) for new in changed])
-    return records, list(spared.values())
+    return records, list(skipped.values())
 
 
-def _run(
+def _run_command(
     operation: Command[Request, Answer], cluster: ClusterView, request: Request
 ) -> list[Service | Job]:
-    """Leaves out the command's changes to schedules: only a manual command overrides those."""
+    """Runs a command, and returns the services and jobs that it would store.
+
+    Its changes to schedules are left out, since only a manual command overrides a schedule.
+    """
     change = operation(cluster, request)
     if change.next_step:
         change = change.next_step(cluster)
@@ -226,7 +251,7 @@ def _run(
 
 
 def _why_not_to_rebalance(snapshot: Snapshot, time: float) -> list[str]:
-    notes = [_still_open(job) for job in snapshot.open_jobs() if job.traits.rebalances]
+    notes = [_describe_open_job(job) for job in snapshot.open_jobs() if job.traits.rebalances]
     return notes or [
         f"rebalance {job.id} was requested later"
         for job in snapshot.jobs.values()
@@ -235,69 +260,72 @@ def _why_not_to_rebalance(snapshot: Snapshot, time: float) -> list[str]:
     ]
 
 
-def _not_to_restart(snapshot: Snapshot, targets: Sequence[Service]) -> dict[str, str]:
-    """Unattended, a restart must not start a service, or resume an update that was called off."""
+def _find_unsafe_restarts(snapshot: Snapshot, targets: Sequence[Service]) -> dict[str, str]:
+    """Returns the services that a scheduled restart must skip, each with the reason.
+
+    Nobody is watching it, so it must not start a service, or resume an update that was cancelled.
+    """
     revisions = {service.key: service.revision for service in targets}
-    why = {
+    reasons = {
         assignment.service: f"{assignment.service} is not fully updated"
         for assignment in snapshot.assignments()
         if assignment.is_active
         and assignment.revision != revisions.get(assignment.service, assignment.revision)
     }
     updates = (job for job in snapshot.open_jobs() if job.is_update and job.service in revisions)
-    why |= {job.service: _still_open(job) for job in updates}
-    return why | {s.key: f"{s.name} is {s.state}" for s in targets if s.state != "running"}
+    reasons |= {job.service: _describe_open_job(job) for job in updates}
+    return reasons | {s.key: f"{s.name} is {s.state}" for s in targets if s.state != "running"}
 
 
-def _still_open(job: Job) -> str:
+def _describe_open_job(job: Job) -> str:
     return f"{job.kind} {job.id} is still open"
 
 
-def _schedule(snapshot: Snapshot, wanted: AddScheduleRequest, now: float) -> Schedule:
-    name = parsed_field("name", check_name, wanted.name)
-    zone = parsed_field("timezone", parse_zone, wanted.timezone)
-    if (wanted.at is None) == (wanted.cron is None):
+def _make_schedule(snapshot: Snapshot, request: AddScheduleRequest, now: float) -> Schedule:
+    name = parsed_field("name", check_name, request.name)
+    zone = parsed_field("timezone", parse_zone, request.timezone)
+    if (request.at is None) == (request.cron is None):
         raise BadInput("say when with either --at or --cron")
-    if (wanted.action == "scale") != (wanted.instances is not None):
+    if (request.action == "scale") != (request.instances is not None):
         raise BadInput("--instances is needed for scale, and only for that")
-    schedule = Schedule(name, wanted.action, timezone=zone, handled=now)
-    if wanted.at is not None:
-        at = parsed_field("at", lambda text: parse_time(text, zone, now), wanted.at)
+    schedule = Schedule(name, request.action, timezone=zone, handled=now)
+    if request.at is not None:
+        at = parsed_field("at", lambda text: parse_time(text, zone, now), request.at)
         schedule = replace(schedule, at=at)
-    if wanted.cron is not None:
-        cron = parsed_field("cron", lambda text: parse_cron(text, now), wanted.cron)
+    if request.cron is not None:
+        cron = parsed_field("cron", lambda text: parse_cron(text, now), request.cron)
         schedule = replace(schedule, cron=cron)
-    if wanted.action == "rebalance":
-        if wanted.services or wanted.app is not None:
+    if request.action == "rebalance":
+        if request.services or request.app is not None:
             raise BadInput("a rebalance is of the whole cluster; name no service or app")
         return schedule
-    targets = _targets(snapshot, wanted)
+    targets = _find_targets(snapshot, request)
     return replace(
         schedule,
         name=service_key(targets[0].app, name),
         app=targets[0].app,
-        services=tuple(sorted({each.name for each in targets})) if wanted.services else (),
-        instances=wanted.instances or 0,
+        services=tuple(sorted({each.name for each in targets})) if request.services else (),
+        instances=request.instances or 0,
     )
 
 
-def _targets(snapshot: Snapshot, wanted: AddScheduleRequest) -> list[Service]:
-    if not wanted.services:
-        if wanted.action == "scale":
+def _find_targets(snapshot: Snapshot, request: AddScheduleRequest) -> list[Service]:
+    if not request.services:
+        if request.action == "scale":
             raise BadInput("name the services to scale")
-        if wanted.app is None:
-            raise BadInput(f"name the services to {wanted.action}, or an app with --app")
-        return find_app(snapshot, wanted.app)
-    targets = [find_service(snapshot, name, wanted.app) for name in wanted.services]
+        if request.app is None:
+            raise BadInput(f"name the services to {request.action}, or an app with --app")
+        return find_app(snapshot, request.app)
+    targets = [find_service(snapshot, name, request.app) for name in request.services]
     if len(apps := sorted({service.app for service in targets})) > 1:
         raise BadInput(f"a schedule is for one app; add one for each of {', '.join(apps)}")
-    if wanted.instances is not None:
+    if request.instances is not None:
         for service in targets:
-            edit_for_scale(service, wanted.instances)
+            edit_for_scale(service, request.instances)
     return targets
 
 
-def _check_room(snapshot: Snapshot, app: str) -> None:
+def _check_schedule_limits(snapshot: Snapshot, app: str) -> None:
     if sum(each.app == app for each in snapshot.schedules.values()) >= MAX_PER_APP:
         owner = f"app {app} has" if app else "rebalancing has"
         raise BadInput(f"{owner} {MAX_PER_APP} schedules already; remove some")
@@ -305,7 +333,7 @@ def _check_room(snapshot: Snapshot, app: str) -> None:
         raise BadInput(f"the cluster has {MAX_SCHEDULES} schedules already; remove some")
 
 
-def _row(schedule: Schedule, now: float) -> api.ScheduleRow:
+def _schedule_row(schedule: Schedule, now: float) -> api.ScheduleRow:
     return {
         "id": schedule.name,
         "app": schedule.app or None,

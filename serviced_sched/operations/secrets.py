@@ -1,4 +1,4 @@
-"""The operations on secrets. Nothing here returns or quotes a value."""
+"""The operations on secrets. No answer or message here contains a secret's value."""
 
 import hmac
 from collections.abc import Iterable, Mapping
@@ -29,7 +29,7 @@ from serviced_sched.operations.permissions import check_app, check_role
 from serviced_sched.security.keyring import Keyring
 from serviced_sched.store import layout
 
-_RESEALED_AT_ONCE = layout.BATCH_BYTES // MAX_SECRET_BYTES
+_SECRETS_PER_COMMIT = layout.BATCH_BYTES // MAX_SECRET_BYTES
 
 
 class SecretRequest(CommandRequest, frozen=True):
@@ -45,15 +45,15 @@ class SecretValueRequest(SecretRequest, frozen=True):
 
 
 class SetSecretRequest(SecretValueRequest, frozen=True):
-    force: bool = False  # even if the agent lacks the key of the stored secrets
+    force: bool = False  # store it even if the agent lacks the key of the other secrets
 
 
 @query("viewer", per_app=True)
 def list_secrets(cluster: ClusterView, _request: None) -> list[api.SecretRow]:
     if not cluster.has_store:  # a snapshot file holds only the names that its services use
-        return _rows(_users(cluster.snapshot), cluster.snapshot, {})
+        return _secret_rows(_find_users(cluster.snapshot), cluster.snapshot, {})
     with cluster.cache.current() as cache:
-        return _rows(cache.secrets, cache.snapshot, cache.secrets)
+        return _secret_rows(cache.secrets, cache.snapshot, cache.secrets)
 
 
 @command("operator", per_app=True)
@@ -61,25 +61,25 @@ def set_secret(cluster: ClusterView, request: SetSecretRequest) -> Change[api.Se
     check_app(cluster.token, request.app)
     if request.force:
         check_role(cluster.token, "admin", "storing a secret under another key")
-    key, now, stored = _checked_key(request), cluster.now, cluster.cache.secrets
+    key, now, stored = _parse_secret_key(request), cluster.now, cluster.cache.secrets
     if not request.value:
         raise BadInput(Problem("is empty; give the secret a value", "value"))
     if len(request.value) > MAX_SECRET_BYTES:
         raise BadInput(Problem(TOO_LARGE, "value"))
     sealed = cluster.keyring.seal(request.app, request.name, request.value)
     if not request.force:
-        _check_same_keys(cluster.keyring, stored.values())
+        _check_has_keys(cluster.keyring, stored.values())
     old = stored.get(key)
     new = replace(sealed, created=old.created if old else now, updated=now)
     outcome: Literal["changed", "created"] = "changed" if old else "created"
-    [row] = _rows([key], cluster.snapshot, {key: new})
-    return Change({**row, "outcome": outcome}, [new], [_event(now, key, outcome)])
+    [row] = _secret_rows([key], cluster.snapshot, {key: new})
+    return Change({**row, "outcome": outcome}, [new], [_secret_event(now, key, outcome)])
 
 
 @query("operator", per_app=True)
 def compare_secret(cluster: ClusterView, request: SecretValueRequest) -> api.SecretComparison:
     check_app(cluster.token, request.app)  # nothing is stored, so no later check would do this
-    key = _checked_key(request)
+    key = _parse_secret_key(request)
     with cluster.cache.current() as cache:
         sealed = cache.secrets.get(key)
     if sealed is None:
@@ -90,77 +90,86 @@ def compare_secret(cluster: ClusterView, request: SecretValueRequest) -> api.Sec
 @command("operator", per_app=True)
 def remove_secret(cluster: ClusterView, request: SecretRequest) -> Change[api.SecretResult]:
     check_app(cluster.token, request.app)
-    key, cache = _checked_key(request), cluster.cache
+    key, cache = _parse_secret_key(request), cluster.cache
     record = layout.key(layout.SECRETS, key)
-    if record not in cache.versions:  # one that is unreadable can go too
-        own = (other for other in cache.secrets if split_key(other)[0] == request.app)
-        hint = did_you_mean(key, own) or "; `secret list` shows them"
+    if record not in cache.versions:  # `versions` also has unreadable secrets, which can be removed
+        same_app = (other for other in cache.secrets if split_key(other)[0] == request.app)
+        hint = did_you_mean(key, same_app) or "; `secret list` shows them"
         raise NotFound(f"no secret named {key}{hint}")
-    [row] = _rows([key], cluster.snapshot, cache.secrets)
+    [row] = _secret_rows([key], cluster.snapshot, cache.secrets)
     if users := row["services"]:
         raise Blocked(
             f"secret {key} is used by {', '.join(users)}; "
             "remove it from their definitions first, or remove them"
         )
-    event = _event(cluster.now, key, "removed")
+    event = _secret_event(cluster.now, key, "removed")
     return Change({**row, "outcome": "removed"}, [], [event], [record])
 
 
 @command("admin")
 def rekey_secrets(cluster: ClusterView, _request: CommandRequest) -> Change[api.RekeyResult]:
-    """Encrypts a few secrets in each commit, so that any number fit.
+    """Encrypts every secret again with the current key.
 
-    If it is interrupted, it loses nothing and can be repeated.
+    Each commit holds only a few secrets, so there is no limit to their number. If the command is
+    interrupted, it loses nothing and can be repeated.
     """
-    return _rekey_some(cluster, done=0)
+    return _rekey_next_batch(cluster, done=0)
 
 
-def _rekey_some(cluster: ClusterView, done: int) -> Change[api.RekeyResult]:
+def _rekey_next_batch(cluster: ClusterView, done: int) -> Change[api.RekeyResult]:
     keyring, stored = cluster.keyring, cluster.cache.secrets
     key_id = keyring.sealing_id
-    _check_same_keys(keyring, stored.values())
-    behind = sorted(key for key, old in stored.items() if old.key_id != key_id)
+    _check_has_keys(keyring, stored.values())
+    outdated = sorted(key for key, old in stored.items() if old.key_id != key_id)
     records = []
-    for key in behind[:_RESEALED_AT_ONCE]:
+    for key in outdated[:_SECRETS_PER_COMMIT]:
         old = stored[key]
         new = keyring.seal(*split_key(key), keyring.open(key, old))
         records.append(replace(new, created=old.created, updated=old.updated))
-    events = [_event(cluster.now, new.key, f"encrypted with key {key_id}") for new in records]
+    events = [
+        _secret_event(cluster.now, new.key, f"encrypted with key {key_id}") for new in records
+    ]
     done += len(records)
-    rest = partial(_rekey_some, done=done) if records else None
-    return Change({"key_id": key_id, "encrypted": done}, records, events, next_step=rest)
+    next_step = partial(_rekey_next_batch, done=done) if records else None
+    return Change({"key_id": key_id, "encrypted": done}, records, events, next_step=next_step)
 
 
-def _check_same_keys(keyring: Keyring, stored: Iterable[SealedSecret]) -> None:
-    """The message names no secret, as that may be another app's."""
-    if lacking := sorted({sealed.key_id for sealed in stored} - keyring.ids):
+def _check_has_keys(keyring: Keyring, stored: Iterable[SealedSecret]) -> None:
+    """Raises Blocked if the agent lacks a key that the stored secrets need.
+
+    The message names no secret, since the secret may belong to another app.
+    """
+    if missing := sorted({sealed.key_id for sealed in stored} - keyring.ids):
         raise Blocked(
-            f"the stored secrets need key {', '.join(lacking)}, which agent {keyring.agent} "
+            f"the stored secrets need key {', '.join(missing)}, which agent {keyring.agent} "
             "lacks; restart it with the cluster's --secret-key-file. If that key is lost, "
             "set each secret again with --force"
         )
 
 
-def _checked_key(request: SecretRequest) -> str:
+def _parse_secret_key(request: SecretRequest) -> str:
     try:
         return service_key(check_name(request.app), check_name(request.name))
     except ValueError as error:
         raise BadInput(str(error)) from None
 
 
-def _event(now: float, key: str, outcome: str) -> Event:
+def _secret_event(now: float, key: str, outcome: str) -> Event:
     return Event(now, "secret", f"{key} {outcome}", split_key(key)[0])
 
 
-def _users(snapshot: Snapshot) -> dict[str, list[str]]:
-    """A removed service stays on record while its copies stop, but starts no more."""
+def _find_users(snapshot: Snapshot) -> dict[str, list[str]]:
+    """Returns the services that use each secret.
+
+    A removed service does not count: it is stored until its instances stop, but starts no new ones.
+    """
     return users_of_secrets(s for s in snapshot.services.values() if s.state != "removed")
 
 
-def _rows(
+def _secret_rows(
     keys: Iterable[str], snapshot: Snapshot, stored: Mapping[str, SealedSecret]
 ) -> list[api.SecretRow]:
-    users = _users(snapshot)
+    users = _find_users(snapshot)
     rows: list[api.SecretRow] = []
     for key in sorted(keys):
         (app, name), sealed = split_key(key), stored.get(key)

@@ -61,13 +61,13 @@ from serviced_sched.planning import versions
 from serviced_sched.planning.replace.rollout import jobs_for
 from serviced_sched.store.transactions import Record
 
-_UPDATING = ("apply", "restart", "rollback")
+_UPDATE_VERBS = ("apply", "restart", "rollback")
 
 
 class ApplyRequest(QueuedRequest, frozen=True):
     definitions: Definitions
     prune: bool = False
-    expect: Mapping[str, str] | None = None  # from a plan, to make exactly that plan's changes
+    expect: Mapping[str, str] | None = None  # taken from a plan, to make exactly its changes
     optimize: Optimize | None = None
     proposal: Sequence[Suggestion] = ()
 
@@ -79,14 +79,14 @@ class ScaleRequest(CommandRequest, frozen=True):
 
 class ControlRequest(QueuedRequest, frozen=True):
     verb: Verb
-    services: Sequence[str] = ()  # empty for all of the app's
+    services: Sequence[str] = ()  # empty means all the services of `app`
     app: str | None = None
     skip: Collection[str] = ()  # the keys of services to leave alone
 
 
 class RollbackRequest(QueuedRequest, frozen=True):
     service: str
-    version: int | None = None  # by default, the last one that differs
+    version: int | None = None  # by default, the latest version that differs from the current one
 
 
 class HistoryRequest(Struct, frozen=True):
@@ -106,7 +106,7 @@ def list_instances(cluster: ClusterView, request: ListRequest) -> Page[api.Insta
 @query("viewer", per_app=True)
 def history(cluster: ClusterView, request: HistoryRequest) -> list[api.VersionRow]:
     service = find_service(cluster.snapshot, resolve_name(cluster, request.service))
-    kept = cluster.snapshot.versions(service)
+    kept_versions = cluster.snapshot.versions(service)
     return [
         {
             "version": each.version,
@@ -123,15 +123,17 @@ def history(cluster: ClusterView, request: HistoryRequest) -> list[api.VersionRo
             "restores": each.restores or None,
             "note": versions.describe(each),
         }
-        for before, each in zip([None, *kept], kept, strict=False)
+        for before, each in zip([None, *kept_versions], kept_versions, strict=False)
     ]
 
 
 @command("operator", per_app=True, slow=True)
 def apply(cluster: ClusterView, request: ApplyRequest) -> Change[api.ApplyResult]:
-    """Asks the workers for builds, and runs the solver if asked, before other commands must wait.
+    """Stores the definitions, and queues the updates that they need.
 
-    The planner drops whatever part of the solver's proposal has become stale meanwhile.
+    The slow work comes first, while other commands can still run: it asks the workers for builds,
+    and runs the solver if requested. The planner later drops any part of the solver's proposal that
+    has gone out of date.
     """
     _check_proposal(cluster, request)
     if request.expect is None:
@@ -187,11 +189,11 @@ def control(cluster: ClusterView, request: ControlRequest) -> Change[api.ChangeR
     targets = find_targets(snapshot, verb, names, request.app)
     services = [service for service in targets if service.key not in request.skip]
     edits = [edit_for_command(verb, service, cluster.now) for service in services]
-    if verb == "remove":  # something may depend on them
+    if verb == "remove":  # This raises if another service depends on them.
         snapshot_after(snapshot, edits)
     elif verb == "restart":
-        check_updates(snapshot_after(snapshot, edits), _updated(edits))
-    elif verb == "start":  # they may have been enlarged, and not have stopped yet
+        check_updates(snapshot_after(snapshot, edits), _services_to_update(edits))
+    elif verb == "start":  # Their size may have been raised while their instances still run.
         after = snapshot.fork()
         after.services.update((s.key, replace(s, state="running")) for s in services)
         check_quota_growth(snapshot, after)
@@ -202,7 +204,10 @@ def control(cluster: ClusterView, request: ControlRequest) -> Change[api.ChangeR
 def rollback(
     cluster: ClusterView, request: RollbackRequest
 ) -> Change[api.RollbackResult | api.Plan]:
-    """A dry run answers with a plan, which also shows where the instances would go."""
+    """Returns a service to an earlier version.
+
+    A dry run answers with a plan, which also shows where the instances would go.
+    """
     snapshot = cluster.snapshot
     service = find_service(snapshot, resolve_name(cluster, request.service))
     edit = edit_for_rollback(snapshot, service, request.version, cluster.now)
@@ -213,7 +218,7 @@ def rollback(
         refusals = permissions.foreseen(cluster.token, snapshot, [edit])
         plan["warnings"] = refusals + plan["warnings"] + warnings
         return Change(plan)
-    after = snapshot_after(snapshot, [edit])  # what it depended on may have gone
+    after = snapshot_after(snapshot, [edit])  # The old version's dependencies may be gone.
     warnings += unknown_build_warnings(edit.after)
     warnings += ingress_warnings(after, [edit])
     warnings += data_change_warnings(after, service_changes([edit]))
@@ -247,7 +252,7 @@ def _edits_to_apply(
         edits = select_planned_edits(edits, request.expect)
     after = snapshot_after(snapshot, edits)
     check_spelling(after, edits)
-    check_updates(after, _updated(edits))
+    check_updates(after, _services_to_update(edits))
     return edits, after
 
 
@@ -266,21 +271,22 @@ def _store_edits(
     records += override_overdue(snapshot.schedules.values(), verb, edits, now)
     if proposal:
         records.append(Proposal(tuple(proposal), now + LIFETIME))
-    events = [_event(verb, edit, now) for edit in needed]
+    events = [_edit_event(verb, edit, now) for edit in needed]
     updated = (edit.after for edit in edits if isinstance(edit.after, Service))
-    wanted = jobs_for(snapshot, updated) if verb in _UPDATING else []
-    new_jobs, waits = jobs.prepare_jobs(cluster, wanted, options)
+    update_jobs = jobs_for(snapshot, updated) if verb in _UPDATE_VERBS else []
+    new_jobs, wait_warnings = jobs.prepare_jobs(cluster, update_jobs, options)
     logged = {event.service for event in events}
     events += (jobs.request_event(job, now) for job in new_jobs if job.service not in logged)
     answer: api.ChangeResult = {
         "changes": changes(edits),
         "jobs": [job.id for job in new_jobs],
-        "warnings": [*warnings, *waits],
+        "warnings": [*warnings, *wait_warnings],
     }
     return Change(answer, [*records, *new_jobs], events)
 
 
-def _updated(edits: Sequence[Edit]) -> list[Service]:
+def _services_to_update(edits: Sequence[Edit]) -> list[Service]:
+    """Returns the edited services whose instances must be replaced."""
     pairs = ((edit.before, edit.after) for edit in edits)
     return [
         new
@@ -290,7 +296,7 @@ def _updated(edits: Sequence[Edit]) -> list[Service]:
     ]
 
 
-def _event(verb: str, edit: Edit, now: float) -> Event:
+def _edit_event(verb: str, edit: Edit, now: float) -> Event:
     fields = f": {', '.join(edit.changed_fields)}" if edit.changed_fields else ""
     if not isinstance(edit.after, Service):
         return Event(now, verb, f"{edit.subject} {edit.outcome}{fields}")

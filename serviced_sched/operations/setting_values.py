@@ -26,37 +26,47 @@ class Setting(NamedTuple):
     about: str
 
 
-def _flag(text: str) -> bool:
+def _parse_flag(text: str) -> bool:
     if text.lower() not in _FLAGS:
         raise ValueError(f"{text!r} is neither yes nor no")
     return _FLAGS[text.lower()]
 
 
-def _number(kind: Callable[[str], float], low: int, high: int) -> Callable[[str], float]:
+def _make_number_parser(
+    kind: Callable[[str], float], low: int, high: int
+) -> Callable[[str], float]:
     def parse(text: str) -> float:
         try:
             if isfinite(value := kind(text)) and low <= value <= high:
                 return value
         except (ValueError, OverflowError):
             pass
-        raise ValueError(f"{text!r} is not a {'whole ' * (kind is int)}number from {low} to {high}")
+        noun = "whole number" if kind is int else "number"
+        raise ValueError(f"{text!r} is not a {noun} from {low} to {high}")
 
     return parse
 
 
 SETTINGS = {
-    "predictive-queue": Setting(_flag, "Whether jobs that would collide are put last"),
-    "max-running-jobs": Setting(_number(int, 1, 1000), "How many jobs may have a slot at once"),
-    "auto-rebalance": Setting(_flag, "Whether the leader rebalances unasked"),
+    "predictive-queue": Setting(_parse_flag, "Whether jobs that would collide are put last"),
+    "max-running-jobs": Setting(
+        _make_number_parser(int, 1, 1000), "How many jobs may have a slot at once"
+    ),
+    "auto-rebalance": Setting(_parse_flag, "Whether the leader rebalances unasked"),
     "rebalance-gain": Setting(
-        _number(float, 0, 1000), "The least fall in the score that it acts on"
+        _make_number_parser(float, 0, 1000), "The least fall in the score that it acts on"
     ),
     "rebalance-settle": Setting(parse_duration, "How long a host must have been ready, in seconds"),
-    "rebalance-moves": Setting(_number(int, 1, MAX_MOVES), "The most moves in one round"),
-    "brake-hosts": Setting(
-        _number(int, 0, 100_000), "The fewest vanished hosts that trip the brake; 0 turns it off"
+    "rebalance-moves": Setting(
+        _make_number_parser(int, 1, MAX_MOVES), "The most moves in one round"
     ),
-    "brake-share": Setting(_number(float, 0, 1), "The least share of their pool that they must be"),
+    "brake-hosts": Setting(
+        _make_number_parser(int, 0, 100_000),
+        "The fewest vanished hosts that trip the brake; 0 turns it off",
+    ),
+    "brake-share": Setting(
+        _make_number_parser(float, 0, 1), "The least share of their pool that they must be"
+    ),
     "network-range": Setting(
         lambda text: str(parse_range(text)), "Where new addresses of the cluster network come from"
     ),
@@ -78,28 +88,32 @@ def values(settings: Settings) -> "api.SettingValues":
 
 
 def written(value: object) -> str:
-    """As `config set` would read it."""
+    """Formats a value in the way that `config set` reads it."""
     if isinstance(value, bool):
         return "yes" if value else "no"
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def known(name: str) -> str:
-    if (spelt := name.replace("_", "-").lower()) not in SETTINGS:
-        hint = did_you_mean(spelt, SETTINGS) or f"; there are {', '.join(SETTINGS)}"
+    """Returns the setting's name in its usual spelling, or raises NotFound."""
+    if (normalised := name.replace("_", "-").lower()) not in SETTINGS:
+        hint = did_you_mean(normalised, SETTINGS) or f"; there are {', '.join(SETTINGS)}"
         raise NotFound(f"no setting named {name!r}{hint}")
-    return spelt
+    return normalised
 
 
 def configured(settings: Settings, texts: Mapping[str, object]) -> Settings:
-    for given, text in texts.items():
-        name = known(given)
+    """Returns the settings with these values, which are parsed from their text."""
+    for spelling, text in texts.items():
+        name = known(spelling)
         try:
-            settings = replace(settings, **{_field(name): SETTINGS[name].parse(str(text).strip())})
+            settings = replace(
+                settings, **{_field_name(name): SETTINGS[name].parse(str(text).strip())}
+            )
         except ValueError as error:
             raise BadInput(f"{name}: {error}") from None
     return settings
 
 
-def _field(name: str) -> str:
+def _field_name(name: str) -> str:
     return name.replace("-", "_")

@@ -16,7 +16,7 @@ from serviced_sched.store.records import CAUTIOUS_SETTINGS
 
 
 class SettingsRequest(CommandRequest, frozen=True):
-    texts: Mapping[str, object]  # by the setting's name
+    texts: Mapping[str, object]  # the new values as text, by the setting's name
     init: bool = False  # these are a new cluster's first settings
 
 
@@ -38,7 +38,7 @@ def configure(cluster: ClusterView, request: SettingsRequest) -> Change[api.Sett
     if settings.network_range != base.network_range:
         check_range(snapshot, settings.network_range)
         warnings = address_changes(snapshot, settings)
-    answer = _result(after, warnings)
+    answer = _settings_result(after, warnings)
     events = [
         Event(cluster.now, "config", f"{name} is {value}")
         for name, value in after.items()
@@ -48,26 +48,29 @@ def configure(cluster: ClusterView, request: SettingsRequest) -> Change[api.Sett
 
 
 def _initialise(cluster: ClusterView, texts: Mapping[str, object]) -> Change[api.SettingsResult]:
-    """Stores even the defaults, and refuses to change settings that are stored already."""
+    """Stores a new cluster's settings, even if they are the defaults.
+
+    It refuses to change settings that are already stored.
+    """
     snapshot = cluster.snapshot
     settings = configured(snapshot.settings, texts)
-    answer = _result(values(settings), [])
+    answer = _settings_result(values(settings), [])
     before, after = dict(values(snapshot.settings)), dict(answer)
     if layout.SETTINGS not in cluster.cache.versions:
         if settings.network_range != snapshot.settings.network_range:
             check_range(snapshot, settings.network_range)
         message = ", ".join(f"{name} is {written(value)}" for name, value in after.items())
         return Change(answer, [settings], [Event(cluster.now, "init", message)])
-    if others := [name for name in after if after[name] != before[name]]:
-        stored = ", ".join(f"{name} is {written(before[name])}" for name in others)
-        fixes = " and ".join(f"`config set {name} {written(after[name])}`" for name in others)
+    if different := [name for name in after if after[name] != before[name]]:
+        stored = ", ".join(f"{name} is {written(before[name])}" for name in different)
+        fixes = " and ".join(f"`config set {name} {written(after[name])}`" for name in different)
         raise Blocked(
             f"this cluster has its settings already ({stored}), so nothing was changed; use {fixes}"
         )
     return Change(answer)
 
 
-def _result(settings: api.SettingValues, warnings: list[str]) -> api.SettingsResult:
+def _settings_result(settings: api.SettingValues, warnings: list[str]) -> api.SettingsResult:
     result: api.SettingsResult = {**settings, "warnings": warnings}
     if not warnings:
         del result["warnings"]

@@ -21,7 +21,7 @@ from serviced_sched.security.tokens import digest, new_secret
 from serviced_sched.store import layout, records
 from serviced_sched.store.interface import Put, Store
 
-_LAST_YEAR = 9000  # leaves room to show it in any time zone
+_MAX_EXPIRY_YEAR = 9000  # early enough that an expiry can be shown in any time zone
 
 
 class CreateTokenRequest(CommandRequest, frozen=True):
@@ -37,39 +37,39 @@ class RevokeTokenRequest(CommandRequest, frozen=True):
 
 @query("viewer", per_app=True)
 def whoami(cluster: ClusterView, _request: None) -> api.TokenRow:
-    return _row(cluster.token, cluster.now)
+    return _token_row(cluster.token, cluster.now)
 
 
 @query("admin")
 def list_tokens(cluster: ClusterView, _request: None) -> list[api.TokenRow]:
     with cluster.cache.current() as cache:
         tokens = sorted(cache.tokens.values(), key=lambda token: token.name)
-    return [_row(token, cluster.now) for token in tokens]
+    return [_token_row(token, cluster.now) for token in tokens]
 
 
 @command("admin")
 def create_token(cluster: ClusterView, request: CreateTokenRequest) -> Change[api.CreatedToken]:
     name, role, now = request.name, request.role, cluster.now
-    _check_not_the_schedulers(parsed_field("name", check_name, name))
+    _check_not_admin_token(parsed_field("name", check_name, name))
     apps = tuple(sorted({parsed_field("apps", check_name, app) for app in request.apps}))
     if apps and role == "admin":
         raise BadInput("an admin cannot be limited to apps; make it an operator, or name none")
     if layout.key(layout.TOKENS, name) in cluster.cache.versions:
         raise BadInput(f"there is a token named {name}; revoke it first, or use another name")
-    end = None if request.expires is None else _expiry(request.expires, now)
+    end = None if request.expires is None else _parse_expiry(request.expires, now)
     secret = new_secret(name)
     token = Token(digest(secret), name, role, apps, now, end)
     limit = f" of {', '.join(apps)}" if apps else ""
     event = Event(now, "token", f"{name} created: {role}{limit}")
-    return Change({**_row(token, now), "token": secret}, [token], [event])
+    return Change({**_token_row(token, now), "token": secret}, [token], [event])
 
 
 @command("admin")
 def revoke_token(cluster: ClusterView, request: RevokeTokenRequest) -> Change[api.RevokedToken]:
     name = request.name
-    _check_not_the_schedulers(name)
+    _check_not_admin_token(name)
     key = layout.key(layout.TOKENS, name)
-    if key not in cluster.cache.versions:  # which has an unreadable one too
+    if key not in cluster.cache.versions:  # `versions` also has unreadable tokens
         hint = did_you_mean(name, cluster.cache.tokens) or "; `token list` lists them"
         raise NotFound(f"no token named {name!r}{hint}")
     warnings = [
@@ -82,6 +82,7 @@ def revoke_token(cluster: ClusterView, request: RevokeTokenRequest) -> Change[ap
 
 
 def publish_token(store: Store, token: str) -> None:
+    """Stores the hash of the schedulers' own token, unless it is already stored."""
     record = store.read([layout.ADMIN_TOKEN]).get(layout.ADMIN_TOKEN)
     data = layout.encode(Token(digest(token)))
     if not record or record.data != data:
@@ -89,11 +90,14 @@ def publish_token(store: Store, token: str) -> None:
 
 
 def stored_token(store: Store, presented: str) -> Token | None:
-    """Expired or not. The schedulers' own token may have any form, so it is always tried."""
-    for name in dict.fromkeys((_name_in(presented), ADMIN)):
+    """Returns the stored token that matches the presented secret, even if it has expired.
+
+    The schedulers' own token can have any form, so it is always tried too.
+    """
+    for name in dict.fromkeys((_parse_token_name(presented), ADMIN)):
         key = layout.key(layout.TOKENS, name)
         token = layout.fetch(store, key, Token, records.remedy(key))
-        # A record that has lost its fields would otherwise pass for the administrator's.
+        # The name is compared because a record with missing fields looks like the administrator's.
         if (
             token
             and token.name == name
@@ -103,7 +107,7 @@ def stored_token(store: Store, presented: str) -> Token | None:
     return None
 
 
-def _row(token: Token, now: float) -> api.TokenRow:
+def _token_row(token: Token, now: float) -> api.TokenRow:
     return {
         "name": token.name,
         "role": token.role,
@@ -114,7 +118,7 @@ def _row(token: Token, now: float) -> api.TokenRow:
     }
 
 
-def _check_not_the_schedulers(name: str) -> None:
+def _check_not_admin_token(name: str) -> None:
     if name == ADMIN:
         raise BadInput(
             f"{ADMIN} is the token that the schedulers are started with; "
@@ -122,7 +126,7 @@ def _check_not_the_schedulers(name: str) -> None:
         )
 
 
-def _expiry(text: str, now: float) -> float:
+def _parse_expiry(text: str, now: float) -> float:
     try:
         end = now + parse_duration(text)
     except ValueError:
@@ -131,7 +135,7 @@ def _expiry(text: str, now: float) -> float:
         except ValueError:
             why = "is neither a duration of up to a year, like 30d, nor a time, like 2031-01-31"
             raise BadInput(Problem(f"{text!r} {why}", "expires")) from None
-        if moment.year > _LAST_YEAR:
+        if moment.year > _MAX_EXPIRY_YEAR:
             raise BadInput(Problem(f"{text!r} is too far off; leave it out", "expires")) from None
         end = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
     if end <= now:
@@ -139,7 +143,8 @@ def _expiry(text: str, now: float) -> float:
     return end
 
 
-def _name_in(presented: str) -> str:
+def _parse_token_name(presented: str) -> str:
+    """Returns the token's name, which is the part of its secret before the dot."""
     name, dot, _ = presented.partition(".")
     try:
         return check_name(name) if dot else ADMIN

@@ -33,13 +33,18 @@ from serviced_sched.operations.service_lookup import find_app, find_services
 T = TypeVar("T")
 _Filter = Callable[["AppFilter", Any], Any]
 
-_KEY = re.compile(r"(?P<hint>; did you mean )?(?P<key>[\w-]{1,63}\.[\w-]+)(?(hint)\?|(?:/[0-9]+)?)")
+_SERVICE_IN_PROSE = re.compile(
+    r"(?P<hint>; did you mean )?(?P<key>[\w-]{1,63}\.[\w-]+)(?(hint)\?|(?:/[0-9]+)?)"
+)
 _HIDDEN_SERVICE = "another app's service"
 _HIDDEN_APP = "another app"
 
 
 def resolve_names(cluster: ClusterView, names: Sequence[str], app: str | None = None) -> list[str]:
-    """Returns names that mean the same in the whole cluster as these do among the token's apps."""
+    """Looks the names up among the token's apps.
+
+    Returns names that mean the same services when they are looked up in the whole cluster.
+    """
     token = cluster.token
     if not token.apps or not (names or app is not None):
         return list(names)
@@ -58,7 +63,7 @@ def resolve_names(cluster: ClusterView, names: Sequence[str], app: str | None = 
         except NotFound as error:
             if "." in name or app is not None:
                 raise
-            # It may be another app's, which the token is not to learn.
+            # Another app may have a service of this name, and the token must not learn that.
             raise Forbidden(f"{limit_of(token)}, where there is {error}") from None
     return keys
 
@@ -68,16 +73,19 @@ def resolve_name(cluster: ClusterView, name: str) -> str:
 
 
 def restrict_selection(cluster: ClusterView, selection: Selection) -> Selection:
-    """Leaves other apps out before a listing is paged, so that no cursor names one."""
+    """Limits a selection to the token's apps.
+
+    This happens before the listing is split into pages, so that no cursor names another app.
+    """
     names = resolve_names(cluster, list(selection.names), selection.app)
     return selection._replace(names=names, within=cluster.token.apps)
 
 
 def check_instance_visible(cluster: ClusterView, instance_id: str) -> None:
-    """Refuses another app's instance and an unknown one alike, if the token is limited."""
+    """Gives a limited token the same refusal for another app's instance as for an unknown one."""
     if cluster.token.apps:
-        with cluster.cache.current() as store:
-            document = store.snapshot.host_assignments.get(instance_id.rpartition("-")[0])
+        with cluster.cache.current() as store_cache:
+            document = store_cache.snapshot.host_assignments.get(instance_id.rpartition("-")[0])
         assignments = document.assignments if document else ()
         apps = (split_key(each.service)[0] for each in assignments if each.id == instance_id)
         check_app(cluster.token, next(apps, None))
@@ -117,7 +125,7 @@ class AppFilter:
         return key if not key or self.shows_service(key) else _HIDDEN_SERVICE
 
     def redact_prose(self, text: str) -> str:
-        return _KEY.sub(self._redact_match, text) if "." in text else text
+        return _SERVICE_IN_PROSE.sub(self._redact_match, text) if "." in text else text
 
     def _redact_match(self, found: re.Match[str]) -> str:
         if found["key"] not in self._hidden:
@@ -137,7 +145,7 @@ def filter_for(kind: Any) -> _Filter:
     """
     origin, arguments = get_origin(kind), get_args(kind)
     if origin is Annotated:
-        return _MARKED[arguments[1]]
+        return _FILTER_BY_MARKER[arguments[1]]
     if origin is Literal or kind in (str, int, float, bool, NoneType):
         return _keep
     if origin is list:
@@ -153,7 +161,7 @@ def filter_for(kind: Any) -> _Filter:
     raise TypeError(f"other apps cannot be hidden in a value of type {kind}")
 
 
-_MARKED: dict[Marker, _Filter] = {
+_FILTER_BY_MARKER: dict[Marker, _Filter] = {
     Marker.PROSE: AppFilter.redact_prose,
     Marker.APP_NAME: AppFilter.redact_app,
     Marker.SERVICE_KEY: AppFilter.redact_service,
@@ -202,8 +210,10 @@ def _union_filter(members: tuple[Any, ...]) -> _Filter:
     def filter_member(apps: AppFilter, row: dict[str, Any] | None) -> Any:
         if row is None:
             return None
-        [own] = (each for kind, each in zip(kinds, filters, strict=True) if _is_of_type(row, kind))
-        return own(apps, row)
+        [member_filter] = (
+            each for kind, each in zip(kinds, filters, strict=True) if _is_of_type(row, kind)
+        )
+        return member_filter(apps, row)
 
     return filter_member
 

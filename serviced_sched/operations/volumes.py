@@ -27,8 +27,8 @@ from serviced_sched.placement.usage.volumes import Stored
 from serviced_sched.planning.state import PlanState
 from serviced_sched.planning.volumes import busy_users, is_deleted_by_remove
 
-_REQUEST_LIFETIME = 120.0  # for a leader to take it up
-_MOST_AT_ONCE = 2000  # keeps a request within one record
+_REQUEST_LIFETIME = 120.0  # how many seconds a leader has to act on a request
+_MAX_VOLUMES_PER_REQUEST = 2000  # keeps a request within one record
 
 
 class VolumesRequest(CommandRequest, frozen=True):
@@ -41,7 +41,9 @@ class VolumesRequest(CommandRequest, frozen=True):
     service: str | None = None
 
 
-class Known(NamedTuple):
+class _HostVolume(NamedTuple):
+    """One volume on one host, which the store records or a worker has found."""
+
     host: str
     record: VolumeRecord
     state: api.VolumeState
@@ -49,14 +51,14 @@ class Known(NamedTuple):
 
 
 @query("viewer", per_app=True)
-def list_volumes(cluster: ClusterView, _request: None) -> list[api.VolumeRow]:
+def list_volumes(cluster: ClusterView, _request_from_leader: None) -> list[api.VolumeRow]:
     state = build_data_state(cluster.snapshot)
     requests = cluster.snapshot.volume_requests.values()
-    asked = {volume: request.action for request in requests for volume in request.volumes}
+    requested = {volume: request.action for request in requests for volume in request.volumes}
     rows = []
-    for known in _known(state):
-        row, action = _row(state, known), asked.get((known.host, known.record.id))
-        # The row shows a request that the leader has not taken up yet.
+    for entry in _list_host_volumes(state):
+        row, action = _volume_row(state, entry), requested.get((entry.host, entry.record.id))
+        # The row already shows the effect of a request that the leader has not handled yet.
         if action == "remove":
             row["state"], row["problem"] = "removing", ""
         elif action == "adopt":
@@ -70,33 +72,42 @@ def remove_volume(cluster: ClusterView, request: VolumesRequest) -> Change[api.V
     if request.app is not None:
         check_app(cluster.token, request.app)
     state = build_data_state(cluster.snapshot)
-    chosen = _chosen(cluster.token, state, request)
-    for known in chosen:
-        _check_removable(state, known)
-    answer: api.VolumesResult = {"volumes": [_row(state, known) for known in chosen]}
-    return Change(answer) if request.dry_run else _request("remove", chosen, answer, cluster.now)
+    selected = _select_volumes(cluster.token, state, request)
+    for entry in selected:
+        _check_removable(state, entry)
+    answer: api.VolumesResult = {"volumes": [_volume_row(state, entry) for entry in selected]}
+    return (
+        Change(answer)
+        if request.dry_run
+        else _request_from_leader("remove", selected, answer, cluster.now)
+    )
 
 
 @command("admin")
 def adopt_volume(cluster: ClusterView, request: VolumesRequest) -> Change[api.VolumesResult]:
     state = build_data_state(cluster.snapshot)
-    chosen = _chosen(cluster.token, state, replace(request, host=None))
+    selected = _select_volumes(cluster.token, state, replace(request, host=None))
     if request.host:
-        chosen = _on_host(state, chosen, find_host(cluster.snapshot, request.host).name)
+        selected = _select_on_host(state, selected, find_host(cluster.snapshot, request.host).name)
     else:
-        chosen = [known for known in chosen if known.cluster] or chosen
-        if len({known.record.id for known in chosen}) < len(chosen):
-            hosts = format_list(sorted({known.host for known in chosen}))
+        selected = [entry for entry in selected if entry.cluster] or selected
+        if len({entry.record.id for entry in selected}) < len(selected):
+            hosts = format_list(sorted({entry.host for entry in selected}))
             raise BadInput(f"{request.name} is on {hosts}; choose one with --host")
-    return _request("adopt", chosen, {"volumes": [_row(state, k) for k in chosen]}, cluster.now)
+    return _request_from_leader(
+        "adopt", selected, {"volumes": [_volume_row(state, k) for k in selected]}, cluster.now
+    )
 
 
-def _request(
-    action: Literal["adopt", "remove"], chosen: list[Known], answer: api.VolumesResult, now: float
+def _request_from_leader(
+    action: Literal["adopt", "remove"],
+    selected: list[_HostVolume],
+    answer: api.VolumesResult,
+    now: float,
 ) -> Change[api.VolumesResult]:
-    if len(chosen) > _MOST_AT_ONCE:
-        raise BadInput(f"that names {len(chosen)} volumes; take one --host at a time")
-    volumes = tuple((known.host, known.record.id) for known in chosen)
+    if len(selected) > _MAX_VOLUMES_PER_REQUEST:
+        raise BadInput(f"that names {len(selected)} volumes; take one --host at a time")
+    volumes = tuple((entry.host, entry.record.id) for entry in selected)
     events = [
         Event(now, f"volume-{action}", f"{volume} requested", volume.app, host=host)
         for host, volume in volumes
@@ -104,113 +115,127 @@ def _request(
     return Change(answer, [VolumeRequest(action, volumes, now + _REQUEST_LIFETIME)], events)
 
 
-def _chosen(token: Token, state: PlanState, wanted: VolumesRequest) -> list[Known]:
+def _select_volumes(token: Token, state: PlanState, request: VolumesRequest) -> list[_HostVolume]:
     visible = [
-        known
-        for known in _known(state)
-        if token.covers(known.record.id.app) and wanted.app in (None, known.record.id.app)
+        entry
+        for entry in _list_host_volumes(state)
+        if token.covers(entry.record.id.app) and request.app in (None, entry.record.id.app)
     ]
-    named = [known for known in visible if wanted.name in _names(known.record.id)]
+    named = [entry for entry in visible if request.name in _names_of(entry.record.id)]
     if not named:
-        hint = did_you_mean(wanted.name, {known.record.id.name for known in visible})
-        raise NotFound(f"no volume named {wanted.name!r}{hint or '; `volume list` lists them'}")
-    chosen = [known for known in named if _is_selected(known, wanted)]
-    if not chosen:
-        raise NotFound(f"{wanted.name} has no such host, index or service; see `volume list`")
-    volumes = [known.record.id for known in chosen]
+        hint = did_you_mean(request.name, {entry.record.id.name for entry in visible})
+        raise NotFound(f"no volume named {request.name!r}{hint or '; `volume list` lists them'}")
+    selected = [entry for entry in named if _is_selected(entry, request)]
+    if not selected:
+        raise NotFound(f"{request.name} has no such host, index or service; see `volume list`")
+    volumes = [entry.record.id for entry in selected]
     if len(apps := sorted({volume.app for volume in volumes})) > 1:
-        raise BadInput(f"{wanted.name} is ambiguous; add --app with {' or '.join(apps)}")
+        raise BadInput(f"{request.name} is ambiguous; add --app with {' or '.join(apps)}")
     if len(owners := sorted({volume.service for volume in volumes} - {""})) > 1:
-        raise BadInput(f"{wanted.name} is ambiguous; add --service with {' or '.join(owners)}")
-    return chosen
+        raise BadInput(f"{request.name} is ambiguous; add --service with {' or '.join(owners)}")
+    return selected
 
 
-def _names(volume: VolumeId) -> tuple[str, str]:
+def _names_of(volume: VolumeId) -> tuple[str, str]:
     return volume.name, f"{volume.app}.{volume.name}"
 
 
-def _is_selected(known: Known, wanted: VolumesRequest) -> bool:
-    volume = known.record.id
+def _is_selected(entry: _HostVolume, request: VolumesRequest) -> bool:
+    volume = entry.record.id
     return (
-        wanted.host in (None, known.host)
-        and (wanted.slot is None or (volume.per_instance and volume.slot == wanted.slot))
-        and wanted.service in (None, volume.service, *_service_names(known.record))
+        request.host in (None, entry.host)
+        and (request.slot is None or (volume.per_instance and volume.slot == request.slot))
+        and request.service in (None, volume.service, *_service_names(entry.record))
     )
 
 
-def _on_host(state: PlanState, chosen: list[Known], host: str) -> list[Known]:
-    """An operator has put the data there, and its instances are to follow."""
-    volumes = dict.fromkeys(known.record.id for known in chosen)
-    there = {known.record.id: known for known in chosen if known.host == host}
-    if there:
-        volumes = dict.fromkeys(there)
+def _select_on_host(state: PlanState, selected: list[_HostVolume], host: str) -> list[_HostVolume]:
+    """Returns the volumes to adopt on this host.
+
+    An operator has put the data there, and the instances that use it are to move to it.
+    """
+    volumes = dict.fromkeys(entry.record.id for entry in selected)
+    on_host = {entry.record.id: entry for entry in selected if entry.host == host}
+    if on_host:
+        volumes = dict.fromkeys(on_host)
     elif len(volumes) > 1:
         raise BadInput("that names the data of several instances; choose one with --index")
     for volume in volumes:
-        if volume not in there and volume.kind in ("volume", "docker"):
+        if volume not in on_host and volume.kind in ("volume", "docker"):
             raise Blocked(f"{host} has no {volume}; create it there and copy the data into it")
-        is_in_use = volume in there and there[volume].record.users
-        for known in (k for k in chosen if k.record.id == volume and not is_in_use):
-            _check_idle(state, known)
-    return [there.get(v) or Known(host, VolumeRecord(v), "unrecorded") for v in volumes]
+        is_in_use = volume in on_host and on_host[volume].record.users
+        if not is_in_use:
+            for entry in selected:
+                if entry.record.id == volume:
+                    _check_not_in_use(state, entry)
+    return [on_host.get(v) or _HostVolume(host, VolumeRecord(v), "unrecorded") for v in volumes]
 
 
-def _check_removable(state: PlanState, known: Known) -> None:
-    volume = known.record.id
-    if known.cluster:
+def _check_removable(state: PlanState, entry: _HostVolume) -> None:
+    volume = entry.record.id
+    if entry.cluster:
         raise Blocked(
-            f"{volume} on {known.host} belongs to cluster {known.cluster}; remove it there, "
+            f"{volume} on {entry.host} belongs to cluster {entry.cluster}; remove it there, "
             "or adopt it first"
         )
-    _check_idle(state, known)
-    is_deleted = is_deleted_by_remove(state.ledger.volumes, Stored(known.host, known.record))
-    if is_deleted and not state.snapshot.hosts[known.host].reachable:
+    _check_not_in_use(state, entry)
+    is_deleted = is_deleted_by_remove(state.ledger.volumes, Stored(entry.host, entry.record))
+    if is_deleted and not state.snapshot.hosts[entry.host].reachable:
         raise Blocked(
-            f"{known.host} is unreachable, so {volume} cannot be deleted; start its agent, "
-            f"or run `remove-host {known.host} --force` if it is gone for good"
+            f"{entry.host} is unreachable, so {volume} cannot be deleted; start its agent, "
+            f"or run `remove-host {entry.host} --force` if it is gone for good"
         )
 
 
-def _check_idle(state: PlanState, known: Known) -> None:
-    if users := busy_users(state, Stored(known.host, known.record)):
+def _check_not_in_use(state: PlanState, entry: _HostVolume) -> None:
+    if users := busy_users(state, Stored(entry.host, entry.record)):
         raise Blocked(
-            f"{known.record.id} on {known.host} is in use; "
+            f"{entry.record.id} on {entry.host} is in use; "
             f"run `stop {' '.join(users)} --wait` first"
         )
 
 
-def _known(state: PlanState) -> list[Known]:
+def _list_host_volumes(state: PlanState) -> list[_HostVolume]:
     index, found = state.ledger.volumes, []
     for host, record in index.all():
-        seen = None if record.adopted else index.found(record.id).get(host)
-        cluster = seen.cluster if seen and not record.external else ""
+        reported = None if record.adopted else index.found(record.id).get(host)
+        cluster = reported.cluster if reported and not record.external else ""
         found.append(
-            Known(host, record, "foreign" if cluster else _state(state, host, record), cluster)
+            _HostVolume(
+                host, record, "foreign" if cluster else _volume_state(state, host, record), cluster
+            )
         )
-    places = {(known.host, known.record.place) for known in found}
-    for host, volume, seen in _found(state):
+    places = {(entry.host, entry.record.place) for entry in found}
+    for host, volume, reported in _find_reported_volumes(state):
         record = VolumeRecord(volume, exists=True)
         if (host, record.place) not in places:
             found.append(
-                Known(host, record, "foreign" if seen.cluster else "unrecorded", seen.cluster)
+                _HostVolume(
+                    host, record, "foreign" if reported.cluster else "unrecorded", reported.cluster
+                )
             )
     return sorted(found, key=lambda k: (k.record.id.app, k.record.id.name, k.record.id, k.host))
 
 
-def _found(state: PlanState) -> Iterator[tuple[str, VolumeId, FoundVolume]]:
-    """Of the volumes that go by their own names, only those that a service mounts."""
+def _find_reported_volumes(state: PlanState) -> Iterator[tuple[str, VolumeId, FoundVolume]]:
+    """Yields each volume that a worker has found, with its host and its id.
+
+    A volume with a custom name is included only if a service mounts it.
+    """
     named: dict[str, set[VolumeId]] = {}
     for service in state.snapshot.services.values():
         for mount in (m for m in service.task.volumes if m.name and not m.external):
             if volume := volume_id(service.key, 0, mount):
                 named.setdefault(volume.name, set()).add(volume)
     for host, report in sorted(state.snapshot.reports.items()):
-        for seen in report.storage.found if report.storage and host in state.snapshot.hosts else ():
-            volumes = [seen.volume_id] if seen.app else sorted(named.get(seen.name, ()))
-            yield from ((host, volume, seen) for volume in volumes)
+        if not report.storage or host not in state.snapshot.hosts:
+            continue
+        for reported in report.storage.found:
+            volumes = [reported.volume_id] if reported.app else sorted(named.get(reported.name, ()))
+            yield from ((host, volume, reported) for volume in volumes)
 
 
-def _state(state: PlanState, host: str, record: VolumeRecord) -> api.VolumeState:
+def _volume_state(state: PlanState, host: str, record: VolumeRecord) -> api.VolumeState:
     if record.remove_by:
         return "removing"
     if not record.exists:
@@ -222,27 +247,27 @@ def _service_names(record: VolumeRecord) -> list[str]:
     return sorted({split_key(key)[1] for key, _ in record.users})
 
 
-def _row(state: PlanState, known: Known) -> api.VolumeRow:
-    record, volume, index = known.record, known.record.id, state.ledger.volumes
+def _volume_row(state: PlanState, entry: _HostVolume) -> api.VolumeRow:
+    record, volume, index = entry.record, entry.record.id, state.ledger.volumes
     return {
         "app": volume.app,
         "name": volume.name,
         "index": volume.slot if volume.per_instance else None,
-        "host": known.host,
-        "kind": _kind(record),
-        "state": known.state,
+        "host": entry.host,
+        "kind": _volume_kind(record),
+        "state": entry.state,
         "services": _service_names(record) or [name for name in (volume.service,) if name],
         "target": record.target or None,
         "datastore": record.datastore or None,
         "local": index.is_local(record),
         "adopted": record.adopted,
-        "cluster": known.cluster or None,
-        "deleted_by_remove": is_deleted_by_remove(index, Stored(known.host, record)),
+        "cluster": entry.cluster or None,
+        "deleted_by_remove": is_deleted_by_remove(index, Stored(entry.host, record)),
         "problem": record.problem,
     }
 
 
-def _kind(record: VolumeRecord) -> api.VolumeKind:
+def _volume_kind(record: VolumeRecord) -> api.VolumeKind:
     if record.target:
         return "image" if record.from_image else "anonymous"
     if record.id.kind == "docker":

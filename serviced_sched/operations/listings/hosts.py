@@ -19,27 +19,31 @@ HOST_STATES: tuple[api.HostState, ...] = get_args(api.HostState)
 
 
 class Usage(NamedTuple):
+    """What the instances on one host reserve, and how many they are."""
+
     cpu: int
     memory: int
     instances: int
 
 
-def list_hosts(survey: ListingIndex, wanted: Selection, paging: Paging) -> Page[api.HostRow]:
-    snapshot, start = survey.snapshot, paging.start(str)
-    wanted.check(snapshot, HOST_STATES)
-    names = sorted(snapshot.hosts) if wanted.host is None else [wanted.host]
+def list_hosts(
+    listing_index: ListingIndex, selection: Selection, paging: Paging
+) -> Page[api.HostRow]:
+    snapshot, start = listing_index.snapshot, paging.start(str)
+    selection.check(snapshot, HOST_STATES)
+    names = sorted(snapshot.hosts) if selection.host is None else [selection.host]
     later = (snapshot.hosts[name] for name in names if start is None or name > start)
-    taken, cursor = paging.take(
+    page, cursor = paging.take(
         (host.name, (host, state))
         for host, state in host_states(snapshot, later)
-        if wanted.has_state(state) and wanted.pool in (None, host.pool)
+        if selection.has_state(state) and selection.pool in (None, host.pool)
     )
-    hosts = [host for host, _ in taken]
-    ledger = _ledger_of_claims(survey, hosts)
+    hosts = [host for host, _ in page]
+    ledger = _make_claims_ledger(listing_index, hosts)
     braked = {name for brake in brakes(snapshot).values() for name in brake.hosts}
     rows = (
-        _row(survey, ledger, host, state, usage, host.name in braked)
-        for (host, state), usage in zip(taken, usages(snapshot, hosts), strict=True)
+        _host_row(listing_index, ledger, host, state, usage, host.name in braked)
+        for (host, state), usage in zip(page, usages(snapshot, hosts), strict=True)
     )
     return Page(rows, cursor)
 
@@ -73,9 +77,12 @@ def _assignments_on(snapshot: Snapshot, host: Host) -> tuple[Assignment, ...]:
     return document.assignments if document else ()
 
 
-def _ledger_of_claims(survey: ListingIndex, hosts: list[Host]) -> Ledger:
-    """For these hosts' cards, standbys and datastores. A disk may be recorded on any host."""
-    snapshot = survey.snapshot
+def _make_claims_ledger(listing_index: ListingIndex, hosts: list[Host]) -> Ledger:
+    """Returns a small ledger that knows these hosts' devices, standbys and datastores.
+
+    It includes every service that has disks, since a disk may be recorded on any host.
+    """
+    snapshot = listing_index.snapshot
     services = snapshot.services.values() if snapshot.datastores else ()
     with_disks = {service.key for service in services if service.sized_volumes}
     claiming = {
@@ -87,67 +94,67 @@ def _ledger_of_claims(survey: ListingIndex, hosts: list[Host]) -> Ledger:
         ]
         for host in hosts
     }
-    return survey.part(with_disks, claiming).ledger
+    return listing_index.part(with_disks, claiming).ledger
 
 
-def _row(
-    survey: ListingIndex,
+def _host_row(
+    listing_index: ListingIndex,
     ledger: Ledger,
     host: Host,
     state: api.HostState,
     usage: Usage,
     braked: bool,
 ) -> api.HostRow:
-    table, report = ledger.table, survey.snapshot.reports.get(host.name)
+    table, report = ledger.table, listing_index.snapshot.reports.get(host.name)
     row = table.row[host.name]
     return {
         "name": host.name,
         "state": state,
         "cordoned": host.cordon is not None,
-        "lost": host.name in survey.lost,
+        "lost": host.name in listing_index.lost,
         "unreachable_since": host.unreachable_since,
         "braked": braked,
         "declared_dead": host.ruling == "dead",
-        "avoided_until": survey.snapshot.avoided_until(host.name),
+        "avoided_until": listing_index.snapshot.avoided_until(host.name),
         "pool": host.pool,
         "labels": table.labels[row],
         "burst": host.burst,
         "load": report.load if report else 0.0,
-        "devices": _devices(ledger, host, row),
-        "datastores": _datastores(ledger, row),
+        "devices": _device_rows(ledger, host, row),
+        "datastores": _datastore_rows(ledger, row),
         "address": host.address,
-        "network": survey.snapshot.network_kind(host),
+        "network": listing_index.snapshot.network_kind(host),
         "taken_ports": list(report.network.taken_ports) if report and report.network else [],
         "runtimes": list(host.runtimes),
         "faults": host.faults,
         "cores": to_cores(host.cpu),
         "memory": host.memory,
-        "capacity": _amounts(table.total_cpu[row], table.total_memory[row]),
-        "reserved": _amounts(usage.cpu, usage.memory),
-        "held_for_standbys": _amounts(table.held_cpu[row], table.held_memory[row]),
+        "capacity": _resources(table.total_cpu[row], table.total_memory[row]),
+        "reserved": _resources(usage.cpu, usage.memory),
+        "held_for_standbys": _resources(table.held_cpu[row], table.held_memory[row]),
         "instances": usage.instances,
     }
 
 
-def _devices(ledger: Ledger, host: Host, row: int) -> list[api.HostDeviceRow]:
+def _device_rows(ledger: Ledger, host: Host, row: int) -> list[api.HostDeviceRow]:
     found: list[api.HostDeviceRow] = []
     for kind in dict.fromkeys(device.kind for device in host.devices):
-        cards = ledger.cards.of_kind(kind)
+        usage = ledger.cards.of_kind(kind)
         found += [
-            {"id": card.id, "kind": kind, "model": card.model, "free": max(0, free) / WHOLE}
-            for card, free in zip(cards.devices[row], cards.free[row].tolist(), strict=False)
+            {"id": device.id, "kind": kind, "model": device.model, "free": max(0, free) / WHOLE}
+            for device, free in zip(usage.devices[row], usage.free[row].tolist(), strict=False)
         ]
     return found
 
 
-def _datastores(ledger: Ledger, row: int) -> list[api.HostDatastoreRow]:
-    book = ledger.disks
+def _datastore_rows(ledger: Ledger, row: int) -> list[api.HostDatastoreRow]:
+    disks = ledger.disks
     return [
-        {"name": s.name, "shared": s.shared, "size": s.size, "free": int(book.free(s)[row])}
-        for s in book.datastores.values()
-        if book.hosts_with(s)[row]
+        {"name": s.name, "shared": s.shared, "size": s.size, "free": int(disks.free(s)[row])}
+        for s in disks.datastores.values()
+        if disks.hosts_with(s)[row]
     ]
 
 
-def _amounts(millicores: Any, memory: Any) -> api.Resources:
+def _resources(millicores: Any, memory: Any) -> api.Resources:
     return {"cpu": to_cores(int(millicores)), "memory": int(memory)}

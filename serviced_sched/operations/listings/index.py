@@ -1,6 +1,7 @@
 """Indexes assignments by service, since a snapshot holds them by host.
 
-It also asks the planner about a few services or hosts, using only their part of the cluster.
+The index can also ask the planner about a few services or hosts. It gives the planner only their
+part of the cluster, so that a short listing stays fast in a large cluster.
 """
 
 from collections import defaultdict
@@ -17,16 +18,19 @@ from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning.slots import Vacancy, demand, slots_of
 from serviced_sched.planning.state import PlanState
 
+_FIRST_BATCH_SIZE = 8
+_BATCH_GROWTH = 4
+
 
 def assignment_order(assignment: Assignment) -> tuple[int, int, str, int]:
     return assignment.index, assignment.since, assignment.host, assignment.serial
 
 
-class Holdings:
-    """One service's. It never changes, so what is worked out from it is kept."""
+class ServiceAssignments:
+    """The assignments of one service. They never change, so computed values are cached."""
 
     def __init__(self, by_host: Mapping[str, tuple[Assignment, ...]]) -> None:
-        self.by_host = by_host  # with the hosts that only have its data
+        self.by_host = by_host  # a host that has only the service's data has an empty tuple
 
     @cached_property
     def assignments(self) -> list[Assignment]:
@@ -34,7 +38,7 @@ class Holdings:
 
     @cached_property
     def occupied(self) -> int:
-        """How many slots have a copy that runs, or is to."""
+        """Returns how many slots have an assignment that runs or is about to run."""
         assignments = chain.from_iterable(self.by_host.values())
         return len(
             {
@@ -45,21 +49,21 @@ class Holdings:
         )
 
 
-_NOTHING = Holdings({})
+_NO_ASSIGNMENTS = ServiceAssignments({})
 
 
 class AssignmentsByService:
-    """Immutable, so requests share one without a lock."""
+    """The assignments of every service. It never changes, so requests share it without a lock."""
 
     def __init__(self) -> None:
-        self.services: dict[str, Holdings] = {}  # also those that have no definition
+        self.services: dict[str, ServiceAssignments] = {}  # includes services with no definition
         self._documents: dict[str, HostAssignments] = {}
 
-    def of(self, service: str) -> Holdings:
-        return self.services.get(service, _NOTHING)
+    def of(self, service: str) -> ServiceAssignments:
+        return self.services.get(service, _NO_ASSIGNMENTS)
 
     def revised(self, documents: Mapping[str, HostAssignments]) -> "AssignmentsByService":
-        """Only the documents that have been replaced are read."""
+        """Returns the index for these documents. It reads only those that have been replaced."""
         known = self._documents
         hosts = [host for host, document in documents.items() if known.get(host) is not document]
         hosts += known.keys() - documents.keys()
@@ -77,34 +81,18 @@ class AssignmentsByService:
                     edited[key][host] = tuple(after[key])
                 else:
                     del edited[key][host]
-        roster = AssignmentsByService()
-        roster._documents, roster.services = dict(documents), dict(self.services)
+        updated = AssignmentsByService()
+        updated._documents, updated.services = dict(documents), dict(self.services)
         for key, by_host in edited.items():
             if by_host:
-                roster.services[key] = Holdings(by_host)
+                updated.services[key] = ServiceAssignments(by_host)
             else:
-                del roster.services[key]
-        return roster
-
-
-def _by_service(document: HostAssignments | None) -> dict[str, list[Assignment]]:
-    found: dict[str, list[Assignment]] = defaultdict(list)
-    if document:
-        for assignment in document.assignments:
-            found[assignment.service].append(assignment)
-        users = (user for record in document.volumes for user in record.users)
-        owners = (record.disk.service for record in document.volumes if record.datastore)
-        old = (*(key for key, _ in document.homes), *(disk.service for disk in document.disks))
-        for key in (*(key for key, _ in users), *owners, *old):
-            found.setdefault(key, [])
-    return found
-
-
-_FIRST_BATCH, _BATCH_GROWTH = 8, 4
+                del updated.services[key]
+        return updated
 
 
 class Standing(NamedTuple):
-    """How a service's copies differ from what it asks for."""
+    """Says how a service's assignments differ from what its definition asks for."""
 
     wanted: int = 0
     surplus: int = 0
@@ -112,16 +100,17 @@ class Standing(NamedTuple):
 
 
 class ListingIndex:
+    """A snapshot with its assignments by service, from which the listings are made."""
+
     def __init__(self, snapshot: Snapshot, roster: AssignmentsByService) -> None:
         self.snapshot, self.roster = snapshot, roster
         self._addresses: dict[str, dict[int, str]] = {}  # by host and serial
 
     def address_of(self, assignment: Assignment) -> str | None:
-        """On the cluster network."""
+        """Returns the assignment's address on the cluster network."""
         if assignment.host not in self._addresses:
-            self._addresses[assignment.host] = self.snapshot.host_assignments[
-                assignment.host
-            ].addresses()
+            document = self.snapshot.host_assignments[assignment.host]
+            self._addresses[assignment.host] = document.addresses()
         return self._addresses[assignment.host].get(assignment.serial)
 
     @cached_property
@@ -130,23 +119,34 @@ class ListingIndex:
         return set(filter(self.snapshot.is_lost, absent))
 
     def standings(self, services: Iterable[Service]) -> Iterator[tuple[Service, Standing]]:
-        """In growing batches, so that a short page pays for few and a long list seldom."""
-        remaining, size = iter(services), _FIRST_BATCH
+        """Yields each service with the summary of its slots.
+
+        It works in growing batches. A short page then computes few summaries, and a long list
+        seldom asks the planner.
+        """
+        remaining, size = iter(services), _FIRST_BATCH_SIZE
         while batch := list(islice(remaining, size)):
             size *= _BATCH_GROWTH
-            plain = [self._plain_standing(service) for service in batch]
-            rest = [each for each, known in zip(batch, plain, strict=True) if known is None]
-            worked_out = self._worked_out(rest) if rest else {}
-            for service, known in zip(batch, plain, strict=True):
-                yield service, known or worked_out[service.key]
+            obvious = [self._summarise_if_obvious(service) for service in batch]
+            rest = [each for each, known in zip(batch, obvious, strict=True) if known is None]
+            computed = self._summarise_with_planner(rest) if rest else {}
+            for service, known in zip(batch, obvious, strict=True):
+                yield service, known or computed[service.key]
 
     def part(self, services: Collection[str], others: dict[str, list[Assignment]]) -> PlanState:
-        """The cluster with only these services, and these hosts with these other copies."""
+        """Returns the planner's state for a part of the cluster.
+
+        The part holds `services` with all their assignments, and the hosts in `others` with the
+        assignments that are listed for them.
+        """
         whole, assignments = self.snapshot, defaultdict(list, others)
-        keys = {*services, *(assignment.service for own in others.values() for assignment in own)}
+        keys = {
+            *services,
+            *(assignment.service for listed in others.values() for assignment in listed),
+        }
         for key in services:
-            for host, own in self.roster.of(key).by_host.items():
-                assignments[host] += own
+            for host, listed in self.roster.of(key).by_host.items():
+                assignments[host] += listed
         hosts = {name: whole.hosts[name] for name in assignments if name in whole.hosts}
         part = Snapshot(
             pools=whole.pools,
@@ -165,30 +165,49 @@ class ListingIndex:
         )
         return PlanState(part)
 
-    def _plain_standing(self, service: Service) -> Standing | None:
-        """Nearly every service has just what it asks for, which takes no planner to see."""
+    def _summarise_if_obvious(self, service: Service) -> Standing | None:
+        """Returns the summary if it is obvious, or None if the planner must compute it.
+
+        It is nearly always obvious, since most services have exactly what they ask for.
+        """
         if service.state not in ("running", "paused"):
             return Standing()
-        own = self.roster.of(service.key)
-        if own.occupied != service.instances or not own.by_host.keys().isdisjoint(self.lost):
+        assigned = self.roster.of(service.key)
+        if assigned.occupied != service.instances or not assigned.by_host.keys().isdisjoint(
+            self.lost
+        ):
             return None
-        needs_zero = "restartAllOnInstanceZeroDown" in service.change_options
-        return None if needs_zero else Standing(own.occupied)
+        depends_on_instance_zero = "restartAllOnInstanceZeroDown" in service.change_options
+        return None if depends_on_instance_zero else Standing(assigned.occupied)
 
-    def _worked_out(self, services: list[Service]) -> dict[str, Standing]:
-        needs_all = any(service.instances == PER_HOST for service in services)
-        hosts = self.snapshot.hosts if needs_all else ()
+    def _summarise_with_planner(self, services: list[Service]) -> dict[str, Standing]:
+        needs_all_hosts = any(service.instances == PER_HOST for service in services)
+        hosts = self.snapshot.hosts if needs_all_hosts else ()
         state = self.part([service.key for service in services], {host: [] for host in hosts})
-        return {service.key: _standing(state, service) for service in services}
+        return {service.key: _summarise_service(state, service) for service in services}
 
 
-def _standing(state: PlanState, service: Service) -> Standing:
+def _summarise_service(state: PlanState, service: Service) -> Standing:
     slots = slots_of(state, service)
     surplus, vacancies = demand(state, service, slots)
     taken = {index: slot.occupant for index, slot in slots.items() if slot.occupant}
     wanted = len(taken.keys() | {vacancy.slot for vacancy in vacancies}) - len(surplus)
     if service.state != "running":
         return Standing(wanted, len(surplus))
-    if service.instances == PER_HOST:  # a lost host is owed no instance
+    if service.instances == PER_HOST:  # A lost host does not need an instance.
         wanted -= sum(assignment.host in state.lost for assignment in taken.values())
     return Standing(wanted, len(surplus), vacancies)
+
+
+def _by_service(document: HostAssignments | None) -> dict[str, list[Assignment]]:
+    """Groups a host's assignments by service. A service with only data there gets no items."""
+    found: dict[str, list[Assignment]] = defaultdict(list)
+    if document:
+        for assignment in document.assignments:
+            found[assignment.service].append(assignment)
+        users = (user for record in document.volumes for user in record.users)
+        owners = (record.disk.service for record in document.volumes if record.datastore)
+        old = (*(key for key, _ in document.homes), *(disk.service for disk in document.disks))
+        for key in (*(key for key, _ in users), *owners, *old):
+            found.setdefault(key, [])
+    return found

@@ -1,4 +1,4 @@
-"""The listing of instances: each copy, and each slot that is pending."""
+"""The listing of instances, with a row for each assignment and for each pending slot."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -22,19 +22,19 @@ from serviced_sched.operations.listings.query import Page, Paging, Selection
 from serviced_sched.planning.slots import Vacancy, is_current
 
 RESTORED = "the store has gone back in time, so nothing is started, stopped or moved"
-_BRAKED = f"waiting for `brake release`: {RESTORED}"
-_UNPLACED = "not placed yet"
-_UNDEFINED = "its service has no definition, so it is left alone; apply one"
+_BRAKE_REASON = f"waiting for `brake release`: {RESTORED}"
+_UNPLACED_REASON = "not placed yet"
+_UNDEFINED_REASON = "its service has no definition, so it is left alone; apply one"
 INSTANCE_STATES: tuple[api.InstanceState, ...] = get_args(api.InstanceState)
 _NO_REPORT = HostReport()
 
-# Whether its service is undefined, then its app and name; its index, whether it is pending, and
-# the copy's `since`, host and serial.
-_Place = tuple[tuple[bool, str, str], tuple[int, bool, int, str, int]]
+# Rows are sorted first by service: whether it has no definition, its app and its name. Within a
+# service they are sorted by index, by whether they are pending, and by `since`, host and serial.
+_SortKey = tuple[tuple[bool, str, str], tuple[int, bool, int, str, int]]
 
 
 class Instance(NamedTuple):
-    """Enough to filter and to count by. Only those that are shown become rows."""
+    """The facts needed to filter and count an instance. Only those shown become full rows."""
 
     service: str
     slot: int
@@ -57,55 +57,61 @@ class Instance(NamedTuple):
 
 class InstanceCounts(NamedTuple):
     states: Counter[api.CountedInstanceState]  # `unhealthy` if it runs, but fails its check
-    pending: set[str]  # the services that have such instances
+    pending: set[str]  # the keys of the services that have pending instances
     services: Counter[api.CountedServiceState]
 
 
 def list_instances(
-    survey: ListingIndex, wanted: Selection, paging: Paging
+    listing_index: ListingIndex, selection: Selection, paging: Paging
 ) -> Page[api.InstanceRow]:
-    wanted.check(survey.snapshot, INSTANCE_STATES)
-    taken, cursor = paging.take(_matching(survey, wanted, paging.start(_Place)))
-    return Page((_row(survey, instance) for instance in taken), cursor)
+    selection.check(listing_index.snapshot, INSTANCE_STATES)
+    page, cursor = paging.take(_select_instances(listing_index, selection, paging.start(_SortKey)))
+    return Page((_instance_row(listing_index, instance) for instance in page), cursor)
 
 
 def instances_of(
-    survey: ListingIndex,
+    listing_index: ListingIndex,
     key: str,
-    standing: Standing,
+    summary: Standing,
     assignments: Iterable[Assignment],
     first: int = 0,
 ) -> Iterator[Instance]:
-    """These copies, and its pending slots from the index `first` on, in order."""
-    snapshot = survey.snapshot
+    """Yields a service's instances in order.
+
+    They are these assignments, and the service's pending slots from the index `first` on.
+    """
+    snapshot = listing_index.snapshot
     service, reasons = snapshot.services.get(key), waiting_reasons(snapshot, key)
-    vacancies = list(_shown(service, standing)) if service else []
+    vacancies = list(_pending_vacancies(service, summary)) if service else []
     superseded = {vacancy.lost for vacancy in vacancies if vacancy.lost}
 
-    def placed(assignment: Assignment) -> Instance:
+    def make_placed(assignment: Assignment) -> Instance:
         report, reachable = snapshot.report(assignment), snapshot.hosts[assignment.host].reachable
-        waits = reasons.get(assignment.index, "") if service else _UNDEFINED
-        reason = (report.message if reachable else "") or waits
+        waiting_reason = reasons.get(assignment.index, "") if service else _UNDEFINED_REASON
+        reason = (report.message if reachable else "") or waiting_reason
         if assignment.build and not reason:
-            reason = _other_build(snapshot, assignment)
+            reason = _describe_other_build(snapshot, assignment)
         outdated = service is not None and not is_current(assignment, service)
-        state = _state(assignment.goal, report.phase, reachable)
+        state = _instance_state(assignment.goal, report.phase, reachable)
         return Instance(key, assignment.index, state, reason, assignment, report, outdated)
 
-    def pending(index: int) -> Instance:
-        reason = _BRAKED if snapshot.restored else reasons.get(index, _UNPLACED)
+    def make_pending(index: int) -> Instance:
+        reason = _BRAKE_REASON if snapshot.restored else reasons.get(index, _UNPLACED_REASON)
         return Instance(key, index, "pending", reason)
 
     if not vacancies:
-        return map(placed, assignments)
+        return map(make_placed, assignments)
     indexes = sorted(vacancy.slot for vacancy in vacancies if vacancy.slot >= first)
-    shown = (placed(assignment) for assignment in assignments if assignment not in superseded)
-    return merge(shown, map(pending, indexes), key=itemgetter(1))
+    shown = (make_placed(assignment) for assignment in assignments if assignment not in superseded)
+    return merge(shown, map(make_pending, indexes), key=itemgetter(1))
 
 
-def tally_instances(survey: ListingIndex, services: list[Service]) -> InstanceCounts:
-    """As the listing would count, in one pass that makes nothing for each copy."""
-    snapshot, keys = survey.snapshot, {service.key for service in services}
+def tally_instances(listing_index: ListingIndex, services: list[Service]) -> InstanceCounts:
+    """Counts the instances and the services by state.
+
+    The counts agree with the listing, but take one pass that builds no `Instance` objects.
+    """
+    snapshot, keys = listing_index.snapshot, {service.key for service in services}
     kinds: Counter[tuple[Goal, Phase, bool, bool, str]] = Counter()
     for host, document in snapshot.host_assignments.items():
         if document.assignments:
@@ -116,8 +122,8 @@ def tally_instances(survey: ListingIndex, services: list[Service]) -> InstanceCo
                     assignment.goal,
                     report.phase,
                     reachable,
-                    fails := report.health == "unhealthy",
-                    assignment.service if fails or report.phase != "running" else "",
+                    is_unhealthy := report.health == "unhealthy",
+                    assignment.service if is_unhealthy or report.phase != "running" else "",
                 )
                 for assignment in document.assignments
                 if assignment.service in keys
@@ -125,21 +131,23 @@ def tally_instances(survey: ListingIndex, services: list[Service]) -> InstanceCo
             )
     states, pending = Counter[api.CountedInstanceState](), set()
     by_service = Counter[tuple[str, str]]()
-    for (goal, phase, reachable, fails, key), number in kinds.items():
-        state = _state(goal, phase, reachable)
-        shown: api.CountedInstanceState = "unhealthy" if fails and state == "running" else state
+    for (goal, phase, reachable, is_unhealthy, key), number in kinds.items():
+        state = _instance_state(goal, phase, reachable)
+        shown: api.CountedInstanceState = (
+            "unhealthy" if is_unhealthy and state == "running" else state
+        )
         states[shown] += number
         by_service[key, shown] += number
     service_states = Counter[api.CountedServiceState]()
-    for service, standing in survey.standings(services):
+    for service, summary in listing_index.standings(services):
         if service.state != "running":
             service_states[service.state] += 1
         elif by_service[service.key, "unhealthy"]:
             service_states["unhealthy"] += 1
         else:
-            is_done = by_service[service.key, "completed"] >= max(standing.wanted, 1)
+            is_done = by_service[service.key, "completed"] >= max(summary.wanted, 1)
             service_states["completed" if is_done else "running"] += 1
-        if vacancies := list(_shown(service, standing)):
+        if vacancies := list(_pending_vacancies(service, summary)):
             pending.add(service.key)
             states["pending"] += len(vacancies)
             states["unreachable"] -= sum(vacancy.lost is not None for vacancy in vacancies)
@@ -155,78 +163,85 @@ def datastores_of(assignment: Assignment) -> dict[str, str]:
     return {volume: claim.datastore for volume, claim in claimed_disks(assignment.claims).items()}
 
 
-def _other_build(snapshot: Snapshot, assignment: Assignment) -> str:
-    """The previous release may have started it from another image with the same tag."""
-    if not (
-        build := snapshot.reports.get(assignment.host, _NO_REPORT).builds.get(assignment.serial)
-    ):
+def _describe_other_build(snapshot: Snapshot, assignment: Assignment) -> str:
+    """Returns a message if the instance runs a different build from the one that is recorded.
+
+    The previous release may have started it from another image with the same tag.
+    """
+    build = snapshot.reports.get(assignment.host, _NO_REPORT).builds.get(assignment.serial)
+    if not build:
         return ""
-    own, recorded = short_digest(build), short_digest(assignment.build)
-    if own == recorded:  # its worker has yet to read the assignment
+    running, recorded = short_digest(build), short_digest(assignment.build)
+    if running == recorded:  # Its worker has not read the assignment yet.
         return ""
-    return f"it runs build {own}, and its version has {recorded}; `restart` the service"
+    return f"it runs build {running}, and its version has {recorded}; `restart` the service"
 
 
-def _matching(
-    survey: ListingIndex, wanted: Selection, start: _Place | None
-) -> Iterator[tuple[_Place, Instance]]:
-    snapshot, only_pending = survey.snapshot, set(wanted.states) == {"pending"}
-    for rank, key, standing in _services(survey, wanted, start):
-        own = survey.roster.of(key)
+def _select_instances(
+    listing_index: ListingIndex, selection: Selection, start: _SortKey | None
+) -> Iterator[tuple[_SortKey, Instance]]:
+    snapshot, only_pending = listing_index.snapshot, set(selection.states) == {"pending"}
+    for service_order, key, summary in _select_services(listing_index, selection, start):
+        assigned = listing_index.roster.of(key)
         if only_pending:
             assignments = []
-        elif wanted.host is None:
-            assignments = own.assignments
+        elif selection.host is None:
+            assignments = assigned.assignments
         else:
-            assignments = sorted(own.by_host[wanted.host], key=assignment_order)
-        first = start[1][0] if start and start[0] == rank else 0
-        rest = assignments[
-            bisect_left(assignments, first, key=lambda assignment: assignment.index) :
-        ]
-        for instance in instances_of(survey, key, standing, rest, first):
+            assignments = sorted(assigned.by_host[selection.host], key=assignment_order)
+        first = start[1][0] if start and start[0] == service_order else 0
+        rest = assignments[bisect_left(assignments, first, key=lambda each: each.index) :]
+        for instance in instances_of(listing_index, key, summary, rest, first):
             assignment = instance.assignment
-            if not wanted.has_state(instance.state) or (wanted.host and not assignment):
+            if not selection.has_state(instance.state) or (selection.host and not assignment):
                 continue
             owner = snapshot.hosts[assignment.host] if assignment else snapshot.services[key]
-            place = rank, instance.order
-            if wanted.pool in (None, owner.pool) and (not start or place > start):
-                yield place, instance
+            sort_key = service_order, instance.order
+            if selection.pool in (None, owner.pool) and (not start or sort_key > start):
+                yield sort_key, instance
 
 
-def _services(
-    survey: ListingIndex, wanted: Selection, start: _Place | None
+def _select_services(
+    listing_index: ListingIndex, selection: Selection, start: _SortKey | None
 ) -> Iterator[tuple[tuple[bool, str, str], str, Standing]]:
-    """Last come those that a restore has forgotten, or whose record is unreadable."""
-    defined, keys = survey.snapshot.services, wanted.service_keys(survey.snapshot)
-    if not wanted.names:
-        undefined = survey.roster.services.keys() - defined.keys()
-        keys.update(key for key in undefined if wanted.has_app(split_key(key)[0]))
-    if wanted.host is not None:
-        document = survey.snapshot.host_assignments.get(wanted.host)
+    """Yields the selected services in order, each with its sort key and its slots' summary.
+
+    Services with no definition come last. A restore has lost their record, or it is unreadable.
+    """
+    defined, keys = listing_index.snapshot.services, selection.service_keys(listing_index.snapshot)
+    if not selection.names:
+        undefined = listing_index.roster.services.keys() - defined.keys()
+        keys.update(key for key in undefined if selection.has_app(split_key(key)[0]))
+    if selection.host is not None:
+        document = listing_index.snapshot.host_assignments.get(selection.host)
         keys.intersection_update(
             assignment.service for assignment in (document.assignments if document else ())
         )
-    ranked = sorted(((key not in defined, *split_key(key)), key) for key in keys)
-    ranked = ranked[bisect_left(ranked, start[0], key=itemgetter(0)) if start else 0 :]
-    standings: Iterator[Standing] = iter(())
-    # What is pending is on no host, and takes the place only of a copy on a lost one.
-    if (wanted.host is None or wanted.host in survey.lost) and (
-        wanted.has_state("pending") or wanted.has_state("unreachable")
+    ordered = sorted(((key not in defined, *split_key(key)), key) for key in keys)
+    ordered = ordered[bisect_left(ordered, start[0], key=itemgetter(0)) if start else 0 :]
+    summaries: Iterator[Standing] = iter(())
+    # Summaries are needed only if pending slots can change the page. A pending slot is on no host,
+    # and it hides an assignment only if that is on a lost host.
+    if (selection.host is None or selection.host in listing_index.lost) and (
+        selection.has_state("pending") or selection.has_state("unreachable")
     ):
-        services = (defined[key] for _, key in ranked if key in defined)
-        standings = (standing for _, standing in survey.standings(services))
-    for rank, key in ranked:
-        yield rank, key, next(standings, Standing())
+        services = (defined[key] for _, key in ordered if key in defined)
+        summaries = (summary for _, summary in listing_index.standings(services))
+    for service_order, key in ordered:
+        yield service_order, key, next(summaries, Standing())
 
 
-def _shown(service: Service, standing: Standing) -> Iterator[Vacancy]:
-    """One that can only wait for its lost host is shown there instead."""
-    vacancies = standing.vacancies
+def _pending_vacancies(service: Service, summary: Standing) -> Iterator[Vacancy]:
+    """Yields the vacancies that are listed as pending.
+
+    A slot that can only wait for its lost host is listed on that host instead.
+    """
+    vacancies = summary.vacancies
     return (v for v in vacancies if not (v.lost and (v.host or service.host or v.behind)))
 
 
 @cache
-def _state(goal: Goal, phase: Phase, reachable: bool) -> api.InstanceState:
+def _instance_state(goal: Goal, phase: Phase, reachable: bool) -> api.InstanceState:
     if not reachable:
         return "unreachable"
     if goal == "stop" and phase != "unknown":
@@ -240,26 +255,25 @@ def _state(goal: Goal, phase: Phase, reachable: bool) -> api.InstanceState:
     return "stopping" if phase == "stopped" else phase
 
 
-def _row(survey: ListingIndex, instance: Instance) -> api.InstanceRow:
-    snapshot, assignment, report = survey.snapshot, instance.assignment, instance.report
+def _instance_row(listing_index: ListingIndex, instance: Instance) -> api.InstanceRow:
+    snapshot, assignment, report = listing_index.snapshot, instance.assignment, instance.report
     app, service = split_key(instance.service)
     address = snapshot.hosts[assignment.host].address if assignment else ""
+    claims = assignment.claims if assignment else None
     return {
         "app": app,
         "service": service,
         "index": instance.slot,
         "id": assignment.id if assignment else None,
         "revision": assignment.revision if assignment else None,
-        "devices": list(claimed_devices(assignment.claims))
-        if assignment and assignment.claims
-        else [],
+        "devices": list(claimed_devices(claims)) if claims else [],
         "datastores": datastores_of(assignment) if assignment and assignment.claims else {},
         "why": (assignment.why or None) if assignment else None,
         "outdated": instance.outdated,
         "ready": instance.ready,
         "health": None if report.health == "none" else report.health,
         "container": report.container or None,
-        "address": survey.address_of(assignment) if assignment else None,
+        "address": listing_index.address_of(assignment) if assignment else None,
         "ports": [_port_row(port, address) for port in report.endpoints],
         "started_at": report.started_at,
         "restarts": report.restarts,

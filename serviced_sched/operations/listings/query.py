@@ -1,6 +1,6 @@
 """Says which rows a listing shows, and splits them into pages.
 
-A cursor names the last row's place in the order. That row may have gone since.
+A cursor holds the sort key of the last row of a page. It still works if that row has been removed.
 """
 
 from base64 import urlsafe_b64decode, urlsafe_b64encode
@@ -29,7 +29,10 @@ class Paging(NamedTuple):
     after: str | None = None
 
     def start(self, kind: Any) -> Any:
-        """The place, of this type, that the page comes after; None for the first page."""
+        """Returns the sort key, of type `kind`, that the page comes after.
+
+        Returns None for the first page.
+        """
         if self.after is None:
             return None
         try:
@@ -39,7 +42,10 @@ class Paging(NamedTuple):
             raise BadInput(Problem(problem, "after")) from None
 
     def take(self, found: Iterable[tuple[Any, T]]) -> tuple[list[T], str | None]:
-        """Of places with their items, it asks for just one more than a page holds."""
+        """Returns one page of items, and the cursor of the next page.
+
+        `found` yields each item after its sort key. Only one item more than the page holds is read.
+        """
         if self.limit is None:
             return [item for _, item in found], None
         taken = list(islice(found, self.limit + 1))
@@ -53,7 +59,7 @@ WHOLE_LIST = Paging()
 
 
 class Selection(NamedTuple):
-    """A row must meet every part that is given, and one value of each."""
+    """The filters of a listing. A row must match one value of every filter that is set."""
 
     names: Collection[str] = ()  # NAME or APP.NAME, each of which must exist
     app: str | None = None
@@ -62,10 +68,10 @@ class Selection(NamedTuple):
     states: Collection[str] = ()
     keys: Collection[str] = ()  # APP.NAME, which need not exist
     rolled_back: bool | None = None
-    within: Collection[str] = ()  # the only apps that the asker may see
+    within: Collection[str] = ()  # the only apps that the caller may see
 
     def check(self, snapshot: Snapshot, states: Sequence[str]) -> None:
-        """A typo would otherwise pass for an empty list."""
+        """Refuses an unknown host or state, since a typo would otherwise give an empty list."""
         if self.host is not None and self.host not in snapshot.hosts:
             raise NotFound(f"no host named {self.host!r}{did_you_mean(self.host, snapshot.hosts)}")
         self.check_states(states)
@@ -79,7 +85,7 @@ class Selection(NamedTuple):
                 )
 
     def service_keys(self, snapshot: Snapshot) -> set[str]:
-        """By their names alone."""
+        """Returns the keys of the services that match by name and app, ignoring other filters."""
         if self.names:
             keys = {find_service(snapshot, name, self.app).key for name in self.names}
         elif self.app is not None:

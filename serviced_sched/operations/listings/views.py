@@ -60,7 +60,7 @@ def event_row(event: Event) -> api.EventRow:
 
 
 def brake_report(snapshot: Snapshot) -> list[api.BrakeRow]:
-    """Returns an empty list while the brake is off."""
+    """Returns a row for each reason why the brake is on, and none while it is off."""
     rows: list[api.BrakeRow] = []
     if snapshot.restored:
         rows.append({"cause": "restored", "pool": None, "hosts": [], "reason": RESTORED})
@@ -77,12 +77,14 @@ def sort_counts(counts: Counter[State]) -> dict[State, int]:
 
 
 class Views:
+    """The listings and counts of one snapshot. They share one index."""
+
     def __init__(self, snapshot: Snapshot, roster: AssignmentsByService | None = None) -> None:
         self.snapshot, self._roster = snapshot, roster
 
     @cached_property
     def state(self) -> PlanState:
-        """Of the whole cluster, which is too slow to make for a listing."""
+        """Returns the whole cluster's `PlanState`, which is too slow to make for a listing."""
         return PlanState(self.snapshot)
 
     @cached_property
@@ -90,9 +92,8 @@ class Views:
         if self._roster:
             return ListingIndex(self.snapshot, self._roster)
         snapshot = self.snapshot.fork()
-        if any(
-            assignment.claims is None for assignment in snapshot.assignments()
-        ):  # written by hand
+        # A snapshot that was written by hand may omit claims, so the ledger fills them in.
+        if any(assignment.claims is None for assignment in snapshot.assignments()):
             for host in snapshot.host_assignments.keys() & snapshot.hosts.keys():
                 claiming = self.state.ledger.assignments_on(host)
                 snapshot.host_assignments[host] = replace(
@@ -101,30 +102,30 @@ class Views:
         return ListingIndex(snapshot, AssignmentsByService().revised(snapshot.host_assignments))
 
     def instances(
-        self, wanted: Selection = EVERYTHING, paging: Paging = WHOLE_LIST
+        self, selection: Selection = EVERYTHING, paging: Paging = WHOLE_LIST
     ) -> Page[api.InstanceRow]:
-        return list_instances(self.survey, wanted, paging)
+        return list_instances(self.survey, selection, paging)
 
     def services(
-        self, wanted: Selection = EVERYTHING, paging: Paging = WHOLE_LIST
+        self, selection: Selection = EVERYTHING, paging: Paging = WHOLE_LIST
     ) -> Page[api.ServiceRow]:
-        return list_services(self.survey, wanted, paging)
+        return list_services(self.survey, selection, paging)
 
     def hosts(
-        self, wanted: Selection = EVERYTHING, paging: Paging = WHOLE_LIST
+        self, selection: Selection = EVERYTHING, paging: Paging = WHOLE_LIST
     ) -> Page[api.HostRow]:
-        return list_hosts(self.survey, wanted, paging)
+        return list_hosts(self.survey, selection, paging)
 
     def counts(self, apps: Collection[str] = ()) -> api.StateCounts:
         snapshot = self.snapshot
         services = [each for each in snapshot.services.values() if not apps or each.app in apps]
         hosts = host_states(snapshot, snapshot.hosts.values())
-        tally = tally_instances(self.survey, services)
+        counted = tally_instances(self.survey, services)
         return {
             "brake": brake_report(snapshot),
             "hosts": sort_counts(Counter(state for _, state in hosts)),
-            "services": sort_counts(tally.services),
-            "instances": sort_counts(tally.states),
+            "services": sort_counts(counted.services),
+            "instances": sort_counts(counted.states),
         }
 
     def select(self) -> list[Service]:
@@ -164,7 +165,7 @@ class Views:
 
 
 class Viewer:
-    """Makes an agent's views. Each one's roster is the last one's, with what has changed."""
+    """Makes an agent's `Views`, updating the last index of assignments to save a rebuild."""
 
     def __init__(self) -> None:
         self._roster = AssignmentsByService()

@@ -7,9 +7,11 @@ A command takes the whole group as one parameter:
     def cordon(hosts: Hosts, target: AgentTarget) -> None: ...
 
 Typer sees the group's fields in place of that parameter, and the command receives one object.
+If that object is a context manager, the command runs inside it.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import is_dataclass
 from functools import cache, wraps
 from inspect import Parameter, Signature, signature
@@ -48,7 +50,11 @@ def command(*examples: str) -> Callable[[CommandFunction], CommandFunction]:
                 name: group(**{option: values.pop(option) for option in options})
                 for name, (group, options) in groups.items()
             }
-            function(**values, **objects)
+            with ExitStack() as stack:
+                for each in objects.values():
+                    if isinstance(each, AbstractContextManager):
+                        stack.enter_context(each)
+                function(**values, **objects)
 
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         vars(run).update(__signature__=Signature(parameters), examples=examples)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
+from serviced_sched import __version__
 from serviced_sched.cli.decorators import Only
 from serviced_sched.cli.output import Format, print_message, show
 from serviced_sched.client import Client, Forbidden
 from serviced_sched.client.config import find_ca_file, read_token
-from serviced_sched.model.errors import BadInput, did_you_mean
+from serviced_sched.model.errors import BadInput, Unreachable, did_you_mean
 
 if TYPE_CHECKING:
     from serviced_sched.cli.offline import SnapshotFile
@@ -55,12 +56,30 @@ class Target:
     server: Server = None
     token_file: TokenFile = None
     ca_file: CaFile = None
+    _has_connected: bool = field(default=False, init=False)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        """Explains a field that is missing from the answer of an agent of another version."""
+        if not (isinstance(error, KeyError) and self._has_connected):
+            return
+        with self.connect() as client:
+            version = client.status()["version"]
+        if version != __version__:
+            raise Unreachable(
+                f"the agent at {client.server} is version {version}, and this command, which is "
+                f"version {__version__}, cannot read its answer; use an agent of the same version "
+                "with --server. Any change that the command made is stored"
+            ) from error
 
     @property
     def is_json(self) -> bool:
         return self.output is Format.json
 
     def connect(self) -> Client:
+        self._has_connected = True
         token = read_token(self.token_file) if self.token_file else None
         return Client(self.server, token, ca_file=check_ca_file(self.ca_file))
 

@@ -16,15 +16,12 @@ from serviced_sched.cli.decorators import CommandFunction, command
 from serviced_sched.cli.target import Target
 from serviced_sched.model.errors import BadInput
 
-# These apply to Typer's messages in order. Those with "Input" or "Value error" are pydantic's.
+# These apply to Typer's messages in order.
 _REWORDINGS = {
     r"\n\t": " ",
     r"(: ).* is not a valid int\b.*": r"\1it must be a whole number",
     r"\S+ is not in the range x>=": "it must be greater than or equal to ",
     r"\S+ is not in the range (\d+)<=x<=(\d+)": r"it must be from \1 to \2",
-    r"Value error, ": "",
-    r"Input should be a valid integer.*": "it must be a whole number",
-    r"Input should be": "it must be",
     r"Got unexpected extra argument\(s\)": "too many arguments",
     r"\.$": "",
 }

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from importlib.metadata import requires
 from importlib.util import find_spec
 
 import pytest
@@ -18,8 +17,6 @@ OTHER_COMMANDS = {
     *(f"serviced_sched.cli.commands.{name}" for name in ("agent", "definitions", "up")),
     *(f"serviced_sched.cli.{name}" for name in ("doctor", "help", "usage_errors")),
 }
-# From version 0.29, Typer imports pydantic to check every option, even one that was not given.
-LOADED_BY_TYPER = {"pydantic"} if any("pydantic" in each for each in requires("typer")) else set()
 RUN_AND_LIST_MODULES = """
 import atexit, sys
 atexit.register(lambda: print(*sys.modules, file=sys.stderr))
@@ -50,11 +47,10 @@ def test_a_command_that_asks_an_agent_loads_nothing_heavy(live, app, words):
     live.run("apply", app.file(web={"instances": 0}))
     token = ["--token-file", live.write("token", live.token), "--server", live.server]
     loaded = modules_loaded_by(live, *words.format(web=app["web"]).split(), *token)
-    assert (HEAVY | OTHER_COMMANDS) & loaded == LOADED_BY_TYPER
+    assert not (HEAVY | OTHER_COMMANDS) & loaded
 
 
 def test_the_main_help_page_imports_every_command_and_nothing_heavy(machine):
-    """No option's value is checked here, so this shows that no command imports pydantic itself."""
     loaded = modules_loaded_by(machine, "--help")
     assert "serviced_sched.cli.doctor.command" in loaded
     assert not HEAVY & loaded

@@ -129,6 +129,7 @@ def test_other_commands_work_while_the_store_is_in_format_1(testbed, release):
     for run in (1, 2):
         web = definitions(testbed, run)["services"][0] | {"instances": 2}
         testbed.deploy(web, app=APP)
+    assert "is version 0.1.0" in testbed.run("services", status=3).stderr
     upgrade(a)
 
     for command in (

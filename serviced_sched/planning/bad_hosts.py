@@ -1,4 +1,4 @@
-"""Telling a broken host from a bad image, by trying what will not start on another host."""
+"""Tells a broken host from a bad image, by retrying a failing instance on another host."""
 
 from collections.abc import Collection
 
@@ -14,11 +14,11 @@ from serviced_sched.planning.replace.successors import for_move, may_overlap
 from serviced_sched.planning.slots import Slot, is_current
 from serviced_sched.planning.state import PlanState
 
-FALSE_STARTS = 3  # in a row, before another host is tried
-MAX_TRIED = 3  # hosts that one slot leaves in vain
-FIRST_PAUSE = 60.0  # for which a host is avoided; it doubles each time
+FALSE_STARTS = 3  # Another host is tried after this many failed starts in a row.
+MAX_TRIED = 3  # A slot is no longer moved after it has failed on this many hosts.
+FIRST_PAUSE = 60.0  # A host is first avoided for this long. The time doubles on each repeat.
 LONGEST_PAUSE = 900.0
-_RECENT = 120.0  # a start so lately speaks for a host
+_RECENT_START = 120.0  # A host is not blamed if an instance started there this recently.
 
 
 def will_not_start(report: AssignmentReport) -> bool:
@@ -26,18 +26,25 @@ def will_not_start(report: AssignmentReport) -> bool:
 
 
 def try_elsewhere(state: PlanState, service: Service, slots: Collection[Slot]) -> None:
-    """Until a version is known to work somewhere, one slot alone goes looking."""
-    lone = (s.active for s in slots if s.active and not s.successor)
-    assignments = [c for c in lone if c.goal == "run" and is_current(c, service)]
+    """Moves the instances that fail to start to hosts that they have not tried.
+
+    Until a version has started successfully, only one instance is retried on other hosts.
+    """
+    not_moving = (s.active for s in slots if s.active and not s.successor)
+    assignments = [each for each in not_moving if each.goal == "run" and is_current(each, service)]
     for assignment in assignments:
         if assignment.tried and serves(state, assignment):
             state.amend(replace(assignment, tried=()))
             report = state.snapshot.report(assignment)
-            if not (report.failures or report.restarts):  # or time may be what mended it
-                _blame(state, assignment.tried[-1], assignment)
-    # One that was restarted as unhealthy keeps its turn, or the next would be restarted too.
+            # If it failed here too, the fault may just have passed with time.
+            if not (report.failures or report.restarts):
+                _record_host_failure(state, assignment.tried[-1], assignment)
+    # An instance that was restarted as unhealthy is not moved. It would lose its permit, and the
+    # next instance would be restarted too.
     failing = [
-        c for c in assignments if will_not_start(state.snapshot.report(c)) and not is_restarting(c)
+        each
+        for each in assignments
+        if will_not_start(state.snapshot.report(each)) and not is_restarting(each)
     ]
     if not failing:
         return
@@ -45,25 +52,29 @@ def try_elsewhere(state: PlanState, service: Service, slots: Collection[Slot]) -
     if any(serves(state, assignment) for assignment in assignments):
         for assignment in failing:
             _move(state, service, assignment, budget)
-    elif not state.jobs.update_of(service.key):  # which has its own answer to a bad version
+    # An update handles a bad version by its own policy.
+    elif not state.jobs.update_of(service.key):
         occupants = (slot.successor or slot.active for slot in slots)
-        scouts = [c for c in occupants if c and c.tried and is_current(c, service)]
+        retrying = [each for each in occupants if each and each.tried and is_current(each, service)]
         for assignment in failing:
-            if (not scouts or assignment in scouts) and _move(state, service, assignment, budget):
+            if (not retrying or assignment in retrying) and _move(
+                state, service, assignment, budget
+            ):
                 return
 
 
 def review(state: PlanState) -> bool:
-    """A host is cleared by anything that starts there, and tried again after its pause.
+    """Ends the back-off of hosts that may be used again, and returns whether anything changed.
 
-    Returns whether any was.
+    A host's record is cleared when any instance starts there. Otherwise, the host is tried again
+    when its back-off has passed.
     """
     before = state.changes
-    for host, suspicion in sorted(state.suspicions.items()):
-        if _has_started_something(state, host, suspicion.since):
+    for host, backoff in sorted(state.suspicions.items()):
+        if _has_started_something(state, host, backoff.since):
             state.suspect(host, None)
-        elif suspicion.until and not 0 < suspicion.until - state.now <= LONGEST_PAUSE:
-            state.suspect(host, replace(suspicion, until=0.0))
+        elif backoff.until and not 0 < backoff.until - state.now <= LONGEST_PAUSE:
+            state.suspect(host, replace(backoff, until=0.0))
     return state.changes != before
 
 
@@ -72,14 +83,15 @@ def _move(state: PlanState, service: Service, old: Assignment, budget: Budget) -
         return False
     report = state.snapshot.report(old)
     has_no_data = not report.container and state.ledger.volumes.is_unwritten(service, old.index)
-    asking = replace(service, disposable_data=True) if has_no_data else service
+    movable = replace(service, disposable_data=True) if has_no_data else service
     untried = state.ledger.table.column(lambda host: host.name not in old.tried) > 0
     with state.ledger.trial() as trial:
         trial.restrict(untried)
-        found = for_move(state, asking, old, budget)
+        found = for_move(state, movable, old, budget)
     if isinstance(found, Reason):
         return False
-    # Where that is safe it does not wait, as a broken host may be unable to remove anything.
+    # If it is safe, the new instance starts without waiting for the old one to stop, because a
+    # broken host may be unable to remove containers.
     at_once = may_overlap(state, service) and not state.ledger.volumes.has_data(service)
     tried = (*old.tried, old.host)
     new = replace(found.assignment, goal="run" if at_once else "hold", since=old.since, tried=tried)
@@ -89,23 +101,25 @@ def _move(state: PlanState, service: Service, old: Assignment, budget: Budget) -
     return True
 
 
-def _blame(state: PlanState, host: str, rescued: Assignment) -> None:
-    """Where other things run, one service's trouble is not yet the host's."""
+def _record_host_failure(state: PlanState, host: str, moved: Assignment) -> None:
+    """Records that an instance failed on this host but started on another, and may avoid the host.
+
+    If other instances run on the host, the failure of one service is not enough to avoid it.
+    """
     if host not in state.snapshot.hosts:
         return
     before = state.suspicions.get(host, HostBackoff())
-    if before.until or _has_started_something(state, host, state.now - _RECENT):
+    if before.until or _has_started_something(state, host, state.now - _RECENT_START):
         return
-    after = replace(before, service=rescued.service, since=state.now)
+    after = replace(before, service=moved.service, since=state.now)
     is_busy = _has_started_something(state, host, 0)
-    if before.strikes or before.service not in ("", rescued.service) or not is_busy:
-        pause = min(FIRST_PAUSE * 2 ** min(before.strikes, 30), LONGEST_PAUSE)
-        after = replace(after, strikes=before.strikes + 1, until=state.now + pause)
+    if before.strikes or before.service not in ("", moved.service) or not is_busy:
+        duration = min(FIRST_PAUSE * 2 ** min(before.strikes, 30), LONGEST_PAUSE)
+        after = replace(after, strikes=before.strikes + 1, until=state.now + duration)
     state.suspect(host, after)
 
 
 def _has_started_something(state: PlanState, host: str, since: float) -> bool:
     return any(
-        assignment.since >= since and serves(state, assignment)
-        for assignment in state.ledger.assignments_on(host)
+        each.since >= since and serves(state, each) for each in state.ledger.assignments_on(host)
     )

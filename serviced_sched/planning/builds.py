@@ -1,4 +1,4 @@
-"""Recording the build that a worker first reports, for a version that was stored without one."""
+"""Records the first image build that a worker reports, if a version was stored without one."""
 
 from msgspec.structs import replace
 
@@ -9,39 +9,43 @@ from serviced_sched.planning.state import PlanState
 
 
 class BuildRecorder:
-    """It looks only at the hosts and services that have something to record."""
+    """Records reported builds. It looks only at the hosts and services that have one to record."""
 
     def __init__(self, state: PlanState) -> None:
         self._state = state
         self._hosts = {host for host, report in state.snapshot.reports.items() if report.builds}
-        self._services = set(filter(self._lost_build, state.snapshot.services))
+        self._services = set(filter(self._find_missing_build, state.snapshot.services))
 
     def notice_report(self, host: str, report: HostReport) -> None:
         (self._hosts.add if report.builds else self._hosts.discard)(host)
 
     def notice_service(self, key: str) -> None:
-        (self._services.add if self._lost_build(key) else self._services.discard)(key)
+        (self._services.add if self._find_missing_build(key) else self._services.discard)(key)
 
     def step(self) -> list[Service]:
-        """Name the build in copies that lack it. Returns the services that gain one, to store."""
+        """Writes the build into the assignments that lack it.
+
+        Returns the services that gain a build, for the leader to store.
+        """
         state, gained = self._state, []
-        for (key, revision), first in self._reported().items():
+        for (key, revision), first in self._find_reported_builds().items():
             service = state.snapshot.services[key]
-            same = [v for v in reversed(state.snapshot.versions(service)) if v.revision == revision]
+            versions = [
+                v for v in reversed(state.snapshot.versions(service)) if v.revision == revision
+            ]
             assignments = [
-                assignment
-                for assignment in state.ledger.unordered(key)
-                if assignment.revision == revision
+                each for each in state.ledger.unordered(key) if each.revision == revision
             ]
             known = [
-                *(version.build for version in same),
+                *(version.build for version in versions),
                 *(assignment.build for assignment in assignments),
             ]
             build = next(filter(None, known), first)
-            if same and not is_build_of(same[0].task.image, build):
+            if versions and not is_build_of(versions[0].task.image, build):
                 continue
             if service.revision == revision and not service.build:
-                # The copies follow once this is stored, since a named build is no longer reported.
+                # The assignments get the build only after the service is stored, because a worker
+                # stops reporting a build once its assignment has it.
                 gained.append(replace(service, reported_build=build))
                 continue
             for assignment in assignments:
@@ -49,13 +53,13 @@ class BuildRecorder:
                     state.amend(replace(assignment, build=build))
         return gained
 
-    def _reported(self) -> dict[tuple[str, str], str]:
-        """The first build that is reported for each service and revision."""
+    def _find_reported_builds(self) -> dict[tuple[str, str], str]:
+        """Returns the first build that is reported for each service and revision."""
         snapshot = self._state.snapshot
         reported = {
             (key, snapshot.services[key].revision): build
             for key in sorted(self._services)
-            if (build := self._lost_build(key))
+            if (build := self._find_missing_build(key))
         }
         for host in sorted(self._hosts):
             for serial, build in snapshot.reports[host].builds.items():
@@ -64,8 +68,11 @@ class BuildRecorder:
                     reported.setdefault((assignment.service, assignment.revision), build)
         return reported
 
-    def _lost_build(self, key: str) -> str:
-        """A build that only the copies name, since an old agent has rewritten the service."""
+    def _find_missing_build(self, key: str) -> str:
+        """Returns a build that the assignments have but the service lacks, or "".
+
+        The service loses its build if an agent of an older release rewrites it.
+        """
         service = self._state.snapshot.services.get(key)
         if not service or service.reported_build:
             return ""

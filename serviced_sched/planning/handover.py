@@ -1,7 +1,9 @@
-"""Facts that pass from one host's document to another's, and that must be in one at all times.
+"""Builds the interim documents that keep a fact in the store while it moves between hosts.
 
-A large plan is stored in several commits, and a leader may fail between two of them. So a document
-that gives up such a fact is stored twice: first with the fact, and without it after all the others.
+Two facts must be in some host's document at all times: the record of a volume on shared storage,
+and the completion of a slot's work. A large plan is stored in several commits, and a leader may
+fail between two of them. So a document that loses such a fact is stored twice: first with the fact,
+and then, after all the other documents, without it.
 """
 
 from collections.abc import Mapping
@@ -18,7 +20,10 @@ _Place = tuple[str, VolumeKind, str]
 def interim_documents(
     ledger: Ledger, before: Mapping[str, HostAssignments], after: Mapping[str, HostAssignments]
 ) -> dict[str, HostAssignments]:
-    """By host: the first of its two documents. The ledger already holds what `after` does."""
+    """Returns the interim document of each host that needs one.
+
+    The ledger must already match `after`.
+    """
     shared = {
         record.place: record
         for document in after.values()
@@ -32,15 +37,9 @@ def interim_documents(
         records = _moved_records(ledger, old, new, shared) if shared else []
         assignments = _moved_completions(ledger, old, new) if new.lost else []
         if records or assignments:
-            interim[host] = replace(
-                new,
-                assignments=tuple(
-                    sorted(
-                        (*new.assignments, *assignments), key=lambda assignment: assignment.serial
-                    )
-                ),
-                volumes=(*new.volumes, *records),
-            )
+            merged = sorted((*new.assignments, *assignments), key=lambda each: each.serial)
+            volumes = (*new.volumes, *records)
+            interim[host] = replace(new, assignments=tuple(merged), volumes=volumes)
     return interim
 
 
@@ -50,7 +49,10 @@ def _moved_records(
     new: HostAssignments,
     shared: Mapping[_Place, VolumeRecord],
 ) -> list[VolumeRecord]:
-    """Without its record, a disk on shared storage that is missing would be created empty."""
+    """Returns the records of shared volumes that have moved from this host's document to another.
+
+    Without its record, a missing disk on shared storage would be created again, empty.
+    """
     kept = {record.place for record in new.volumes}
     gone = (r.place for r in old.volumes if r.place not in kept and not ledger.volumes.is_local(r))
     return [shared[place] for place in gone if place in shared]
@@ -59,19 +61,18 @@ def _moved_records(
 def _moved_completions(
     ledger: Ledger, old: HostAssignments, new: HostAssignments
 ) -> list[Assignment]:
-    """Without a completed copy, its slot would pass for vacant and its work would be repeated."""
+    """Returns the completed assignments that have moved from this host's document to another.
+
+    Without a completed assignment, the slot would look vacant and its work would be repeated.
+    """
     kept = {assignment.serial for assignment in new.assignments}
-    gone = [
-        assignment
-        for assignment in old.assignments
-        if assignment.is_active and assignment.serial not in kept
-    ]
-    heirs = (
-        c for key in {assignment.service for assignment in gone} for c in ledger.unordered(key)
+    gone = [each for each in old.assignments if each.is_active and each.serial not in kept]
+    remaining = (
+        each
+        for key in {assignment.service for assignment in gone}
+        for each in ledger.unordered(key)
     )
-    done = {(assignment.service, assignment.index) for assignment in heirs if assignment.completed}
-    return [
-        replace(assignment, completed=True)
-        for assignment in gone
-        if (assignment.service, assignment.index) in done
-    ]
+    done = {
+        (assignment.service, assignment.index) for assignment in remaining if assignment.completed
+    }
+    return [replace(each, completed=True) for each in gone if (each.service, each.index) in done]

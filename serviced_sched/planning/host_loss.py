@@ -1,4 +1,4 @@
-"""When an absent host is given up, and what it may still be running then."""
+"""Decides when an unreachable host is marked as lost, and what it may still be running then."""
 
 from collections.abc import Iterable
 
@@ -15,28 +15,35 @@ from serviced_sched.planning.state import PlanState
 
 
 def grace_of(snapshot: Snapshot, host: Host) -> float:
-    """Its pool's, unless its worker has asked for longer to stop something in."""
+    """Returns the host's grace period.
+
+    That is its pool's grace period, unless its worker has reported a longer lease, within which it
+    will stop an instance.
+    """
     reports = snapshot.reports.get(host.name, HostReport()).assignments.values()
     return max([snapshot.pool(host.pool).grace, *(report.lease for report in reports)])
 
 
 def overdue(state: PlanState, absent: Iterable[Host]) -> list[Host]:
-    """Those to give up now."""
-    snapshot, given_up, late = state.snapshot, list[Host](), list[Host]()
+    """Returns the absent hosts that are to be marked as lost now."""
+    snapshot, lost, past_grace = state.snapshot, list[Host](), list[Host]()
     for host in absent:
         assert host.unreachable_since is not None
         if host.name in state.lost:
             continue
         if host.is_dead:
-            given_up.append(host)
+            lost.append(host)
         elif state.now - host.unreachable_since >= grace_of(snapshot, host):
-            (given_up if host.ruling else late).append(host)
-    braked = brakes(snapshot) if late else {}
-    return given_up + [host for host in late if host.pool not in braked]
+            (lost if host.ruling else past_grace).append(host)
+    braked = brakes(snapshot) if past_grace else {}
+    return lost + [host for host in past_grace if host.pool not in braked]
 
 
 def may_still_run(state: PlanState, assignment: Assignment) -> bool:
-    """Whether a copy on a lost host keeps its slot, since its service may never have two."""
+    """Whether an assignment on a lost host may still run, and so must keep its slot.
+
+    This is true only for services that must never run two containers for one slot.
+    """
     policy = state.ledger.volumes.on_disconnect(assignment)
     if (
         policy == "replace"
@@ -47,7 +54,8 @@ def may_still_run(state: PlanState, assignment: Assignment) -> bool:
     report = state.snapshot.report(assignment)
     if state.snapshot.is_completed(assignment):
         return False
-    # A worker promises before it starts a copy that has a lease.
+    # A worker reports the lease before it starts the container. So if it has reported neither, it
+    # has started nothing.
     has_stopped = report.lease or (assignment.lease and not report.container)
     return policy == "wait" or not has_stopped
 
@@ -57,6 +65,7 @@ def is_gone(state: PlanState, assignment: Assignment) -> bool:
 
 
 def why_behind(state: PlanState, assignment: Assignment) -> Reason:
+    """Returns the reason for a slot that must wait until this assignment has stopped."""
     host = assignment.host
     if host in state.lost:
         return Reason(
@@ -64,14 +73,18 @@ def why_behind(state: PlanState, assignment: Assignment) -> Reason:
             f"{host} is lost, but may still be running it; waiting for {host} to "
             f"return, or for `declare-dead {host}`",
         )
-    return Reason("gated", f"waiting for its last copy, on {host}, to stop")
+    return Reason("gated", f"waiting for its old container, on {host}, to stop")
 
 
 def renew_leases(state: PlanState, service: Service) -> None:
-    """Pass a change of `on_disconnect` or of a grace on to the copies, which keep running."""
+    """Updates the assignments' leases after a change of `on_disconnect` or of a grace period.
+
+    The instances keep running.
+    """
     for assignment in state.ledger.assignments_of(service.key):
         if not has_right_lease(state, service, assignment):
-            # Unless it is known to run, a missing promise would pass for proof that it does not.
+            # A first lease is given only once a container is reported. Otherwise `may_still_run`
+            # would take the lack of a reported lease as proof that nothing runs.
             is_new = not assignment.lease and not assignment.is_dormant
             if not is_new or state.snapshot.report(assignment).container:
                 state.amend(
@@ -80,7 +93,10 @@ def renew_leases(state: PlanState, service: Service) -> None:
 
 
 def record_completions(state: PlanState, service: Service) -> None:
-    """A host's reports are deleted with it, so note its completed work when it begins to leave."""
+    """Marks completed assignments as such when their host is cordoned or unreachable.
+
+    The host may be removed next, and its reports would be deleted with it.
+    """
     for assignment in state.ledger.assignments_of(service.key):
         if has_unrecorded_completion(state, assignment):
             state.amend(replace(assignment, completed=True))

@@ -1,4 +1,8 @@
-"""The leader's part in supervision: decisions that a worker cannot take from its own host alone."""
+"""Permits a worker to restart an unhealthy instance, or to start one after a reboot.
+
+A worker cannot decide either alone, because both depend on instances on other hosts. This module
+also keeps the supervision settings in the assignments up to date.
+"""
 
 from math import inf
 
@@ -13,7 +17,10 @@ from serviced_sched.planning.state import PlanState
 
 
 def pass_on_settings(state: PlanState, service: Service) -> None:
-    """A copy of an older revision keeps its own settings, which were written for its image."""
+    """Writes the service's supervision settings into the assignments of its current revision.
+
+    An assignment of an older revision keeps its settings, which were written for its image.
+    """
     for assignment in state.ledger.assignments_of(service.key):
         if (
             assignment.revision == service.revision
@@ -26,11 +33,7 @@ def grant_permits(state: PlanState, gates: Gates, service: Service) -> None:
     for assignment in state.ledger.assignments_of(service.key):
         if assignment.permit and _has_expired(state, service, assignment, assignment.permit):
             state.amend(replace(assignment, permit=None))
-    assignments = [
-        assignment
-        for assignment in state.ledger.assignments_of(service.key)
-        if assignment.goal == "run"
-    ]
+    assignments = [each for each in state.ledger.assignments_of(service.key) if each.goal == "run"]
     restarting = sum(is_restarting(assignment) for assignment in assignments)
     batch = service.update_config.parallelism or inf
     for assignment in assignments:
@@ -59,7 +62,10 @@ def is_restarting(assignment: Assignment) -> bool:
 
 
 def is_to_be_restarted(service: Service, report: AssignmentReport) -> bool:
-    """An instance is never stopped unless its restart policy will start it again."""
+    """Whether the instance has turned unhealthy and is to be restarted for that.
+
+    An instance is never stopped unless its restart policy will start it again.
+    """
     policy = service.task.restart_policy
     return (
         report.turned_unhealthy
@@ -76,8 +82,8 @@ def _has_expired(
     report = state.snapshot.report(assignment)
     if permit.kind == "start":
         return report.waiting_since != permit.request
-    # An instance that never recovers must not keep the others from their turn.
-    patience = service.update_config.deadline or DEFAULT_UPDATE.deadline
+    # The permit times out, so that an instance that never recovers cannot block the others.
+    timeout = service.update_config.deadline or DEFAULT_UPDATE.deadline
     is_next_run = report.started_at != permit.request
     asks_again = report.waiting_since is not None or (is_next_run and report.turned_unhealthy)
-    return report.ready or asks_again or not 0 <= state.now - permit.granted < patience
+    return report.ready or asks_again or not 0 <= state.now - permit.granted < timeout

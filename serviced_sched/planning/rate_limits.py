@@ -1,4 +1,4 @@
-"""A pool's optional limits on how fast work is handed out."""
+"""Applies a pool's optional limits on how fast instances are placed and started."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -12,36 +12,45 @@ NEXT_CYCLE = Reason("deferred", "waiting for a later cycle, by its pool's dispat
 
 
 class Dispatch:
-    """Slots that were tried and did not fit sit out until the rest have had a turn."""
+    """Limits how many slots are considered and placed in each cycle.
+
+    A slot that was tried and did not fit is skipped until all the others have had a turn.
+    """
 
     def __init__(self, state: PlanState) -> None:
         self._state = state
-        self._considered: Counter[str] = Counter()  # by pool
+        self._considered: Counter[str] = Counter()  # Both counters are by pool.
         self._placed: Counter[str] = Counter()
-        self._sitting_out: dict[str, tuple[Service, dict[int, Reason]]] = {}
-        self._untried = False  # some have yet to have their turn
-        self._outdated = False  # something was placed since one was refused
+        self._skipped: dict[str, tuple[Service, dict[int, Reason]]] = {}
+        self._has_untried = False  # Some slots have not had their turn yet.
+        self._has_stale_refusals = False  # Something was placed after a slot was refused.
 
     @property
     def deferred(self) -> bool:
         """Whether this cycle has left work that the next will take up."""
-        return self._untried or self._outdated
+        return self._has_untried or self._has_stale_refusals
 
     def begin_cycle(self) -> None:
-        if not self._untried:
-            self._sitting_out.clear()
-            self._outdated = False
-        self._untried = False
+        if not self._has_untried:
+            self._skipped.clear()
+            self._has_stale_refusals = False
+        self._has_untried = False
         self._considered.clear()
         self._placed.clear()
 
     def sitting_out(self, service: Service) -> Mapping[int, Reason]:
-        """A new definition gets a new turn."""
-        tried, reasons = self._sitting_out.get(service.key, (service, {}))
+        """Returns the service's slots that are skipped for now, each with why it did not fit.
+
+        A service whose definition has changed gets a new turn.
+        """
+        tried, reasons = self._skipped.get(service.key, (service, {}))
         return reasons if tried is service else {}
 
     def allowance(self, service: Service, wanted: int) -> int:
-        """A gang that is larger than a limit gets a cycle to itself."""
+        """Returns how many of the wanted slots may be tried in this cycle.
+
+        A gang that is larger than a limit gets a cycle to itself.
+        """
         pool, allowed = self._state.snapshot.pool(service.pool), wanted
         limits = (
             (pool.considered_per_cycle, self._considered),
@@ -60,13 +69,14 @@ class Dispatch:
         refused: Mapping[int, Reason],
         left: int,
     ) -> None:
+        """Counts a service's turn against the limits. `left` is how many slots were not tried."""
         self._considered[service.pool] += considered
         self._placed[service.pool] += placed
-        self._untried |= left > 0
-        self._outdated |= bool(placed and self._sitting_out)
+        self._has_untried |= left > 0
+        self._has_stale_refusals |= bool(placed and self._skipped)
         pool = self._state.snapshot.pool(service.pool)
         if refused and (pool.considered_per_cycle or pool.placed_per_cycle):
-            self._sitting_out[service.key] = service, {**self.sitting_out(service), **refused}
+            self._skipped[service.key] = service, {**self.sitting_out(service), **refused}
 
 
 def why_not_start(state: PlanState, host: str) -> Reason | None:
@@ -75,9 +85,7 @@ def why_not_start(state: PlanState, host: str) -> Reason | None:
     if not limit:
         return None
     assignments = (
-        assignment
-        for assignment in state.ledger.assignments_on(host)
-        if assignment.goal in ("run", "overlap")
+        each for each in state.ledger.assignments_on(host) if each.goal in ("run", "overlap")
     )
     reports = map(state.snapshot.report, assignments)
     starting = sum(not (report.ready or report.is_failing) for report in reports)

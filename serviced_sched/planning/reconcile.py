@@ -43,29 +43,29 @@ from serviced_sched.planning.volumes import (
 )
 
 _REST_OF_GANG = Reason("gated", "waiting for the rest of its gang")
-_RESTING_GOALS = {"running": "run", "paused": "pause"}
+_GOAL_BY_STATE = {"running": "run", "paused": "pause"}
 
 
 class Reconciled(NamedTuple):
     reasons: SlotReasons
-    waiting: tuple[Waiting, ...]  # the reasons, as they are stored
-    was_due: bool  # whether any vacancy had its turn
+    waiting: tuple[Waiting, ...]  # These are the reasons in their stored form.
+    was_due: bool  # This is true if any vacancy had its turn.
 
 
 class _StuckServices(dict[str, Reconciled]):
-    """The outcome for each service that was found to have no room, by key."""
+    """The result for each service that was found to have no room, by key."""
 
 
 def reconcile(
     state: PlanState, gates: Gates, dispatch: Dispatch, service: Service, hold: Reason | None = None
 ) -> Reconciled:
-    """Take every step that is possible now, and say why the other slots wait.
+    """Takes every step that is possible now, and returns why the other slots wait.
 
-    `hold` is a reason to fill none of its vacancies.
+    If `hold` is given, no vacancy is filled, and `hold` is shown as the reason.
     """
-    verdict = state.edit_cache.get(_StuckServices).get(service.key)
-    if verdict and not hold and _awaits_only_room(state, gates, service):
-        return verdict
+    result = state.edit_cache.get(_StuckServices).get(service.key)
+    if result and not hold and _awaits_only_room(state, gates, service):
+        return result
     reasons, was_due, changes = SlotReasons(), False, state.changes
     if state.ledger.unordered(service.key):
         tidy(state, service)
@@ -74,42 +74,48 @@ def reconcile(
         permits.pass_on_settings(state, service)
         permits.grant_permits(state, gates, service)
     if service.state == "running":
-        was_due = _run(state, gates, dispatch, service, reasons, hold)
-        for slot in slots_of(state, service).values() if service.standby else ():
-            if why := standbys.reconcile_standby(state, service, slot):
-                reasons.add(why, [slot.index])
+        was_due = _reconcile_running(state, gates, dispatch, service, reasons, hold)
+        if service.standby:
+            for slot in slots_of(state, service).values():
+                if why := standbys.reconcile_standby(state, service, slot):
+                    reasons.add(why, [slot.index])
     else:
-        why_data_is_not_free(state, service)  # a renamed service takes its data in any state
-        _wind_down(state, gates, service, reasons)
-        if job := state.jobs.update_of(service.key):  # of a paused service
+        # A renamed service takes over its data even if it is not running.
+        why_data_is_not_free(state, service)
+        _pause_or_stop(state, gates, service, reasons)
+        # Only a paused service still has an update here.
+        if job := state.jobs.update_of(service.key):
             state.jobs.revise(job, idle=True)
-    verdict = Reconciled(reasons, reasons.waiting(), was_due)
+    result = Reconciled(reasons, reasons.waiting(), was_due)
     is_idle = was_due and changes == state.changes and len(reasons.distinct()) == 1
     if is_idle and _awaits_only_room(state, gates, service) and _has_no_room(state, service):
-        state.edit_cache.get(_StuckServices)[service.key] = verdict
-    return verdict
+        state.edit_cache.get(_StuckServices)[service.key] = result
+    return result
 
 
 def prepare(state: PlanState, gates: Gates, service: Service) -> list[Vacancy]:
-    """Take the steps that come before placing, and give the vacancies whose turn has come."""
-    unheard = SlotReasons()
+    """Takes the steps that come before placement, and returns the vacancies that may be filled."""
+    ignored_reasons = SlotReasons()
     tidy(state, service)
     if service.state != "running":
-        _wind_down(state, gates, service, unheard)
+        _pause_or_stop(state, gates, service, ignored_reasons)
         return []
     slots = slots_of(state, service)
     if service.change_options and any(slot.occupant for slot in slots.values()):
-        return []  # filling one may restart them all, which `reconcile` decides
+        return []  # Filling a vacancy may restart all instances, which `reconcile` decides.
     gate = why_data_is_not_free(state, service) or gates.before_start(service)
     wanted = demand(state, version_to_start(state, service), slots)
     _stop_surplus(state, service, slots, wanted)
-    _resume(state, gates, service, slots, gate, unheard)
-    return _open_vacancies(state, gates, service, wanted, gate, unheard)
+    _resume(state, gates, service, slots, gate, ignored_reasons)
+    return _find_due_vacancies(state, gates, service, wanted, gate, ignored_reasons)
 
 
 def tidy(state: PlanState, service: Service) -> None:
-    """Leave each slot at most one active copy, one successor that can still succeed it, and one
-    standby."""
+    """Stops or forgets the assignments that have ended or are not needed.
+
+    Each slot keeps at most one active assignment, one successor that can still replace it, and one
+    standby.
+    """
     freed = False
     for _, group in groupby(
         state.ledger.assignments_of(service.key), lambda assignment: assignment.index
@@ -117,15 +123,17 @@ def tidy(state: PlanState, service: Service) -> None:
         assignments = list(group)
         if len(assignments) == 1 and assignments[0].is_active:
             continue
-        _tidy_standbys(state, service, assignments)
-        _tidy_rivals(state, service, assignments)
+        _remove_extra_standbys(state, service, assignments)
+        _remove_duplicates(state, service, assignments)
         for assignment in (assignment for assignment in assignments if assignment.goal == "stop"):
             if is_gone(state, assignment):
                 state.forget(assignment, f"{assignment.host} is lost")
             elif state.snapshot.report(assignment).phase == "stopped":
                 state.forget(assignment, "it has stopped")
                 freed = True
-    for slot in slots_of(state, service).values() if freed else ():
+    if not freed:
+        return
+    for slot in slots_of(state, service).values():
         new = slot.successor
         old = (assignment.host for assignment in (slot.active, *slot.stopping) if assignment)
         if new and new.goal == "follow" and new.host not in old:
@@ -133,7 +141,7 @@ def tidy(state: PlanState, service: Service) -> None:
 
 
 def is_stuck(state: PlanState, key: str) -> bool:
-    """Whether it was found to have no room, and nothing has been edited since."""
+    """Whether the service was found to have no room, and nothing has been edited since."""
     return key in state.edit_cache.get(_StuckServices)
 
 
@@ -150,7 +158,7 @@ def find_due_slots(state: PlanState, service: Service) -> set[int]:
         if each.state == "running":
             gate = why_data_is_in_use(state, each) or gates.before_start(each)
             wanted = demand(state, each, slots_of(state, each))
-            due = _open_vacancies(state, gates, each, wanted, gate, SlotReasons())
+            due = _find_due_vacancies(state, gates, each, wanted, gate, SlotReasons())
     return {vacancy.slot for vacancy in due}
 
 
@@ -158,13 +166,9 @@ def is_at_rest(state: PlanState, service: Service) -> bool:
     """Whether no report from a worker could call for another step."""
     if state.jobs.update_of(service.key) or awaits_former_self(state, service):
         return False
-    goal = _RESTING_GOALS.get(service.state)
-    is_leased, revision, restarts = (
-        service.on_disconnect == "stop",
-        service.revision,
-        service.restarts,
-    )
-    supervision = service.supervision
+    goal = _GOAL_BY_STATE.get(service.state)
+    is_leased = service.on_disconnect == "stop"
+    revision, restarts, supervision = service.revision, service.restarts, service.supervision
     for assignment in state.ledger.unordered(service.key):
         if assignment.goal != goal:
             if assignment.goal == "standby":
@@ -190,7 +194,7 @@ def is_at_rest(state: PlanState, service: Service) -> bool:
 
 
 def is_complete(state: PlanState, service: Service) -> bool:
-    """A quick way to tell that `reconcile` would do nothing, which holds for most services."""
+    """Whether `reconcile` would surely do nothing. This quick test is true for most services."""
     assignments = state.ledger.unordered(service.key)
     return (
         service.state == "running"
@@ -203,7 +207,9 @@ def is_complete(state: PlanState, service: Service) -> bool:
     )
 
 
-def _tidy_standbys(state: PlanState, service: Service, assignments: list[Assignment]) -> None:
+def _remove_extra_standbys(
+    state: PlanState, service: Service, assignments: list[Assignment]
+) -> None:
     spare = [assignment for assignment in assignments if assignment.goal == "standby"]
     occupied = any(assignment.is_active or assignment.is_successor for assignment in assignments)
     if occupied and service.standby and service.state in ("running", "paused"):
@@ -212,14 +218,18 @@ def _tidy_standbys(state: PlanState, service: Service, assignments: list[Assignm
         state.forget(assignment, "it is no longer needed")
 
 
-def _tidy_rivals(state: PlanState, service: Service, assignments: list[Assignment]) -> None:
-    """A leader may have fallen between the two writes of a step, leaving two active or none."""
+def _remove_duplicates(state: PlanState, service: Service, assignments: list[Assignment]) -> None:
+    """Leaves a slot with at most one active assignment and one successor.
+
+    A leader may have failed between the two writes of a step, which leaves two active assignments
+    or none.
+    """
     active = sorted(
         (assignment for assignment in assignments if assignment.is_active),
-        key=lambda c: _worth(state, c),
+        key=lambda each: _keep_rank(state, each),
     )
     for duplicate in active[:-1]:
-        state.stop(duplicate, "its slot has another copy")
+        state.stop(duplicate, "its slot has another container")
     old = active[-1] if active else None
     wanted = service.state == "running"
     for new in (assignment for assignment in assignments if assignment.is_successor):
@@ -232,9 +242,9 @@ def _tidy_rivals(state: PlanState, service: Service, assignments: list[Assignmen
             wanted
             and (
                 _is_wanted(state, service, new)
-                or (not old and _is_last_resort(state, service, assignments))
+                or (not old and _keeps_outdated_successor(state, service, assignments))
             )
-            and _is_within_reach(state, old, new)
+            and _is_reachable_enough(state, old, new)
             and not _would_leave_data(state, service, new)
         ):
             state.stop(new, "it is no longer needed")
@@ -246,10 +256,12 @@ def _is_wanted(state: PlanState, service: Service, new: Assignment) -> bool:
     return is_current(new, service) or is_current(new, version_to_start(state, service))
 
 
-def _is_within_reach(state: PlanState, old: Assignment | None, new: Assignment) -> bool:
-    """A successor has its host's grace, unless giving it up costs no container.
+def _is_reachable_enough(state: PlanState, old: Assignment | None, new: Assignment) -> bool:
+    """Whether the hosts involved are reachable enough for the successor to be kept.
 
-    With no predecessor it may: the vacancy could preempt others, or restart its whole service.
+    If dropping the successor could cost a container, it is kept through its host's grace period.
+    That is also so if it has no predecessor, because the vacancy could preempt other instances, or
+    restart its whole service.
     """
     if not old or new.goal == "overlap":
         return state.is_expected(new)
@@ -257,7 +269,10 @@ def _is_within_reach(state: PlanState, old: Assignment | None, new: Assignment) 
 
 
 def _would_leave_data(state: PlanState, service: Service, new: Assignment) -> bool:
-    """Its host may have been chosen before a worker reported that its predecessor has data."""
+    """Whether the successor would run away from its slot's data.
+
+    Its host may have been chosen before a worker reported that its predecessor has data.
+    """
     volumes = state.ledger.volumes
     if service.disposable_data or not volumes.may_have_data(service):
         return False
@@ -267,20 +282,26 @@ def _would_leave_data(state: PlanState, service: Service, new: Assignment) -> bo
 
 
 def _would_split_mount(state: PlanState, service: Service, new: Assignment) -> bool:
-    """It left a broken host with a mount that was its alone, which others may have joined since."""
-    ledger, own = state.ledger, (service.key, new.index)
+    """Whether a successor that leaves a broken host would leave a shared mount behind.
+
+    It was the mount's only user when it was placed, but other instances may have joined since.
+    """
+    ledger, instance = state.ledger, (service.key, new.index)
     known = (ledger.volumes.locations(volume) for _, volume in common_mounts(service))
     users = (user for records in known for record in records.values() for user in record.users)
-    if ledger.is_one_per_host(service) or all(user == own for user in users):
+    if ledger.is_one_per_host(service) or all(user == instance for user in users):
         return False
     room = ledger.room(PlacementRequest(service), (r for r in ledger.rules if r.follows_data))
     return not room[ledger.table.row[new.host]]
 
 
-def _is_last_resort(state: PlanState, service: Service, assignments: list[Assignment]) -> bool:
+def _keeps_outdated_successor(
+    state: PlanState, service: Service, assignments: list[Assignment]
+) -> bool:
     """Whether an outdated successor with no active predecessor is kept.
 
-    A hold lets no other be placed, and one may yet come while the predecessor stops.
+    It is kept if its service is held, because no other successor could be placed. It is also kept
+    while the predecessor stops, because the service may still be held in that time.
     """
     return service.held or any(
         assignment.goal == "stop"
@@ -290,7 +311,8 @@ def _is_last_resort(state: PlanState, service: Service, assignments: list[Assign
     )
 
 
-def _worth(state: PlanState, assignment: Assignment) -> tuple[bool, bool, bool]:
+def _keep_rank(state: PlanState, assignment: Assignment) -> tuple[bool, bool, bool]:
+    """Returns a sort key for a slot's active assignments. The highest one is kept."""
     return (
         assignment.host not in state.lost,
         state.in_contact(assignment),
@@ -303,7 +325,7 @@ def _awaits_only_room(state: PlanState, gates: Gates, service: Service) -> bool:
 
 
 def _has_no_room(state: PlanState, service: Service) -> bool:
-    """Whether it is certain to find none until the next edit, whatever workers report."""
+    """Whether the service will surely find no room until the next edit, whatever workers report."""
     ledger, pool = state.ledger, state.snapshot.pool(service.pool)
     return not (
         pool.considered_per_cycle
@@ -315,7 +337,7 @@ def _has_no_room(state: PlanState, service: Service) -> bool:
     )
 
 
-def _run(
+def _reconcile_running(
     state: PlanState,
     gates: Gates,
     dispatch: Dispatch,
@@ -323,13 +345,14 @@ def _run(
     reasons: SlotReasons,
     hold: Reason | None,
 ) -> bool:
+    """Takes the steps for a running service. Returns whether any vacancy had its turn."""
     if service.held:
-        _call_off_successors(state, service)
+        _cancel_successors(state, service)
     gate = why_data_is_not_free(state, service) or gates.before_start(service)
     slots, changes = slots_of(state, service), state.changes
     starting = version_to_start(state, service)
     wanted = demand(state, starting, slots)
-    option = _restarts_all(state, starting, slots, wanted, may_start=not (gate or hold))
+    option = _find_restart_option(state, starting, slots, wanted, may_start=not (gate or hold))
     _stop_surplus(state, service, slots, wanted)
     if option:
         _replace_all(state, starting, slots, option)
@@ -338,10 +361,11 @@ def _run(
         steps.advance(state, service, slots_of(state, service).values(), reasons)
         if not gate:
             bad_hosts.try_elsewhere(state, service, slots_of(state, service).values())
-    vacancies = _open_vacancies(state, gates, service, wanted, gate or hold, reasons)
+    vacancies = _find_due_vacancies(state, gates, service, wanted, gate or hold, reasons)
     before_filling = state.changes
     fill(state, dispatch, starting, vacancies, reasons, together=bool(option))
-    if starting is not service:  # instances of the old version are no progress of the update
+    # Instances of the old version do not count as progress of the update.
+    if starting is not service:
         changes += state.changes - before_filling
 
     job, queued = state.jobs.update_of(service.key), rollout.why_not_begun(state, service)
@@ -359,8 +383,11 @@ def _run(
     return bool(vacancies)
 
 
-def _call_off_successors(state: PlanState, service: Service) -> None:
-    """One whose predecessor has been told to stop carries on, or the instance would stay down."""
+def _cancel_successors(state: PlanState, service: Service) -> None:
+    """Cancels the replacements of a held service.
+
+    A successor whose predecessor has been told to stop is kept, or the instance would stay down.
+    """
     for slot in slots_of(state, service).values():
         new = slot.successor
         if new and "together" not in new.marks and (slot.active or "displacing" in new.marks):
@@ -376,11 +403,7 @@ def _resume(
     reasons: SlotReasons,
 ) -> None:
     active = (slot.active for slot in slots.values() if slot.active)
-    paused = [
-        assignment
-        for assignment in active
-        if assignment.goal == "pause" and assignment.host not in state.lost
-    ]
+    paused = [each for each in active if each.goal == "pause" and each.host not in state.lost]
     if paused and gate:
         reasons.add(gate, (assignment.index for assignment in paused))
         gates.expect_start(service)
@@ -401,7 +424,7 @@ def _replace_all(state: PlanState, service: Service, slots: dict[int, Slot], why
                 state.assign(new, "replace", why, slot.active.host)
 
 
-def _open_vacancies(
+def _find_due_vacancies(
     state: PlanState,
     gates: Gates,
     service: Service,
@@ -409,12 +432,12 @@ def _open_vacancies(
     gate: Reason | None,
     reasons: SlotReasons,
 ) -> list[Vacancy]:
-    """Those whose turn has come."""
-    open_now, may_have_data = [], state.ledger.volumes.may_have_data(service)
+    """Returns the vacancies that may be filled now, and adds a reason for each of the others."""
+    due, may_have_data = [], state.ledger.volumes.may_have_data(service)
     for vacancy in wanted.vacancies:
-        if behind := vacancy.behind:
-            reasons.add(host_loss.why_behind(state, behind), [vacancy.slot])
-            if state.in_contact(behind):
+        if blocker := vacancy.behind:
+            reasons.add(host_loss.why_behind(state, blocker), [vacancy.slot])
+            if state.in_contact(blocker):
                 gates.expect_start(service)
         elif gate and not (vacancy.lost and has_completed(state, service, vacancy.lost)):
             reasons.add(gate, [vacancy.slot])
@@ -422,20 +445,20 @@ def _open_vacancies(
         elif may_have_data and (why := why_being_removed(state, service, vacancy.slot)):
             reasons.add(why, [vacancy.slot])
         else:
-            open_now.append(vacancy)
-    if service.gang and len(open_now) < len(wanted.vacancies):
-        reasons.add(_REST_OF_GANG, (vacancy.slot for vacancy in open_now))
+            due.append(vacancy)
+    if service.gang and len(due) < len(wanted.vacancies):
+        reasons.add(_REST_OF_GANG, (vacancy.slot for vacancy in due))
         return []
-    return open_now
+    return due
 
 
-def _restarts_all(
+def _find_restart_option(
     state: PlanState, service: Service, slots: dict[int, Slot], wanted: Demand, may_start: bool
 ) -> str | None:
-    """The change option that calls for a fresh start, if any.
+    """Returns the change option that requires all instances to restart now, if any.
 
-    A vacancy counts only if it can be filled now. Otherwise a service that does not quite fit
-    would restart for ever.
+    A vacancy counts only if it can be filled now. Otherwise a service that does not quite fit would
+    restart for ever.
     """
     if not service.change_options or not may_start:
         return None
@@ -452,7 +475,7 @@ def _stop_surplus(
     state: PlanState, service: Service, slots: dict[int, Slot], wanted: Demand
 ) -> None:
     per_host = service.instances == PER_HOST
-    if per_host and service.held:  # its surplus comes of an update, not of scaling down
+    if per_host and service.held:  # Its surplus is caused by an update, not by scaling down.
         return
     reason = "not needed on this host" if per_host else f"scaled to {service.instances}"
     for slot in wanted.surplus:
@@ -461,17 +484,18 @@ def _stop_surplus(
         del slots[slot.index]
 
 
-def _wind_down(state: PlanState, gates: Gates, service: Service, reasons: SlotReasons) -> None:
+def _pause_or_stop(state: PlanState, gates: Gates, service: Service, reasons: SlotReasons) -> None:
+    """Pauses or stops the instances of a service that is paused, stopped or removed."""
     slots = slots_of(state, service)
     pausing = service.state == "paused"
     if pausing:
         _stop_surplus(state, service, slots, demand(state, service, slots))
     active = (slot.active for slot in slots.values() if slot.active)
-    for assignment in (c for slot in slots.values() for c in slot.stopping if c.host in state.lost):
+    for assignment in (
+        each for slot in slots.values() for each in slot.stopping if each.host in state.lost
+    ):
         reasons.add(host_loss.why_behind(state, assignment), [assignment.index])
-    assignments = [
-        assignment for assignment in active if not (pausing and assignment.goal == "pause")
-    ]
+    assignments = [each for each in active if not (pausing and each.goal == "pause")]
     if assignments and (gate := gates.before_stop(service)):
         reasons.add(gate, (assignment.index for assignment in assignments))
         return

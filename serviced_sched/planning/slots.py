@@ -1,4 +1,4 @@
-"""A service's copies by slot, and how they differ from the number that it wants."""
+"""Groups a service's assignments by slot, and finds the slots that are surplus or vacant."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -19,6 +19,8 @@ from serviced_sched.planning.state import PlanState
 
 
 class Slot(Struct):
+    """The assignments of one slot, by role."""
+
     index: int
     active: Assignment | None = None
     successor: Assignment | None = None
@@ -31,13 +33,19 @@ class Slot(Struct):
 
 
 class Vacancy(Struct, frozen=True, gc=False):
-    slot: int  # its index
-    host: str | None = None  # the only host that will do
-    lost: Assignment | None = None  # kept until it is replaced, in case its host returns first
-    behind: Assignment | None = None  # a copy that must be known to have stopped first
+    """A slot that needs a new assignment."""
+
+    slot: int  # This is the slot's index.
+    host: str | None = None  # If set, no other host may be used.
+    # This assignment on a lost host is kept until it is replaced, in case the host returns first.
+    lost: Assignment | None = None
+    # This assignment must be known to have stopped before the slot is filled.
+    behind: Assignment | None = None
 
 
 class Demand(NamedTuple):
+    """The slots that a service has too many of, and those that it lacks."""
+
     surplus: list[Slot]
     vacancies: list[Vacancy]
 
@@ -68,7 +76,7 @@ class SlotReasons:
 
 
 def slots_of(state: PlanState, service: Service) -> dict[int, Slot]:
-    """In index order. Of two copies with one role in a slot, the later is taken."""
+    """Returns the slots in index order. If two assignments have the same role, the later wins."""
     slots: dict[int, Slot] = {}
     for assignment in state.ledger.assignments_of(service.key):
         slot = slots.get(assignment.index) or slots.setdefault(
@@ -90,9 +98,10 @@ def is_current(assignment: Assignment, service: Service) -> bool:
 
 
 def has_completed(state: PlanState, service: Service, assignment: Assignment) -> bool:
-    """Whether it has done the work of the present version, which is not to be done again."""
+    """Whether the assignment has done the current version's work, which must not be repeated."""
     is_done = state.snapshot.is_completed(assignment)
-    # While an update is held, `service` may be the earlier version, which is not to run after it.
+    # While an update is blocked, `service` may be the earlier version. That version must not run
+    # after the current one has completed.
     versions = service, state.ledger.service(service.key)
     return (
         is_done and assignment.is_active and any(is_current(assignment, each) for each in versions)
@@ -108,48 +117,53 @@ def demand(state: PlanState, service: Service, slots: dict[int, Slot]) -> Demand
 def _counted_demand(
     state: PlanState, service: Service, slots: dict[int, Slot], wanted: int
 ) -> Demand:
-    standing = [slot for slot in slots.values() if slot.occupant]
-    lost = {s.index: s.active for s in standing if s.active and s.active.host in state.lost}
-    if len(standing) > wanted:
-        standing = _in_keeping_order(state, service, standing)
-    if len(standing) > wanted and not state.ledger.volumes.stays_with_data(service):
-        # Giving up a lost copy costs nothing; stopping a live one in its place would.
-        standing.sort(key=lambda slot: slot.index in lost)
+    occupied_slots = [slot for slot in slots.values() if slot.occupant]
+    lost = {s.index: s.active for s in occupied_slots if s.active and s.active.host in state.lost}
+    if len(occupied_slots) > wanted:
+        occupied_slots = _sort_for_keeping(state, service, occupied_slots)
+    if len(occupied_slots) > wanted and not state.ledger.volumes.stays_with_data(service):
+        # Dropping an instance on a lost host costs nothing, unlike stopping a live one.
+        occupied_slots.sort(key=lambda slot: slot.index in lost)
     needs_zero = "restartAllOnInstanceZeroDown" in service.change_options
     if needs_zero:
-        standing.sort(key=lambda slot: slot.index != 0)
-    room_for_zero = needs_zero and wanted > 0 and not (standing and standing[0].index == 0)
-    kept, surplus = standing[: wanted - room_for_zero], standing[wanted - room_for_zero :]
+        occupied_slots.sort(key=lambda slot: slot.index != 0)
+    room_for_zero = (
+        needs_zero and wanted > 0 and not (occupied_slots and occupied_slots[0].index == 0)
+    )
+    kept, surplus = (
+        occupied_slots[: wanted - room_for_zero],
+        occupied_slots[wanted - room_for_zero :],
+    )
 
     taken = {slot.index for slot in kept}
     indexes = sorted([*(taken & lost.keys()), *islice(_free_indexes(taken), wanted - len(kept))])
-    # Where there may be no second copy, one of another index is as bad as one of its own.
+    # An exclusive service must not have a second container, even one of another index.
     others = slots.keys() - indexes - taken if service.is_exclusive else ()
     leaving = (assignment for index in sorted(others) for assignment in slots[index].stopping)
     vacancies, has_volumes = [], state.ledger.volumes.may_have_data(service)
     for index in indexes:
         if index in lost and may_still_run(state, lost[index]):
-            behind: Assignment | None = lost[index]
+            blocker: Assignment | None = lost[index]
         else:
-            behind = next(iter(slots[index].stopping) if index in slots else leaving, None)
+            blocker = next(iter(slots[index].stopping) if index in slots else leaving, None)
         home = state.home(service, index) if has_volumes else None
-        vacancies.append(Vacancy(index, home, lost.get(index), behind))
+        vacancies.append(Vacancy(index, home, lost.get(index), blocker))
     return Demand(surplus[::-1], vacancies)
 
 
-def _in_keeping_order(state: PlanState, service: Service, standing: list[Slot]) -> list[Slot]:
-    """The slots to keep come first. Among equal choices, those that are not ready go."""
-    occupied = {slot.occupant: slot for slot in standing if slot.occupant}
+def _sort_for_keeping(state: PlanState, service: Service, occupied_slots: list[Slot]) -> list[Slot]:
+    """Sorts the slots so that those to keep come first. Among equals, ready slots are kept."""
+    occupied = {slot.occupant: slot for slot in occupied_slots if slot.occupant}
     live = [assignment for assignment in occupied if assignment.host not in state.lost]
     lost = [slot for assignment, slot in occupied.items() if assignment.host in state.lost]
 
-    def first(assignment: Assignment) -> tuple[bool, int]:
+    def keep_rank(assignment: Assignment) -> tuple[bool, int]:
         return state.snapshot.report(assignment).ready, -assignment.index
 
     for rule in state.ledger.rules_with(Rule.removal_order):
-        if (order := rule.removal_order(service, live, first)) is not None:
+        if (order := rule.removal_order(service, live, keep_rank)) is not None:
             return [*reversed([occupied[assignment] for assignment in order]), *lost]
-    return standing
+    return occupied_slots
 
 
 def _per_host_demand(state: PlanState, service: Service, slots: dict[int, Slot]) -> Demand:
@@ -161,17 +175,17 @@ def _per_host_demand(state: PlanState, service: Service, slots: dict[int, Slot])
     served, surplus = set(), []
     for slot in slots.values():
         if assignment := slot.occupant:
-            # As for any service, a new pool or pin takes effect when a copy is replaced.
-            outgrown = (
+            # As for any service, a new pool or pin takes effect when an instance is replaced.
+            is_out_of_scope = (
                 in_scope and assignment.host not in in_scope and not is_current(assignment, service)
             )
             mismatched = not matching[table.row[assignment.host]]
-            if assignment.host in served or outgrown or mismatched:
+            if assignment.host in served or is_out_of_scope or mismatched:
                 surplus.append(slot)
             served.add(assignment.host)
 
     free = (index for index in _free_indexes(set(slots)) if not state.last_host(service, index))
-    if not in_scope:  # most likely a mistake, so it is shown as a pending instance
+    if not in_scope:  # This is most likely a mistake, so it is shown as a pending instance.
         return Demand(surplus, [Vacancy(next(free))])
     stopping = {
         assignment.host: assignment for slot in slots.values() for assignment in slot.stopping

@@ -14,22 +14,29 @@ from serviced_sched.placement.rules.interface import Rule
 from serviced_sched.planning.slots import demand, is_current, slots_of
 from serviced_sched.planning.state import PlanState
 
-LEVEL_TIMEOUT = 600.0  # after this, a level no longer holds up the next
+LEVEL_TIMEOUT = 600.0  # After this many seconds, a start level no longer holds up the next.
 _NOT_STARTED = ("assigned", "pulling", "prepared", "starting", "failed", "paused")
 
 
 class Gates:
-    """Answers for one planning step, in which earlier levels are reconciled before later ones."""
+    """Says whether dependencies and start levels let a service start, update or stop.
+
+    An instance is valid for one planning step, in which earlier levels must be reconciled before
+    later ones.
+    """
 
     def __init__(self, state: PlanState) -> None:
         self._state = state
         self._services = state.snapshot.services
         self._about_to_start: set[str] = set()
         self._starting: dict[tuple[str, int], Service | None] = {}
-        self._ending: dict[tuple[str, int], list[Service]] = {}
+        self._stopping: dict[tuple[str, int], list[Service]] = {}
 
     def expect_start(self, service: Service) -> None:
-        """It has slots that wait their turn. Slots that merely fit nowhere hold up nothing."""
+        """Notes that the service has slots that wait for their turn, so later levels wait too.
+
+        Slots that only lack room do not hold up later levels.
+        """
         if not service.held and self._state.now - service.state_since < LEVEL_TIMEOUT:
             self._about_to_start.add(service.key)
 
@@ -47,9 +54,9 @@ class Gates:
                 return Reason(
                     "gated", f"waiting for {name}, whose update failed and was rolled back"
                 )
-            if aim := self._yet_to(service, dependency):
+            if unmet := self._unmet_condition(service, dependency):
                 held = ", which is held," if dependency.held else ""
-                return Reason("gated", f"waiting for {name}{held} to {aim}")
+                return Reason("gated", f"waiting for {name}{held} to {unmet}")
         for level in self._levels(service.app):
             if level_rank(level) >= level_rank(service.start_level):
                 break
@@ -58,7 +65,10 @@ class Gates:
         return None
 
     def before_update(self, service: Service) -> Reason | None:
-        """Why its update may not go on yet. A migration must not run as its database restarts."""
+        """Returns why the service's update may not go on yet, or None if it may.
+
+        For example, a migration must not run while its database restarts.
+        """
         for name, key in zip(service.depends_on, service.dependencies, strict=True):
             if job := self._state.jobs.update_of(key):
                 status = self._state.jobs.status(job)
@@ -67,15 +77,21 @@ class Gates:
         return None
 
     def may_start_again(self, service: Service, assignment: Assignment) -> bool:
-        """After a reboot. An absent host's last report proves nothing, as it may be down too."""
+        """Whether the dependencies are up, so that an instance may start again after a reboot.
+
+        The last report of an unreachable host does not count, because that host may be down too.
+        """
         state = self._state
         for dependency in filter(None, map(self._services.get, service.dependencies)):
-            others = [c for c in state.ledger.assignments_of(dependency.key) if c.goal == "run"]
-            reports = [state.snapshot.report(c) for c in others if state.in_contact(c)]
+            others = [
+                each for each in state.ledger.assignments_of(dependency.key) if each.goal == "run"
+            ]
+            reports = [state.snapshot.report(each) for each in others if state.in_contact(each)]
             if dependency.state != "running" or not dependency.instances:
                 continue
             if dependency.task.one_shot and not is_current(assignment, service):
-                continue  # the one-shot's present version prepares for this copy's successor
+                # The one-shot's current version prepares for this instance's successor.
+                continue
             if dependency.name in service.start_only:
                 is_met = any(report.has_started for report in reports)
             elif dependency.task.one_shot:
@@ -87,11 +103,14 @@ class Gates:
         return True
 
     def before_stop(self, service: Service) -> Reason | None:
-        """Why it may not stop or pause yet. Only services that are also on their way down count."""
+        """Returns why the service may not stop or pause yet, or None if it may.
+
+        It waits only for services that are also being stopped or paused.
+        """
         for level in reversed(self._levels(service.app)):
             if level_rank(level) < level_rank(service.start_level):
                 break
-            for other in self._still_ending(service.app, level):
+            for other in self._still_stopping(service.app, level):
                 if level != service.start_level or service.name in other.depends_on:
                     return Reason("gated", f"waiting for {other.name} to be {other.state}")
         return None
@@ -100,7 +119,8 @@ class Gates:
         job = self._state.jobs.update_of(service.key)
         return job is not None and job.traits.brings_new_version
 
-    def _yet_to(self, service: Service, dependency: Service) -> str:
+    def _unmet_condition(self, service: Service, dependency: Service) -> str:
+        """Returns what the dependency has yet to do, such as "be healthy", or "" if nothing."""
         jobs, assignments = self._state.jobs, self._state.ledger.assignments_of(dependency.key)
         follows = dependency.name in service.restarts_with and jobs.update_of(service.key)
         if follows and jobs.update_of(dependency.key):
@@ -112,21 +132,22 @@ class Gates:
         return "" if any(map(self._is_ready, assignments)) else "be healthy"
 
     def _has_completed(self, service: Service) -> bool:
-        """What an earlier version did, such as a migration, may not do for the present one."""
+        """Whether the current version of a one-shot service has completed.
+
+        The work of an earlier version, such as a migration, may not be enough for the current one.
+        """
         state, assignments = self._state, self._state.ledger.assignments_of(service.key)
 
         def is_done(assignment: Assignment) -> bool:
-            is_meant = assignment.goal == "run" and is_current(assignment, service)
-            return is_meant and state.snapshot.report(assignment).ready
+            is_wanted = assignment.goal == "run" and is_current(assignment, service)
+            return is_wanted and state.snapshot.report(assignment).ready
 
         if isinstance(service.instances, int):
             return sum(map(is_done, assignments)) >= max(service.instances, 1)
-        # A lost host's copy is never replaced, and a new host may have none yet.
+        # An instance on a lost host is never replaced, and a new host may have no instance yet.
         return (
             any(map(is_done, assignments))
-            and all(
-                is_done(assignment) or assignment.host in state.lost for assignment in assignments
-            )
+            and all(is_done(each) or each.host in state.lost for each in assignments)
             and not demand(state, service, slots_of(state, service)).vacancies
         )
 
@@ -142,13 +163,13 @@ class Gates:
             self._starting[app, level] = next(starting, None)
         return self._starting[app, level]
 
-    def _still_ending(self, app: str, level: int) -> list[Service]:
-        if (app, level) not in self._ending:
-            self._ending[app, level] = list(filter(self._is_ending, self._at_level(app, level)))
-        return self._ending[app, level]
+    def _still_stopping(self, app: str, level: int) -> list[Service]:
+        if (app, level) not in self._stopping:
+            self._stopping[app, level] = list(filter(self._is_stopping, self._at_level(app, level)))
+        return self._stopping[app, level]
 
     def _is_ready(self, assignment: Assignment) -> bool:
-        """An unreachable host's last word stands until its grace ends."""
+        """Whether it is ready. An unreachable host's last report counts until the host is lost."""
         state = self._state
         return (
             assignment.goal == "run"
@@ -173,14 +194,14 @@ class Gates:
             if (
                 assignment.goal == "hold"
                 and self._is_recent(assignment)
-                and self._is_alone(assignment)
+                and self._has_no_predecessor(assignment)
             ):
                 return True
             if assignment.goal == "run" and unstarted and self._is_recent(assignment):
                 return True
         return False
 
-    def _is_ending(self, service: Service) -> bool:
+    def _is_stopping(self, service: Service) -> bool:
         if service.state == "running":
             return False
         for assignment in self._assignments_in_contact(service):
@@ -188,15 +209,9 @@ class Gates:
                 assignment.goal == "pause" and service.state != "paused"
             ):
                 return True
-            busy = self._state.snapshot.report(assignment).phase in (
-                "running",
-                "paused",
-                "stopping",
-            )
-            done = (
-                assignment.goal == "pause"
-                and self._state.snapshot.report(assignment).phase == "paused"
-            )
+            phase = self._state.snapshot.report(assignment).phase
+            busy = phase in ("running", "paused", "stopping")
+            done = assignment.goal == "pause" and phase == "paused"
             if busy and not done and self._is_recent(assignment):
                 return True
         return False
@@ -204,11 +219,11 @@ class Gates:
     def _assignments_in_contact(self, service: Service) -> Iterator[Assignment]:
         return filter(self._state.in_contact, self._state.ledger.assignments_of(service.key))
 
-    def _is_alone(self, assignment: Assignment) -> bool:
-        """Held for its turn to start, rather than to succeed another."""
+    def _has_no_predecessor(self, assignment: Assignment) -> bool:
+        """Whether a held assignment waits for its turn to start, and not to replace another."""
         return not any(
-            c.index == assignment.index and c.is_active
-            for c in self._state.ledger.assignments_of(assignment.service)
+            each.index == assignment.index and each.is_active
+            for each in self._state.ledger.assignments_of(assignment.service)
         )
 
     def _is_recent(self, assignment: Assignment) -> bool:
@@ -216,13 +231,16 @@ class Gates:
 
 
 def level_rank(start_level: int) -> float:
+    """Returns the sort key of a start level. Services with no level, which is 0, come last."""
     return start_level or inf
 
 
 def in_order(state: PlanState, keys: Iterable[str]) -> list[Service]:
-    """By priority, then definition order. A per-host service leads, as it has no other host.
+    """Returns the services in the order in which they are placed.
 
-    A service brings forward its app's earlier levels, and the services that it wants to join.
+    They are sorted by priority, and then by definition order. Within a priority, per-host services
+    come first, because they cannot use another host. The earlier start levels of a service's app,
+    and the services that it wants to run beside, are moved ahead of it.
     """
     services = sorted(
         map(state.ledger.service, keys),
@@ -230,18 +248,21 @@ def in_order(state: PlanState, keys: Iterable[str]) -> list[Service]:
     )
     unvisited = {service.key: service for service in services}
     position = {key: number for number, key in enumerate(unvisited)}
-    levelled: dict[str, deque[str]] = defaultdict(deque)
+    with_level: dict[str, deque[str]] = defaultdict(deque)
     for service in sorted(services, key=lambda service: service.start_level):
         if service.start_level:
-            levelled[service.app].append(service.key)
-    joining = state.ledger.rules_with(Rule.leaders)
+            with_level[service.app].append(service.key)
+    affinity_rules = state.ledger.rules_with(Rule.leaders)
 
-    def before(service: Service) -> Iterator[str]:
-        earlier, rank = levelled[service.app], level_rank(service.start_level)
+    def prerequisites(service: Service) -> Iterator[str]:
+        earlier, rank = with_level[service.app], level_rank(service.start_level)
         while earlier and state.ledger.service(earlier[0]).start_level < rank:
             yield earlier.popleft()
-        leaders = (key for rule in joining for key in rule.leaders(service) if key in unvisited)
-        # One of a later level could not start yet, and must not be taken for having had its turn.
+        leaders = (
+            key for rule in affinity_rules for key in rule.leaders(service) if key in unvisited
+        )
+        # A service of a later level is not moved ahead. It could not start yet, and would miss its
+        # turn.
         for key in sorted(leaders, key=position.__getitem__):
             leader = state.ledger.service(key)
             if leader.app != service.app or level_rank(leader.start_level) <= rank:
@@ -251,11 +272,12 @@ def in_order(state: PlanState, keys: Iterable[str]) -> list[Service]:
     for first in services:
         if first.key not in unvisited:
             continue
-        path = [(unvisited.pop(first.key), before(first))]  # a chain may be too long to recurse
+        # This uses a stack, because a chain of services may be too long for recursion.
+        path = [(unvisited.pop(first.key), prerequisites(first))]
         while path:
             key = next(path[-1][1], None)
             if key is None:
                 ordered.append(path.pop()[0])
             elif due := unvisited.pop(key, None):
-                path.append((due, before(due)))
+                path.append((due, prerequisites(due)))
     return ordered

@@ -1,4 +1,4 @@
-"""Which version a new instance runs while its service's update cannot go on."""
+"""Chooses the version that a new instance runs while its service's update cannot go on."""
 
 from msgspec.structs import replace
 
@@ -8,11 +8,12 @@ from serviced_sched.planning.state import PlanState
 
 
 def version_to_start(state: PlanState, service: Service) -> Service:
-    """The service itself, or the service with the task of the last version that rolled out.
+    """Returns the service, but with the last rolled-out task if its update cannot go on.
 
-    The task carries the ports, devices and volumes, so those of that version are claimed.
+    The task includes the ports, devices and volumes, so a new instance claims those of that
+    version.
     """
-    job = _held_update(state, service)
+    job = _find_blocked_update(state, service)
     if not job or job.previous == service.revision:
         return service
     if not (earlier := state.snapshot.version_with(service, job.previous)):
@@ -22,24 +23,26 @@ def version_to_start(state: PlanState, service: Service) -> Service:
     )
 
 
-def _held_update(state: PlanState, service: Service) -> Job | None:
-    """An update that is queued, paused, stalled, cancelled or rejected."""
+def _find_blocked_update(state: PlanState, service: Service) -> Job | None:
+    """Returns the service's update if it is queued, paused, stalled, cancelled or rejected."""
     if job := state.jobs.update_of(service.key):
         status = state.jobs.status(job)
         if status.state == "waiting":
             # It may wait for a drain that is stuck because the old version never becomes ready.
-            old = (c for c in state.ledger.unordered(service.key) if c.revision == job.previous)
+            old = (
+                each
+                for each in state.ledger.unordered(service.key)
+                if each.revision == job.previous
+            )
             return (
                 job if any(state.snapshot.report(assignment).ready for assignment in old) else None
             )
         return None if status.state == "running" and not status.stalled else job
     if not (job := state.jobs.called_off(service)):
         return None
-    assignments = [
-        assignment for assignment in state.ledger.unordered(service.key) if assignment.is_active
-    ]
+    assignments = [each for each in state.ledger.unordered(service.key) if each.is_active]
     has_finished = assignments and all(
-        assignment.revision == service.revision and state.snapshot.report(assignment).ready
-        for assignment in assignments
+        each.revision == service.revision and state.snapshot.report(each).ready
+        for each in assignments
     )
     return None if has_finished else job

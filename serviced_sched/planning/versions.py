@@ -1,4 +1,7 @@
-"""A service's numbered versions. A new count or run state makes none."""
+"""Numbers the versions of a service, and finds and restores an earlier one for a rollback.
+
+A change of the instance count or of the run state does not make a new version.
+"""
 
 from msgspec.structs import replace
 
@@ -6,14 +9,24 @@ from serviced_sched.model.errors import BadInput, NotFound
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 
-_LIVE = ("state", "state_since", "held", "restarts", "order", "renamed_from", "project")
-_OF_VERSION = ("version", "applied", "restores", "cause")
-BOOKKEEPING = ("state_since", "order", "renamed_from", "project", "reported_build", *_OF_VERSION)
+_STATE_FIELDS = ("state", "state_since", "held", "restarts", "order", "renamed_from", "project")
+_VERSION_FIELDS = ("version", "applied", "restores", "cause")
+BOOKKEEPING = (
+    "state_since",
+    "order",
+    "renamed_from",
+    "project",
+    "reported_build",
+    *_VERSION_FIELDS,
+)
 
 
 def succeeding(old: Service, new: Service, now: float) -> Service:
-    """`new`, with what the cluster keeps of `old`, and the next number if it differs."""
-    new = _with(new, old, *_LIVE, *_OF_VERSION)
+    """Returns `new` with the fields that the cluster keeps from `old`.
+
+    If the definition has changed, the result has the next version number.
+    """
+    new = _with_fields_from(new, old, *_STATE_FIELDS, *_VERSION_FIELDS)
     return new if is_same(old, new) else numbered(old, new, now)
 
 
@@ -22,23 +35,27 @@ def numbered(old: Service, new: Service, now: float) -> Service:
 
 
 def is_same(one: Service, other: Service) -> bool:
-    counted_alike = isinstance(one.instances, int) == isinstance(other.instances, int)
-    ignored = ("instances", "reported_build", *_LIVE, *_OF_VERSION)
-    return counted_alike and one == _with(other, one, *ignored)
+    is_same_mode = isinstance(one.instances, int) == isinstance(other.instances, int)
+    ignored = ("instances", "reported_build", *_STATE_FIELDS, *_VERSION_FIELDS)
+    return is_same_mode and one == _with_fields_from(other, one, *ignored)
 
 
 def restored(service: Service, earlier: Service, now: float, cause: str = "") -> Service:
-    """The earlier definition as a new version, at the present count."""
-    new = _with(earlier, service, *_LIVE)
-    if new.revision == service.revision:  # its containers stay
-        new = _with(new, service, "reported_build")
+    """Returns the earlier definition as a new version, with the current instance count."""
+    new = _with_fields_from(earlier, service, *_STATE_FIELDS)
+    # Its containers are not replaced, so they keep their build.
+    if new.revision == service.revision:
+        new = _with_fields_from(new, service, "reported_build")
     if isinstance(earlier.instances, int) and isinstance(service.instances, int):
         new = replace(new, instances=service.instances)
     return replace(numbered(service, new, now), restores=earlier.version, cause=cause)
 
 
 def rollback_target(snapshot: Snapshot, service: Service, version: int | None) -> Service:
-    """By default the latest other version that was not itself rolled back."""
+    """Returns the version to roll back to.
+
+    By default, that is the latest different version that was not itself rolled back.
+    """
     kept = snapshot.versions(service)
     if version is not None:
         for each in kept:
@@ -60,8 +77,9 @@ def rollback_target(snapshot: Snapshot, service: Service, version: int | None) -
 def describe(service: Service) -> str:
     if not service.restores:
         return ""
-    return f"rolled back to version {service.restores}" + f": {service.cause}" * bool(service.cause)
+    text = f"rolled back to version {service.restores}"
+    return f"{text}: {service.cause}" if service.cause else text
 
 
-def _with(service: Service, source: Service, *names: str) -> Service:
+def _with_fields_from(service: Service, source: Service, *names: str) -> Service:
     return replace(service, **{name: getattr(source, name) for name in names})

@@ -1,4 +1,4 @@
-"""Keeps the volume records in step with workers' reports, operators' requests and renames."""
+"""Updates the volume records from workers' reports, operators' requests and service renames."""
 
 from collections.abc import Iterable
 
@@ -19,59 +19,69 @@ from serviced_sched.placement.usage.volumes import Stored, VolumeIndex
 from serviced_sched.planning.host_loss import is_gone, why_behind
 from serviced_sched.planning.state import PlanState
 
-REMOVAL_TIME = 600.0  # for a worker to begin deleting a volume, and to say that it has
+# A worker has this many seconds to begin deleting a volume, and to report that it has.
+REMOVAL_TIME = 600.0
 
 
 def review(state: PlanState) -> list[str]:
-    """Returns the ids of the requests that have been dealt with."""
+    """Applies new reports and requests to the records. Returns the ids of the handled requests."""
     hosts, state.unread_storage = state.unread_storage, set()
     for host in sorted(hosts & state.snapshot.hosts.keys()):
         if report := state.snapshot.reports[host].storage:
-            _take_in_used(state, host, report.used)
-            _take_in_removals(state.ledger.volumes, host, report.removals)
+            _record_used_volumes(state, host, report.used)
+            _record_removals(state.ledger.volumes, host, report.removals)
     requests = sorted(state.snapshot.volume_requests.items(), key=lambda pair: pair[1].expires)
     for _, request in requests:
         if state.now < request.expires:
-            _carry_out(state, request)
+            _apply_request(state, request)
     state.snapshot.volume_requests.clear()
     state.note_volume_changes()
     return [name for name, _ in requests]
 
 
-def _take_in_used(state: PlanState, host: str, used: Iterable[VolumeRecord]) -> None:
+def _record_used_volumes(state: PlanState, host: str, used: Iterable[VolumeRecord]) -> None:
     index = state.ledger.volumes
     by_place = {record.place: record for record in index.on_host(host)} if used else {}
-    placed = {(c.service, c.index) for c in state.ledger.assignments_on(host) if c.goal != "stop"}
-    for seen in used:
-        elsewhere = (s for s in _stored(index, seen.id) if not index.is_local(s.record))
-        known = by_place.get(seen.place)
+    placed = {
+        (each.service, each.index)
+        for each in state.ledger.assignments_on(host)
+        if each.goal != "stop"
+    }
+    for reported in used:
+        elsewhere = (s for s in _locations(index, reported.id) if not index.is_local(s.record))
+        known = by_place.get(reported.place)
         stored = Stored(host, known) if known else next(elsewhere, None)
         if stored:
             record = replace(stored.record, exists=True)
             if stored.host == host:
-                record = replace(record, mount_point=seen.mount_point)
-            if stored.host == host and placed.issuperset(seen.users):
-                users = tuple(sorted({*record.users, *seen.users}))
+                record = replace(record, mount_point=reported.mount_point)
+            if stored.host == host and placed.issuperset(reported.users):
+                users = tuple(sorted({*record.users, *reported.users}))
                 record = replace(
-                    record, users=users, target=seen.target, from_image=seen.from_image
+                    record, users=users, target=reported.target, from_image=reported.from_image
                 )
             index.put(stored.host, record)
-        elif not _holds_data(index.locations(seen.id).get(host)):
-            free = (user for user in seen.users if user in placed or not _has_left(state, user))
-            project = state.ledger.service(seen.users[0][0]).project if seen.users else None
-            index.put(host, replace(seen, users=tuple(free), project=project))
-        if seen.from_image:
-            _keep_one_home(state, seen)
+        elif not _holds_data(index.locations(reported.id).get(host)):
+            free = (user for user in reported.users if user in placed or not _has_left(state, user))
+            project = state.ledger.service(reported.users[0][0]).project if reported.users else None
+            index.put(host, replace(reported, users=tuple(free), project=project))
+        if reported.from_image:
+            _release_old_hosts(state, reported)
 
 
-def _keep_one_home(state: PlanState, seen: VolumeRecord) -> None:
-    """A successor may have started elsewhere before anything knew that its image has a volume."""
+def _release_old_hosts(state: PlanState, reported: VolumeRecord) -> None:
+    """Releases an image's volume on the hosts that its instance has left.
+
+    A successor may have started on another host before anyone knew that its image has a volume.
+    """
     index = state.ledger.volumes
-    for user in seen.users:
+    for user in reported.users:
         active = {
-            c.host for c in state.ledger.unordered(user[0]) if c.is_active and c.index == user[1]
+            each.host
+            for each in state.ledger.unordered(user[0])
+            if each.is_active and each.index == user[1]
         }
-        stored = _stored(index, seen.id)
+        stored = _locations(index, reported.id)
         if any(host in active for host, _ in stored):
             for host, record in (each for each in stored if each.host not in active):
                 index.release(host, record, user)
@@ -82,15 +92,12 @@ def _holds_data(record: VolumeRecord | None) -> bool:
 
 
 def _has_left(state: PlanState, instance: Instance) -> bool:
-    """Whether it has been placed on another host since it used this one's volume."""
+    """Whether the instance has been placed on another host since it used this host's volume."""
     key, index = instance
-    return any(
-        assignment.index == index and assignment.is_active
-        for assignment in state.ledger.unordered(key)
-    )
+    return any(each.index == index and each.is_active for each in state.ledger.unordered(key))
 
 
-def _take_in_removals(index: VolumeIndex, host: str, removals: Iterable[Removal]) -> None:
+def _record_removals(index: VolumeIndex, host: str, removals: Iterable[Removal]) -> None:
     for removal in removals:
         record = index.locations(removal.id).get(host)
         if not record or record.remove_by != removal.remove_by:
@@ -101,19 +108,20 @@ def _take_in_removals(index: VolumeIndex, host: str, removals: Iterable[Removal]
             index.erase(host, removal.id)
 
 
-def _carry_out(state: PlanState, request: VolumeRequest) -> None:
+def _apply_request(state: PlanState, request: VolumeRequest) -> None:
     for host, volume in request.volumes:
         if host not in state.snapshot.hosts:
             continue
         if request.action == "adopt":
             _adopt(state, host, volume)
-        elif record := state.ledger.volumes.locations(volume).get(host) or _unrecorded(
+        elif record := state.ledger.volumes.locations(volume).get(host) or _find_unrecorded(
             state, host, volume
         ):
             _remove(state, host, record)
 
 
-def _unrecorded(state: PlanState, host: str, volume: VolumeId) -> VolumeRecord | None:
+def _find_unrecorded(state: PlanState, host: str, volume: VolumeId) -> VolumeRecord | None:
+    """Returns a new record for a volume that a worker found, unless another cluster made it."""
     found = state.ledger.volumes.found(volume).get(host)
     return VolumeRecord(volume, exists=True) if found and not found.cluster else None
 
@@ -131,7 +139,10 @@ def _remove(state: PlanState, host: str, record: VolumeRecord) -> None:
 
 
 def is_deleted_by_remove(index: VolumeIndex, stored: Stored) -> bool:
-    """What the cluster did not create, or another app has too, is only taken off the record."""
+    """Whether `volume remove` deletes the data, and not only the record.
+
+    The data is kept if the cluster did not create it, or if another app has it too.
+    """
     host, record = stored
     if record.id.kind == "docker":
         same = (r for r in index.on_host(host) if r.place[1:] == record.place[1:])
@@ -140,26 +151,27 @@ def is_deleted_by_remove(index: VolumeIndex, stored: Stored) -> bool:
 
 
 def _adopt(state: PlanState, host: str, volume: VolumeId) -> None:
-    """The data on this host becomes the data of every stopped instance that used it elsewhere."""
+    """Makes this host's data the data of every stopped instance that used the volume elsewhere."""
     index = state.ledger.volumes
-    others = [s for s in _stored(index, volume) if s.host != host and not busy_users(state, s)]
+    others = [s for s in _locations(index, volume) if s.host != host and not busy_users(state, s)]
     record = index.locations(volume).get(host)
     if not record and others:
         record = replace(others[0].record, users=(), docker_name="")
     record = record or VolumeRecord(volume)
     users = set(record.users)
-    for holder, other in others if not users else ():
-        users.update(other.users)
-        if index.is_local(other):
-            index.put(holder, replace(other, users=()))
-        else:
-            index.erase(holder, volume)
+    if not users:
+        for holder, other in others:
+            users.update(other.users)
+            if index.is_local(other):
+                index.put(holder, replace(other, users=()))
+            else:
+                index.erase(holder, volume)
     adopted = replace(record, exists=True, adopted=True, mount_point="", remove_by=0.0, problem="")
     index.put(host, replace(adopted, users=tuple(sorted(users))))
 
 
 def busy_users(state: PlanState, stored: Stored) -> list[str]:
-    """The keys of the services that have a container on it, or are about to."""
+    """Returns the keys of the services that have a container on the volume, or are about to."""
     host, record = stored
     is_local, busy = state.ledger.volumes.is_local(record), set()
     for key in {key for key, _ in record.users}:
@@ -172,10 +184,13 @@ def busy_users(state: PlanState, stored: Stored) -> list[str]:
 
 
 def why_data_is_not_free(state: PlanState, service: Service) -> Reason | None:
-    """A service waits for any removed one whose data it is to take. It then takes that data."""
+    """Gives a renamed service the data of its old name, or returns why the service must wait.
+
+    A service waits for any removed service whose data it is to take over.
+    """
     reason = why_data_is_in_use(state, service)
     if service.renamed_from and not reason:
-        _take_over(state, service, service_key(service.app, service.renamed_from))
+        _transfer_records(state, service, service_key(service.app, service.renamed_from))
     return reason
 
 
@@ -195,7 +210,7 @@ def why_data_is_in_use(state: PlanState, service: Service) -> Reason | None:
 
 
 def awaits_former_self(state: PlanState, service: Service) -> bool:
-    """Whether the service that it was renamed from has yet to stop, and so to leave it its data."""
+    """Whether the service that it was renamed from has yet to stop and hand over its data."""
     if not service.renamed_from:
         return False
     former = service_key(service.app, service.renamed_from)
@@ -203,14 +218,14 @@ def awaits_former_self(state: PlanState, service: Service) -> bool:
 
 
 def why_being_removed(state: PlanState, service: Service, index: int) -> Reason | None:
-    """An instance is not placed while a worker may still be deleting its data."""
+    """Returns a reason not to place the slot, if a worker may still be deleting its data."""
     volumes = state.ledger.volumes
     if not volumes.may_have_data(service):
         return None
     declared = filter(None, (volume_id(service.key, index, v) for v in service.task.volumes))
     stored = [
         *volumes.used_by(service.key, index),
-        *(s for v in declared for s in _stored(volumes, v)),
+        *(s for v in declared for s in _locations(volumes, v)),
     ]
     for host, record in stored:
         if not record.remove_by or host not in state.snapshot.hosts:
@@ -223,16 +238,16 @@ def why_being_removed(state: PlanState, service: Service, index: int) -> Reason 
 
 
 def _predecessors(state: PlanState, service: Service) -> list[str]:
-    """The removed services that mount any of its data."""
-    leaving = state.removed.get(service.app)
-    if not leaving:
+    """Returns the keys of the removed services that mount any of this service's data."""
+    removed = state.removed.get(service.app)
+    if not removed:
         return []
-    own = _mount_ids(service)
+    mounts = _mount_ids(service)
     return [
         key
-        for key in sorted(leaving)
+        for key in sorted(removed)
         if key == service_key(service.app, service.renamed_from)
-        or own & _mount_ids(state.ledger.service(key))
+        or mounts & _mount_ids(state.ledger.service(key))
     ]
 
 
@@ -240,17 +255,20 @@ def _mount_ids(service: Service) -> set[VolumeId]:
     return set(filter(None, (volume_id(service.key, 0, v) for v in service.task.volumes)))
 
 
-def _take_over(state: PlanState, service: Service, former: str) -> None:
-    """Disks and anonymous volumes are recorded under their service's name, so they get the new."""
+def _transfer_records(state: PlanState, service: Service, former: str) -> None:
+    """Moves the volume records of the service `former` to the renamed service.
+
+    Disks and anonymous volumes are recorded under their service's name, so they are renamed too.
+    """
     index, earlier = state.ledger.volumes, state.snapshot.services.get(former)
-    if earlier and earlier.state != "removed":  # another service has taken the name since
+    if earlier and earlier.state != "removed":  # Another service has taken the name since.
         return
     for slot in index.indexes_of(former):
         if index.used_by(service.key, slot):
             continue
         for host, record in index.used_by(former, slot):
             users = {*record.users, (service.key, slot)} - {(former, slot)}
-            volume = _renamed(record, service)
+            volume = _renamed_id(record, service)
             location = record.location or record.id.default_location
             if volume != record.id and host in index.locations(volume):
                 continue
@@ -262,7 +280,7 @@ def _take_over(state: PlanState, service: Service, former: str) -> None:
     state.note_volume_changes()
 
 
-def _renamed(record: VolumeRecord, service: Service) -> VolumeId:
+def _renamed_id(record: VolumeRecord, service: Service) -> VolumeId:
     if record.id.kind == "disk":
         return record.id._replace(service=service.name)
     if record.target:
@@ -270,5 +288,5 @@ def _renamed(record: VolumeRecord, service: Service) -> VolumeId:
     return record.id
 
 
-def _stored(index: VolumeIndex, volume: VolumeId) -> list[Stored]:
+def _locations(index: VolumeIndex, volume: VolumeId) -> list[Stored]:
     return [Stored(*pair) for pair in sorted(index.locations(volume).items())]

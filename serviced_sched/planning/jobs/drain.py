@@ -33,33 +33,34 @@ class DrainHandler(JobHandler):
         services, status = {move.service for move in job.moves}, snapshot.status(job)
         if document := snapshot.host_assignments.get(job.host):
             services.update(assignment.service for assignment in document.assignments)
-        # A drain that is wholly blocked releases its services, since an update may be the remedy.
+        # A fully blocked drain releases its services, since an update may be what unblocks it.
         if status.state == "running":
             services = set() if status.idle else services.difference(updating)
         return build_locks(snapshot, job, (), services)
 
     def step(self, state: PlanState, mover: Mover, job: Job) -> list[Obstacle]:
-        """The job stays open while any instance is left, since room may yet appear."""
+        """Moves instances off the host.
+
+        The job stays open while any instance is left, since room may appear later.
+        """
         ledger, host = state.ledger, state.snapshot.hosts.get(job.host)
         if not host or not host.cordon:
             state.jobs.close(job, "cancelled", f"{job.host} is no longer cordoned", state.now)
             return []
         assignments = [
-            assignment
-            for assignment in ledger.assignments_on(job.host)
-            if not is_finished(state, assignment)
+            each for each in ledger.assignments_on(job.host) if not is_finished(state, each)
         ]
-        working = [
-            assignment for assignment in assignments if _is_working(state, mover, assignment)
-        ]
+        one_shots = [each for each in assignments if _is_running_one_shot(state, mover, each)]
         hints = {(move.service, move.index): (n, move.target) for n, move in enumerate(job.moves)}
-        resident = [
-            assignment
-            for assignment in assignments
-            if ledger.service(assignment.service).instances == PER_HOST
+        per_host = [
+            each for each in assignments if ledger.service(each.service).instances == PER_HOST
         ]
-        resident = [c for c in resident if not (ledger.service(c.service).held or c in working)]
-        visitors = [assignment for assignment in assignments if assignment not in resident]
+        per_host = [
+            each
+            for each in per_host
+            if not (ledger.service(each.service).held or each in one_shots)
+        ]
+        to_move = [assignment for assignment in assignments if assignment not in per_host]
 
         def order(assignment: Assignment) -> tuple[int, ...]:
             service = ledger.service(assignment.service)
@@ -69,20 +70,26 @@ class DrainHandler(JobHandler):
         blocked = []
         with ledger.trial() as trial:
             trial.empty_hosts(ledger.table.only(job.host))
-            for assignment in sorted((c for c in visitors if c not in working), key=order):
+            for assignment in sorted(
+                (each for each in to_move if each not in one_shots), key=order
+            ):
                 hint = hints.get((assignment.service, assignment.index), (0, ""))[1]
                 if why := _move_off(state, mover, job, assignment, hint):
                     blocked.append(Obstacle(assignment.service, assignment.index, why.text))
-        for assignment in resident if not visitors else ():  # last, as the others may rely on them
-            state.stop(assignment, _describe_move(job))
-            if why := why_unreachable(state, assignment):
-                blocked.append(Obstacle(assignment.service, assignment.index, why.text))
+        if not to_move:  # Per-host instances stop last, because the others may rely on them.
+            for assignment in per_host:
+                state.stop(assignment, _describe_move(job))
+                if why := why_unreachable(state, assignment):
+                    blocked.append(Obstacle(assignment.service, assignment.index, why.text))
 
-        status, left = state.jobs.status(job), len({(c.service, c.index) for c in assignments})
+        status, left = (
+            state.jobs.status(job),
+            len({(each.service, each.index) for each in assignments}),
+        )
         total = max(status.total, left)
-        waiting = len(blocked) + len(working)
+        waiting = len(blocked) + len(one_shots)
         state.jobs.revise(
-            job, idle=waiting >= max(len(visitors), 1), message=_describe_wait(state, working)
+            job, idle=waiting >= max(len(to_move), 1), message=_describe_wait(state, one_shots)
         )
         state.jobs.revise(job, done=total - left, total=total, blocked=tuple(blocked[:MAX_LISTED]))
         if not assignments and all(map(mover.has_arrived, job.moves)):
@@ -101,8 +108,8 @@ def _describe_move(job: Job) -> str:
     return f"{job.host} is being drained"
 
 
-def _is_working(state: PlanState, mover: Mover, assignment: Assignment) -> bool:
-    """A one-shot that has begun is left to finish."""
+def _is_running_one_shot(state: PlanState, mover: Mover, assignment: Assignment) -> bool:
+    """Whether this is a one-shot instance that has begun its work, and so is left to finish."""
     return (
         state.ledger.service(assignment.service).task.one_shot
         and assignment.goal == "run"
@@ -112,10 +119,10 @@ def _is_working(state: PlanState, mover: Mover, assignment: Assignment) -> bool:
     )
 
 
-def _describe_wait(state: PlanState, working: list[Assignment]) -> str:
-    if not working:
+def _describe_wait(state: PlanState, one_shots: list[Assignment]) -> str:
+    if not one_shots:
         return ""
-    names = [f"{state.ledger.service(each.service).name}/{each.index}" for each in working]
+    names = [f"{state.ledger.service(each.service).name}/{each.index}" for each in one_shots]
     return f"waiting for {format_list(names, 1)} to complete"
 
 
@@ -131,17 +138,17 @@ def _move_off(
         return why_unreachable(state, assignment)
     ledger, targets = state.ledger, [hint, ""] if hint else [""]
     if new := mover.slot(assignment.service, assignment.index).successor:
-        if (trouble := mover.trouble(new)) and _shun(state, job, assignment, new):
+        if (failure := mover.trouble(new)) and _avoid_failed_host(state, job, assignment, new):
             state.stop(new, "another host is to be tried")
             return None
         if mover.is_late(new):
             state.stop(new, "it was not ready within its deadline")
         else:
             mover.excuse_absence(new)
-        return trouble
-    if shunned := state.jobs.status(job).shunned.get(assignment.service):
+        return failure
+    if avoided := state.jobs.status(job).shunned.get(assignment.service):
         with ledger.trial() as trial:
-            trial.restrict(ledger.table.column(lambda host: host.name not in shunned) > 0)
+            trial.restrict(ledger.table.column(lambda host: host.name not in avoided) > 0)
             why = mover.begin(job, assignment, targets, _describe_move(job))
         if not why or why.kind == "paced":
             return None
@@ -149,10 +156,13 @@ def _move_off(
     return why if why and why.kind != "paced" else None
 
 
-def _shun(state: PlanState, job: Job, old: Assignment, new: Assignment) -> bool:
-    """Whether a failed successor is to give way to one on a host that has not been tried."""
-    ledger, shunned = state.ledger, state.jobs.status(job).shunned
-    hosts = tuple(sorted({*shunned.get(old.service, ()), new.host}))
+def _avoid_failed_host(state: PlanState, job: Job, old: Assignment, new: Assignment) -> bool:
+    """Notes the failed successor's host as one to avoid, if another host can be tried instead.
+
+    Returns whether it did so.
+    """
+    ledger, avoided = state.ledger, state.jobs.status(job).shunned
+    hosts = tuple(sorted({*avoided.get(old.service, ()), new.host}))
     if len(hosts) >= _MAX_HOSTS_TRIED or not is_current(
         old, service := ledger.service(old.service)
     ):
@@ -164,5 +174,5 @@ def _shun(state: PlanState, job: Job, old: Assignment, new: Assignment) -> bool:
         budget = Budget(state, service, slots_of(state, service).values())
         if isinstance(for_move(state, service, old, budget, ignore_soft=job.ignore_soft), Reason):
             return False
-    state.jobs.revise(job, shunned=shunned | {old.service: hosts})
+    state.jobs.revise(job, shunned=avoided | {old.service: hosts})
     return True

@@ -23,7 +23,7 @@ class MoveListHandler(JobHandler):
         return f"{job.kind} requested"
 
     def step(self, state: PlanState, mover: Mover, job: Job) -> None:
-        """A move waits for the earlier ones that share a host or a service with it."""
+        """Advances the moves. Each waits for earlier ones that share its hosts or its service."""
         status = state.jobs.status(job)
         skipped, done, message = dict(status.skipped), 0, ""
         busy: set[str] = set()
@@ -39,8 +39,8 @@ class MoveListHandler(JobHandler):
                     else None
                 )
                 if not old or (old.host != move.source and move.target in ("", old.host)):
-                    if old and has_failed(state, old) and (trouble := mover.trouble(old)):
-                        skipped[position] = trouble.text
+                    if old and has_failed(state, old) and (failure := mover.trouble(old)):
+                        skipped[position] = failure.text
                     else:
                         done += mover.has_arrived(move)
                     continue
@@ -48,20 +48,21 @@ class MoveListHandler(JobHandler):
             if old.goal == "stop":
                 pass
             elif new := mover.slot(move.service, move.index).successor:
-                if trouble := mover.trouble(new):
-                    skipped[position] = trouble.text
+                if failure := mover.trouble(new):
+                    skipped[position] = failure.text
                 else:
                     mover.excuse_absence(new)
             elif not busy & involved and (
                 why := mover.begin(job, old, [move.target], self.describe_move(job))
             ):
                 since = state.jobs.status(job).progressed or state.now
-                # A skip would end such a job, which would stop the successors that it has begun.
-                is_blip = self.needs_every_move and any(
+                # Such a job waits for a host that is in its grace period. Skipping the move would
+                # end the job, and so stop the successors that it has begun.
+                is_host_in_grace = self.needs_every_move and any(
                     map(state.in_grace, (move.source, move.target))
                 )
-                passes = why.kind == "paced" or is_blip
-                waits = busy or (passes and not mover.is_overdue(move.service, since))
+                is_temporary = why.kind == "paced" or is_host_in_grace
+                waits = busy or (is_temporary and not mover.is_overdue(move.service, since))
                 if not waits:
                     skipped[position] = why.text
                     continue

@@ -1,4 +1,4 @@
-"""Refusing a network range that cannot work, and services for which the range has no address."""
+"""Checks that a network range can work, and that it has an address for each new service."""
 
 from collections.abc import Collection, Iterator
 from contextlib import suppress
@@ -13,17 +13,22 @@ from serviced_sched.planning.network.endpoints import needs_stable_address
 
 
 def host_routes(snapshot: Snapshot) -> Iterator[tuple[str, IPv4Network]]:
-    """Each host's own routes. A default route overlaps everything, and so says nothing."""
+    """Yields each host's name with each of its routes.
+
+    Default routes are left out, because they overlap every range.
+    """
     for name, host in sorted(snapshot.hosts.items()):
         report = snapshot.reports.get(name)
-        for text in report.network.routes if report and report.network and not host.is_dead else ():
-            with suppress(ValueError):  # an IPv6 route cannot collide
+        if not (report and report.network) or host.is_dead:
+            continue
+        for text in report.network.routes:
+            with suppress(ValueError):  # An IPv6 route cannot overlap the range.
                 if (route := IPv4Network(text, strict=False)).prefixlen:
                     yield name, route
 
 
 def check_range(snapshot: Snapshot, network_range: str) -> None:
-    """Raise Blocked unless the cluster could move to this range."""
+    """Raises Blocked unless the cluster could move to this range."""
     network = parse_range(network_range)
     for host, route in host_routes(snapshot):
         if route.overlaps(network):
@@ -35,24 +40,24 @@ def check_range(snapshot: Snapshot, network_range: str) -> None:
         return
     services = sum(map(needs_stable_address, snapshot.services.values()))
     subnets = sum(len(document.subnets or ()) for document in snapshot.host_assignments.values())
-    if hosts + services > (singles := capacity(network_range, "singles")):
+    if hosts + services > (addresses := capacity(network_range, "singles")):
         raise Blocked(
-            f"{network_range} has {singles:,} addresses for hosts and services, and the cluster "
+            f"{network_range} has {addresses:,} addresses for hosts and services, and the cluster "
             f"has {counted(hosts, 'host')} and {counted(services, 'service')}, so nothing was "
             "changed; choose a larger range"
         )
-    if subnets > (most := capacity(network_range, "subnets")):
+    if subnets > (limit := capacity(network_range, "subnets")):
         raise Blocked(
-            f"{network_range} has {most:,} subnets, and the cluster's containers use {subnets:,}, "
+            f"{network_range} has {limit:,} subnets, and the cluster's containers use {subnets:,}, "
             "so nothing was changed; choose a larger range"
         )
 
 
 def check_stable_addresses(before: Snapshot, after: Snapshot, edited: Collection[Service]) -> None:
-    """Raise Blocked if one of these services would be left with no stable address."""
+    """Raises Blocked if one of the edited services would be left with no stable address."""
     network_range = after.settings.network_range
     if 2 * (len(after.services) + len(after.hosts)) <= capacity(network_range, "singles"):
-        return  # the rest is a margin for the subnets of an earlier range
+        return  # The other half is a margin for the subnets of an earlier range.
     new = [
         service
         for service in filter(needs_stable_address, edited)

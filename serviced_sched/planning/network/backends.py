@@ -1,4 +1,4 @@
-"""Which instances are to be sent traffic."""
+"""Chooses the instances that are to be sent traffic."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -10,7 +10,7 @@ from serviced_sched.model.task import Protocol
 
 
 def backends(snapshot: Snapshot, assignments: Iterable[Assignment]) -> list[Backend]:
-    """The published ports of one service's copies."""
+    """Returns the published ports of one service's healthy instances."""
 
     def published(assignment: Assignment) -> Iterator[Backend]:
         host = snapshot.hosts[assignment.host]
@@ -21,7 +21,7 @@ def backends(snapshot: Snapshot, assignments: Iterable[Assignment]) -> list[Back
                     assignment.index, host.name, address, port.published, port.target, port.protocol
                 )
 
-    return _of_healthy(snapshot, assignments, published)
+    return _healthy_backends(snapshot, assignments, published)
 
 
 def backends_on(
@@ -30,7 +30,10 @@ def backends_on(
     network: str,
     ports: Sequence[tuple[int, Protocol]],
 ) -> list[Backend]:
-    """These ports at the cluster addresses of those copies that are on the network with that id."""
+    """Returns these ports at the cluster address of each healthy instance on the network.
+
+    `network` is the network's id.
+    """
 
     def on_network(assignment: Assignment) -> Iterator[Backend]:
         subnets = snapshot.host_assignments[assignment.host].subnets or ()
@@ -40,18 +43,19 @@ def backends_on(
                 for port, protocol in ports:
                     yield Backend(assignment.index, assignment.host, address, port, port, protocol)
 
-    return _of_healthy(snapshot, assignments, on_network, NETWORK_FAULT)
+    return _healthy_backends(snapshot, assignments, on_network, NETWORK_FAULT)
 
 
-def _of_healthy(
+def _healthy_backends(
     snapshot: Snapshot,
     assignments: Iterable[Assignment],
     backends_of: Callable[[Assignment], Iterable[Backend]],
     fault: str = "",
 ) -> list[Backend]:
-    """Those out of contact, or on a host with the fault, count only when there are no others.
+    """Returns the backends of the assignments that are healthy.
 
-    They may be dead, or the trouble may be the control plane's alone.
+    An instance that is out of contact, or whose host has `fault`, counts only if there are no
+    others. It may be dead, but it is also possible that only the control plane has a problem.
     """
     present, absent = list[Backend](), list[Backend]()
     for assignment in assignments:

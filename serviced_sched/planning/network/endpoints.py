@@ -1,4 +1,4 @@
-"""What the leader's records of the cluster network say about one service."""
+"""Builds what the leader's records of the cluster network say about one service."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -22,21 +22,22 @@ from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.task import Protocol, Task
 from serviced_sched.planning.network.backends import backends
 
-MAX_MEMBERS = 10_000  # of one service; every host on its networks has a rule that lists them
-MAX_FALLBACK_HOSTS = 500  # a DNS answer holds far fewer
+# This limit is for one service. Every host on its networks has a rule that lists the members.
+MAX_MEMBERS = 10_000
+MAX_FALLBACK_HOSTS = 500  # A DNS answer holds far fewer.
 
-_SHORT_ID = 12
-# The tiers of instances. Only the first tier that has any gets traffic.
+_SHORT_ID_LENGTH = 12
+# Instances are sorted into these tiers. Only the first tier that is not empty gets traffic.
 _READY, _WAS_READY, _RUNNING, _WAS_RUNNING, _NEVER = range(5)
 
-Addresses = Mapping[str, Mapping[int, str]]  # by host and serial
-Forwarded = tuple[tuple[int, Protocol, int], ...]
+Addresses = Mapping[str, Mapping[int, str]]  # The keys are a host, then a serial.
+_ForwardedPorts = tuple[tuple[int, Protocol, int], ...]
 
 
 class IngressClaim(NamedTuple):
-    """Of several claims on one port, the least wins."""
+    """A service's claim on an ingress port. Of several claims on one port, the lowest wins."""
 
-    is_outdated: bool  # only old copies have the port, or the service is being removed
+    is_outdated: bool  # Only old instances have the port, or the service is being removed.
     is_idle: bool
     order: int
     service: str
@@ -45,7 +46,7 @@ class IngressClaim(NamedTuple):
 
 
 def tasks_of(snapshot: Snapshot, key: str, assignments: Iterable[Assignment]) -> dict[str, Task]:
-    """By revision: the service's current task first, then the known ones of its copies."""
+    """Returns tasks by revision: the current one first, then the known ones of the assignments."""
     service = snapshot.services.get(key)
     tasks = {service.revision: service.task} if service else {}
     for assignment in assignments:
@@ -59,12 +60,12 @@ def needs_stable_address(service: Service) -> bool:
 
 
 def networks_of(key: str, tasks: Iterable[Task]) -> dict[str, tuple[str, ...]]:
-    """The id of each network that the service is on, with its aliases there."""
+    """Returns the id of each network that the service is on, with its aliases there."""
     app, aliases = split_key(key)[0], dict[str, set[str]]()
     for task in tasks:
         for use in task.network_uses:
             aliases.setdefault(use.id(app), set()).update(task.aliases, use.aliases)
-    return {name: tuple(sorted(filter(is_dns_name, own))) for name, own in aliases.items()}
+    return {name: tuple(sorted(filter(is_dns_name, names))) for name, names in aliases.items()}
 
 
 def endpoints_of(
@@ -74,9 +75,12 @@ def endpoints_of(
     tasks: Mapping[str, Task],
     addresses: Addresses,
 ) -> ServiceEndpoints:
-    """Without the stable address. What it cannot read is taken from the service's last record."""
+    """Returns the service's record, without giving it a stable address.
+
+    If a task or the service cannot be read, its details are taken from the previous record.
+    """
     last = snapshot.endpoints.get(key) or ServiceEndpoints()
-    forwarded = {revision: _forwarded(task) for revision, task in tasks.items()}
+    forwarded = {revision: _ingress_in_task(task) for revision, task in tasks.items()}
     placed = [
         (assignment, address, snapshot.report(assignment))
         for assignment in assignments
@@ -91,11 +95,14 @@ def endpoints_of(
     for (assignment, address, report), tier in zip(placed, tiers, strict=True):
         state: MemberState = "serving" if tier == best else "idle"
         if task := tasks.get(assignment.revision):
-            ingress, names = forwarded[assignment.revision], _names(assignment, task, report)
+            ingress, names = forwarded[assignment.revision], _dns_names(assignment, task, report)
         elif address in known:
-            ingress, names = _reported(report) or known[address].ingress, known[address].names
+            ingress, names = (
+                _ingress_in_report(report) or known[address].ingress,
+                known[address].names,
+            )
         else:
-            ingress, names = _reported(report), _names(assignment, None, report)
+            ingress, names = _ingress_in_report(report), _dns_names(assignment, None, report)
         members.append(
             NetworkMember(assignment.index, assignment.host, address, state, ingress, names)
         )
@@ -118,18 +125,20 @@ def endpoints_of(
     )
 
 
-def fewer_members(members: Sequence[NetworkMember], most: int) -> tuple[NetworkMember, ...]:
-    """In their order. Those that serve are the last to be left out."""
-    if len(members) <= most:
+def fewer_members(members: Sequence[NetworkMember], limit: int) -> tuple[NetworkMember, ...]:
+    """Returns at most `limit` members, in order. Serving members are the last to be left out."""
+    if len(members) <= limit:
         return tuple(members)
-    places = sorted(range(len(members)), key=lambda place: members[place].state != "serving")
-    return tuple(members[place] for place in sorted(places[:most]))
+    positions = sorted(
+        range(len(members)), key=lambda position: members[position].state != "serving"
+    )
+    return tuple(members[position] for position in sorted(positions[:limit]))
 
 
 def is_coming_up(
     snapshot: Snapshot, assignments: Iterable[Assignment], addresses: Addresses
 ) -> bool:
-    """Whether a worker's next report may make one of these fit for traffic."""
+    """Whether a worker's next report may make one of these assignments ready for traffic."""
     for assignment in assignments:
         if assignment.goal in ("run", "overlap") and assignment.serial in addresses.get(
             assignment.host, ()
@@ -142,11 +151,14 @@ def is_coming_up(
 
 
 def reported_claims(snapshot: Snapshot, assignments: Iterable[Assignment]) -> set[IngressClaim]:
-    """For copies whose task is unknown. Any service that defines the port comes first."""
+    """Returns the claims of assignments whose task is unknown, taken from their reports.
+
+    These claims lose to any service that defines the port.
+    """
     return {
         IngressClaim(True, False, 0, assignment.service, published, protocol)
         for assignment in assignments
-        for published, protocol, _ in _reported(snapshot.report(assignment))
+        for published, protocol, _ in _ingress_in_report(snapshot.report(assignment))
     }
 
 
@@ -157,7 +169,7 @@ def ingress_claims(snapshot: Snapshot, key: str, tasks: Mapping[str, Task]) -> l
     return [
         IngressClaim(revision != current, is_idle, order, key, published, protocol)
         for revision, task in tasks.items()
-        for published, protocol, _ in _forwarded(task)
+        for published, protocol, _ in _ingress_in_task(task)
     ]
 
 
@@ -173,15 +185,15 @@ def ingress_ports(snapshot: Snapshot, claims: Iterable[IngressClaim]) -> tuple[I
     return tuple(ports)
 
 
-def _forwarded(task: Task) -> Forwarded:
+def _ingress_in_task(task: Task) -> _ForwardedPorts:
     ports = task.ports if task.needs_address else ()
-    own = {(p.published, p.protocol, p.target) for p in ports if p.ingress and p.published}
-    return tuple(sorted(own))
+    forwarded = {(p.published, p.protocol, p.target) for p in ports if p.ingress and p.published}
+    return tuple(sorted(forwarded))
 
 
-def _reported(report: AssignmentReport) -> Forwarded:
-    own = {(p.published, p.protocol, p.target) for p in report.endpoints if p.ingress}
-    return tuple(sorted(own))
+def _ingress_in_report(report: AssignmentReport) -> _ForwardedPorts:
+    forwarded = {(p.published, p.protocol, p.target) for p in report.endpoints if p.ingress}
+    return tuple(sorted(forwarded))
 
 
 def _is_connected(host: Host) -> bool:
@@ -189,7 +201,11 @@ def _is_connected(host: Host) -> bool:
 
 
 def _tier(snapshot: Snapshot, assignment: Assignment, report: AssignmentReport) -> int:
-    """Out of contact, an instance may be dead, or the trouble may be the control plane's alone."""
+    """Returns how strongly the instance is preferred for traffic. A lower tier is better.
+
+    An instance that is out of contact is not ruled out. It may be dead, but it is also possible
+    that only the control plane has a problem.
+    """
     host = snapshot.hosts[assignment.host]
     may_run = report.on_network and report.phase in ("running", "unknown") and not host.is_dead
     if not may_run or assignment.completed or assignment.goal not in ("run", "overlap"):
@@ -200,7 +216,10 @@ def _tier(snapshot: Snapshot, assignment: Assignment, report: AssignmentReport) 
     return _WAS_READY if was_ready and not snapshot.is_lost(host.name) else _WAS_RUNNING
 
 
-def _names(assignment: Assignment, task: Task | None, report: AssignmentReport) -> tuple[str, ...]:
+def _dns_names(
+    assignment: Assignment, task: Task | None, report: AssignmentReport
+) -> tuple[str, ...]:
+    """Returns the instance's own DNS names: its host name and its short container id."""
     hostname = task.container.hostname if task else ""
     if task and hostname and task.templated:
         hostname = fill(
@@ -208,7 +227,7 @@ def _names(assignment: Assignment, task: Task | None, report: AssignmentReport) 
             assignment.index,
             assignment_facts(assignment.service, assignment.host, assignment.serial),
         )
-    return tuple(filter(is_dns_name, (hostname, report.container[:_SHORT_ID])))
+    return tuple(filter(is_dns_name, (hostname, report.container[:_SHORT_ID_LENGTH])))
 
 
 def _published_addresses(snapshot: Snapshot, assignments: Iterable[Assignment]) -> tuple[str, ...]:

@@ -1,4 +1,7 @@
-"""Services' stable addresses and hosts' tunnel addresses. The leader's records hold them."""
+"""Allocates services' stable addresses and hosts' tunnel addresses.
+
+The addresses are stored in the leader's network records.
+"""
 
 from collections.abc import Iterable
 from ipaddress import IPv4Address
@@ -19,7 +22,7 @@ def host_owner(name: str) -> str:
 
 
 class SingleAddresses:
-    """For one `network_range`."""
+    """Tracks who owns each single address. An instance is valid for one `network_range`."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         held = [(host_owner(name), peer.tunnel_address) for name, peer in snapshot.peers.items()]
@@ -30,7 +33,9 @@ class SingleAddresses:
         for owner, address in held:
             owners.setdefault(address, owner)
         self._pool = AddressPool(snapshot.settings.network_range, "singles")
-        for address in _colliding(snapshot, [each for each in owners if each not in self._pool]):
+        for address in _find_in_host_routes(
+            snapshot, [each for each in owners if each not in self._pool]
+        ):
             del owners[address]
         self._pool.mark_taken(owners)
         self._addresses = {owner: address for address, owner in owners.items()}
@@ -40,10 +45,11 @@ class SingleAddresses:
         return self._addresses.get(owner, "")
 
     def give(self, owner: str, subnets: SubnetUsage) -> str:
-        """The address that it has, or a new one. Empty if none is left."""
+        """Returns the owner's address, which is allocated if need be, or "" if none is left."""
         if owner in self._addresses:
             return self._addresses[owner]
-        if not self._knows_subnets:  # those of an earlier range may lie among the single addresses
+        # Subnets of an earlier range may lie among the single addresses.
+        if not self._knows_subnets:
             self._pool.mark_taken(subnets.cidrs())
             self._knows_subnets = True
         if address := self._pool.take(owner):
@@ -51,7 +57,7 @@ class SingleAddresses:
         return address or ""
 
     def release(self, owners: Iterable[str]) -> bool:
-        """Returns whether any of them had an address."""
+        """Frees these owners' addresses, and returns whether any of them had one."""
         addresses = [self._addresses.pop(owner) for owner in owners if owner in self._addresses]
         for address in addresses:
             self._pool.release(address)
@@ -59,7 +65,7 @@ class SingleAddresses:
 
 
 def address_changes(snapshot: Snapshot, settings: Settings) -> list[str]:
-    """Warns of the services that would get another stable address under these settings."""
+    """Returns a warning if these settings would give services another stable address."""
     after = snapshot.fork_intents()
     after.settings = settings
     kept = SingleAddresses(after)
@@ -76,7 +82,10 @@ def address_changes(snapshot: Snapshot, settings: Settings) -> list[str]:
     ]
 
 
-def _colliding(snapshot: Snapshot, addresses: list[str]) -> list[str]:
-    """Of an earlier range. If it was given up for hiding a host's route, these must go with it."""
+def _find_in_host_routes(snapshot: Snapshot, addresses: list[str]) -> list[str]:
+    """Returns those addresses of an earlier range that lie in a host's route.
+
+    If the range was replaced because it hid a host's route, these addresses must be replaced too.
+    """
     routes = {route for _, route in host_routes(snapshot)} if addresses else set()
     return [each for each in addresses if any(IPv4Address(each) in route for route in routes)]

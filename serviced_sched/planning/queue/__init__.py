@@ -1,1 +1,1 @@
-"""The job queue: which long operations may act now."""
+"""The job queue, which decides which long operations may run now."""

@@ -1,6 +1,6 @@
 """Decides which jobs run next, and records that in their statuses.
 
-A queued job first gets one of a limited number of slots, then its locks, and then it runs.
+A queued job first gets one of a limited number of job slots, then its locks, and then it runs.
 """
 
 import heapq
@@ -14,13 +14,14 @@ from serviced_sched.model.reasons import Reason
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import counted
 from serviced_sched.planning.jobs.registry import HANDLERS, locks_of
-from serviced_sched.planning.queue import filters as filtering
+from serviced_sched.planning.queue import filters
 from serviced_sched.planning.queue.locks import Holders, Locks
 from serviced_sched.planning.state import PlanState
 
-AGEING = 900.0  # after this long in the queue, only its place in it counts
+# After this many seconds in the queue, a job's conflicts no longer count, only its position.
+AGEING = 900.0
 
-_Bucket = tuple[str, int]  # a rate limit, and how many jobs it allows
+_Bucket = tuple[str, int]  # A bucket is a rate limit's name, and how many jobs it allows.
 
 
 class Entry(NamedTuple):
@@ -34,6 +35,8 @@ class Entry(NamedTuple):
 
 
 class Admission(NamedTuple):
+    """The state that a job is to have, and what it waits for or why it has ended."""
+
     state: JobState
     why: str = ""
 
@@ -42,34 +45,38 @@ class BrokenDependency(NamedTuple):
     """A job that has ended in a state which a job that depends on it does not accept."""
 
     job: str
-    state: JobState | None  # None if there is no such job
+    state: JobState | None  # This is None if there is no such job.
 
     def __str__(self) -> str:
         return f"it depends on job {self.job}, which is {self.state or 'unknown'}"
 
 
 def admit(state: PlanState) -> None:
-    book, snapshot, now = state.jobs, state.snapshot, state.now
-    for job in book.open():
+    """Starts the open jobs that may run, and updates the statuses of the others."""
+    jobs, snapshot, now = state.jobs, state.snapshot, state.now
+    for job in jobs.open():
         if job.cancelled:
-            book.close(job, "cancelled", "by an operator", now)
-    for name, (verdict, why) in verdicts(snapshot, book.open(), now).items():
+            jobs.close(job, "cancelled", "by an operator", now)
+    for name, (next_state, why) in verdicts(snapshot, jobs.open(), now).items():
         job = snapshot.jobs[name]
-        if verdict == "running":
-            book.start(job, now)
-        elif verdict == "queued":
-            book.revise(job, state=verdict, waits_for=why, admitted=None)
-        elif verdict == "waiting":
-            book.revise(
-                job, state=verdict, waits_for=why, admitted=book.status(job).admitted or now
+        if next_state == "running":
+            jobs.start(job, now)
+        elif next_state == "queued":
+            jobs.revise(job, state=next_state, waits_for=why, admitted=None)
+        elif next_state == "waiting":
+            jobs.revise(
+                job, state=next_state, waits_for=why, admitted=jobs.status(job).admitted or now
             )
         else:
-            book.close(job, verdict, why, now)
+            jobs.close(job, next_state, why, now)
 
 
 def verdicts(snapshot: Snapshot, jobs: Sequence[Job], now: float) -> dict[str, Admission]:
-    """`jobs` are the open ones, in the order of arrival."""
-    # A held service's update gives up its locks too, which would keep drains and rebalances out.
+    """Returns the next state of each job that is not running, or whose service is held.
+
+    `jobs` are the open jobs, in the order of arrival.
+    """
+    # The update of a held service also releases its locks, which would block drains and rebalances.
     held = {
         job.id: Admission("queued", f"`release {job.service}`, as it is held")
         for job in jobs
@@ -91,29 +98,32 @@ def verdicts(snapshot: Snapshot, jobs: Sequence[Job], now: float) -> dict[str, A
 def select(
     entries: Sequence[Entry],
     state_of: Callable[[str], JobState | None],
-    filters: Collection[Filter],
+    filter_rules: Collection[Filter],
     settings: Settings,
     now: float,
 ) -> dict[str, Admission]:
-    """For each open job that does not run yet. `entries` are in the order of arrival."""
-    rules = filtering.deciding(filters, [entry.job for entry in entries])
+    """Returns the next state of each open job that does not run yet.
+
+    `entries` are in the order of arrival.
+    """
+    rules = filters.deciding(filter_rules, [entry.job for entry in entries])
     running = [entry for entry in entries if entry.status.state == "running"]
-    verdicts, waiting, queued = {}, list[Entry](), list[Entry]()
+    admissions, waiting, queued = {}, list[Entry](), list[Entry]()
     for entry in (entry for entry in entries if entry.status.state != "running"):
         job = entry.job
-        if verdict := _filtered(rules.get(job.id)) or _check_dependencies(job, state_of):
-            verdicts[job.id] = verdict
+        if admission := _check_filter(rules.get(job.id)) or _check_dependencies(job, state_of):
+            admissions[job.id] = admission
         else:
             (waiting if entry.status.state == "waiting" else queued).append(entry)
     waiting.sort(key=lambda entry: entry.status.admitted or 0)
-    slots = _Slots(running, waiting, rules, settings)
+    slots = _JobSlots(running, waiting, rules, settings)
     for entry, why in slots.admit(queued, now):
         if why:
-            verdicts[entry.job.id] = Admission("queued", why.text)
+            admissions[entry.job.id] = Admission("queued", why.text)
         else:
             waiting.append(entry)
     waiting.sort(key=lambda entry: (not HANDLERS[entry.job.kind].is_urgent, entry.job.priority))
-    return verdicts | _lock(running, waiting)
+    return admissions | _grant_locks(running, waiting)
 
 
 def find_broken_dependency(
@@ -126,8 +136,11 @@ def find_broken_dependency(
     return None
 
 
-class _Slots:
-    """A job keeps its slot while it waits for locks, unless nothing but an operator can help it."""
+class _JobSlots:
+    """Hands out job slots, within `max-running-jobs` and the rate limits.
+
+    A job keeps its slot while it waits for locks, unless only an operator can unblock it.
+    """
 
     def __init__(
         self,
@@ -141,49 +154,58 @@ class _Slots:
         self._admitted = Holders()
         self._taken = 0
         self._buckets: Counter[_Bucket] = Counter()
-        self._clogged: set[_Bucket] = set()  # by a job that is stuck, or behind one
+        # These buckets hold a job that is stuck, or that waits for a stuck job.
+        self._blocked_buckets: set[_Bucket] = set()
         for entry in (*running, *waiting):
             self._take(entry)
 
     def admit(self, queued: list[Entry], now: float) -> Iterator[tuple[Entry, Reason | None]]:
-        """Each in its turn, with why it gets no slot. Those picked before it weigh on it too."""
+        """Yields the queued jobs in turn, each with the reason why it gets no slot, or None.
+
+        A job's weight also counts its conflicts with the jobs that were admitted earlier in this
+        call.
+        """
         heap = [(entry.job.priority, 0.0, n) for n, entry in enumerate(queued)]
         heapq.heapify(heap)
         while heap:
-            priority, weighed, n = heapq.heappop(heap)
+            priority, known_weight, n = heapq.heappop(heap)
             entry = queued[n]
-            if why := self._why_not(entry.job):
+            if why := self._why_no_slot(entry.job):
                 if now - entry.job.submitted >= AGEING:
-                    self._keep_places(entry.job)
+                    self._reserve_places(entry.job)
                 yield entry, why
-            elif (weight := self._weight(entry, now)) > weighed:  # weights only rise
+            elif (weight := self._weight(entry, now)) > known_weight:  # Weights only rise.
                 heapq.heappush(heap, (priority, weight, n))
             else:
                 self._take(entry)
                 yield entry, None
 
     def _weight(self, entry: Entry, now: float) -> float:
+        """Returns how much the job conflicts with the admitted jobs. Lower weights go first."""
         if not self._settings.predictive_queue:
             return 0.0
-        youth = max(0.0, 1 - (now - entry.job.submitted) / AGEING)
-        return self._admitted.contention(entry.locks) * youth
+        age_factor = max(0.0, 1 - (now - entry.job.submitted) / AGEING)
+        return self._admitted.contention(entry.locks) * age_factor
 
-    def _why_not(self, job: Job) -> Reason | None:
-        for name, size in self._full(self._buckets_of(job)):
+    def _why_no_slot(self, job: Job) -> Reason | None:
+        for name, size in self._full_buckets(self._buckets_of(job)):
             text = f"its turn under {name}, which allows {counted(size, 'job')} at once"
             return Reason("paced", text)
-        most = self._settings.max_running_jobs
-        if self._taken >= most and not HANDLERS[job.kind].is_urgent:
-            return Reason("paced", f"a slot: max-running-jobs is {most}")
+        limit = self._settings.max_running_jobs
+        if self._taken >= limit and not HANDLERS[job.kind].is_urgent:
+            return Reason("paced", f"a slot: max-running-jobs is {limit}")
         return None
 
-    def _keep_places(self, job: Job) -> None:
-        """Otherwise one that is under two limits might never find room in both at once."""
+    def _reserve_places(self, job: Job) -> None:
+        """Reserves a place for the job under each of its rate limits that has room.
+
+        Otherwise, a job that is under two limits might never find room in both at once.
+        """
         buckets = self._buckets_of(job)
-        if (full := self._full(buckets)) and self._clogged.isdisjoint(full):
+        if (full := self._full_buckets(buckets)) and self._blocked_buckets.isdisjoint(full):
             self._buckets.update(buckets.difference(full))
 
-    def _full(self, buckets: set[_Bucket]) -> list[_Bucket]:
+    def _full_buckets(self, buckets: set[_Bucket]) -> list[_Bucket]:
         return sorted(bucket for bucket in buckets if self._buckets[bucket] >= bucket[1])
 
     def _take(self, entry: Entry) -> None:
@@ -191,22 +213,22 @@ class _Slots:
         self._admitted.add(entry.job, entry.locks)
         self._buckets.update(buckets)
         if entry.is_stuck or self._stuck.conflict(entry.locks):
-            self._clogged |= buckets
+            self._blocked_buckets |= buckets
         else:
             self._taken += 1
 
     def _buckets_of(self, job: Job) -> set[_Bucket]:
         buckets = rate_limits(job.reason)
         if (rule := self._rules.get(job.id)) and rule.action == "rate-limit":
-            buckets.add((filtering.describe(rule), rule.limit))
+            buckets.add((filters.describe(rule), rule.limit))
         return buckets
 
 
-def _filtered(rule: Filter | None) -> Admission | None:
+def _check_filter(rule: Filter | None) -> Admission | None:
     if rule and rule.action == "reject":
-        return Admission("rejected", f"by {filtering.describe(rule)}")
+        return Admission("rejected", f"by {filters.describe(rule)}")
     if rule and rule.action == "pause":
-        return Admission("queued", f"the removal of {filtering.describe(rule)}, which pauses it")
+        return Admission("queued", f"the removal of {filters.describe(rule)}, which pauses it")
     return None
 
 
@@ -220,21 +242,27 @@ def _check_dependencies(job: Job, state_of: Callable[[str], JobState | None]) ->
     return None
 
 
-def _lock(running: list[Entry], waiting: list[Entry]) -> dict[str, Admission]:
-    """None overtakes an earlier one that it conflicts with, or shared locks could starve an
-    exclusive one. One that is behind a stuck job keeps no place, as it may be the remedy's way."""
+def _grant_locks(running: list[Entry], waiting: list[Entry]) -> dict[str, Admission]:
+    """Decides which waiting jobs get their locks and run.
+
+    A job never overtakes an earlier job that it conflicts with, because shared locks could then
+    starve an exclusive one. But a job that waits for a stuck job keeps no place in the line,
+    because it might block the job that fixes the problem.
+    """
     stuck = _holders(entry for entry in running if entry.is_stuck)
-    holding, ahead, verdicts = _holders(running), Holders(), {}
+    holding, ahead, admissions = _holders(running), Holders(), {}
     for entry in waiting:
-        if why := _blocker(entry, stuck, "has stalled and holds"):
-            verdicts[entry.job.id] = Admission("waiting", why.text)
-        elif why := _blocker(entry, holding) or _blocker(entry, ahead, "is ahead of it for"):
-            verdicts[entry.job.id] = Admission("waiting", why.text)
+        if why := _find_blocker(entry, stuck, "has stalled and holds"):
+            admissions[entry.job.id] = Admission("waiting", why.text)
+        elif why := _find_blocker(entry, holding) or _find_blocker(
+            entry, ahead, "is ahead of it for"
+        ):
+            admissions[entry.job.id] = Admission("waiting", why.text)
             ahead.add(entry.job, entry.locks)
         else:
-            verdicts[entry.job.id] = Admission("running")
+            admissions[entry.job.id] = Admission("running")
             holding.add(entry.job, entry.locks)
-    return verdicts
+    return admissions
 
 
 def _holders(entries: Iterable[Entry]) -> Holders:
@@ -244,7 +272,7 @@ def _holders(entries: Iterable[Entry]) -> Holders:
     return holders
 
 
-def _blocker(entry: Entry, others: Holders, verb: str = "holds") -> Reason | None:
+def _find_blocker(entry: Entry, others: Holders, verb: str = "holds") -> Reason | None:
     if found := others.conflict(entry.locks):
         job, lock = found
         return Reason("gated", f"{job.kind} {job.id}, which {verb} {lock}")

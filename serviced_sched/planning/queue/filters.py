@@ -1,4 +1,4 @@
-"""Filter rules: which of them decides for each job."""
+"""Finds the filter rule that applies to each job, and checks the rules' conditions."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
@@ -12,7 +12,7 @@ from serviced_sched.model.expressions.facts import Column, Texts
 from serviced_sched.model.job import AUTOMATIC, Filter, Job, JobKind, job_number
 from serviced_sched.model.names import split_key
 
-_TEXTS: dict[str, Callable[[Job], str]] = {
+_TEXT_FACTS: dict[str, Callable[[Job], str]] = {
     "id": lambda job: job.id,
     "kind": lambda job: job.kind,
     "app": lambda job: job.service and split_key(job.service)[0],
@@ -23,11 +23,13 @@ _TEXTS: dict[str, Callable[[Job], str]] = {
     "by": lambda job: job.by,
     "automatic": lambda job: "yes" if job.id.startswith(AUTOMATIC) else "no",
 }
-FACTS = (*_TEXTS, "priority", "new")
+FACTS = (*_TEXT_FACTS, "priority", "new")
 _CHOICES = {"kind": get_args(JobKind), "automatic": ("yes", "no"), "new": ("yes", "no")}
 
 
 class _JobFacts:
+    """Presents jobs as the columns that a rule's condition is evaluated on."""
+
     def __init__(self, jobs: Sequence[Job], rule: Filter) -> None:
         self._jobs, self._watermark = jobs, rule.watermark
 
@@ -37,7 +39,7 @@ class _JobFacts:
     def column(self, name: str) -> Column | None:
         if name == "priority":
             return np.array([job.priority for job in self._jobs], np.float64)
-        text = self._is_new if name == "new" else _TEXTS.get(name)
+        text = self._is_new if name == "new" else _TEXT_FACTS.get(name)
         return Texts(text(job) or None for job in self._jobs) if text else None
 
     def _is_new(self, job: Job) -> str:
@@ -46,19 +48,22 @@ class _JobFacts:
 
 
 def check_condition(text: str) -> None:
-    """Raises ValueError."""
+    """Raises ValueError if the condition cannot be parsed, or has an unknown fact or value."""
     for name in sorted(parse_requirement(text).names - set(FACTS)):
         hint = did_you_mean(name, FACTS) or f"; there are {', '.join(FACTS)}"
         raise ValueError(f"a job has no {name!r}{hint}")
-    for name, pattern in _compared(text):  # a misspelt freeze would stop nothing, unnoticed
+    # Without this check, a misspelt rule would block nothing, and nobody would notice.
+    for name, pattern in _find_comparisons(text):
         choices = _CHOICES.get(name, ())
         if choices and not any(fnmatchcase(choice, pattern) for choice in choices):
             raise ValueError(f"{name} is never {pattern!r}; it may be {', '.join(choices)}")
 
 
-def _compared(text: str) -> Iterator[tuple[str, str]]:
-    """Each fact, with each value that it is compared to."""
-    for tree in grammar.parse(grammar.REQUIREMENT, text).iter_subtrees() if text.strip() else ():
+def _find_comparisons(text: str) -> Iterator[tuple[str, str]]:
+    """Yields each fact in the condition, with each value that it is compared to."""
+    if not text.strip():
+        return
+    for tree in grammar.parse(grammar.REQUIREMENT, text).iter_subtrees():
         tokens: list[Any] = tree.children
         if tree.data in ("comparison", "membership"):
             values = (token for token in tokens[2:] if token.type in ("WORD", "QUOTED"))
@@ -70,10 +75,15 @@ def in_order(filters: Iterable[Filter]) -> list[Filter]:
 
 
 def deciding(filters: Iterable[Filter], jobs: Sequence[Job]) -> dict[str, Filter]:
-    """The first rule that holds for each job. Nothing keeps a failed update from being undone."""
+    """Returns the first rule that matches each job, by job id.
+
+    No rule applies to an automatic rollback, so that a failed update can always be undone.
+    """
     found: dict[str, Filter] = {}
     jobs = [job for job in jobs if not (job.traits.undoes_update and job.id.startswith(AUTOMATIC))]
-    for rule in in_order(filters) if jobs else ():
+    if not jobs:
+        return found
+    for rule in in_order(filters):
         holds = parse_requirement(rule.when).holds(_JobFacts(jobs, rule))
         for job in (job for job, matches in zip(jobs, holds, strict=True) if matches):
             found.setdefault(job.id, rule)
@@ -81,4 +91,4 @@ def deciding(filters: Iterable[Filter], jobs: Sequence[Job]) -> dict[str, Filter
 
 
 def describe(rule: Filter) -> str:
-    return f"filter {rule.id}" + f" ({rule.reason})" * bool(rule.reason)
+    return f"filter {rule.id} ({rule.reason})" if rule.reason else f"filter {rule.id}"

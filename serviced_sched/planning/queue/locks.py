@@ -1,4 +1,4 @@
-"""What each job claims, and how much two jobs are expected to get in each other's way."""
+"""The locks that jobs hold, and an estimate of how much a job will conflict with others."""
 
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
@@ -6,11 +6,11 @@ from typing import Literal, NamedTuple
 from serviced_sched.model.job import Job
 
 Level = Literal["cluster", "pool", "host", "service"]
-_WEIGHED: tuple[Level, ...] = ("pool", "host", "service")
+_WEIGHTED_LEVELS: tuple[Level, ...] = ("pool", "host", "service")
 
-# Ganeti's figures.
-_CLUSTER_WIDE = 16.0
-_COLLISION = 3.0
+# These weights come from Ganeti's job queue.
+_CLUSTER_LOCK_WEIGHT = 16.0
+_CONFLICT_WEIGHT = 3.0
 
 
 class Lock(NamedTuple):
@@ -23,10 +23,14 @@ class Lock(NamedTuple):
 
 
 class Locks:
-    """A job takes all of its locks at once or none, so no two can wait for each other."""
+    """The locks of one job.
+
+    A job takes all of its locks at once or none, so two jobs can never wait for each other.
+    """
 
     def __init__(self, locks: Iterable[Lock]) -> None:
-        self.levels: dict[Level, dict[str, bool]] = {"cluster": {"": False}}  # whether exclusive
+        # For each level and name, this says whether the lock is exclusive.
+        self.levels: dict[Level, dict[str, bool]] = {"cluster": {"": False}}
         for level, name, exclusive in locks:
             names = self.levels.setdefault(level, {})
             names[name] = exclusive or names.get(name, False)
@@ -37,7 +41,7 @@ class Locks:
 
 
 class Holders:
-    """The locks of many jobs, so that asking costs the same however many there are."""
+    """An index of the locks of many jobs. A lookup takes the same time however many there are."""
 
     def __init__(self) -> None:
         self._any: dict[tuple[Level, str], Job] = {}
@@ -50,19 +54,27 @@ class Holders:
                 self._exclusive.setdefault((level, name), job)
 
     def conflict(self, locks: Iterable[Lock]) -> tuple[Job, Lock] | None:
-        for lock in locks if self._any else ():
+        """Returns the first of these locks that cannot be taken, with a job that holds it."""
+        if not self._any:
+            return None
+        for lock in locks:
             if job := (self._any if lock.exclusive else self._exclusive).get(lock[:2]):
                 return job, lock
         return None
 
     def contention(self, locks: Locks) -> float:
-        """It never falls as jobs are added. A free lock adds nothing, unlike in Ganeti, so jobs
-        that do not collide keep their order."""
-        if locks.levels["cluster"][""]:
-            return _CLUSTER_WIDE
-        levels = (level for level in _WEIGHED if level in locks.levels)
-        return 1 + _COLLISION * sum(self._collides(level, locks.levels[level]) for level in levels)
+        """Returns a weight for how much these locks conflict with those that are held.
 
-    def _collides(self, level: Level, names: dict[str, bool]) -> bool:
+        The weight never falls as jobs are added. Unlike in Ganeti, a free lock adds nothing, so
+        jobs that do not conflict keep their order.
+        """
+        if locks.levels["cluster"][""]:
+            return _CLUSTER_LOCK_WEIGHT
+        levels = (level for level in _WEIGHTED_LEVELS if level in locks.levels)
+        return 1 + _CONFLICT_WEIGHT * sum(
+            self._has_conflict(level, locks.levels[level]) for level in levels
+        )
+
+    def _has_conflict(self, level: Level, names: dict[str, bool]) -> bool:
         wanted = (Lock(level, *each) for each in names.items())
         return ("cluster", "") in self._exclusive or self.conflict(wanted) is not None

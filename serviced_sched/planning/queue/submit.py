@@ -1,4 +1,4 @@
-"""Operators' jobs, on their way into the queue."""
+"""Numbers and checks the jobs that operators submit, before they are stored."""
 
 from collections.abc import Iterable, Sequence
 
@@ -20,7 +20,7 @@ from serviced_sched.planning.queue.admission import find_broken_dependency, verd
 
 
 def watermark(snapshot: Snapshot) -> tuple[int, int]:
-    """The last number given by an API, and by a leader."""
+    """Returns the number of the last job from the API, and of the last job from a leader."""
     last = last_ids(snapshot.jobs)
     return job_number(last.get(False, "0")), job_number(last.get(True, "0"))
 
@@ -31,9 +31,13 @@ def numbered(snapshot: Snapshot, jobs: Iterable[Job], now: float) -> list[Job]:
 
 
 def forecast(snapshot: Snapshot, new: Sequence[Job], now: float) -> dict[str, str]:
-    """What each would wait for, if it would wait."""
-    renewed = {job.service for job in new if job.is_update}
-    others = (job for job in snapshot.open_jobs() if not (job.is_update and job.service in renewed))
+    """Returns what each new job would wait for, by job id. Jobs that would run are left out."""
+    updated_services = {job.service for job in new if job.is_update}
+    others = (
+        job
+        for job in snapshot.open_jobs()
+        if not (job.is_update and job.service in updated_services)
+    )
     ahead = sorted((job for job in others if not job.cancelled), key=lambda job: job.submitted)
     found = verdicts(snapshot, [*ahead, *new], now) if new else {}
     return {job.id: found[job.id].why for job in new if found[job.id].why}
@@ -42,26 +46,29 @@ def forecast(snapshot: Snapshot, new: Sequence[Job], now: float) -> dict[str, st
 def submitted(
     snapshot: Snapshot, jobs: Sequence[Job], now: float, by: str, options: JobOptions = NO_OPTIONS
 ) -> list[Job]:
-    """Raises Blocked if one could never run, so that nothing is stored."""
+    """Returns the jobs with their ids and options, ready to store.
+
+    Raises Blocked if one of them could never run, so that nothing is stored.
+    """
     check_reason(options.reason)
     for dependency in options.after:
         if dependency.job not in snapshot.jobs:
             raise NotFound(f"no job {dependency.job!r} to come after; `jobs` lists them")
-    given = {"by": by, "priority": options.priority, "after": options.after}
-    asked = (replace(job, reason=options.reason or job.reason, **given) for job in jobs)
-    new = numbered(snapshot, asked, now)
+    fields = {"by": by, "priority": options.priority, "after": options.after}
+    with_options = (replace(job, reason=options.reason or job.reason, **fields) for job in jobs)
+    new = numbered(snapshot, with_options, now)
     rules = filters.deciding(snapshot.filters.values(), new)
-    renewed = {job.service for job in new if job.is_update}
+    updated_services = {job.service for job in new if job.is_update}
 
-    def fate(name: str) -> JobState:
+    def expected_state(name: str) -> JobState:
         other, status = snapshot.jobs[name], snapshot.status(snapshot.jobs[name])
         if status.is_open and other.cancelled:
             return "cancelled"
-        is_replaced = status.is_open and other.is_update and other.service in renewed
+        is_replaced = status.is_open and other.is_update and other.service in updated_services
         return "superseded" if is_replaced else status.state
 
     for job in new:
-        if broken := find_broken_dependency(job, fate):
+        if broken := find_broken_dependency(job, expected_state):
             message = f"the {job.kind} could never run, so nothing was changed: {broken}"
             is_any_open = any(snapshot.status(snapshot.jobs[d.job]).is_open for d in job.after)
             if is_any_open and broken.state == "superseded":

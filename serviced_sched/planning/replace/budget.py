@@ -1,4 +1,4 @@
-"""How many of a service's instances may be replaced, or be down, at once."""
+"""Limits how many of a service's instances may be replaced, or be down, at once."""
 
 from collections.abc import Collection
 from math import inf
@@ -9,22 +9,25 @@ from serviced_sched.model.service import Service, UpdatePolicy
 from serviced_sched.planning.slots import Slot, is_current
 from serviced_sched.planning.state import PlanState
 
-# A copy that has exited once is ready again between crashes, so it has to last this long.
+# An instance that has crashed is ready again between crashes, so it must stay ready for this long.
 RECOVERY = 30.0
-_TRIES = 3  # of a pull or a start, before a passing fault counts as a failure
+_MAX_ATTEMPTS = 3  # A pull or a start is tried this often before its error counts as a failure.
 
 
 def policy_of(state: PlanState, service: Service) -> UpdatePolicy:
-    """A rollback may have a pace of its own, which later moves do not inherit."""
+    """Returns the update policy that applies now.
+
+    A rollback may have its own policy, which applies only while the rollback's job is open.
+    """
     job = state.jobs.update_of(service.key) if service.rollback_config else None
-    own = service.rollback_config if job and job.traits.undoes_update else None
-    return own or service.update_config
+    rollback_policy = service.rollback_config if job and job.traits.undoes_update else None
+    return rollback_policy or service.update_config
 
 
 def stops_first_for_data(state: PlanState, service: Service) -> bool:
-    """Whether a second copy beside the first would be a second writer of its data.
+    """Whether the old container must stop first, because the two would write the same data.
 
-    `order: start-first` allows that only on a mount that instances may share in any case.
+    `order: start-first` allows two writers only on a mount that instances may share anyway.
     """
     volumes, mounts = state.ledger.volumes, service.task.volumes
     if any(volume.size and not volume.read_only for volume in mounts):
@@ -38,10 +41,10 @@ def stops_first_for_data(state: PlanState, service: Service) -> bool:
 
 
 def data_outranks_minimum(state: PlanState, service: Service) -> bool:
-    """Whether an update that may have no instance down stops one all the same.
+    """Whether an update may stop an instance although `min_available` lets none be down.
 
-    That is so where the definition leads one to expect an overlap, which the data then forbids.
-    With `stop-first`, or a volume and the default order, the update is refused instead.
+    It may if the definition suggests that the containers will overlap, but their data forbids that.
+    With `stop-first`, or with a volume and the default order, the update is refused instead.
     """
     order = policy_of(state, service).order
     has_volume = any(volume.type == "volume" for volume in service.task.volumes)
@@ -51,7 +54,7 @@ def data_outranks_minimum(state: PlanState, service: Service) -> bool:
 
 
 class Budget:
-    """Updates and moves draw on the same one. Lists hold slots' indexes."""
+    """How many of one service's instances may be replaced now. Updates and moves share it."""
 
     def __init__(self, state: PlanState, service: Service, slots: Collection[Slot]) -> None:
         self._state, self._service = state, service
@@ -62,26 +65,28 @@ class Budget:
         if self.minimum == self.wanted > 0 and _must_stop_to_update(state, service, slots):
             self.minimum -= 1
         self.batch = policy.parallelism or inf
-        lively = [slot for slot in slots if not _is_quiet(state, slot, policy)]
-        self.ready = len(slots) - len(lively)
-        self.ready += sum(1 for slot in lively if slot.active and serves(state, slot.active))
-        newest = (slot.successor or slot.active for slot in lively)
-        current = [
-            assignment for assignment in newest if assignment and is_current(assignment, service)
+        unsteady = [slot for slot in slots if not _is_steady(state, slot, policy)]
+        self.ready = len(slots) - len(unsteady)
+        self.ready += sum(1 for slot in unsteady if slot.active and serves(state, slot.active))
+        newest = (slot.successor or slot.active for slot in unsteady)
+        current = [each for each in newest if each and is_current(each, service)]
+        self.failed = [
+            each for each in current if has_failed(state, each) or _crashed_in_rollout(state, each)
         ]
-        self.failed = [c for c in current if has_failed(state, c) or _crashed_in_rollout(state, c)]
         self.is_halted = (
             policy.failure_action != "continue"
             and len(self.failed) > policy.max_failure_ratio * self.wanted
         )
-        excused = set() if self.is_halted else {assignment.index for assignment in self.failed}
-        self.down: list[int] = []  # that the present version has yet to bring back
-        self.moving: list[int] = []  # that have a second copy
-        for slot in (slot for slot in lively if slot.index not in excused):
+        tolerated = set() if self.is_halted else {assignment.index for assignment in self.failed}
+        # These are the indexes of the slots that the current version has yet to bring back.
+        self.down: list[int] = []
+        # These are the indexes of the slots that have a second assignment.
+        self.moving: list[int] = []
+        for slot in (slot for slot in unsteady if slot.index not in tolerated):
             second = slot.successor or any(map(state.in_contact, slot.stopping))
             if slot.active and second:
                 self.moving.append(slot.index)
-            elif self._is_awaited(slot.active) if slot.active else second:
+            elif self._is_not_yet_stable(slot.active) if slot.active else second:
                 self.down.append(slot.index)
 
     def may_stop(self, assignment: Assignment) -> bool:
@@ -92,11 +97,14 @@ class Budget:
         self.down.append(assignment.index)
 
     def in_the_way(self, *, overlapping: bool = False) -> int | None:
-        """A slot to wait for before another begins. A move that costs nothing waits for less."""
+        """Returns the index of a slot to wait for before another replacement begins, or None.
+
+        An overlapping move takes no instance down, so it does not wait for the slots that are down.
+        """
         busy = self.moving if overlapping else self.down + self.moving
         return busy[0] if len(busy) >= self.batch else None
 
-    def _is_awaited(self, assignment: Assignment) -> bool:
+    def _is_not_yet_stable(self, assignment: Assignment) -> bool:
         wait = self._policy.monitor + self._policy.delay
         return is_current(assignment, self._service) and not is_proven(
             self._state, assignment, wait
@@ -109,8 +117,8 @@ def _must_stop_to_update(state: PlanState, service: Service, slots: Collection[S
     return any(slot.active and not is_current(slot.active, service) for slot in slots)
 
 
-def _is_quiet(state: PlanState, slot: Slot, policy: UpdatePolicy) -> bool:
-    """A quick test for the many that only count as ready."""
+def _is_steady(state: PlanState, slot: Slot, policy: UpdatePolicy) -> bool:
+    """Whether the slot has long been ready and needs no closer look, as is true of most slots."""
     if not slot.active or slot.successor or slot.stopping:
         return False
     report = state.snapshot.report(slot.active)
@@ -128,7 +136,11 @@ def _is_quiet(state: PlanState, slot: Slot, policy: UpdatePolicy) -> bool:
 
 
 def _crashed_in_rollout(state: PlanState, assignment: Assignment) -> bool:
-    """Running well afterwards does not excuse it, or a slow crash would reach every instance."""
+    """Whether the instance has crashed since its service's rollout began.
+
+    This counts even if it runs well afterwards. Otherwise a version that takes a while to crash
+    would reach every instance.
+    """
     crashed_at = state.snapshot.report(assignment).crashed_at
     job = None if crashed_at is None else state.jobs.update_of(assignment.service)
     started = state.jobs.status(job).started if job and job.traits.brings_new_version else None
@@ -140,18 +152,24 @@ def serves(state: PlanState, assignment: Assignment) -> bool:
 
 
 def serves_nobody(state: PlanState, assignment: Assignment) -> bool:
-    """One that is warming up or was just resumed is about to serve, so it does not count."""
+    """Whether the instance is failing or has no container yet, so stopping it costs nothing.
+
+    An instance that is warming up, or was just resumed, is about to serve and does not count.
+    """
     report = state.snapshot.report(assignment)
     return report.is_failing or (report.phase in ("assigned", "pulling") and not report.container)
 
 
 def is_proven(state: PlanState, assignment: Assignment, wait: float) -> bool:
-    """By its last word, so that a blip on a bad copy's host does not let an update run on."""
+    """Whether the instance has been ready for `wait` seconds.
+
+    This goes by its last report even if its host is absent. Otherwise a short outage of a bad
+    instance's host would let an update go on.
+    """
     report = state.snapshot.report(assignment)
     if report.phase == "unknown":
-        if state.ledger.service(
-            assignment.service
-        ).task.one_shot:  # had it completed, it would say so
+        # If a one-shot had completed, its report would say so.
+        if state.ledger.service(assignment.service).task.one_shot:
             return False
         return report.health not in ("starting", "unhealthy") and report.next_try is None
     if assignment.host in state.lost or report.phase == "completed":
@@ -166,7 +184,7 @@ def has_failed(state: PlanState, assignment: Assignment) -> bool:
     if not report.failures:
         return report.health == "unhealthy" and state.in_contact(assignment)
     if report.phase == "failed":
-        return report.failures >= _TRIES and state.in_contact(assignment)
+        return report.failures >= _MAX_ATTEMPTS and state.in_contact(assignment)
     has_exited = report.restarts > 0 or report.exit_code is not None
     return (
         report.is_failing or (has_exited and not is_proven(state, assignment, 0))

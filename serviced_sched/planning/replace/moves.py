@@ -21,11 +21,12 @@ from serviced_sched.planning.replace.successors import (
 from serviced_sched.planning.slots import Slot, is_current, slots_of
 from serviced_sched.planning.state import PlanState
 
-MAX_LISTED = 200  # obstacles or waivers in a status; a preview tells of them all
+# A job's status lists at most this many obstacles or waivers. A preview lists them all.
+MAX_LISTED = 200
 
 
 class Mover:
-    """For one step, so that all jobs draw on one budget for each service."""
+    """Makes the moves of all jobs in one planning step, so they share each service's budget."""
 
     def __init__(self, state: PlanState) -> None:
         self._state = state
@@ -55,13 +56,13 @@ class Mover:
         if state.jobs.is_updating(old.service):
             return Reason("gated", "its service is being updated")
 
-        def turn(overlapping: bool) -> Reason | None:
+        def why_wait(overlapping: bool) -> Reason | None:
             ahead = budget.in_the_way(overlapping=overlapping and is_current(old, service))
             if ahead is None or urgent:
                 return None
             return steps.why_after(state, service, budget, ahead)
 
-        if waits := turn(may_overlap(state, service)):
+        if waits := why_wait(may_overlap(state, service)):
             return waits
         for target in targets:
             found = for_move(state, service, old, budget, target, ignore_soft=job.ignore_soft)
@@ -69,9 +70,9 @@ class Mover:
                 break
         if isinstance(found, Reason):
             # It may be able to stop first, once the instances that are down have come back.
-            will_pass = budget.down and not budget.failed and not budget.may_stop(old)
-            return Reason("paced", found.text) if will_pass else found
-        if waits := turn(found.assignment.goal == "overlap"):
+            is_temporary = budget.down and not budget.failed and not budget.may_stop(old)
+            return Reason("paced", found.text) if is_temporary else found
+        if waits := why_wait(found.assignment.goal == "overlap"):
             return waits
         if why := steps.assign(state, budget, old, found, purpose, job.id):
             return why
@@ -82,7 +83,7 @@ class Mover:
         return None
 
     def trouble(self, new: Assignment) -> Reason | None:
-        """What is wrong with a successor whose predecessor still runs."""
+        """Returns what is wrong with a successor whose predecessor still runs, or None."""
         state, service = self._state, self._state.ledger.service(new.service)
         if has_failed(state, new):
             return Reason(
@@ -95,7 +96,10 @@ class Mover:
         return None
 
     def excuse_absence(self, new: Assignment) -> None:
-        """Keep its deadline from passing while its host is away. Seldom, as each is a write."""
+        """Extends the successor's deadline while its host is in its grace period.
+
+        This waits until half of the deadline has passed, because each extension is a store write.
+        """
         state = self._state
         deadline = state.ledger.service(new.service).update_config.deadline
         if state.in_grace(new.host) and state.now - new.since >= deadline / 2 > 0:
@@ -103,7 +107,10 @@ class Mover:
             self.slot(new.service, new.index).successor = renewed
 
     def is_late(self, new: Assignment) -> bool:
-        """One on an absent host may have been ready for long."""
+        """Whether the successor has missed its deadline.
+
+        A successor on an absent host is not late, because it may have been ready for a long time.
+        """
         return self._state.in_contact(new) and self.is_overdue(new.service, new.since)
 
     def is_overdue(self, key: str, since: float) -> bool:
@@ -112,19 +119,22 @@ class Mover:
         return 0 < policy.deadline <= self._state.now - since - policy.monitor
 
     def has_arrived(self, move: Move) -> bool:
-        """Once the old copy is gone: whether there is nothing left to wait for."""
+        """Whether a move whose old assignment is gone has nothing left to wait for."""
         state, slot = self._state, self.slot(move.service, move.index)
         new = slot.occupant
         if not new or not state.in_contact(new) or new.goal == "pause":
             return True
         is_one_shot = state.ledger.service(move.service).task.one_shot
-        if is_one_shot and state.snapshot.report(new).has_started:  # it may run for hours
+        if is_one_shot and state.snapshot.report(new).has_started:  # It may run for hours.
             return True
         return serves(state, new) or has_failed(state, new)
 
 
 def is_finished(state: PlanState, assignment: Assignment) -> bool:
-    """It stays where it is with its log, because a move would do its work again."""
+    """Whether the instance has finished its work, and so is not to be moved.
+
+    It stays on its host with its log, because a move would repeat its work.
+    """
     report, task = state.snapshot.report(assignment), state.ledger.service(assignment.service).task
     has_ended = task.one_shot and (report.ready or report.has_ended)
     return assignment.is_active and (

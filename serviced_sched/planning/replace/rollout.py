@@ -1,4 +1,4 @@
-"""An update as a job: its progress, its deadline, and the way back."""
+"""Runs an update as a job: tracks its progress and deadline, and rolls it back if it stalls."""
 
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
@@ -20,36 +20,42 @@ from serviced_sched.planning.state import PlanState
 
 
 def notice(state: PlanState, service: Service) -> None:
-    """Keep one open job for a service that has copies to update, aimed at what it asks for now."""
-    book, jobs = state.jobs, state.jobs.updates_of(service.key)
+    """Keeps one open job, for the current definition, while the service has outdated instances."""
+    index, jobs = state.jobs, state.jobs.updates_of(service.key)
     is_up = service.state in ("running", "paused")
-    aimed = (job for job in jobs if is_up and job.aims_at(service))
-    job = min(aimed, key=lambda job: job.cancelled, default=None)  # it may have been asked again
-    if not job and service.state == "running" and not book.called_off(service):
+    matching = (job for job in jobs if is_up and job.aims_at(service))
+    # A cancelled update may have been requested again, so an uncancelled job is preferred.
+    job = min(matching, key=lambda job: job.cancelled, default=None)
+    if not job and service.state == "running" and not index.called_off(service):
         assignments = _old_assignments(state, service)
         job = (
-            book.submit(job_for(state.snapshot, service, assignments, jobs), state.now)
+            index.submit(job_for(state.snapshot, service, assignments, jobs), state.now)
             if assignments
             else None
         )
     for old in (old for old in jobs if old is not job):
-        admitted = book.status(old).admitted
-        if job and admitted is not None and not job.after and book.status(job).state == "queued":
-            book.revise(job, state="waiting", admitted=admitted)  # in the other's place
+        admitted = index.status(old).admitted
+        if job and admitted is not None and not job.after and index.status(job).state == "queued":
+            # The new job takes the old job's place in the queue.
+            index.revise(job, state="waiting", admitted=admitted)
         if old.cancelled:
-            book.close(old, "cancelled", "by an operator", state.now)
+            index.close(old, "cancelled", "by an operator", state.now)
         elif not is_up:
-            book.close(old, "superseded", f"its service was {service.state}", state.now)
+            index.close(old, "superseded", f"its service was {service.state}", state.now)
         elif service.cause and old.revision != service.revision:
-            book.close(old, "failed", versions.describe(service), state.now)
+            index.close(old, "failed", versions.describe(service), state.now)
         else:
-            book.close(old, "superseded", f"by version {service.version}", state.now)
+            index.close(old, "superseded", f"by version {service.version}", state.now)
 
 
 def job_for(
     snapshot: Snapshot, service: Service, old: Sequence[Assignment], unfinished: Iterable[Job]
 ) -> Job:
-    """The version of a job that never finished is not known to work, whatever its copies say."""
+    """Returns a job that updates the `old` assignments.
+
+    The job's `previous` is the last revision that is known to work. That is never the target of an
+    unfinished job, even if its instances are ready.
+    """
     ready = Counter(assignment.revision for assignment in old if snapshot.report(assignment).ready)
     serving = max(ready, key=ready.__getitem__, default=old[0].revision)
     is_restart = all(assignment.revision == service.revision for assignment in old)
@@ -64,7 +70,7 @@ def job_for(
 
 
 def _cancelled_updates(snapshot: Snapshot, keys: Container[str]) -> dict[str, list[Job]]:
-    """For each of these services, its latest update if that was cancelled."""
+    """Returns the latest update of each of these services, if that update was cancelled."""
     updates = (job for job in snapshot.jobs.values() if job.is_update and job.service in keys)
     latest = {job.service: job for job in sorted(updates, key=lambda job: job.arrival)}
     return {
@@ -75,7 +81,10 @@ def _cancelled_updates(snapshot: Snapshot, keys: Container[str]) -> dict[str, li
 
 
 def jobs_for(snapshot: Snapshot, services: Iterable[Service]) -> list[Job]:
-    """For an operator's command, which so decides their priority and can be rejected."""
+    """Returns the update jobs that an operator's command needs for these services.
+
+    The command submits them itself, so that it sets their priority and a filter can reject it.
+    """
     running = (service for service in services if service.state == "running")
     wanted = {service.key: service for service in running if service.key in snapshot.services}
     if not wanted:
@@ -111,57 +120,65 @@ def why_not_begun(state: PlanState, service: Service) -> Reason | None:
 
 
 def follow(state: PlanState, service: Service, job: Job, *, acted: bool, gated: bool) -> None:
-    """Say how far it has come. `acted` is whether this step has taken it further."""
+    """Records the update's progress. Closes the job when done, or rolls back if it has stalled.
+
+    `acted` says whether this step has taken the update further.
+    """
     policy, status = policy_of(state, service), state.jobs.status(job)
     slots = [slot for slot in slots_of(state, service).values() if slot.occupant]
     budget = Budget(state, service, slots)
     new = [s.active for s in slots if s.active and is_current(s.active, service)]
-    unproven = {
-        assignment for assignment in new if not is_proven(state, assignment, policy.monitor)
-    }
-    done, excused = len(new) - len(unproven), set(() if budget.is_halted else budget.failed)
+    unstable = {each for each in new if not is_proven(state, each, policy.monitor)}
+    done, tolerated = len(new) - len(unstable), set(() if budget.is_halted else budget.failed)
     progressed = state.now if acted or done > status.done else status.progressed or state.now
-    # Waiting for an absent host is no fault of the version. Noted seldom, as each time is a write.
+    # Time spent waiting for an absent host is not the version's fault. The deadline is extended
+    # only when half of it has passed, because each extension is a write to the store.
     is_half_spent = state.now - progressed >= policy.deadline / 2 > 0
     if is_half_spent and not status.stalled and _awaits_absent_host(state, service):
         progressed = state.now
     state.jobs.revise(job, done=done, total=len(slots), progressed=progressed)
-    under_way = unproven - excused or any(slot.successor for slot in slots)
+    under_way = unstable - tolerated or any(slot.successor for slot in slots)
     if not under_way and not _old_assignments(state, service):
-        note = f"{counted(len(excused), 'instance')} failed, as its policy allows"
-        state.jobs.close(job, "done", note if excused else "", state.now)
+        note = f"{counted(len(tolerated), 'instance')} failed, as its policy allows"
+        state.jobs.close(job, "done", note if tolerated else "", state.now)
         return
-    trouble = describe_failure(state, service, budget.failed[0]) if budget.is_halted else ""
+    failure = describe_failure(state, service, budget.failed[0]) if budget.is_halted else ""
     since = max(progressed, service.state_since, state.snapshot.watched_since)
     idle = state.now - since - policy.monitor - policy.delay
-    if not trouble and not gated and 0 < policy.deadline <= idle:
-        trouble = f"no progress within its deadline of {policy.deadline:g} s"
-    state.jobs.revise(job, message=trouble, stalled=bool(trouble), idle=gated)
-    if trouble and (target := way_back(state.snapshot, service, job)):
+    if not failure and not gated and 0 < policy.deadline <= idle:
+        failure = f"no progress within its deadline of {policy.deadline:g} s"
+    state.jobs.revise(job, message=failure, stalled=bool(failure), idle=gated)
+    if failure and (target := way_back(state.snapshot, service, job)):
         target = _with_live_dependencies(state.snapshot, target, service)
-        state.rollbacks.append(_rolled_back(state, service, target, trouble))
+        state.rollbacks.append(_build_rollback(state, service, target, failure))
 
 
-def _with_live_dependencies(snapshot: Snapshot, earlier: Service, present: Service) -> Service:
-    """A version that waited for a service that has since been renamed would wait for ever."""
+def _with_live_dependencies(snapshot: Snapshot, earlier: Service, current: Service) -> Service:
+    """Returns the earlier version, with the current start order if a dependency is gone.
+
+    A version that depends on a service that has since been renamed would wait for ever.
+    """
     needed = map(snapshot.services.get, earlier.dependencies)
     if all(each and each.state != "removed" for each in needed):
         return earlier
     order = ("depends_on", "start_only", "restarts_with", "start_level")
-    return replace(earlier, **{name: getattr(present, name) for name in order})
+    return replace(earlier, **{name: getattr(current, name) for name in order})
 
 
 def way_back(snapshot: Snapshot, service: Service, job: Job) -> Service | None:
-    """The version that the leader returns to if this update stalls."""
-    own = service.rollback_config if job.traits.undoes_update else None
-    if (own or service.update_config).failure_action != "rollback" or service.cause:
+    """Returns the version that the leader rolls back to if this update stalls, if any."""
+    rollback_policy = service.rollback_config if job.traits.undoes_update else None
+    if (rollback_policy or service.update_config).failure_action != "rollback" or service.cause:
         return None
     target = snapshot.version_with(service, job.previous) or service
     return target if target.revision != service.revision else None
 
 
-def _rolled_back(state: PlanState, service: Service, target: Service, cause: str) -> Service:
-    """A quota does not keep a failing version in place, but the cause then reports the excess."""
+def _build_rollback(state: PlanState, service: Service, target: Service, cause: str) -> Service:
+    """Returns the service as it is after the rollback.
+
+    A quota never blocks the rollback of a failing version, but the cause reports any excess.
+    """
     restored = versions.restored(service, target, state.now, cause)
     after = state.snapshot.fork_intents()
     after.set_service(restored)
@@ -171,7 +188,10 @@ def _rolled_back(state: PlanState, service: Service, target: Service, cause: str
 
 
 def impossible(state: PlanState, service: Service) -> Iterator[str]:
-    """Why its update could never finish: it may have none down, and a copy cannot start first."""
+    """Yields the reasons why the service's update could never finish.
+
+    That happens if no instance may be down, and a successor cannot start first.
+    """
     slots = slots_of(state, service)
     wanted = Budget(state, service, slots.values()).wanted
     if service.state != "running" or not 0 < wanted <= service.min_available_of(wanted):
@@ -180,32 +200,23 @@ def impossible(state: PlanState, service: Service) -> Iterator[str]:
     assignments = state.ledger.assignments_of(service.key)
     # The successors of an earlier update are about to give their room back.
     with state.ledger.trial() as trial:
-        trial.remove([c for c in assignments if c.index in surplus or not c.is_active])
+        trial.remove([each for each in assignments if each.index in surplus or not each.is_active])
         budget = Budget(state, service, slots_of(state, service).values())
         budget.ready = budget.wanted
         old = {assignment.host: assignment for assignment in _old_assignments(state, service)}
-        found = [
-            (assignment, for_update(state, service, assignment, budget))
-            for assignment in old.values()
-        ]
-    yield from (f"{service.name}/{c.index}: {why}" for c, why in found if isinstance(why, Reason))
+        found = [(each, for_update(state, service, each, budget)) for each in old.values()]
+    yield from (
+        f"{service.name}/{each.index}: {why}" for each, why in found if isinstance(why, Reason)
+    )
 
 
 def _awaits_absent_host(state: PlanState, service: Service) -> bool:
-    hosts = {
-        assignment.host for assignment in state.ledger.assignments_of(service.key)
-    } - state.lost
+    hosts = {each.host for each in state.ledger.assignments_of(service.key)} - state.lost
     return not all(state.snapshot.hosts[host].reachable for host in hosts)
 
 
 def _old_assignments(state: PlanState, service: Service) -> list[Assignment]:
-    assignments = (
-        assignment
-        for assignment in state.ledger.assignments_of(service.key)
-        if assignment.is_active
-    )
+    assignments = (each for each in state.ledger.assignments_of(service.key) if each.is_active)
     return [
-        assignment
-        for assignment in assignments
-        if not is_current(assignment, service) and state.in_contact(assignment)
+        each for each in assignments if not is_current(each, service) and state.in_contact(each)
     ]

@@ -1,9 +1,10 @@
-"""The steps by which a successor takes its predecessor's place.
+"""The steps by which a successor replaces its predecessor.
 
-One that overlaps runs at once, and the old copy is stopped when it has proved itself. Any other is
-held, which reserves its room and fetches its image. Only then is the old copy stopped, and only
-when that is confirmed does the successor run. Either way a missing image or a lack of room costs no
-availability. Each step is read from the assignments and the reports, so a new leader carries on.
+A successor that may overlap runs at once, and the old instance is stopped when the successor has
+been ready for long enough. Any other successor is first held, which reserves its room and fetches
+its image. Then the old instance is stopped, and the successor runs once that is confirmed. In both
+cases, a missing image or a lack of room costs no availability. Each step is worked out from the
+assignments and the reports, so a new leader can carry on.
 """
 
 from collections.abc import Collection, Iterable
@@ -30,12 +31,12 @@ from serviced_sched.planning.state import PlanState
 def advance(
     state: PlanState, service: Service, slots: Collection[Slot], reasons: SlotReasons
 ) -> None:
-    """Take the next step of each replacement that is under way."""
+    """Takes the next step of each replacement that is under way."""
     moving = [(slot, slot.successor) for slot in slots if slot.successor]
     if not moving:
         return
     _advance_together(state, service, [pair for pair in moving if "together" in pair[1].marks])
-    # Checked again here, since the service may have changed while an image was being fetched.
+    # The budget is checked again, since the service may have changed during an image pull.
     budget, updating = Budget(state, service, slots), state.jobs.is_updating(service.key)
     for slot, new in moving:
         old = slot.active
@@ -47,7 +48,7 @@ def advance(
             elif slot.stopping[0].host in state.lost:
                 reasons.add(why_behind(state, slot.stopping[0]), [slot.index])
         elif not (_is_to_move(state, old) or (updating and not is_current(old, service))):
-            state.stop(new, "its job was called off")
+            state.stop(new, "its job was cancelled")
         elif new.goal == "overlap" and stops_first_for_data(state, service):
             state.stop(new, "its predecessor has data, and so must stop first")
         elif new.goal == "overlap":
@@ -55,14 +56,17 @@ def advance(
                 state.set_goal(old, "stop", "retire", "its successor is ready")
                 state.set_goal(new, "run", "promote", "it is ready")
         elif state.snapshot.report(new).phase == "prepared":
-            _retire(state, service, budget, old, new, reasons)
+            _stop_predecessor(state, service, budget, old, new, reasons)
 
 
 def _is_to_move(state: PlanState, old: Assignment) -> bool:
-    """A reschedule is for the slot, whichever copy holds it by now."""
-    asked = (move for job in state.jobs.running() if job.traits.follows_slots for move in job.moves)
+    """Whether a running job wants this assignment moved.
+
+    A reschedule applies to the slot, whichever assignment it has by now.
+    """
+    moves = (move for job in state.jobs.running() if job.traits.follows_slots for move in job.moves)
     slot = old.service, old.index
-    return state.jobs.wants_moved(old) or any((m.service, m.index) == slot for m in asked)
+    return state.jobs.wants_moved(old) or any((m.service, m.index) == slot for m in moves)
 
 
 def _start(state: PlanState, service: Service, new: Assignment, reasons: SlotReasons) -> None:
@@ -76,7 +80,7 @@ def _start(state: PlanState, service: Service, new: Assignment, reasons: SlotRea
         state.set_goal(new, "run", "promote", "its turn has come")
 
 
-def _retire(
+def _stop_predecessor(
     state: PlanState,
     service: Service,
     budget: Budget,
@@ -84,10 +88,11 @@ def _retire(
     new: Assignment,
     reasons: SlotReasons,
 ) -> None:
-    is_free = serves_nobody(state, old)
-    if budget.is_halted and not is_free and not is_current(old, service):
+    """Stops the predecessor of a prepared successor, if the budget allows that."""
+    is_free_to_stop = serves_nobody(state, old)
+    if budget.is_halted and not is_free_to_stop and not is_current(old, service):
         reasons.add(why_after(state, service, budget, budget.failed[0].index), [old.index])
-    elif is_free or (len(budget.down) < budget.batch and budget.may_stop(old)):
+    elif is_free_to_stop or (len(budget.down) < budget.batch and budget.may_stop(old)):
         state.set_goal(old, "stop", "retire", "its successor is prepared")
         budget.stopped(old)
     elif budget.down:
@@ -102,64 +107,63 @@ def _retire(
 def _advance_together(
     state: PlanState, service: Service, moving: list[tuple[Slot, Assignment]]
 ) -> None:
+    """Advances the successors that all start at once, after every old instance has stopped."""
     prepared = all(state.snapshot.report(new).phase == "prepared" for _, new in moving)
     for slot, _ in moving:
         if slot.active and prepared:
             state.set_goal(slot.active, "stop", "retire", "all successors are prepared")
-    stopping = (
-        assignment
-        for assignment in state.ledger.assignments_of(service.key)
-        if assignment.goal == "stop"
-    )
+    stopping = (each for each in state.ledger.assignments_of(service.key) if each.goal == "stop")
     if prepared and not any(map(state.in_contact, stopping)):
         for slot, successor in moving:
-            if not (slot.stopping or slot.active):  # the latter has only now been told to stop
-                state.set_goal(successor, "run", "promote", "all old copies have stopped")
+            # A slot that is still active here has only just been told to stop.
+            if not (slot.stopping or slot.active):
+                state.set_goal(successor, "run", "promote", "all old containers have stopped")
 
 
 def outdated(state: PlanState, service: Service, slots: Iterable[Slot]) -> list[Assignment]:
-    """The copies whose replacement could begin."""
+    """Returns the outdated assignments whose replacement could begin."""
     assignments = (slot.active for slot in slots if slot.active and not slot.successor)
     return [
-        assignment
-        for assignment in assignments
-        if not is_current(assignment, service) and state.in_contact(assignment)
+        each for each in assignments if not is_current(each, service) and state.in_contact(each)
     ]
 
 
 def begin(
     state: PlanState, service: Service, slots: Collection[Slot], reasons: SlotReasons
 ) -> None:
-    """A batch at a time, except that a copy which serves nobody need not wait its turn."""
+    """Begins to replace outdated instances, one batch at a time.
+
+    An instance that is out of service does not wait for its turn.
+    """
     budget = Budget(state, service, slots)
     refused: dict[object, Reason] = {}
     waiting: list[int] = []
-    ahead = None
+    blocking_index = None
     assignments = outdated(state, service, slots)
     is_stalled = version_to_start(state, service) is not service
     for assignment in sorted(
         assignments, key=lambda assignment: state.snapshot.report(assignment).ready
     ):
-        if ahead is None:
-            ahead = budget.failed[0].index if budget.is_halted else budget.in_the_way()
-        # In a stalled update, a copy that is only starting was given its old version on purpose.
-        is_useless = (
+        if blocking_index is None:
+            blocking_index = budget.failed[0].index if budget.is_halted else budget.in_the_way()
+        # In a stalled update, an instance that is still starting has the old version on purpose.
+        skips_queue = (
             state.snapshot.report(assignment).is_failing
             if is_stalled
             else serves_nobody(state, assignment)
         )
-        if ahead is not None and not is_useless:
+        if blocking_index is not None and not skips_queue:
             waiting.append(assignment.index)
             continue
-        alike = assignment.host, state.home(service, assignment.index), assignment.claims
-        found = refused.get(alike) or for_update(state, service, assignment, budget)
+        cache_key = assignment.host, state.home(service, assignment.index), assignment.claims
+        found = refused.get(cache_key) or for_update(state, service, assignment, budget)
         if isinstance(found, Reason):
-            refused[alike] = found
+            refused[cache_key] = found
             reasons.add(found.with_prefix("cannot be replaced: "), [assignment.index])
         elif why := assign(state, budget, assignment, found, why_outdated(service, assignment)):
             reasons.add(why, [assignment.index])
-    if ahead is not None:
-        reasons.add(why_after(state, service, budget, ahead), waiting)
+    if blocking_index is not None:
+        reasons.add(why_after(state, service, budget, blocking_index), waiting)
 
 
 def why_outdated(service: Service, assignment: Assignment) -> str:
@@ -184,7 +188,7 @@ def why_after(state: PlanState, service: Service, budget: Budget, index: int) ->
     """Returns the reason for a slot that must wait until the slot `index` is ready."""
     policy = policy_of(state, service)
     wait = policy.monitor + policy.delay
-    proven = f"has been ready for {wait:g} s" if wait else "is ready"
-    text = f"to be replaced once {service.name}/{index} {proven}"
+    condition = f"has been ready for {wait:g} s" if wait else "is ready"
+    text = f"to be replaced once {service.name}/{index} {condition}"
     is_stuck = any(assignment.index == index for assignment in budget.failed)
     return Reason("failed" if is_stuck else "paced", text)

@@ -20,6 +20,8 @@ NEEDS_FORMAT_2 = {
     "instances": 0,
     "volumes": [{"source": "/mnt/nfs", "target": "/media", "shared": True}],
 }
+# These classes have other names in the release. No class name is stored.
+CURRENT_NAMES = {"Verdict": "HostRuling", "Verdicts": "HostRulings"}
 # Prints the fields and the choices of every record that a command can store.
 DESCRIBE_RECORDS = """
 import json, msgspec
@@ -38,7 +40,7 @@ print(json.dumps({
 def test_the_table_of_format_1_matches_the_release(release):
     environment = os.environ | importing_from(release)
     printed = subprocess.check_output([sys.executable, "-c", DESCRIBE_RECORDS], env=environment)
-    described = json.loads(printed)
+    described = {CURRENT_NAMES.get(k, k): fields for k, fields in json.loads(printed).items()}
     del described["DiskPlace"]  # it is never stored
     assert described.keys() == format_1.FIELDS.keys()
     for kind, fields in described.items():

@@ -13,7 +13,7 @@ from tests.support.builders import G, host
 
 
 class Work:
-    """What the leader does from now on."""
+    """Counts what the leader does from now on."""
 
     def __init__(self, sim, monkeypatch):
         self.calls, self.commits = Counter(), []
@@ -122,14 +122,16 @@ def test_a_report_wakes_the_leader_only_while_it_waits_for_one(busy, monkeypatch
     assert wakes
 
 
-def test_a_blip_concerns_only_the_services_on_that_host(busy, monkeypatch):
-    own = {assignment.service for assignment in busy.snapshot().host_assignments["h0"].assignments}
+def test_a_brief_disconnection_concerns_only_the_services_on_that_host(busy, monkeypatch):
+    services = {
+        assignment.service for assignment in busy.snapshot().host_assignments["h0"].assignments
+    }
     work = Work(busy, monkeypatch)
     busy.cut("h0")
     busy.run()
     busy.heal("h0")
     busy.run()
-    assert work.calls == {"reconcile": 2 * len(own)}
+    assert work.calls == {"reconcile": 2 * len(services)}
     assert work.written().keys() == {"events"}
 
 
@@ -175,7 +177,7 @@ def test_the_leader_waits_out_a_rush_of_commands_for_half_a_second_at_most(sim):
     assert len(list(sim.snapshot().assignments())) == 1
 
 
-def test_a_command_goes_by_a_running_tally_of_the_services(busy, monkeypatch):
+def test_a_command_uses_the_running_totals_of_the_services(busy, monkeypatch):
     monkeypatch.delattr("serviced_sched.model.limits._exact_totals")
     busy.apply({"name": "agent", "instances": "per-host", "memory": "1M"})
     busy.operator.scale("s0", 5)

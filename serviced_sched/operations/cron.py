@@ -17,26 +17,29 @@ from serviced_sched.model.units import parse_duration
 from serviced_sched.operations.edits import Edit
 
 MAX_CRON = 500  # characters
-_CRON_FORM = "give minute, hour, day of month, month and day of week, like '30 2 * * mon-fri'"
+_CRON_HELP = "give minute, hour, day of month, month and day of week, like '30 2 * * mon-fri'"
 _LAST_YEAR = 2999
 _STATE_COMMANDS = ("start", "stop", "pause", "restart")
 
 
 def next_occurrence(schedule: Schedule, after: float) -> float:
-    """Infinite if there is none, or if the record makes no sense here."""
+    """Returns the first occurrence after a time, or infinity if there is none.
+
+    A schedule whose expression or time zone is not valid on this host has no occurrence.
+    """
     if schedule.at is not None:
         return schedule.at if schedule.at > after else inf
     try:
         start = datetime.fromtimestamp(after, ZoneInfo(schedule.timezone))
         times = (moment.timestamp() for moment in CronSim(schedule.cron, start))
-        # Asked during the second pass of a repeated hour, cronsim gives times from the first.
+        # When clocks go back and an hour repeats, cronsim can return times from its first pass.
         return next((time for time in times if time > after), inf)
     except (CronSimError, ZoneInfoNotFoundError, ValueError, OverflowError, OSError):
         return inf
 
 
 def upcoming_occurrences(schedule: Schedule, now: float) -> Iterator[float]:
-    """Beginning with the one that is overdue, if any."""
+    """Yields the future occurrences, after the overdue one if there is one."""
     time = due_occurrence(schedule, now) or next_occurrence(schedule, schedule.handled)
     while time < inf:
         yield time
@@ -44,13 +47,13 @@ def upcoming_occurrences(schedule: Schedule, now: float) -> Iterator[float]:
 
 
 def due_occurrence(schedule: Schedule, now: float) -> float | None:
-    """The latest occurrence that has come and has not been dealt with."""
+    """Returns the latest occurrence whose time has come, unless it was already handled."""
     first = next_occurrence(schedule, schedule.handled)
     if first > now:
         return None
     if next_occurrence(schedule, first) > now:
         return first
-    # By halving, since a long outage may have passed over very many.
+    # This is a binary search, because a long outage may have missed very many occurrences.
     seconds = range(int(first), int(now) + 1)
     return float(seconds[bisect_right(seconds, now, key=partial(next_occurrence, schedule))])
 
@@ -72,12 +75,12 @@ def override_overdue(
         times = {
             edit.after.name: now
             for edit in edits
-            if isinstance(edit.after, Service) and _covers(schedule, edit.after)
+            if isinstance(edit.after, Service) and _applies_to(schedule, edit.after)
             if _conflicts(schedule, verb, edit)
         }
         if times:
-            notes = dict(schedule.overridden) | times
-            changed.append(replace(schedule, overridden=tuple(sorted(notes.items()))))
+            overridden = dict(schedule.overridden) | times
+            changed.append(replace(schedule, overridden=tuple(sorted(overridden.items()))))
     return changed
 
 
@@ -86,7 +89,7 @@ def format_local_time(time: float, zone: str) -> str:
 
 
 def parse_zone(text: str) -> str:
-    zones, wanted = _zones(), text.strip().lower()
+    zones, wanted = _zones_by_lower_name(), text.strip().lower()
     if wanted in zones:
         return zones[wanted]
     in_city = (f"; did you mean {zones[name]}?" for name in zones if name.endswith(f"/{wanted}"))
@@ -99,20 +102,20 @@ def parse_cron(text: str, now: float) -> str:
         raise ValueError(f"is over {MAX_CRON} characters; write ranges and steps, like 0-30/5")
     fields = text.split()
     if len(fields) != 5:
-        raise ValueError(f"{text!r} does not have five fields; {_CRON_FORM}")
+        raise ValueError(f"{text!r} does not have five fields; {_CRON_HELP}")
     try:
         first = next(CronSim(text, datetime.fromtimestamp(now, ZoneInfo("UTC"))), None)
     except CronSimError as error:
-        raise ValueError(f"{text!r} has a {str(error).lower()}; {_CRON_FORM}") from None
+        raise ValueError(f"{text!r} has a {str(error).lower()}; {_CRON_HELP}") from None
     if not first:
         raise ValueError(f"{text!r} never comes; check its days and months")
     return " ".join(fields)
 
 
 def parse_time(text: str, zone: str, now: float) -> float:
-    """An ISO time, which is in `zone` unless it has an offset, or + and a duration."""
+    """Parses an ISO time, or a delay like `+10m`. A time without an offset is in `zone`."""
     text = text.strip()
-    time = now + parse_duration(text[1:]) if text.startswith("+") else _absolute(text, zone)
+    time = now + parse_duration(text[1:]) if text.startswith("+") else _parse_iso_time(text, zone)
     if time <= now:
         raise ValueError(
             f"{text!r} has passed, as it is {format_local_time(now, zone)}; give a later time"
@@ -120,7 +123,7 @@ def parse_time(text: str, zone: str, now: float) -> float:
     return time
 
 
-def _absolute(text: str, zone: str) -> float:
+def _parse_iso_time(text: str, zone: str) -> float:
     try:
         moment = datetime.fromisoformat(text)
     except ValueError:
@@ -139,18 +142,22 @@ def _absolute(text: str, zone: str) -> float:
 
 
 @cache
-def _zones() -> dict[str, str]:
-    """`localtime` would mean something else to each leader."""
+def _zones_by_lower_name() -> dict[str, str]:
+    """Leaves out `localtime`, which could mean a different zone on each leader."""
     return {name.lower(): name for name in sorted(available_timezones() - {"localtime"})}
 
 
-def _covers(schedule: Schedule, service: Service) -> bool:
+def _applies_to(schedule: Schedule, service: Service) -> bool:
     is_named = not schedule.services or service.name in schedule.services
     return service.app == schedule.app and is_named
 
 
 def _conflicts(schedule: Schedule, verb: str, edit: Edit) -> bool:
-    """A count and a run state are independent, so a command on one leaves the other to fire."""
+    """Returns whether a manual command overrides the schedule.
+
+    The instance count and the run state are independent. So a command that changes one of them does
+    not override a schedule that changes the other.
+    """
     if edit.outcome == "created":
         return True
     if schedule.action == "scale":

@@ -42,13 +42,13 @@ _STATE_AFTER: dict[Verb, RunState] = {
     "pause": "paused",
     "remove": "removed",
 }
-_MAX_CLASHES = 25
+_MAX_CONFLICTS = 25
 _BOOKKEEPING = ("task", "revision", *versions.BOOKKEEPING)
 
 
 @dataclass(frozen=True)
 class Edit:
-    """One definition, before and after."""
+    """The change of one definition, as its state before and after."""
 
     before: Definition | None
     after: Definition
@@ -74,41 +74,37 @@ class Edit:
             name for name in differing_fields(self.before, self.after) if name not in _BOOKKEEPING
         ]
         if isinstance(self.before, Service) and isinstance(self.after, Service):
-            return _changes_to_task(self.before, self.after) + names
+            return _changed_task_fields(self.before, self.after) + names
         return names
 
     @property
     def expectation(self) -> str:
-        """What a saved plan keeps of the edit: where it starts, and then the build that it runs."""
+        """What a saved plan stores for this edit: `start_hash`, and then the build to run."""
         after = self.after
         build = after.build if isinstance(after, Service) and has_tag(after) else ""
-        return f"{self.start} {build}".rstrip()
+        return f"{self.start_hash} {build}".rstrip()
 
     @property
-    def start(self) -> str:
-        """Names what the edit starts from, so that a saved plan can tell if that has changed."""
+    def start_hash(self) -> str:
+        """A hash of the old definition, by which a saved plan detects that it has changed."""
         before = self.before
         if _is_gone(before):
             return "absent"
         if isinstance(before, Service):
-            unset = Service(before.name)
-            kept = {name: getattr(unset, name) for name in ("restarts", *versions.BOOKKEEPING)}
-            before = replace(before, **kept)
+            defaults = Service(before.name)
+            ignored = {
+                name: getattr(defaults, name) for name in ("restarts", *versions.BOOKKEEPING)
+            }
+            before = replace(before, **ignored)
         assert before
         return sha256(msgspec.json.encode(before, order="sorted")).hexdigest()[:16]
 
 
-def _changes_to_task(before: Service, after: Service) -> list[str]:
-    """A tag that has moved to another build counts as a change of `image`."""
-    old, new = before.task, after.task
-    names = [n for n in differing_fields(old, new) if n not in ("container", "image_build")]
-    names += differing_fields(old.container, new.container)
-    has_moved = before.build not in ("", after.build) or not names
-    return ["image", *names] if old != new and old.image == new.image and has_moved else names
-
-
 def snapshot_after(snapshot: Snapshot, edits: Sequence[Edit]) -> Snapshot:
-    """The cluster after the edits, to read. Raises BadInput or Blocked if it cannot be allowed."""
+    """Checks the edits, and returns the cluster as it would be after them, for reading only.
+
+    Raises BadInput or Blocked if the edits are not allowed.
+    """
     after, services, pools = snapshot.fork_intents(), [], []
     for edit in edits:
         if isinstance(edit.after, Service):
@@ -125,18 +121,19 @@ def snapshot_after(snapshot: Snapshot, edits: Sequence[Edit]) -> Snapshot:
         find_port_conflicts(snapshot, after, services),
         find_domain_conflicts(snapshot, after, services),
     )
-    if clashes := list(islice(found, _MAX_CLASHES)):
-        raise BadInput(*clashes)
+    if conflicts := list(islice(found, _MAX_CONFLICTS)):
+        raise BadInput(*conflicts)
     check_quota_growth(snapshot, after)
     check_stable_addresses(snapshot, after, services)
-    stores = (edit.after for edit in edits if isinstance(edit.after, Datastore))
-    check_storage_changes(snapshot, service_changes(edits), stores)
+    datastores = (edit.after for edit in edits if isinstance(edit.after, Datastore))
+    check_storage_changes(snapshot, service_changes(edits), datastores)
     return after
 
 
 def edits_for_apply(
     snapshot: Snapshot, definitions: Definitions, prune: bool, now: float
 ) -> list[Edit]:
+    """Returns the edits that applying the definitions would make, including unchanged ones."""
     edits = [Edit(snapshot.pools.get(pool.name), pool) for pool in definitions.pools]
     edits += (Edit(snapshot.datastores.get(new.name), new) for new in definitions.datastores)
     orders = count(snapshot.next_order())
@@ -146,26 +143,29 @@ def edits_for_apply(
         uncounted = service.key in definitions.uncounted
         if old is None or old.state == "removed":
             new = replace(service, state_since=now, order=next(orders))
-            former = old.renamed_from if old else ""  # it may have yet to take that one's data
+            # The removed service may not have taken over the data of its former name yet.
+            former = old.renamed_from if old else ""
             new = replace(new, version=1, applied=now, restores=0, cause="", renamed_from=former)
         else:
-            if uncounted and not (old.instances == PER_HOST and _is_bounded(service)):
+            if uncounted and not (old.instances == PER_HOST and _has_instance_limits(service)):
                 service = replace(service, instances=old.instances)
             new = versions.succeeding(old, service, now)
         if uncounted:
-            new = replace(new, instances=_within_bounds(new))
+            new = replace(new, instances=_clamped_instances(new))
         edits.append(Edit(old, new))
     edits = _with_projects(snapshot, definitions, edits, prune)
-    named = {service.key for service in definitions.services}
+    defined_keys = {service.key for service in definitions.services}
     if prune:
         for key, old in sorted(snapshot.services.items()):
-            if old.app in definitions.apps and key not in named and old.state != "removed":
-                edits.append(Edit(old, _in_state(old, "removed", now)))
+            if old.app in definitions.apps and key not in defined_keys and old.state != "removed":
+                edits.append(Edit(old, _with_state(old, "removed", now)))
     else:
         renamed = (snapshot.services[key] for key in sorted(definitions.renamed))
-        edits += (Edit(old, _in_state(old, "removed", now)) for old in renamed)
-        check_no_unpruned_rename(snapshot, _services(edits, "created"), named | definitions.renamed)
-    return _restarting_dependents(snapshot, _with_renames(snapshot, edits))
+        edits += (Edit(old, _with_state(old, "removed", now)) for old in renamed)
+        check_no_unpruned_rename(
+            snapshot, _services_with_outcome(edits, "created"), defined_keys | definitions.renamed
+        )
+    return _with_dependent_restarts(snapshot, _with_renames(snapshot, edits))
 
 
 def find_restarting_dependents(
@@ -175,14 +175,15 @@ def find_restarting_dependents(
 
     A service asks for that with `restart: true` in its `depends_on`.
     """
-    followers = defaultdict(list)
+    dependents = defaultdict(list)
     for service in services:
-        for name in service.restarts_with if service.state == "running" else ():
-            followers[service_key(service.app, name)].append(service)
+        if service.state == "running":
+            for name in service.restarts_with:
+                dependents[service_key(service.app, name)].append(service)
     keys = list(replaced)
     known, found = set(keys), []
     for key in keys:
-        for service in followers[key]:
+        for service in dependents[key]:
             if service.key not in known:
                 known.add(service.key)
                 keys.append(service.key)
@@ -190,7 +191,156 @@ def find_restarting_dependents(
     return found
 
 
-def _restarting_dependents(snapshot: Snapshot, edits: list[Edit]) -> list[Edit]:
+def service_changes(edits: Iterable[Edit]) -> list[ServiceChange]:
+    """Returns the changes of the services that have mounts, had mounts, or were renamed."""
+    changes = []
+    for edit in edits:
+        before = None if _is_gone(edit.before) else edit.before
+        if isinstance(after := edit.after, Service) and isinstance(before, Service | None):
+            is_plain = not (after.task.volumes or after.task.tmpfs or after.renamed_from)
+            if not is_plain or (before and before.task.volumes):
+                changes.append(ServiceChange(before, after))
+    return changes
+
+
+def select_planned_edits(edits: Iterable[Edit], expected: Mapping[str, str]) -> list[Edit]:
+    """Returns only the edits that a saved plan showed.
+
+    Raises Stale if one of their definitions has changed since the plan was made.
+    """
+    planned = {edit.subject: edit for edit in edits if edit.subject in expected}
+    start_hashes = {
+        subject: expectation.partition(" ")[0] for subject, expectation in expected.items()
+    }
+    stale = [
+        s
+        for s, start_hash in start_hashes.items()
+        if s not in planned or planned[s].start_hash != start_hash
+    ]
+    if stale:
+        raise Stale(f"{', '.join(stale)} changed after this plan was made; plan again")
+    return list(planned.values())
+
+
+def planned_builds(definitions: Definitions, expected: Mapping[str, str]) -> dict[str, Names]:
+    """Returns the builds that a saved plan showed, by service key."""
+    builds: dict[str, Names] = {}
+    for service in definitions.services:
+        if build := expected.get(service.key, "").partition(" ")[2]:
+            if not is_build_of(service.task.image, build):
+                raise BadInput(f"expect: {service.key} has a build of another image; plan again")
+            builds[service.key] = (build,)
+    return builds
+
+
+def edit_for_scale(service: Service, instances: int) -> Edit:
+    scaled = replace(service, instances=instances)
+    if service.instances == PER_HOST:
+        raise BadInput(f"{service.key} is per-host; to give it a count, apply `instances: N`")
+    if not 0 <= instances <= MAX_INSTANCES:
+        raise BadInput(f"a service has from 0 to {MAX_INSTANCES} instances, not {instances}")
+    if (bound := _clamped_instances(scaled)) != instances:
+        limit = "min_instances" if instances < service.min_instances else "max_instances"
+        raise BadInput(f"{service.key} cannot scale to {instances}: its {limit} is {bound}")
+    return Edit(service, scaled)
+
+
+def check_scale(snapshot: Snapshot, service: Service, instances: int) -> None:
+    """Raises BadInput if the new count would exceed the cluster's limit on instances.
+
+    Nothing else is checked, because a service may be scaled even while it has other problems.
+    """
+    after = snapshot.fork_intents()
+    after.set_service(replace(service, instances=min(instances, MAX_INSTANCES)))
+    check_totals(after, "the cluster", snapshot)
+
+
+def edit_for_rollback(
+    snapshot: Snapshot, service: Service, version: int | None, now: float
+) -> Edit:
+    (earlier,) = resolve_networks(snapshot, [versions.rollback_target(snapshot, service, version)])
+    if versions.is_same(earlier, service):
+        return Edit(service, service)
+    after = versions.restored(service, earlier, now)
+    return Edit(service, replace(after, instances=_clamped_instances(after)))
+
+
+def edit_for_command(verb: Verb, service: Service, now: float) -> Edit:
+    if verb == "hold":
+        return Edit(service, replace(service, held=True))
+    if verb == "release":  # Deadlines and start levels count from now, as they do after a start.
+        released = replace(service, held=False, state_since=now)
+        return Edit(service, released if service.held else service)
+    if verb == "pause" and service.state == "stopped":
+        return Edit(service, service)
+    after = _with_state(service, _STATE_AFTER[verb], now)
+    return Edit(service, replace(after, restarts=after.restarts + (verb == "restart")))
+
+
+def find_targets(
+    snapshot: Snapshot, verb: Verb, names: Sequence[str], app: str | None
+) -> list[Service]:
+    """Returns the services that a command acts on: the named ones, or else all of the app's.
+
+    A stopped service with `launch: manual` starts only if it is named.
+    """
+    if names:
+        named = {service.key: service for service in find_services(snapshot, names, app)}
+        dependents = (
+            find_restarting_dependents(named, snapshot.services.values())
+            if verb == "restart"
+            else []
+        )
+        return [*named.values(), *dependents]
+    if app is None:
+        raise BadInput(f"name the services to {verb}, or an app with --app")
+    starts = _STATE_AFTER.get(verb) == "running"
+    return [
+        service
+        for service in find_app(snapshot, app)
+        if not (starts and service.launch == "manual" and service.state == "stopped")
+    ]
+
+
+def recover_from_assignments(
+    snapshot: Snapshot, service: Service, tasks: Mapping[str, Task], *, uncounted: bool
+) -> Service:
+    """Restores the state of a service that is applied again because its record was unreadable.
+
+    Its assignments and its history hold enough information that no instance restarts or stops.
+    """
+    assignments = [
+        assignment
+        for assignment in snapshot.assignments()
+        if assignment.service == service.key and assignment.goal != "stop"
+    ]
+    old_versions = (each.version for each in snapshot.history.values() if each.key == service.key)
+    for revision in sorted({assignment.revision for assignment in assignments} & tasks.keys()):
+        task = tasks[revision]
+        if (
+            replace(service.task, image_build=task.image_build) == task
+        ):  # It keeps the running build.
+            service = replace(service, task=task, revision=revision, reported_build="")
+    return replace(
+        service,
+        version=1 + max(old_versions, default=0),
+        restarts=max((assignment.restarts for assignment in assignments), default=0),
+        instances=len({assignment.index for assignment in assignments})
+        if uncounted and assignments
+        else service.instances,
+    )
+
+
+def _changed_task_fields(before: Service, after: Service) -> list[str]:
+    """Returns the task's changed fields. A tag with a new build counts as a change of `image`."""
+    old, new = before.task, after.task
+    names = [n for n in differing_fields(old, new) if n not in ("container", "image_build")]
+    names += differing_fields(old.container, new.container)
+    has_new_build = before.build not in ("", after.build) or not names
+    return ["image", *names] if old != new and old.image == new.image and has_new_build else names
+
+
+def _with_dependent_restarts(snapshot: Snapshot, edits: list[Edit]) -> list[Edit]:
     replaced = [
         edit.after.key
         for edit in edits
@@ -211,10 +361,19 @@ def _restarting_dependents(snapshot: Snapshot, edits: list[Edit]) -> list[Edit]:
 def _with_projects(
     snapshot: Snapshot, definitions: Definitions, edits: list[Edit], prune: bool
 ) -> list[Edit]:
-    """Only services that change anyway record their project, so repeating an apply is no change."""
+    """Records the Compose project on the services that change anyway.
+
+    The other services are left alone, so that repeating an apply changes nothing.
+    """
     if not definitions.projects:
         return edits
-    changed = {s.key: s for s in (*_services(edits, "created"), *_services(edits, "changed"))}
+    changed = {
+        s.key: s
+        for s in (
+            *_services_with_outcome(edits, "created"),
+            *_services_with_outcome(edits, "changed"),
+        )
+    }
     apps = {service.app for service in changed.values()}
     projects = resolve_projects(snapshot, definitions, None if prune else apps)
     return [
@@ -226,127 +385,34 @@ def _with_projects(
 
 
 def _with_renames(snapshot: Snapshot, edits: list[Edit]) -> list[Edit]:
-    created, removed = _services(edits, "created"), _services(edits, "removed")
-    if not (former := find_renames(snapshot, created, removed)):
+    created, removed = (
+        _services_with_outcome(edits, "created"),
+        _services_with_outcome(edits, "removed"),
+    )
+    if not (former_names := find_renames(snapshot, created, removed)):
         return edits
     return [
-        Edit(edit.before, replace(edit.after, renamed_from=former[edit.subject]))
-        if edit.subject in former
+        Edit(edit.before, replace(edit.after, renamed_from=former_names[edit.subject]))
+        if edit.subject in former_names
         else edit
         for edit in edits
     ]
 
 
-def _services(edits: Iterable[Edit], outcome: Outcome) -> list[Service]:
+def _services_with_outcome(edits: Iterable[Edit], outcome: Outcome) -> list[Service]:
     return [e.after for e in edits if isinstance(e.after, Service) and e.outcome == outcome]
 
 
-def service_changes(edits: Iterable[Edit]) -> list[ServiceChange]:
-    """Of the services that mount something, or did."""
-    changes = []
-    for edit in edits:
-        before = None if _is_gone(edit.before) else edit.before
-        if isinstance(after := edit.after, Service) and isinstance(before, Service | None):
-            is_plain = not (after.task.volumes or after.task.tmpfs or after.renamed_from)
-            if not is_plain or (before and before.task.volumes):
-                changes.append(ServiceChange(before, after))
-    return changes
-
-
-def select_planned_edits(edits: Iterable[Edit], expected: Mapping[str, str]) -> list[Edit]:
-    """Only the edits that a saved plan showed, provided that each starts where it did then."""
-    planned = {edit.subject: edit for edit in edits if edit.subject in expected}
-    starts = {subject: basis.partition(" ")[0] for subject, basis in expected.items()}
-    stale = [s for s, start in starts.items() if s not in planned or planned[s].start != start]
-    if stale:
-        raise Stale(f"{', '.join(stale)} changed after this plan was made; plan again")
-    return list(planned.values())
-
-
-def planned_builds(definitions: Definitions, expected: Mapping[str, str]) -> dict[str, Names]:
-    """The builds that a saved plan showed, by service."""
-    builds: dict[str, Names] = {}
-    for service in definitions.services:
-        if build := expected.get(service.key, "").partition(" ")[2]:
-            if not is_build_of(service.task.image, build):
-                raise BadInput(f"expect: {service.key} has a build of another image; plan again")
-            builds[service.key] = (build,)
-    return builds
-
-
-def edit_for_scale(service: Service, instances: int) -> Edit:
-    scaled = replace(service, instances=instances)
-    if service.instances == PER_HOST:
-        raise BadInput(f"{service.key} is per-host; to give it a count, apply `instances: N`")
-    if not 0 <= instances <= MAX_INSTANCES:
-        raise BadInput(f"a service has from 0 to {MAX_INSTANCES} instances, not {instances}")
-    if (bound := _within_bounds(scaled)) != instances:
-        limit = "min_instances" if instances < service.min_instances else "max_instances"
-        raise BadInput(f"{service.key} cannot scale to {instances}: its {limit} is {bound}")
-    return Edit(service, scaled)
-
-
-def check_scale(snapshot: Snapshot, service: Service, instances: int) -> None:
-    """Against the cluster's total alone, as a service may be scaled whatever else is amiss."""
-    after = snapshot.fork_intents()
-    after.set_service(replace(service, instances=min(instances, MAX_INSTANCES)))
-    check_totals(after, "the cluster", snapshot)
-
-
-def edit_for_rollback(
-    snapshot: Snapshot, service: Service, version: int | None, now: float
-) -> Edit:
-    (earlier,) = resolve_networks(snapshot, [versions.rollback_target(snapshot, service, version)])
-    if versions.is_same(earlier, service):
-        return Edit(service, service)
-    after = versions.restored(service, earlier, now)
-    return Edit(service, replace(after, instances=_within_bounds(after)))
-
-
-def edit_for_command(verb: Verb, service: Service, now: float) -> Edit:
-    if verb == "hold":
-        return Edit(service, replace(service, held=True))
-    if verb == "release":  # deadlines and start levels count from here, as after a start
-        released = replace(service, held=False, state_since=now)
-        return Edit(service, released if service.held else service)
-    if verb == "pause" and service.state == "stopped":
-        return Edit(service, service)
-    after = _in_state(service, _STATE_AFTER[verb], now)
-    return Edit(service, replace(after, restarts=after.restarts + (verb == "restart")))
-
-
-def find_targets(
-    snapshot: Snapshot, verb: Verb, names: Sequence[str], app: str | None
-) -> list[Service]:
-    """The named services, or else the app's. A stopped manual service starts only by name."""
-    if names:
-        named = {service.key: service for service in find_services(snapshot, names, app)}
-        dependents = (
-            find_restarting_dependents(named, snapshot.services.values())
-            if verb == "restart"
-            else []
-        )
-        return [*named.values(), *dependents]
-    if app is None:
-        raise BadInput(f"name the services to {verb}, or an app with --app")
-    starts = _STATE_AFTER.get(verb) == "running"
-    return [
-        service
-        for service in find_app(snapshot, app)
-        if not (starts and service.launch == "manual" and service.state == "stopped")
-    ]
-
-
-def _in_state(service: Service, state: RunState, now: float) -> Service:
+def _with_state(service: Service, state: RunState, now: float) -> Service:
     return service if service.state == state else replace(service, state=state, state_since=now)
 
 
-def _is_bounded(service: Service) -> bool:
+def _has_instance_limits(service: Service) -> bool:
     return service.min_instances > 0 or service.max_instances is not None
 
 
-def _within_bounds(service: Service) -> Count:
-    """Zero is always allowed, as in serviced."""
+def _clamped_instances(service: Service) -> Count:
+    """Returns the count, moved within the service's limits. As in serviced, 0 is always valid."""
     if isinstance(service.instances, str) or not service.instances:
         return service.instances
     highest = MAX_INSTANCES if service.max_instances is None else service.max_instances
@@ -355,28 +421,3 @@ def _within_bounds(service: Service) -> Count:
 
 def _is_gone(record: Definition | None) -> bool:
     return record is None or (isinstance(record, Service) and record.state == "removed")
-
-
-def recover_from_assignments(
-    snapshot: Snapshot, service: Service, tasks: Mapping[str, Task], *, uncounted: bool
-) -> Service:
-    """Returns a service that is applied again because its record was unreadable.
-
-    Its assignments and its history tell enough for no instance to be restarted or stopped.
-    """
-    assignments = [
-        c for c in snapshot.assignments() if c.service == service.key and c.goal != "stop"
-    ]
-    earlier = (each.version for each in snapshot.history.values() if each.key == service.key)
-    for revision in sorted({assignment.revision for assignment in assignments} & tasks.keys()):
-        task = tasks[revision]
-        if replace(service.task, image_build=task.image_build) == task:  # it keeps their build
-            service = replace(service, task=task, revision=revision, reported_build="")
-    return replace(
-        service,
-        version=1 + max(earlier, default=0),
-        restarts=max((assignment.restarts for assignment in assignments), default=0),
-        instances=len({c.index for c in assignments})
-        if uncounted and assignments
-        else service.instances,
-    )

@@ -9,7 +9,7 @@ from serviced_sched.model.snapshot import Snapshot
 
 
 def find_service(snapshot: Snapshot, name: str, app: str | None = None) -> Service:
-    """By `NAME` or `APP.NAME`."""
+    """Returns the service called `NAME` or `APP.NAME`."""
     live = [s for s in snapshot.services.values() if s.state != "removed" and app in (None, s.app)]
     found = [service for service in live if name in (service.key, service.name)]
     if len(found) > 1:
@@ -22,13 +22,13 @@ def find_service(snapshot: Snapshot, name: str, app: str | None = None) -> Servi
 
 def find_services(snapshot: Snapshot, names: Sequence[str], app: str | None) -> Iterator[Service]:
     """Yields the service for each name, after one pass over all services."""
-    called: dict[str, list[Service]] = defaultdict(list)
+    by_name: dict[str, list[Service]] = defaultdict(list)
     for service in snapshot.services.values():
         if service.state != "removed" and app in (None, service.app):
-            called[service.key].append(service)
-            called[service.name].append(service)
+            by_name[service.key].append(service)
+            by_name[service.name].append(service)
     for name in names:
-        yield called[name][0] if len(called[name]) == 1 else find_service(snapshot, name, app)
+        yield by_name[name][0] if len(by_name[name]) == 1 else find_service(snapshot, name, app)
 
 
 def find_app(snapshot: Snapshot, app: str) -> list[Service]:

@@ -1,1 +1,1 @@
-"""Finding and recording the exact image that a tag stands for."""
+"""Finds and records the build of an image, which is the exact image that its tag points to."""

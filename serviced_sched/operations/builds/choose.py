@@ -1,4 +1,4 @@
-"""Which build a tag stands for, given what the hosts and the registry have said."""
+"""Decides which build a tag means, from the answers of the hosts and the registry."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -15,81 +15,114 @@ _NOT_ASKED = RegistryAnswer()
 
 @dataclass(frozen=True)
 class Evidence:
+    """What is known about one service's image."""
+
     service: Service
     recorded: str  # the build that the service last ran under this name, if any
-    held: Mapping[str, Names]  # by host, for the hosts that have an image with this name
+    names_by_host: Mapping[str, Names]  # only the hosts that have an image with this tag
     is_complete: bool  # whether every host answered
     registry: RegistryAnswer = _NOT_ASKED
 
     @property
-    def agreed(self) -> Names:
-        """The names that the image has on all those hosts; empty if they hold different ones."""
-        first = next(iter(self.held.values()), ())
-        return tuple(name for name in first if all(name in own for own in self.held.values()))
+    def common_names(self) -> Names:
+        """The names that the image has on all those hosts. It is empty if their images differ."""
+        first = next(iter(self.names_by_host.values()), ())
+        return tuple(
+            name
+            for name in first
+            if all(name in host_names for host_names in self.names_by_host.values())
+        )
 
 
 class Choice(NamedTuple):
-    names: Names = ()  # empty: the service keeps its recorded build
+    names: Names = ()  # If this is empty, the service keeps its recorded build.
     warning: str = ""
 
 
 def needs_registry(evidence: Evidence) -> bool:
-    """An image that was built or loaded on the hosts comes before a registry's of that name."""
+    """Returns whether to ask the registry about the tag.
+
+    An image that was built or loaded on the hosts is preferred to a registry's image of that name.
+    """
     task = evidence.service.task
     if task.pull_policy != "missing":
         return task.pull_policy == "always"
-    if not any(map(_is_local_only, evidence.held.values())):
+    if not any(map(_is_local_only, evidence.names_by_host.values())):
         return True
-    if evidence.agreed and evidence.is_complete:
-        return any(map(has_digest, (name for own in evidence.held.values() for name in own)))
-    # A name with no registry in it would lead to a stranger's image on Docker Hub.
-    return has_digest(evidence.recorded) or (not evidence.agreed and _names_registry(task.image))
+    if evidence.common_names and evidence.is_complete:
+        return any(
+            map(
+                has_digest,
+                (name for host_names in evidence.names_by_host.values() for name in host_names),
+            )
+        )
+    # A name without a registry could match an unrelated image on Docker Hub.
+    return has_digest(evidence.recorded) or (
+        not evidence.common_names and _includes_registry(task.image)
+    )
 
 
-def doubtful_digest(evidence: Evidence) -> str:
-    """A digest that the hosts list, but that shows a pull only if the registry knows it too.
+def digest_to_verify(evidence: Evidence) -> str:
+    """Returns a digest of the hosts' image that the registry must confirm, or an empty string.
 
-    Docker's containerd image store gives one to every image, also to those that were built there.
+    Docker's containerd image store gives a digest to every image, even to one that was built
+    locally. So a digest proves that the image was pulled only if the registry knows it too.
     """
-    agreed, published = evidence.agreed, evidence.registry.build
-    is_rival = published and agreed and published not in agreed and not has_digest(agreed[0])
-    if is_rival and evidence.service.task.pull_policy == "missing":
-        return next(filter(has_digest, agreed), "")
+    common_names, published = evidence.common_names, evidence.registry.build
+    is_different = (
+        published
+        and common_names
+        and published not in common_names
+        and not has_digest(common_names[0])
+    )
+    if is_different and evidence.service.task.pull_policy == "missing":
+        return next(filter(has_digest, common_names), "")
     return ""
 
 
-def choose(evidence: Evidence) -> Choice:
-    """Raises Blocked if nothing says which of the hosts' different images is meant."""
+def choose_build(evidence: Evidence) -> Choice:
+    """Chooses the build. Raises Blocked if the hosts have different images and nothing decides."""
     service, recorded, answer = evidence.service, evidence.recorded, evidence.registry
     if answer.build:
-        same = (own for own in evidence.held.values() if answer.build in own)
-        return Choice((answer.build, *(name for own in same for name in own)))
-    # The hosts' tag may be older than the recorded build, so it cannot stand in for the registry.
+        matching = (
+            host_names
+            for host_names in evidence.names_by_host.values()
+            if answer.build in host_names
+        )
+        return Choice((answer.build, *(name for host_names in matching for name in host_names)))
+    # The hosts' image may be older than the recorded build, so it cannot replace the registry's.
     if answer.problem and has_digest(recorded):
-        return _kept(service, recorded, answer.problem)
-    if not evidence.held:
+        return _keep_recorded_build(service, recorded, answer.problem)
+    if not evidence.names_by_host:
         is_unknown = recorded and not evidence.is_complete
-        return _kept(service, recorded, "its hosts did not answer") if is_unknown else Choice()
-    if not (agreed := evidence.agreed):
-        raise Blocked(_disagreement(service, evidence.held))
-    names = (*agreed, *(name for own in evidence.held.values() for name in own))
+        return (
+            _keep_recorded_build(service, recorded, "its hosts did not answer")
+            if is_unknown
+            else Choice()
+        )
+    if not (common_names := evidence.common_names):
+        raise Blocked(_format_disagreement(service, evidence.names_by_host))
+    names = (
+        *common_names,
+        *(name for host_names in evidence.names_by_host.values() for name in host_names),
+    )
     if answer.problem and service.task.pull_policy == "always" and recorded not in names:
-        uses = f"{service.key} uses the hosts' build {short_digest(agreed[0])}"
+        uses = f"{service.key} uses the hosts' build {short_digest(common_names[0])}"
         return Choice(names, f"{uses} of {service.task.image}: {answer.problem}")
     return Choice(names)
 
 
-def _kept(service: Service, build: str, problem: str) -> Choice:
+def _keep_recorded_build(service: Service, build: str, problem: str) -> Choice:
     kept = f"{service.key} keeps build {short_digest(build)}"
     return Choice((), f"{kept}, as {service.task.image} could not be checked: {problem}")
 
 
-def _disagreement(service: Service, held: Mapping[str, Names]) -> str:
+def _format_disagreement(service: Service, names_by_host: Mapping[str, Names]) -> str:
     hosts = defaultdict(list)
-    for host, names in sorted(held.items()):
+    for host, names in sorted(names_by_host.items()):
         hosts[names[0]].append(host)
     where = "; ".join(
-        f"{short_digest(build)} on {format_list(own)}" for build, own in hosts.items()
+        f"{short_digest(build)} on {format_list(group)}" for build, group in hosts.items()
     )
     return (
         f"{service.key}: hosts hold different images as {service.task.image} ({where}), so nothing "
@@ -101,6 +134,6 @@ def _is_local_only(names: Names) -> bool:
     return not any(map(has_digest, names))
 
 
-def _names_registry(image: str) -> bool:
+def _includes_registry(image: str) -> bool:
     first, slash, _ = image.partition("/")
     return bool(slash) and ("." in first or ":" in first or first == "localhost")

@@ -1,4 +1,4 @@
-"""Chooses which workers to ask about the images of some definitions, and asks them."""
+"""Chooses which workers to ask about the images in some definitions, and asks them."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -22,16 +22,16 @@ from serviced_sched.runtime.interface import ImageSource
 from serviced_sched.store.cache import StoreCache
 
 MAX_HOSTS_ASKED = 16  # for one service; the others are checked when an instance starts there
-_NO_WORKERS_REST = 1.0
+_NO_WORKERS_RECHECK_SECONDS = 1.0
 
-# Given some workers by name, it gives each one's images for as long as the context lasts.
+# Connects to the workers, and provides an image source for each until the context ends.
 Connect = Callable[[Mapping[str, Member]], AbstractContextManager[Mapping[str, ImageSource]]]
 
 
 class BuildFinder:
     def __init__(self, cache: StoreCache, connect: Connect) -> None:
         self._cache, self._connect = cache, connect
-        # So that a rush of applies does not search all hosts each time, to find nobody to ask.
+        # When no worker runs Docker, this saves a burst of applies from scanning all hosts each.
         self._no_workers_until = 0.0
 
     def find(self, token: Token, definitions: Definitions) -> FoundBuilds:
@@ -47,60 +47,74 @@ class BuildFinder:
                 if "docker" in host.runtimes and "docker" not in host.faults
             }
             if not workers:
-                self._no_workers_until = monotonic() + _NO_WORKERS_REST
+                self._no_workers_until = monotonic() + _NO_WORKERS_RECHECK_SECONDS
                 return NO_BUILDS_FOUND
             permissions.check_reach(token, snapshot, definitions, prune=False)
             allowed = [service for service in tagged if _may_ask(token, snapshot, service)]
-            questions = _questions(snapshot, allowed, workers)
-        asked = {host: workers[host] for question in questions for host in question.hosts}
+            queries = _make_queries(snapshot, allowed, workers)
+        asked = {host: workers[host] for query in queries for host in query.hosts}
         with self._connect(asked) as sources:
-            return look_up_builds(questions, sources)
+            return look_up_builds(queries, sources)
 
 
 def _may_ask(token: Token, snapshot: Snapshot, service: Service) -> bool:
-    """A viewer can deploy nothing, so it learns only about what a stored service would run."""
+    """Returns whether the token may look up this service's image.
+
+    A viewer cannot deploy anything, so it may only look up the image of a stored service.
+    """
     if token.role != "viewer":
         return True
     stored = snapshot.services.get(service.key)
-    return stored is not None and _subject(stored) == _subject(service)
+    return stored is not None and _lookup_fields(stored) == _lookup_fields(service)
 
 
-def _subject(service: Service) -> tuple[str, ...]:
+def _lookup_fields(service: Service) -> tuple[str, ...]:
     return service.task.image, service.task.pull_policy, service.pool, service.host
 
 
-def _questions(
+def _make_queries(
     snapshot: Snapshot, services: Sequence[Service], workers: Mapping[str, Member]
 ) -> list[ImageQuery]:
-    """Only the hosts that a service may use are asked about its image."""
+    """Returns a query for each service. Only hosts that the service may use are asked."""
     scopes: dict[tuple[str, str, str], list[Service]] = defaultdict(list)
     for service in services:
         scopes[service.app, service.pool, service.host].append(service)
-    questions = []
-    for (app, pool, pin), own in scopes.items():
+    queries = []
+    for (app, pool, pinned_host), scope_services in scopes.items():
         grant = snapshot.grant(app)
         hosts = sorted(
             name
             for name, host in snapshot.hosts.items()
-            if host.pool == pool and pin in ("", name)
+            if host.pool == pool and pinned_host in ("", name)
             if "docker" in host.runtimes and not host.is_dead
             if not grant or (covers(grant.pools, pool) and covers(grant.hosts, name))
         )
-        present = [host for host in hosts if host in workers]
-        in_use = _hosts_in_use(snapshot, own, present) if len(present) > MAX_HOSTS_ASKED else {}
-        for service in own:
-            first = dict.fromkeys([*in_use.get(service.key, ()), *present[:MAX_HOSTS_ASKED]])
-            asked, recorded = list(first)[:MAX_HOSTS_ASKED], last_build(snapshot, service)
-            questions.append(ImageQuery(service, recorded, asked, len(present) == len(hosts)))
-    return questions
+        live_hosts = [host for host in hosts if host in workers]
+        in_use = (
+            _hosts_in_use(snapshot, scope_services, live_hosts)
+            if len(live_hosts) > MAX_HOSTS_ASKED
+            else {}
+        )
+        for service in scope_services:
+            candidates = dict.fromkeys(
+                [*in_use.get(service.key, ()), *live_hosts[:MAX_HOSTS_ASKED]]
+            )
+            asked, recorded = list(candidates)[:MAX_HOSTS_ASKED], last_build(snapshot, service)
+            queries.append(ImageQuery(service, recorded, asked, len(live_hosts) == len(hosts)))
+    return queries
 
 
 def _hosts_in_use(
     snapshot: Snapshot, services: Sequence[Service], hosts: Sequence[str]
 ) -> dict[str, list[str]]:
-    stored: dict[str, list[str]] = {s.key: [] for s in services if s.key in snapshot.services}
-    for document in filter(None, map(snapshot.host_assignments.get, hosts if stored else ())):
+    """Maps each of the services that is already stored to those of the hosts that run it."""
+    hosts_by_service: dict[str, list[str]] = {
+        s.key: [] for s in services if s.key in snapshot.services
+    }
+    if not hosts_by_service:
+        return {}
+    for document in filter(None, map(snapshot.host_assignments.get, hosts)):
         for assignment in document.assignments:
-            if assignment.service in stored:
-                stored[assignment.service].append(assignment.host)
-    return stored
+            if assignment.service in hosts_by_service:
+                hosts_by_service[assignment.service].append(assignment.host)
+    return hosts_by_service

@@ -1,1 +1,1 @@
-"""Refusals and warnings for definitions, one topic in each module."""
+"""Checks that reject definitions or warn about them. Each module covers one topic."""

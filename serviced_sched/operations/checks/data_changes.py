@@ -1,4 +1,4 @@
-"""What a change of definitions means for data: renames, refusals and warnings."""
+"""Rejects changes of volumes and datastores that would separate a service from its data."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -28,8 +28,8 @@ class ServiceChange(NamedTuple):
 def check_storage_changes(
     snapshot: Snapshot, changes: Iterable[ServiceChange], datastores: Iterable[Datastore]
 ) -> None:
-    """Raise BadInput if a service would keep a volume's name, but start on empty storage."""
-    changed = [c for c in changes if changes_mounts(c)]
+    """Raises BadInput if a service would keep a volume's name, but start on empty storage."""
+    changed = [change for change in changes if changes_mounts(change)]
     moved = [
         store
         for store in datastores
@@ -38,9 +38,13 @@ def check_storage_changes(
     ]
     if not (changed or moved):
         return
-    stored = find_stored_data(snapshot, None if moved else {c.after.app for c in changed})
-    problems = [problem for c in changed for problem in _changed_forms(snapshot, c, stored)]
-    problems += (problem for store in moved for problem in _moved_disks(snapshot, store, stored))
+    stored = find_stored_data(snapshot, None if moved else {change.after.app for change in changed})
+    problems = [
+        problem for change in changed for problem in _find_emptied_volumes(snapshot, change, stored)
+    ]
+    problems += (
+        problem for store in moved for problem in _find_lost_disks(snapshot, store, stored)
+    )
     if problems:
         raise BadInput(*problems)
 
@@ -49,29 +53,33 @@ def changes_mounts(change: ServiceChange) -> bool:
     before, after = change
     if after.state == "removed":
         return False
-    if before is None:  # most are plain, and a scan of the records for each would be slow
+    if before is None:  # Most mounts are plain, and scanning the records for each would be slow.
         return any(
             is_per_instance(v) or v.name or v.driver or v.driver_opts for v in after.task.volumes
         )
     return before.task.volumes != after.task.volumes or before.task.tmpfs != after.task.tmpfs
 
 
-def _changed_forms(
+def _find_emptied_volumes(
     snapshot: Snapshot, change: ServiceChange, stored: list[Stored]
 ) -> Iterator[Problem]:
+    """Yields a problem for each volume whose new settings point away from its existing data."""
     before, after = change
-    earlier = {volume.source: volume for volume in before.task.volumes} if before else {}
-    own = [s for s in stored if _is_own_or_unused(snapshot, after, s.record)]
+    old_volumes = {volume.source: volume for volume in before.task.volumes} if before else {}
+    relevant = [each for each in stored if _is_own_or_unused(snapshot, after, each.record)]
     for volume in (volume for volume in after.task.volumes if volume.type == "volume"):
-        old = earlier.get(volume.source)
-        if volume.shared or (old and (_form(old) == _form(volume) or (old.name and volume.name))):
+        old = old_volumes.get(volume.source)
+        if volume.shared or (
+            old
+            and (_storage_settings(old) == _storage_settings(volume) or (old.name and volume.name))
+        ):
             continue
-        has_same_driver = not old or _form(old)[2:] == _form(volume)[2:]
-        if has_same_driver and any(is_mount_of(after, volume, s.record) for s in stored):
+        has_same_driver = not old or _storage_settings(old)[2:] == _storage_settings(volume)[2:]
+        if has_same_driver and any(is_mount_of(after, volume, each.record) for each in stored):
             continue
-        for host, record in own:
-            is_old = before and old and is_mount_of(before, old, record)
-            if is_old or (record.id.name == volume.source and record.id.kind != "docker"):
+        for host, record in relevant:
+            was_mounted = before and old and is_mount_of(before, old, record)
+            if was_mounted or (record.id.name == volume.source and record.id.kind != "docker"):
                 message = (
                     f"service {after.name}: volume {volume.source} has data on {host}, and with "
                     "this change of its size, per_instance, name or driver it would start empty. "
@@ -82,8 +90,12 @@ def _changed_forms(
                 break
 
 
-def _form(volume: Volume) -> tuple[object, ...]:
-    """The settings that decide where its files are. Network storage may change its options."""
+def _storage_settings(volume: Volume) -> tuple[object, ...]:
+    """Returns the settings that decide where the volume's files are.
+
+    The driver and its options are left out for network storage and external volumes, where they may
+    change.
+    """
     kind = kind_of_mount(replace(volume, shared=False))
     if kind == "remote" or volume.external:
         return kind, is_per_instance(volume)
@@ -99,14 +111,19 @@ def _is_own_or_unused(snapshot: Snapshot, service: Service, record: VolumeRecord
     return service.key in users or former in users or not any(live)
 
 
-def _moved_disks(snapshot: Snapshot, store: Datastore, stored: list[Stored]) -> Iterator[Problem]:
-    """A stopped service is safe, since its next start fails if its disk is not at the new path."""
-    users = {key for _, r in stored if r.datastore == store.name for key, _ in r.users}
+def _find_lost_disks(
+    snapshot: Snapshot, datastore: Datastore, stored: list[Stored]
+) -> Iterator[Problem]:
+    """Yields a problem if running services have disks on a datastore that is being moved.
+
+    A stopped service is safe, because its next start fails if its disk is not at the new path.
+    """
+    users = {key for _, r in stored if r.datastore == datastore.name for key, _ in r.users}
     running = sorted(users & {assignment.service for assignment in snapshot.assignments()})
     if running:
         yield Problem(
-            f"datastore {store.name}: {format_list(running)} would lose its disks there if the "
+            f"datastore {datastore.name}: {format_list(running)} would lose its disks there if the "
             "path or `shared` changed. Stop those services and move the files first, or define a "
             "new datastore under another name",
-            datastore=store.name,
+            datastore=datastore.name,
         )

@@ -1,4 +1,4 @@
-"""Warnings that name the data which keeps an instance on its host, or which it leaves behind."""
+"""Warns about data that keeps an instance on its host, or that an instance leaves behind."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -24,7 +24,7 @@ from serviced_sched.placement.usage.shared_mounts import common_mounts
 from serviced_sched.placement.usage.volumes import Stored
 
 _MAX_SERVICES = 10
-_WAYS_TO_MOVE = (
+_HOW_TO_MOVE_DATA = (
     "to move data, stop its service, copy the files and run `volume adopt --host`. A path needs "
     "no move if it is mounted read-only, or marked `shared: true` because every host has it. "
     "`disposable_data: true` lets an instance move, but it leaves its data behind and starts empty"
@@ -32,7 +32,7 @@ _WAYS_TO_MOVE = (
 
 
 def pinned_by_data_notes(snapshot: Snapshot, instances: Collection[Instance]) -> list[str]:
-    """For instances that cannot move: the mounts that hold them, and what an operator can do."""
+    """Says which mounts keep these instances from moving, and what an operator can do about it."""
     if not instances:
         return []
     state = build_data_state(snapshot, {split_key(key)[0] for key, _ in instances})
@@ -42,26 +42,29 @@ def pinned_by_data_notes(snapshot: Snapshot, instances: Collection[Instance]) ->
         if service and not service.disposable_data:
             for _, record in volumes.mounted_by(service, index):
                 if volumes.is_local(record):
-                    mounts[key].add(_described(record))
+                    mounts[key].add(_describe_volume(record))
     notes = [
         f"{key} keeps its data in {format_list(sorted(mounts[key]))}"
         for key in sorted(mounts)[:_MAX_SERVICES]
     ]
-    return [*notes, _WAYS_TO_MOVE] if notes else []
+    return [*notes, _HOW_TO_MOVE_DATA] if notes else []
 
 
 def disposable_data_notes(snapshot: Snapshot) -> list[str]:
-    """A loss that is repaired by starting a service empty must not pass without a word."""
+    """Names the services that would restart without their data if a host were lost.
+
+    Such a loss counts as repaired, so the user would not hear about it otherwise.
+    """
     services = snapshot.services.values()
     keys = {s.key for s in services if s.disposable_data and s.state == "running"}
     if not keys:
         return []
     volumes = build_data_state(snapshot, {split_key(key)[0] for key in keys}).ledger.volumes
-    local = (record for _, record in volumes.all() if volumes.is_local(record))
-    if not (losing := keys & {key for record in local for key, _ in record.users}):
+    local_records = (record for _, record in volumes.all() if volumes.is_local(record))
+    if not (affected := keys & {key for record in local_records for key, _ in record.users}):
         return []
     return [
-        f"a host's loss leaves the data of {format_list(sorted(losing))} behind, "
+        f"a host's loss leaves the data of {format_list(sorted(affected))} behind, "
         "as `disposable_data` lets such an instance start empty elsewhere"
     ]
 
@@ -80,23 +83,30 @@ def removed_host_warnings(snapshot: Snapshot, host: str) -> list[str]:
 
 
 def orphaned_data_warnings(after: Snapshot, created: Sequence[Service]) -> Iterator[str]:
-    """Disks, anonymous volumes and image volumes follow only a rename that is recognised."""
-    newcomers = defaultdict[str, list[Service]](list)
+    """Warns when a removed service's data does not go to a new service of the same app.
+
+    Disks, anonymous volumes and image volumes move to a new name only if the rename is recognised.
+    """
+    created_by_app = defaultdict[str, list[Service]](list)
     for service in created:
-        newcomers[service.app].append(service)
+        created_by_app[service.app].append(service)
+    if not created_by_app:
+        return
     live = {key for key, service in after.services.items() if service.state != "removed"}
-    has_data, orphans = set[str](), defaultdict[str, set[str]](set)
-    for host, document in after.host_assignments.items() if newcomers else ():
-        for record in (r for r in document.volumes if r.id.app in newcomers):
+    keys_with_data, hosts_by_orphan = set[str](), defaultdict[str, set[str]](set)
+    for host, document in after.host_assignments.items():
+        for record in (r for r in document.volumes if r.id.app in created_by_app):
             users = {key for key, _ in record.users}
-            has_data |= users
+            keys_with_data |= users
             if (record.target or record.datastore) and record.exists and not users & live:
                 for key in users:
-                    orphans[key].add(host)
-    for key, hosts in sorted(orphans.items()):
+                    hosts_by_orphan[key].add(host)
+    for key, hosts in sorted(hosts_by_orphan.items()):
         app, name = split_key(key)
-        new = [s.key for s in newcomers[app] if not s.renamed_from and s.key not in has_data]
-        if new and not any(service.renamed_from == name for service in newcomers[app]):
+        new = [
+            s.key for s in created_by_app[app] if not s.renamed_from and s.key not in keys_with_data
+        ]
+        if new and not any(service.renamed_from == name for service in created_by_app[app]):
             yield (
                 f"the data of the removed service {key} is left behind on "
                 f"{format_list(sorted(hosts))}, and does not go to {format_list(new)}; to rename a "
@@ -106,38 +116,31 @@ def orphaned_data_warnings(after: Snapshot, created: Sequence[Service]) -> Itera
 
 
 def single_host_warnings(after: Snapshot, services: Iterable[Service]) -> Iterator[str]:
-    """A folder of settings that lacks `:ro` would cost a service its redundancy unnoticed."""
-    free = (s for s in services if not (s.host or s.disposable_data) and len(after.hosts) > 1)
-    replicated = (s for s in free if isinstance(s.instances, int) and s.instances > 1)
-    if not (writers := [service for service in replicated if _written_paths(service)]):
+    """Warns when a writable host path forces all instances of a service onto one host.
+
+    Otherwise a service that mounts its settings without `:ro` would lose its redundancy, and nobody
+    would notice.
+    """
+    unpinned = (s for s in services if not (s.host or s.disposable_data) and len(after.hosts) > 1)
+    replicated = (s for s in unpinned if isinstance(s.instances, int) and s.instances > 1)
+    if not (writers := [service for service in replicated if _writable_host_paths(service)]):
         return
     ledger = build_data_state(after, {service.app for service in writers}).ledger
     for service in (service for service in writers if not ledger.is_one_per_host(service)):
         yield (
             f"{service.key}: all its instances run on one host, since they can write to "
-            f"{format_list(_written_paths(service))}; to spread them, mount that read-only, or "
-            "mark it `shared: true` if every host has the same files"
+            f"{format_list(_writable_host_paths(service))}; to spread them, mount that read-only, "
+            "or mark it `shared: true` if every host has the same files"
         )
-
-
-def _written_paths(service: Service) -> list[str]:
-    mounts = common_mounts(service)
-    return [data.name for mount, data in mounts if data.kind == "bind" and not mount.read_only]
-
-
-def _described(record: VolumeRecord) -> str:
-    if record.from_image:
-        return f"the volume that its image declares at {record.target}"
-    return f"the anonymous volume at {record.target}" if record.target else str(record.id)
 
 
 def data_change_warnings(after: Snapshot, changes: Sequence[ServiceChange]) -> Iterator[str]:
     for before, service in changes:
-        if before is None and service.renamed_from and _has_records(after, service):
+        if before is None and service.renamed_from and _former_name_has_data(after, service):
             yield f"{service.key} takes over the data of {service.renamed_from}, which is removed"
         for volume in service.task.volumes:
             is_new = before is None or volume not in before.task.volumes
-            if is_new and volume.shared and volume.type == "volume" and _is_plain(volume):
+            if is_new and volume.shared and volume.type == "volume" and _is_ordinary_volume(volume):
                 yield (
                     f"{service.key}: volume {volume.source} is marked shared, but is a different "
                     "volume on each host; an instance that moves leaves its data behind"
@@ -145,29 +148,40 @@ def data_change_warnings(after: Snapshot, changes: Sequence[ServiceChange]) -> I
     changed = [change for change in changes if change.before and changes_mounts(change)]
     stored = find_stored_data(after, {change.after.app for change in changed}) if changed else []
     for _, service in changed:
-        yield from dict.fromkeys(_left_behind(service, stored))
+        yield from dict.fromkeys(_unmounted_data_warnings(service, stored))
 
 
-def _has_records(snapshot: Snapshot, renamed: Service) -> bool:
+def _former_name_has_data(snapshot: Snapshot, renamed: Service) -> bool:
     former = service_key(renamed.app, renamed.renamed_from)
     records = (record for _, record in find_stored_data(snapshot, {renamed.app}))
     return any(key == former for record in records for key, _ in record.users)
 
 
-def _is_plain(volume: Volume) -> bool:
+def _is_ordinary_volume(volume: Volume) -> bool:
     return not (volume.external or volume.driver or volume.driver_opts)
 
 
-def _left_behind(after: Service, stored: list[Stored]) -> Iterator[str]:
-    paths = mounted_paths(after.task)
+def _unmounted_data_warnings(service: Service, stored: list[Stored]) -> Iterator[str]:
+    paths = mounted_paths(service.task)
     for host, record in stored:
-        if not any(key == after.key for key, _ in record.users):
+        if not any(key == service.key for key, _ in record.users):
             continue
-        mounts = (replace(volume, shared=False) for volume in after.task.volumes)
-        if any(is_mount_of(after, volume, record) for volume in mounts):
+        mounts = (replace(volume, shared=False) for volume in service.task.volumes)
+        if any(is_mount_of(service, volume, record) for volume in mounts):
             continue
         if not record.from_image or record.target in paths:
             yield (
-                f"{after.key} will no longer mount {record.id}; its data is left behind on {host}, "
-                "where `volume list` shows it"
+                f"{service.key} will no longer mount {record.id}; its data is left behind on "
+                f"{host}, where `volume list` shows it"
             )
+
+
+def _writable_host_paths(service: Service) -> list[str]:
+    mounts = common_mounts(service)
+    return [data.name for mount, data in mounts if data.kind == "bind" and not mount.read_only]
+
+
+def _describe_volume(record: VolumeRecord) -> str:
+    if record.from_image:
+        return f"the volume that its image declares at {record.target}"
+    return f"the anonymous volume at {record.target}" if record.target else str(record.id)

@@ -1,4 +1,4 @@
-"""Imports that cannot work: those that lead nowhere, and those on hosts with no cluster network."""
+"""Checks a service's `imports`, which need an exporting service and the cluster network."""
 
 from collections.abc import Iterable, Iterator, Mapping
 
@@ -8,21 +8,24 @@ from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import format_list
 
 
-def find_import_problems(service: Service, app: Mapping[str, Service]) -> Iterator[str]:
-    """`app` holds the services of its app by name, with the removed ones."""
-    for name in dict.fromkeys(wanted.service for wanted in service.task.imports):
-        if name not in app:
-            live = (other.name for other in app.values() if other.state != "removed")
+def find_import_problems(service: Service, app_services: Mapping[str, Service]) -> Iterator[str]:
+    """Yields a message for each import of a service that is missing or on another network.
+
+    `app_services` holds the services of the same app by name, including the removed ones.
+    """
+    for name in dict.fromkeys(entry.service for entry in service.task.imports):
+        if name not in app_services:
+            live = (other.name for other in app_services.values() if other.state != "removed")
             hint = did_you_mean(name, live) or "; define it, or drop the import"
             yield f"imports: app {service.app} has no service {name}{hint}"
-        elif app[name].state == "removed":
+        elif app_services[name].state == "removed":
             yield f"it imports from {name}; remove both, or drop the import"
-        elif not _networks(service) & _networks(app[name]):
+        elif not _network_ids(service) & _network_ids(app_services[name]):
             yield f"imports: it shares no network with {name}; put both on one, or drop the import"
 
 
 def local_host_import_warnings(snapshot: Snapshot, services: Iterable[Service]) -> Iterator[str]:
-    """At most one warning."""
+    """Yields one warning if importers may run on hosts that have no cluster network."""
     if not (importers := [service for service in services if service.task.imports]):
         return
     pools = {service.pool for service in importers}
@@ -45,5 +48,5 @@ def ineffective_import_warnings(services: Iterable[Service], hosts: list[str]) -
         )
 
 
-def _networks(service: Service) -> set[str]:
+def _network_ids(service: Service) -> set[str]:
     return {use.id(service.app) for use in service.task.network_uses}

@@ -25,62 +25,95 @@ from serviced_sched.operations.checks.stored_data import (
 def find_renames(
     snapshot: Snapshot, created: Sequence[Service], removed: Sequence[Service]
 ) -> dict[str, str]:
-    """By the key of a new service: the name of the removed one whose data it takes."""
-    leaving = {service.key: service for service in removed}
+    """Maps the key of each renamed service to its former name, whose data it takes over.
+
+    Raises BadInput if it is unclear whose data a new service should take.
+    """
+    removed_by_key = {service.key: service for service in removed}
     apps = {service.app for service in removed}
     created = [new for new in created if new.app in apps or new.sized_volumes]
     if not created:
         return {}
-    owned: dict[str, list[VolumeRecord]] = defaultdict(list)
+    records_by_service: dict[str, list[VolumeRecord]] = defaultdict(list)
     for _, record in find_stored_data(snapshot, {new.app for new in created}):
         for key in {key for key, _ in record.users}:
-            owned[key].append(record)
-    live = {key for key, s in snapshot.services.items() if s.state != "removed"} - leaving.keys()
-    _check_renames_have_ended(snapshot, created, removed, owned)
-    gone = sorted(owned.keys() - live - {new.key for new in created})
-    unknown = [old for old in removed if old.key not in owned and _may_have_data(snapshot, old)]
+            records_by_service[key].append(record)
+    live = {
+        key for key, s in snapshot.services.items() if s.state != "removed"
+    } - removed_by_key.keys()
+    _check_earlier_renames_finished(snapshot, created, removed, records_by_service)
+    gone_keys = sorted(records_by_service.keys() - live - {new.key for new in created})
+    maybe_with_data = [
+        old
+        for old in removed
+        if old.key not in records_by_service and _may_have_data(snapshot, old)
+    ]
     matches = {}
-    for new in (new for new in created if new.key not in owned):
-        earlier = [key for key in gone if _succeeds(new, key, leaving.get(key), owned[key])]
-        earlier = earlier or [old.key for old in unknown if _is_alike(new, old)]
-        alike = [k for k in earlier if k in leaving and leaving[k].task.command == new.task.command]
-        matches[new.key] = alike or earlier
-    claims = Counter(key for earlier in matches.values() for key in earlier)
-    former = {}
-    for key, earlier in matches.items():
-        if len(earlier) == 1 and claims[earlier[0]] == 1:
-            former[key] = split_key(earlier[0])[1]
-        elif any(record.target or record.datastore for old in earlier for record in owned[old]):
-            names = format_list([split_key(old)[1] for old in earlier])
+    for new in (new for new in created if new.key not in records_by_service):
+        candidates = [
+            key
+            for key in gone_keys
+            if _can_inherit_data(new, key, removed_by_key.get(key), records_by_service[key])
+        ]
+        candidates = candidates or [
+            old.key for old in maybe_with_data if _has_same_app_and_image(new, old)
+        ]
+        same_command = [
+            candidate
+            for candidate in candidates
+            if candidate in removed_by_key
+            and removed_by_key[candidate].task.command == new.task.command
+        ]
+        matches[new.key] = same_command or candidates
+    match_counts = Counter(key for candidates in matches.values() for key in candidates)
+    former_names = {}
+    for key, candidates in matches.items():
+        if len(candidates) == 1 and match_counts[candidates[0]] == 1:
+            former_names[key] = split_key(candidates[0])[1]
+        elif any(
+            record.target or record.datastore
+            for old in candidates
+            for record in records_by_service[old]
+        ):
+            names = format_list([split_key(old)[1] for old in candidates])
             message = (
                 f"service {split_key(key)[1]}: it is not clear whether it takes the data of "
                 f"{names}. Rename one service at a time; to start without that data, "
                 "remove the old service and its volumes first"
             )
             raise BadInput(Problem(message, service=key))
-    return former
+    return former_names
 
 
 def find_possibly_renamed(snapshot: Snapshot, services: Sequence[Service]) -> frozenset[str]:
-    """The keys of the stored services that these leave out, and that a new one of them repeats."""
-    named = {service.key for service in services}
-    new = {_program(s) for s in services if s.key not in snapshot.services}
-    left_out = (s for s in snapshot.services.values() if s.key not in named)
-    return frozenset(s.key for s in left_out if s.state != "removed" and _program(s) in new)
+    """Returns the keys of the stored services that seem to have a new name in `services`.
+
+    Such a service is missing from `services`, and a new service there runs the same program.
+    """
+    defined_keys = {service.key for service in services}
+    new_signatures = {_program_signature(s) for s in services if s.key not in snapshot.services}
+    left_out = (s for s in snapshot.services.values() if s.key not in defined_keys)
+    return frozenset(
+        s.key for s in left_out if s.state != "removed" and _program_signature(s) in new_signatures
+    )
 
 
 def check_no_unpruned_rename(
-    snapshot: Snapshot, created: Sequence[Service], named: Collection[str]
+    snapshot: Snapshot, created: Sequence[Service], defined_keys: Collection[str]
 ) -> None:
-    """Raise BadInput if a service that looks renamed would share or lack its earlier data."""
-    wanted = {mark: new for new in created for mark in _written(new)}
-    others = snapshot.services.values() if created else ()
-    left_out = [old for old in others if old.key not in named and old.state != "removed"]
-    pairs = {
+    """Raises BadInput if a service seems to be renamed, but the old one is not being removed.
+
+    The new service would write to the same data as the old one, or start without that data.
+    """
+    new_by_signature = {signature: new for new in created for signature in _write_signatures(new)}
+    stored = snapshot.services.values() if created else ()
+    left_out = [old for old in stored if old.key not in defined_keys and old.state != "removed"]
+    sharing_data = {
         new.key: old
         for old in left_out
-        for mark in _written(old)
-        if (new := wanted.get(mark)) and mounted_paths(old.task) <= mounted_paths(new.task)
+        for signature in _write_signatures(old)
+        if (new := new_by_signature.get(signature))
+        and mounted_paths(old.task) <= mounted_paths(new.task)
     }
     problems = [
         Problem(
@@ -89,7 +122,7 @@ def check_no_unpruned_rename(
             "to run both, apply them together",
             service=key,
         )
-        for key, old in pairs.items()
+        for key, old in sharing_data.items()
     ]
     problems += (
         Problem(
@@ -98,63 +131,81 @@ def check_no_unpruned_rename(
             "to run both, apply them together",
             service=new.key,
         )
-        for new, old in _twins_with_own_data(snapshot, created, left_out)
-        if new.key not in pairs
+        for new, old in _find_lookalikes_with_data(snapshot, created, left_out)
+        if new.key not in sharing_data
     )
     if problems:
         raise BadInput(*problems)
 
 
-def _twins_with_own_data(
+def _find_lookalikes_with_data(
     snapshot: Snapshot, created: Sequence[Service], left_out: Sequence[Service]
 ) -> Iterator[tuple[Service, Service]]:
-    """Disks, anonymous volumes and image volumes are recorded under their service's name."""
+    """Yields each new service with an old one that looks the same, and whose data it would lack.
+
+    Disks, anonymous volumes and image volumes are recorded under their service's name, so a service
+    with another name does not get them.
+    """
     documents = snapshot.host_assignments.values() if left_out else ()
     records = [record for document in documents for record in document.volumes]
     owners = {key for r in records if r.target or r.datastore for key, _ in r.users}
     users = {key for record in records for key, _ in record.users}
-    earlier = {_likeness(old): old for old in left_out if old.key in owners}
-    for new in created if earlier else ():
-        if new.key not in users and (old := earlier.get(_likeness(new))):
+    old_by_signature = {_full_signature(old): old for old in left_out if old.key in owners}
+    if not old_by_signature:
+        return
+    for new in created:
+        if new.key not in users and (old := old_by_signature.get(_full_signature(new))):
             yield new, old
 
 
-def _likeness(service: Service) -> tuple[object, ...]:
-    """Two databases of one image differ at least in their variables or their volumes' names."""
+def _full_signature(service: Service) -> tuple[object, ...]:
+    """Returns the program signature, with the environment and the volume names.
+
+    Two different databases that use the same image differ in at least one of those.
+    """
     mounts = (v for v in service.task.volumes if not is_anonymous(service.name, v))
     variables = frozenset(service.task.environment.items())
-    return _program(service), variables, frozenset(volume.source for volume in mounts)
+    return _program_signature(service), variables, frozenset(volume.source for volume in mounts)
 
 
-def _program(service: Service) -> tuple[object, ...]:
+def _program_signature(service: Service) -> tuple[object, ...]:
+    """Returns what the service runs and where it may run, without its name or its image tag."""
     task = service.task
     place = service.app, service.pool, service.host, service.requires
     return *place, repository_of(task.image), task.entrypoint, task.command
 
 
-def _written(service: Service) -> list[tuple[object, ...]]:
+def _write_signatures(service: Service) -> list[tuple[object, ...]]:
+    """Returns a signature for each writable data mount of the service, except for its disks."""
     written = (v for v in service.task.volumes if is_data(v) and not (v.read_only or v.size))
-    return [(_program(service), volume_id(service.key, 0, v), v.target) for v in written]
+    return [(_program_signature(service), volume_id(service.key, 0, v), v.target) for v in written]
 
 
-def _check_renames_have_ended(
+def _check_earlier_renames_finished(
     snapshot: Snapshot,
     created: Sequence[Service],
     removed: Sequence[Service],
-    owned: Mapping[str, list[VolumeRecord]],
+    records_by_service: Mapping[str, list[VolumeRecord]],
 ) -> None:
-    """Data follows one rename at a time, so a second one would leave it under the first name."""
+    """Raises Blocked if a service is renamed again before it has taken over its data.
+
+    Data follows one rename at a time, so a second rename would leave it under the first name.
+    """
 
     def indexes(key: str) -> set[int]:
-        return {index for r in owned.get(key, ()) for user, index in r.users if user == key}
+        return {
+            index for r in records_by_service.get(key, ()) for user, index in r.users if user == key
+        }
 
     for old in (old for old in removed if old.renamed_from):
-        former = service_key(old.app, old.renamed_from)
-        if stored := snapshot.services.get(former):
+        former_key = service_key(old.app, old.renamed_from)
+        if stored := snapshot.services.get(former_key):
             is_pending = stored.state == "removed"
         else:
-            is_pending = not indexes(former) <= indexes(old.key)
-        if is_pending and any(_is_alike(new, old) or new.sized_volumes for new in created):
+            is_pending = not indexes(former_key) <= indexes(old.key)
+        if is_pending and any(
+            _has_same_app_and_image(new, old) or new.sized_volumes for new in created
+        ):
             raise Blocked(
                 f"{old.name} has yet to take over the data of {old.renamed_from}, so it cannot be "
                 f"renamed again; repeat this once `ps {old.name}` shows that it has started"
@@ -162,7 +213,10 @@ def _check_renames_have_ended(
 
 
 def _may_have_data(snapshot: Snapshot, service: Service) -> bool:
-    """For a service with no records. Its image's volumes are known only once it has run."""
+    """Returns whether a service that has no volume records may still have data.
+
+    The volumes that its image declares are known only after it has run.
+    """
     assignments = [
         assignment for assignment in snapshot.assignments() if assignment.service == service.key
     ]
@@ -175,23 +229,29 @@ def _may_have_data(snapshot: Snapshot, service: Service) -> bool:
     if any(key == service.key for record in used for key, _ in record.users):
         return True
     has_run = any(
-        c.revision == service.revision and snapshot.report(c).started_at for c in assignments
+        assignment.revision == service.revision and snapshot.report(assignment).started_at
+        for assignment in assignments
     )
     return not has_run
 
 
-def _is_alike(new: Service, old: Service) -> bool:
+def _has_same_app_and_image(new: Service, old: Service) -> bool:
     return new.app == old.app and repository_of(new.task.image) == repository_of(old.task.image)
 
 
-def _succeeds(new: Service, key: str, old: Service | None, records: list[VolumeRecord]) -> bool:
-    """A disk is known by its volume's name. Other data has to come with the same image."""
-    if split_key(key)[0] != new.app:
+def _can_inherit_data(
+    new: Service, old_key: str, old: Service | None, records: list[VolumeRecord]
+) -> bool:
+    """Returns whether the new service could take over these records of an old service.
+
+    A disk is matched by its volume's name. For other data, both services must use the same image.
+    """
+    if split_key(old_key)[0] != new.app:
         return False
-    sized = {volume.source for volume in new.sized_volumes}
-    if any(record.id.kind == "disk" and record.id.name in sized for record in records):
+    disk_names = {volume.source for volume in new.sized_volumes}
+    if any(record.id.kind == "disk" and record.id.name in disk_names for record in records):
         return True
-    if not (old and _is_alike(new, old)):
+    if not (old and _has_same_app_and_image(new, old)):
         return False
     mounts = new.task.volumes
     return any(r.target or any(is_mount_of(new, v, r) for v in mounts) for r in records)

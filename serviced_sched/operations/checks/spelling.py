@@ -1,4 +1,4 @@
-"""Refusing hard rules whose names look misspelt. Such a rule would hold everywhere, or nowhere."""
+"""Rejects hard placement rules with a misspelt name, which would match every host or none."""
 
 from collections.abc import Iterable
 from itertools import islice
@@ -10,28 +10,28 @@ from serviced_sched.operations.edits import Edit
 from serviced_sched.placement.diagnostics import has_names, unknown_names
 from serviced_sched.placement.facts import Inventory
 
-_MAX_PROBLEMS = 100  # each close name is slow to find
+_MAX_PROBLEMS = 100  # because each suggestion is slow to find
 
 
 def check_spelling(after: Snapshot, edits: Iterable[Edit]) -> None:
-    """Raise BadInput if an edit brings in an unknown name that is close to a known one."""
+    """Raises BadInput if an edit adds an unknown name that is close to a known one."""
     inventory = Inventory(after)
-    problems = (problem for edit in edits for problem in _problems(inventory, edit))
+    problems = (problem for edit in edits for problem in _find_misspellings(inventory, edit))
     if found := list(islice(problems, _MAX_PROBLEMS)):
         raise BadInput(*found)
 
 
-def _problems(inventory: Inventory, edit: Edit) -> list[Problem]:
+def _find_misspellings(inventory: Inventory, edit: Edit) -> list[Problem]:
     old, new = edit.before, edit.after
-    is_new = edit.outcome in ("created", "changed")
-    if not (is_new and isinstance(new, Service) and has_names(new)):
+    is_changed = edit.outcome in ("created", "changed")
+    if not (is_changed and isinstance(new, Service) and has_names(new)):
         return []
-    if new.restores:  # a rollback is never held up
+    if new.restores:  # A rollback is never blocked.
         return []
     unknown = unknown_names(inventory, new)
     misspelt = {each.name: each for each in unknown if each.is_hard and each.closest}
     if misspelt and isinstance(old, Service) and edit.outcome == "changed":
-        # What a stored rule names may have left since, which must not block other changes.
+        # A name in a stored rule may have left the cluster since. That must not block a change.
         for each in unknown_names(inventory, old):
             if each.is_hard:
                 misspelt.pop(each.name, None)

@@ -17,13 +17,13 @@ from serviced_sched.planning.state import PlanState
 
 
 def find_stored_data(snapshot: Snapshot, apps: Collection[str] | None = None) -> list[Stored]:
-    """The records of these apps or of all, as the leader has them."""
+    """Returns the volume records of these apps, or of all apps, as the leader sees them."""
     index = build_data_state(snapshot, apps).ledger.volumes
     return [stored for stored in index.all() if apps is None or stored.record.id.app in apps]
 
 
 def build_data_state(snapshot: Snapshot, apps: Collection[str] | None = None) -> PlanState:
-    """The planner's view of just the services that may have data, which is quick to build."""
+    """Builds the planner's state for only the services that may have data, which is quick."""
     records = (
         record for document in snapshot.host_assignments.values() for record in document.volumes
     )
@@ -33,21 +33,25 @@ def build_data_state(snapshot: Snapshot, apps: Collection[str] | None = None) ->
         for key, service in snapshot.services.items()
         if (service.task.volumes or key in users) and (apps is None or service.app in apps)
     }
-    # After a restore, a container with no definition may still be using its data.
-    kept = services.keys() | (users - snapshot.services.keys())
+    # After a restore, a container whose service is not defined may still be using its data.
+    kept_keys = services.keys() | (users - snapshot.services.keys())
     host_assignments = {
         host: replace(
-            document, assignments=tuple(c for c in document.assignments if c.service in kept)
+            document,
+            assignments=tuple(
+                assignment for assignment in document.assignments if assignment.service in kept_keys
+            ),
         )
         for host, document in snapshot.host_assignments.items()
         if host in snapshot.hosts
     }
-    part = snapshot.fork(sharing=("services", "host_assignments"))
-    part.services, part.host_assignments = services, host_assignments
-    return PlanState(part)
+    partial_snapshot = snapshot.fork(sharing=("services", "host_assignments"))
+    partial_snapshot.services, partial_snapshot.host_assignments = services, host_assignments
+    return PlanState(partial_snapshot)
 
 
 def is_mount_of(service: Service, volume: Volume, record: VolumeRecord) -> bool:
+    """Returns whether this mount uses the record's data, under the service's new or former name."""
     keys = service.key, service_key(service.app, service.renamed_from)
     indexes = {record.id.slot, *(index for _, index in record.users)}
     return any(volume_id(key, index, volume) == record.id for key in keys for index in indexes)

@@ -1,6 +1,6 @@
 """Compares the predictive queue with arrival order, on a virtual clock.
 
-The real `select` and `locks_of` decide. A job's length is drawn beforehand, and instances stay
+The real `select_jobs` and `locks_of` decide. A job's length is drawn first, and instances stay
 where they are. No service is updated twice in a mix, since the second update would supersede the
 first instead of waiting for it.
 """
@@ -22,7 +22,7 @@ from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.task import Task
 from serviced_sched.planning.jobs.registry import locks_of
-from serviced_sched.planning.queue.admission import Entry, select
+from serviced_sched.planning.queue.admission import Entry, select_jobs
 
 HOSTS, SERVICES, REPLICAS = 200, 200, 8
 SLOTS = (DEFAULT_SETTINGS.max_running_jobs, 5)
@@ -138,7 +138,7 @@ def simulate(mix: Mix, seed: int, settings: Settings) -> Result:
         while coming and coming[-1].submitted <= now:
             job = coming.pop()
             entries[job.id] = Entry(job, JobStatus(), locks_of(snapshot, job, ()))
-        admissions = select(list(entries.values()), lambda _: None, (), settings, now)
+        admissions = select_jobs(list(entries.values()), lambda _: None, (), settings, now)
         for name, (state, _) in admissions.items():
             job, status, locks = entries[name]
             if state != status.state:

@@ -156,7 +156,7 @@ def _ordinary_hosts(snapshot: Snapshot, now: float) -> dict[tuple[str, int | str
         step = planner.step(now)
         for start in (action for action in step.actions if action.kind == "start"):
             hosts[start.service, start.index] = hosts[start.service, start.host] = start.host
-        more = step.more
+        more = step.has_more_work
     return hosts
 
 

@@ -14,7 +14,7 @@ from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning.planner import Plan, Planner
 from serviced_sched.planning.replace import steps
-from serviced_sched.planning.replace.budget import Budget, serves
+from serviced_sched.planning.replace.budget import Budget, is_serving
 from serviced_sched.planning.replace.successors import for_update
 from serviced_sched.planning.slots import slots_of
 from serviced_sched.planning.state import PlanState
@@ -53,7 +53,7 @@ def preview(snapshot: Snapshot, now: float) -> Preview:
             if job.needs_plan(outcome.status(job)):  # its forecast will have to do
                 planner.set_job(replace(job, planned=now))
         blocked = step.blocked
-        if number and not (step.actions or step.more or step.progress or step.rollbacks):
+        if number and not (step.actions or step.has_more_work or step.progress or step.rollbacks):
             break
         for host, document in (to_report | step.documents).items():
             planner.set_report(host, _ideal_report(planner.state, host, document))
@@ -71,7 +71,7 @@ def fast_forward(state: PlanState, service: Service, *, alone: bool) -> None:
     Call it when a batch has just begun. `alone` is whether nothing else is going on.
     """
     slots = slots_of(state, service).values()
-    if not all(s.active and serves(state, s.active) and not s.stopping for s in slots):
+    if not all(s.active and is_serving(state, s.active) and not s.stopping for s in slots):
         return
     budget = Budget(state, service, slots)
     pairs = [(slot.active, slot.successor) for slot in slots if slot.active and slot.successor]
@@ -80,7 +80,7 @@ def fast_forward(state: PlanState, service: Service, *, alone: bool) -> None:
     if not alone and any(new.goal != "follow" for _, new in pairs):
         return
     may_roam = alone and budget.batch == 1 and not service.standby
-    rest = deque(steps.outdated(state, service, slots))
+    rest = deque(steps.find_outdated(state, service, slots))
     if not alone and not all(_disturbs_nobody(state, service, old, budget) for old in rest):
         return
     while pairs and (may_roam or all(_takes_its_place(*pair) for pair in pairs)):
@@ -92,7 +92,9 @@ def fast_forward(state: PlanState, service: Service, *, alone: bool) -> None:
             old = rest.popleft()
             found = for_update(state, service, old, budget)
             reason = steps.why_outdated(service, old)
-            if isinstance(found, Reason) or steps.assign(state, budget, old, found, reason):
+            if isinstance(found, Reason) or steps.assign_successor(
+                state, budget, old, found, reason
+            ):
                 return
             pairs.append((old, found.assignment))
 

@@ -42,7 +42,7 @@ from serviced_sched.planning.redundancy.greedy import (
 from serviced_sched.planning.redundancy.losses import check_label, is_owed, losing, lost_assignment
 from serviced_sched.planning.redundancy.solved_losses import SolvedLosses
 from serviced_sched.planning.slots import SlotReasons, demand, slots_of
-from serviced_sched.planning.start_order import in_order
+from serviced_sched.planning.start_order import sort_services
 from serviced_sched.planning.state import PlanState
 
 MAX_NAMED = 20  # instances for one loss; `plan --without` names them all
@@ -208,7 +208,9 @@ def settle(state: PlanState, now: float) -> Iterator[str]:
     blocked = Blockers(state).of_loss(~table.reachable)
     for name in down:
         state.set_lost(name, True)
-    unsettled = in_order(state, [k for k in state.snapshot.services if _is_unsettled(ledger, k)])
+    unsettled = sort_services(
+        state, [k for k in state.snapshot.services if _is_unsettled(ledger, k)]
+    )
     surplus = [slot for s in unsettled for slot in demand(state, s, slots_of(state, s)).surplus]
     for slot in surplus:
         for assignment in filter(None, (slot.standby, slot.successor, slot.active)):
@@ -216,7 +218,7 @@ def settle(state: PlanState, now: float) -> Iterator[str]:
     if surplus:
         yield f"not counted: {counted(len(surplus), 'surplus instance')} that the leader would stop"
     keys = {assignment.service for name in down for assignment in ledger.assignments_on(name)}
-    for service in in_order(state, keys & state.snapshot.services.keys()):
+    for service in sort_services(state, keys & state.snapshot.services.keys()):
         for slot in slots_of(state, service).values() if is_owed(service) else ():
             if slot.active not in blocked:
                 standbys.take_over(state, service, slot)

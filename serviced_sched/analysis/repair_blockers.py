@@ -133,6 +133,6 @@ class Blockers:
         state.now += LEVEL_TIMEOUT  # a start level only delays a repair
         try:
             gates = Gates(state)
-            return {each.key: why.text for each in dependents if (why := gates.before_start(each))}
+            return {each.key: why.text for each in dependents if (why := gates.why_not_start(each))}
         finally:
             snapshot.reports, state.now = before

@@ -29,7 +29,7 @@ from serviced_sched.operations.operation import (
     query,
 )
 from serviced_sched.placement.usage.quotas import amount
-from serviced_sched.planning.quotas import excesses, use_by_app
+from serviced_sched.planning.quotas import excesses, usage_by_app
 from serviced_sched.store import layout
 
 _RESTRICTIONS = ("pools", "hosts", "datastores")  # when one of these is unset, it allows everything
@@ -50,7 +50,7 @@ class SetGrantRequest(GrantRequest, frozen=True):
 def list_grants(cluster: ClusterView, _request: None) -> list[api.GrantRow]:
     """Returns a row for each grant, and for each app that the grant of `*` applies to."""
     snapshot = cluster.snapshot
-    use, apps = use_by_app(snapshot), sorted({*snapshot.grants, *_apps_with_services(snapshot)})
+    use, apps = usage_by_app(snapshot), sorted({*snapshot.grants, *_apps_with_services(snapshot)})
     return [_grant_row(app, grant, use[app]) for app in apps if (grant := snapshot.grant(app))]
 
 
@@ -68,7 +68,7 @@ def set_grant(cluster: ClusterView, request: SetGrantRequest) -> Change[api.Chan
     if 0 < (memory := limits.get("memory") or 0) < _MIN_LIKELY_MEMORY:
         warnings.append(f"the quota of memory is {memory} bytes; give it a unit, like 16G")
     answer: api.ChangedGrant = {
-        **_grant_row(app, new, use_by_app(after)[app]),
+        **_grant_row(app, new, usage_by_app(after)[app]),
         "warnings": warnings,
     }
     if new == snapshot.grants.get(app):
@@ -148,7 +148,7 @@ def _warn_of_violations(snapshot: Snapshot, changed_app: str) -> Iterator[str]:
         if changed_app == EVERY_APP
         else {changed_app}
     )
-    use, outside = use_by_app(snapshot), Counter[str]()
+    use, outside = usage_by_app(snapshot), Counter[str]()
     for assignment in snapshot.assignments():
         app, host = split_key(assignment.service)[0], snapshot.hosts.get(assignment.host)
         if host and assignment.is_active and (grant := snapshot.grant(app)):

@@ -25,7 +25,7 @@ from serviced_sched.operations.operation import (
 from serviced_sched.operations.permissions import check_app
 from serviced_sched.placement.usage.volumes import Stored
 from serviced_sched.planning.state import PlanState
-from serviced_sched.planning.volumes import busy_users, is_deleted_by_remove
+from serviced_sched.planning.volumes import is_deleted_by_remove, services_using
 
 _REQUEST_LIFETIME = 120.0  # how many seconds a leader has to act on a request
 _MAX_VOLUMES_PER_REQUEST = 2000  # keeps a request within one record
@@ -188,7 +188,7 @@ def _check_removable(state: PlanState, entry: _HostVolume) -> None:
 
 
 def _check_not_in_use(state: PlanState, entry: _HostVolume) -> None:
-    if users := busy_users(state, Stored(entry.host, entry.record)):
+    if users := services_using(state, Stored(entry.host, entry.record)):
         raise Blocked(
             f"{entry.record.id} on {entry.host} is in use; "
             f"run `stop {' '.join(users)} --wait` first"
@@ -240,7 +240,7 @@ def _volume_state(state: PlanState, host: str, record: VolumeRecord) -> api.Volu
         return "removing"
     if not record.exists:
         return "new"
-    return "in use" if busy_users(state, Stored(host, record)) else "unused"
+    return "in use" if services_using(state, Stored(host, record)) else "unused"
 
 
 def _service_names(record: VolumeRecord) -> list[str]:

@@ -9,23 +9,23 @@ from serviced_sched.model.reasons import Reason
 from serviced_sched.model.report import AssignmentReport
 from serviced_sched.model.service import Service
 from serviced_sched.planning.permits import is_restarting
-from serviced_sched.planning.replace.budget import Budget, serves
+from serviced_sched.planning.replace.budget import Budget, is_serving
 from serviced_sched.planning.replace.successors import for_move, may_overlap
 from serviced_sched.planning.slots import Slot, is_current
 from serviced_sched.planning.state import PlanState
 
-FALSE_STARTS = 3  # Another host is tried after this many failed starts in a row.
-MAX_TRIED = 3  # A slot is no longer moved after it has failed on this many hosts.
-FIRST_PAUSE = 60.0  # A host is first avoided for this long. The time doubles on each repeat.
-LONGEST_PAUSE = 900.0
+MAX_FALSE_STARTS = 3  # Another host is tried after this many failed starts in a row.
+MAX_HOSTS_TRIED = 3  # A slot is no longer moved after it has failed on this many hosts.
+FIRST_BACKOFF = 60.0  # A host is first avoided for this long. The time doubles on each repeat.
+MAX_BACKOFF = 900.0
 _RECENT_START = 120.0  # A host is not blamed if an instance started there this recently.
 
 
-def will_not_start(report: AssignmentReport) -> bool:
-    return report.false_starts >= FALSE_STARTS and report.phase in ("failed", "restarting")
+def fails_to_start(report: AssignmentReport) -> bool:
+    return report.false_starts >= MAX_FALSE_STARTS and report.phase in ("failed", "restarting")
 
 
-def try_elsewhere(state: PlanState, service: Service, slots: Collection[Slot]) -> None:
+def retry_on_other_hosts(state: PlanState, service: Service, slots: Collection[Slot]) -> None:
     """Moves the instances that fail to start to hosts that they have not tried.
 
     Until a version has started successfully, only one instance is retried on other hosts.
@@ -33,7 +33,7 @@ def try_elsewhere(state: PlanState, service: Service, slots: Collection[Slot]) -
     not_moving = (s.active for s in slots if s.active and not s.successor)
     assignments = [each for each in not_moving if each.goal == "run" and is_current(each, service)]
     for assignment in assignments:
-        if assignment.tried and serves(state, assignment):
+        if assignment.tried and is_serving(state, assignment):
             state.amend(replace(assignment, tried=()))
             report = state.snapshot.report(assignment)
             # If it failed here too, the fault may just have passed with time.
@@ -44,12 +44,12 @@ def try_elsewhere(state: PlanState, service: Service, slots: Collection[Slot]) -
     failing = [
         each
         for each in assignments
-        if will_not_start(state.snapshot.report(each)) and not is_restarting(each)
+        if fails_to_start(state.snapshot.report(each)) and not is_restarting(each)
     ]
     if not failing:
         return
     budget = Budget(state, service, slots)
-    if any(serves(state, assignment) for assignment in assignments):
+    if any(is_serving(state, assignment) for assignment in assignments):
         for assignment in failing:
             _move(state, service, assignment, budget)
     # An update handles a bad version by its own policy.
@@ -63,7 +63,7 @@ def try_elsewhere(state: PlanState, service: Service, slots: Collection[Slot]) -
                 return
 
 
-def review(state: PlanState) -> bool:
+def update_backoffs(state: PlanState) -> bool:
     """Ends the back-off of hosts that may be used again, and returns whether anything changed.
 
     A host's record is cleared when any instance starts there. Otherwise, the host is tried again
@@ -73,13 +73,13 @@ def review(state: PlanState) -> bool:
     for host, backoff in sorted(state.suspicions.items()):
         if _has_started_something(state, host, backoff.since):
             state.suspect(host, None)
-        elif backoff.until and not 0 < backoff.until - state.now <= LONGEST_PAUSE:
+        elif backoff.until and not 0 < backoff.until - state.now <= MAX_BACKOFF:
             state.suspect(host, replace(backoff, until=0.0))
     return state.changes != before
 
 
 def _move(state: PlanState, service: Service, old: Assignment, budget: Budget) -> bool:
-    if len(old.tried) >= MAX_TRIED:
+    if len(old.tried) >= MAX_HOSTS_TRIED:
         return False
     report = state.snapshot.report(old)
     has_no_data = not report.container and state.ledger.volumes.is_unwritten(service, old.index)
@@ -114,12 +114,13 @@ def _record_host_failure(state: PlanState, host: str, moved: Assignment) -> None
     after = replace(before, service=moved.service, since=state.now)
     is_busy = _has_started_something(state, host, 0)
     if before.strikes or before.service not in ("", moved.service) or not is_busy:
-        duration = min(FIRST_PAUSE * 2 ** min(before.strikes, 30), LONGEST_PAUSE)
+        duration = min(FIRST_BACKOFF * 2 ** min(before.strikes, 30), MAX_BACKOFF)
         after = replace(after, strikes=before.strikes + 1, until=state.now + duration)
     state.suspect(host, after)
 
 
 def _has_started_something(state: PlanState, host: str, since: float) -> bool:
     return any(
-        each.since >= since and serves(state, each) for each in state.ledger.assignments_on(host)
+        each.since >= since and is_serving(state, each)
+        for each in state.ledger.assignments_on(host)
     )

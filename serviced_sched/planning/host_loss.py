@@ -24,7 +24,7 @@ def grace_of(snapshot: Snapshot, host: Host) -> float:
     return max([snapshot.pool(host.pool).grace, *(report.lease for report in reports)])
 
 
-def overdue(state: PlanState, absent: Iterable[Host]) -> list[Host]:
+def find_newly_lost(state: PlanState, absent: Iterable[Host]) -> list[Host]:
     """Returns the absent hosts that are to be marked as lost now."""
     snapshot, lost, past_grace = state.snapshot, list[Host](), list[Host]()
     for host in absent:
@@ -64,7 +64,7 @@ def is_gone(state: PlanState, assignment: Assignment) -> bool:
     return assignment.host in state.lost and not may_still_run(state, assignment)
 
 
-def why_behind(state: PlanState, assignment: Assignment) -> Reason:
+def why_waiting_for_stop(state: PlanState, assignment: Assignment) -> Reason:
     """Returns the reason for a slot that must wait until this assignment has stopped."""
     host = assignment.host
     if host in state.lost:
@@ -82,7 +82,7 @@ def renew_leases(state: PlanState, service: Service) -> None:
     The instances keep running.
     """
     for assignment in state.ledger.assignments_of(service.key):
-        if not has_right_lease(state, service, assignment):
+        if not has_current_lease(state, service, assignment):
             # A first lease is given only once a container is reported. Otherwise `may_still_run`
             # would take the lack of a reported lease as proof that nothing runs.
             is_new = not assignment.lease and not assignment.is_dormant
@@ -108,5 +108,5 @@ def has_unrecorded_completion(state: PlanState, assignment: Assignment) -> bool:
     return bool(is_leaving) and not assignment.completed and state.snapshot.is_completed(assignment)
 
 
-def has_right_lease(state: PlanState, service: Service, assignment: Assignment) -> bool:
+def has_current_lease(state: PlanState, service: Service, assignment: Assignment) -> bool:
     return assignment.lease == state.snapshot.lease(service, assignment.host)

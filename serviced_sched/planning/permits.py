@@ -16,7 +16,7 @@ from serviced_sched.planning.start_order import Gates
 from serviced_sched.planning.state import PlanState
 
 
-def pass_on_settings(state: PlanState, service: Service) -> None:
+def update_supervision(state: PlanState, service: Service) -> None:
     """Writes the service's supervision settings into the assignments of its current revision.
 
     An assignment of an older revision keeps its settings, which were written for its image.

@@ -21,7 +21,7 @@ from serviced_sched.placement.request import NO_DISKS, Placement, PlacementReque
 from serviced_sched.placement.rules.interface import Rule
 from serviced_sched.placement.select import Choice, choose, why_not
 from serviced_sched.planning import standbys
-from serviced_sched.planning.rate_limits import NEXT_CYCLE, Dispatch, why_not_start
+from serviced_sched.planning.rate_limits import NEXT_CYCLE, DispatchLimiter, why_not_start
 from serviced_sched.planning.redundancy import guard
 from serviced_sched.planning.slots import Slot, SlotReasons, Vacancy, has_completed
 from serviced_sched.planning.state import PlanState
@@ -40,7 +40,7 @@ _MAX_OBJECTIONS = 4  # among more, before each further one rules out the less li
 
 def fill(
     state: PlanState,
-    dispatch: Dispatch,
+    dispatch: DispatchLimiter,
     service: Service,
     vacancies: Sequence[Vacancy],
     reasons: SlotReasons,
@@ -50,7 +50,7 @@ def fill(
     """With `together`, the new copies are held for a joint start."""
     if not vacancies:
         return
-    sitting_out = {} if together else dispatch.sitting_out(service)
+    sitting_out = {} if together else dispatch.skipped_slots(service)
     why_not = {v.slot: sitting_out[v.slot] for v in vacancies if v.slot in sitting_out}
     if service.gang and why_not:
         why_not = dict.fromkeys((v.slot for v in vacancies), min(why_not.values(), key=str))
@@ -71,7 +71,7 @@ def fill(
         # The rest would ask for just the same.
         refused |= dict.fromkeys((vacancy.slot for vacancy in later), refused[due[-1].slot])
         later = []
-    dispatch.spent(service, allowed, placed, refused, len(later))
+    dispatch.record_turn(service, allowed, placed, refused, len(later))
     for index, why in sorted((why_not | refused).items()):
         reasons.add(why, [index])
     reasons.add(NEXT_CYCLE, (vacancy.slot for vacancy in later))

@@ -1,4 +1,4 @@
-"""The function that decides. It does no I/O and reads no clock."""
+"""`plan`, which decides the leader's next steps. It does no I/O and reads no clock."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
@@ -18,11 +18,11 @@ from serviced_sched.planning.jobs.registry import step_jobs
 from serviced_sched.planning.preemption.make_room import Round, make_room
 from serviced_sched.planning.proposals import Adopted, adopt, contested, openings
 from serviced_sched.planning.queue.admission import admit
-from serviced_sched.planning.rate_limits import NEXT_CYCLE, Dispatch
-from serviced_sched.planning.reconcile import is_at_rest, is_complete, is_stuck, reconcile
+from serviced_sched.planning.rate_limits import NEXT_CYCLE, DispatchLimiter
+from serviced_sched.planning.reconcile import is_at_rest, is_stuck, is_up_to_date, reconcile
 from serviced_sched.planning.replace import rollout
 from serviced_sched.planning.slots import SlotReasons, slots_of
-from serviced_sched.planning.start_order import Gates, in_order
+from serviced_sched.planning.start_order import Gates, sort_services
 from serviced_sched.planning.start_version import version_to_start
 from serviced_sched.planning.state import PlanState
 
@@ -31,42 +31,56 @@ SOLVING = Reason("deferred", "waiting a moment, while the solver looks for a way
 
 @dataclass(frozen=True)
 class Plan:
+    """What one planning step has decided."""
+
     actions: list[Action]
-    documents: dict[str, HostAssignments]  # the new document of each host that changes
-    waiting: dict[str, tuple[Waiting, ...]]  # for each service that was looked at, even if empty
-    removed: list[str]  # removed services with no copy left, whose records can go
-    lost: list[str]  # hosts whose grace has just ended
-    more: bool = False  # dispatch limits have left work for the next step
-    unfilled: tuple[str, ...] = ()  # services that had their turn, with no solver's help, and wait
-    refused: tuple[str, ...] = ()  # those of `unfilled` that wait for more than a later cycle
-    used_up: tuple[str, ...] = ()  # proposals, whose records can go
-    jobs: list[Job] = field(default_factory=list)  # new ones of the leader's own
-    progress: dict[str, JobStatus] = field(default_factory=dict)  # where it has changed
-    blocked: dict[str, list[Obstacle]] = field(default_factory=dict)  # all of it, for each drain
-    rollbacks: list[Service] = field(default_factory=list)  # they take effect once stored
-    forgotten: list[str] = field(default_factory=list)  # removed hosts, whose cordons can go
-    builds: list[Service] = field(default_factory=list)  # with a first reported build, to store
-    volume_requests: list[str] = field(default_factory=list)  # carried out, so they can go
-    interim: dict[str, HostAssignments] = field(default_factory=dict)  # see `handover`
+    documents: dict[str, HostAssignments]  # The new document of each host that changes.
+    # An entry for each service that was looked at, even if none of its slots waits.
+    waiting: dict[str, tuple[Waiting, ...]]
+    # Removed services with no assignment left. Their records can be deleted.
+    removed: list[str]
+    lost: list[str]  # The hosts whose grace period has just ended.
+    has_more_work: bool = False  # Whether dispatch limits have left work for the next step.
+    # The services that had their turn, with no solver's help, and still wait.
+    unfilled: tuple[str, ...] = ()
+    refused: tuple[str, ...] = ()  # Those of `unfilled` that wait for more than a later cycle.
+    used_proposals: tuple[str, ...] = ()  # The proposals whose records can be deleted.
+    # The new jobs that the leader itself has submitted.
+    jobs: list[Job] = field(default_factory=list)
+    # The job statuses that have changed.
+    progress: dict[str, JobStatus] = field(default_factory=dict)
+    # Every obstacle of each drain, by job id.
+    blocked: dict[str, list[Obstacle]] = field(default_factory=dict)
+    # Services that are rolled back. This takes effect once they are stored.
+    rollbacks: list[Service] = field(default_factory=list)
+    # The removed hosts whose cordons can be deleted.
+    removed_hosts: list[str] = field(default_factory=list)
+    # Services that have gained their first reported build, and are to be stored.
+    builds: list[Service] = field(default_factory=list)
+    # The requests that have been handled, and can be deleted.
+    volume_requests: list[str] = field(default_factory=list)
+    # Documents to store before `documents`. See `interim_documents.py`.
+    interim: dict[str, HostAssignments] = field(default_factory=dict)
 
 
 def plan(snapshot: Snapshot, now: float) -> Plan:
-    """The steps to take now. Further steps follow as workers report on these."""
+    """Returns the steps to take now. Further steps follow as workers report on these."""
     return Planner(snapshot).step(now)
 
 
 class Planner:
-    """`plan`, kept warm: each step takes the last as done, and skips the services at rest.
+    """Runs `plan` repeatedly, and keeps its state between the steps.
 
-    Services, reports and hosts are updated in place. For a change of pools, datastores or grants,
-    make a new one.
+    Each step assumes that the previous plan was stored, and skips the services that need nothing.
+    Services, reports and hosts are updated in place. After a change of pools, datastores or grants,
+    make a new planner.
     """
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.state = PlanState(snapshot)
-        self._dispatch, self._room_round = Dispatch(self.state), Round()
-        self._complete = [k for k, s in snapshot.services.items() if is_complete(self.state, s)]
-        self._unsettled = snapshot.services.keys() - self._complete
+        self._dispatch, self._room_round = DispatchLimiter(self.state), Round()
+        self._up_to_date = [k for k, s in snapshot.services.items() if is_up_to_date(self.state, s)]
+        self._unsettled = snapshot.services.keys() - self._up_to_date
         self._builds = BuildRecorder(self.state)
         self._absent = {h.name: h for h in self.state.ledger.table.hosts if not h.reachable}
         for name, document in snapshot.host_assignments.items():
@@ -75,7 +89,7 @@ class Planner:
 
     @property
     def is_settled(self) -> bool:
-        """Whether no step of its own waits for a worker's report."""
+        """Whether none of the planner's steps is waiting for a worker's report."""
         state = self.state
         return not state.jobs.running() and all(is_stuck(state, key) for key in self._unsettled)
 
@@ -87,13 +101,15 @@ class Planner:
     def set_report(self, host: str, report: HostReport) -> None:
         self.state.set_report(host, report)
         self._builds.notice_report(host, report)
-        for serial, own in report.assignments.items() if host in self.state.stumbling else ():
-            assignment = self.state.ledger.copy(host, serial) if own.needs_leader else None
+        if host not in self.state.stumbling:
+            return
+        for serial, reported in report.assignments.items():
+            assignment = self.state.ledger.copy(host, serial) if reported.needs_leader else None
             if assignment and assignment.service in self.state.snapshot.services:
                 self._unsettled.add(assignment.service)
 
     def set_hosts(self, hosts: Iterable[Host]) -> None:
-        """Takes hosts that have joined, or that have changed in any way."""
+        """Adds the hosts that have joined, and updates those that have changed in any way."""
         state, known, hosts = self.state, self.state.snapshot.hosts, list(hosts)
         joined = [host for host in hosts if host.name not in known]
         resized = [
@@ -113,12 +129,12 @@ class Planner:
                 self._absent[host.name] = host
             if host.name in state.lost and not state.snapshot.is_lost(host.name):
                 state.set_lost(host.name, False)
-            self._unsettle_those_on(host.name)
+            self._recheck_services_on(host.name)
         self._absent = dict(sorted(self._absent.items()))
         self._unsettled |= state.host_bound
 
     def remove_hosts(self, names: Collection[str]) -> None:
-        """Takes hosts that have left, and that have no assignment and no volume record."""
+        """Removes hosts that have left, and that have no assignment and no volume record."""
         if not names:
             return
         self.state.remove_host(*names)
@@ -135,47 +151,48 @@ class Planner:
         self.state.snapshot.proposals[name] = proposal
 
     def openings(self, now: float) -> list[PlacementRequest]:
-        """What a solver may place. Ask a planner that is used for nothing else."""
+        """Returns what a solver may place. This edits the state, so use a separate planner."""
         self.state.now = now
-        self._end_graces()
-        services = in_order(self.state, self._unsettled)
-        self._take_over(services)
+        self._mark_lost_hosts()
+        services = sort_services(self.state, self._unsettled)
+        self._activate_standbys(services)
         return openings(self.state, services)
 
     def contested(self, step: Plan) -> frozenset[str]:
-        """The services that a solver might place more of than the last step did."""
+        """Returns the services of which a solver might place more than the last step did."""
         return contested(self.state, step.actions, step.unfilled, step.refused)
 
     def step(self, now: float, held: Collection[str] = ()) -> Plan:
-        """The vacancies of the `held` services are left for a solver."""
+        """Plans one step. The vacancies of the `held` services are left for a solver."""
         state = self.state
         state.now = now
-        lost = self._end_graces()
+        lost = self._mark_lost_hosts()
         builds = self._builds.step()
-        if bad_hosts.review(state):
+        if bad_hosts.update_backoffs(state):
             self._unsettled |= state.host_bound
-        if state.unread_storage:  # an image's volume may leave a standby useless
+        # A newly reported volume of an image may make a standby useless.
+        if state.unread_storage:
             self._unsettled.update(k for k in state.host_bound if state.ledger.service(k).standby)
-        handled = volumes.review(state)
+        handled = volumes.update_records(state)
         gates = Gates(state)
         self._dispatch.begin_cycle()
-        waiting: dict[str, tuple[Waiting, ...]] = dict.fromkeys(self._complete, ())
-        self._complete, removed, unfilled = [], [], []
-        services, proposals = in_order(state, self._unsettled), list(state.snapshot.proposals)
-        self._take_over(services)
+        waiting: dict[str, tuple[Waiting, ...]] = dict.fromkeys(self._up_to_date, ())
+        self._up_to_date, removed, unfilled = [], [], []
+        services, proposals = sort_services(state, self._unsettled), list(state.snapshot.proposals)
+        self._activate_standbys(services)
         for service in services:
-            rollout.notice(state, service)
+            rollout.sync_update_job(state, service)
         admit(state)
         repair.propose(state, services, held)
         adopted = adopt(state, self._dispatch, services) if state.snapshot.proposals else Adopted()
-        reasons: dict[str, SlotReasons] = {}  # for the services that wait
+        reasons: dict[str, SlotReasons] = {}  # Only services that wait have an entry.
         for service in services:
             hold = NEXT_CYCLE if service.pool in adopted.full else None
-            own_reasons, waiting[service.key], was_due = reconcile(
+            slot_reasons, waiting[service.key], was_due = reconcile(
                 state, gates, self._dispatch, service, SOLVING if service.key in held else hold
             )
             if waiting[service.key]:
-                reasons[service.key] = own_reasons
+                reasons[service.key] = slot_reasons
                 if was_due and service.pool not in adopted.pools:
                     unfilled.append(service.key)
             elif is_at_rest(state, service):
@@ -183,10 +200,10 @@ class Planner:
                 if service.state == "removed":
                     removed.append(service.key)
         reconciled = state.recorded
-        stranded = [
+        waiting_services = [
             version_to_start(state, state.ledger.service(key)) for key in waiting if key in reasons
         ]
-        for key, changed in make_room(state, self._room_round, stranded, reasons).items():
+        for key, changed in make_room(state, self._room_round, waiting_services, reasons).items():
             reasons[key], waiting[key] = changed, changed.waiting()
         refused = [
             key
@@ -199,7 +216,7 @@ class Planner:
         touched = {action.service for action in actions[reconciled:]}
         self._unsettled |= touched & state.snapshot.services.keys()
         used_up = tuple(name for name in proposals if name not in state.snapshot.proposals)
-        more = self._dispatch.deferred
+        more = self._dispatch.has_deferred_work
         rollbacks, state.rollbacks = state.rollbacks, []
         jobs, progress = state.jobs.take_edits()
         return Plan(
@@ -208,29 +225,37 @@ class Planner:
             waiting,
             removed,
             lost,
-            more=more,
+            has_more_work=more,
             unfilled=tuple(unfilled),
             refused=tuple(refused),
-            used_up=used_up,
+            used_proposals=used_up,
             jobs=jobs,
             progress=progress,
             blocked=blocked,
             rollbacks=rollbacks,
-            forgotten=forgotten,
+            removed_hosts=forgotten,
             builds=builds,
             volume_requests=handled,
             interim=state.interim,
         )
 
-    def _take_over(self, services: list[Service]) -> None:
-        """Before any other repair, which would have to leave the standbys their room."""
-        for service in services if self.state.lost else ():
+    def _activate_standbys(self, services: list[Service]) -> None:
+        """Lets standbys take over from lost hosts.
+
+        This comes before any other repair, which would have to leave room for the standbys.
+        """
+        if not self.state.lost:
+            return
+        for service in services:
             if service.standby and service.state == "running":
                 for slot in slots_of(self.state, service).values():
                     standbys.take_over(self.state, service, slot)
 
     def _forget_removed_hosts(self) -> list[str]:
-        """Last, so that their instances have first been placed as repairs."""
+        """Forgets the assignments of removed hosts, and returns the hosts' names.
+
+        This comes last in a step, so that their instances have first been placed as repairs.
+        """
         removed = [host.name for host in self._absent.values() if host.is_removed]
         for name in removed:
             del self._absent[name]
@@ -240,21 +265,22 @@ class Planner:
             self.state.suspect(name, None)
         return removed
 
-    def _end_graces(self) -> list[str]:
+    def _mark_lost_hosts(self) -> list[str]:
+        """Marks hosts as lost if their grace period has ended, and returns their names."""
         state = self.state
         for host in self._absent.values():
             if host.is_removed:
                 state.give_up_data(host.name)
-        lost = [host.name for host in host_loss.overdue(state, self._absent.values())]
+        lost = [host.name for host in host_loss.find_newly_lost(state, self._absent.values())]
         for name in lost:
             state.set_lost(name, True)
-            self._unsettle_those_on(name)
-        if lost:  # a takeover uses room that other standbys shared
+            self._recheck_services_on(name)
+        if lost:  # A takeover uses room that other standbys shared.
             self._unsettled |= state.host_bound
         return lost
 
-    def _unsettle_those_on(self, host: str) -> None:
+    def _recheck_services_on(self, host: str) -> None:
         known = self.state.snapshot.services
         self._unsettled.update(
-            c.service for c in self.state.ledger.assignments_on(host) if c.service in known
+            each.service for each in self.state.ledger.assignments_on(host) if each.service in known
         )

@@ -17,8 +17,8 @@ from serviced_sched.placement import resources
 from serviced_sched.placement.feasibility import admitted, most_room, room_under, why_unpredictable
 from serviced_sched.placement.request import Placement, PlacementRequest
 from serviced_sched.planning.place import could_fill, occupy, vacancy_for
-from serviced_sched.planning.rate_limits import Dispatch
-from serviced_sched.planning.reconcile import prepare
+from serviced_sched.planning.rate_limits import DispatchLimiter
+from serviced_sched.planning.reconcile import prepare_vacancies
 from serviced_sched.planning.redundancy import guard
 from serviced_sched.planning.slots import Vacancy, demand, slots_of
 from serviced_sched.planning.start_order import Gates, level_rank
@@ -48,7 +48,7 @@ def openings(
     gates, found = Gates(state), list[PlacementRequest]()
     starting: dict[str, int] = {}  # each app's earliest such level
     for service in services:
-        vacancies = prepare(state, gates, service)
+        vacancies = prepare_vacancies(state, gates, service)
         if service.app in starting and level_rank(service.start_level) > starting[service.app]:
             continue
         starting_version = version_to_start(state, service)
@@ -59,7 +59,7 @@ def openings(
     return found
 
 
-def adopt(state: PlanState, dispatch: Dispatch, services: Sequence[Service]) -> Adopted:
+def adopt(state: PlanState, dispatch: DispatchLimiter, services: Sequence[Service]) -> Adopted:
     """Leaves the suggestions whose turn is yet to come."""
     proposals, ledger = state.snapshot.proposals, state.ledger
     live = sorted((p for p in proposals.values() if p.expires > state.now), key=lambda p: p.expires)
@@ -286,7 +286,7 @@ def _in_given_order(
 
 
 def _within_limits(
-    dispatch: Dispatch, candidates: list[_Candidate], sizes: Counter[str]
+    dispatch: DispatchLimiter, candidates: list[_Candidate], sizes: Counter[str]
 ) -> tuple[list[_Candidate], list[_Candidate]]:
     """Those for this cycle, and the rest. A gang is counted whole, at its first member."""
     now, later, gangs, full = list[_Candidate](), list[_Candidate](), set(), set()
@@ -295,11 +295,11 @@ def _within_limits(
         if service.key not in gangs:
             size = sizes[service.key] if service.gang else 1
             if service.pool in full or dispatch.allowance(service, size) < size:
-                dispatch.spent(service, 0, 0, {}, size)
+                dispatch.record_turn(service, 0, 0, {}, size)
                 full.add(service.pool)
                 later.append(each)
                 continue
-            dispatch.spent(service, size, size, {}, 0)
+            dispatch.record_turn(service, size, size, {}, 0)
             if service.gang:
                 gangs.add(service.key)
         now.append(each)

@@ -14,7 +14,7 @@ from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.usage.quotas import amount, cost_of, limits_of, sized
 
 
-def use_by_app(snapshot: Snapshot, *, staying: bool = False) -> dict[str, Counter[str]]:
+def usage_by_app(snapshot: Snapshot, *, staying: bool = False) -> dict[str, Counter[str]]:
     """Returns what each app's placed slots reserve.
 
     With `staying`, the slots that are about to be stopped are left out.
@@ -50,8 +50,8 @@ def growth_over_quota(before: Snapshot, after: Snapshot) -> Iterator[tuple[str, 
     """Yields each app whose placed instances would grow past its quota, with the amounts."""
     if all(grant.quota == NO_QUOTA for grant in after.grants.values()):
         return
-    earlier = use_by_app(before, staying=True)
-    for app, usage in sorted(use_by_app(after, staying=True).items()):
+    earlier = usage_by_app(before, staying=True)
+    for app, usage in sorted(usage_by_app(after, staying=True).items()):
         for resource, excess in excesses(after, app, usage):
             if usage[resource] > earlier[app][resource]:
                 yield app, excess

@@ -11,7 +11,7 @@ from serviced_sched.planning.state import PlanState
 NEXT_CYCLE = Reason("deferred", "waiting for a later cycle, by its pool's dispatch limits")
 
 
-class Dispatch:
+class DispatchLimiter:
     """Limits how many slots are considered and placed in each cycle.
 
     A slot that was tried and did not fit is skipped until all the others have had a turn.
@@ -26,7 +26,7 @@ class Dispatch:
         self._has_stale_refusals = False  # Something was placed after a slot was refused.
 
     @property
-    def deferred(self) -> bool:
+    def has_deferred_work(self) -> bool:
         """Whether this cycle has left work that the next will take up."""
         return self._has_untried or self._has_stale_refusals
 
@@ -38,7 +38,7 @@ class Dispatch:
         self._considered.clear()
         self._placed.clear()
 
-    def sitting_out(self, service: Service) -> Mapping[int, Reason]:
+    def skipped_slots(self, service: Service) -> Mapping[int, Reason]:
         """Returns the service's slots that are skipped for now, each with why it did not fit.
 
         A service whose definition has changed gets a new turn.
@@ -61,7 +61,7 @@ class Dispatch:
                 allowed = min(allowed, max(0, limit - used[pool.name]))
         return 0 if service.gang and allowed < wanted else allowed
 
-    def spent(
+    def record_turn(
         self,
         service: Service,
         considered: int,
@@ -76,7 +76,7 @@ class Dispatch:
         self._has_stale_refusals |= bool(placed and self._skipped)
         pool = self._state.snapshot.pool(service.pool)
         if refused and (pool.considered_per_cycle or pool.placed_per_cycle):
-            self._skipped[service.key] = service, {**self.sitting_out(service), **refused}
+            self._skipped[service.key] = service, {**self.skipped_slots(service), **refused}
 
 
 def why_not_start(state: PlanState, host: str) -> Reason | None:

@@ -19,7 +19,7 @@ from serviced_sched.placement.usage.shared_mounts import common_mounts
 from serviced_sched.planning import bad_hosts, host_loss, permits, standbys
 from serviced_sched.planning.host_loss import is_gone
 from serviced_sched.planning.place import could_fill, fill
-from serviced_sched.planning.rate_limits import Dispatch
+from serviced_sched.planning.rate_limits import DispatchLimiter
 from serviced_sched.planning.replace import rollout, steps
 from serviced_sched.planning.replace.successors import Successor, stopping_first
 from serviced_sched.planning.slots import (
@@ -36,29 +36,33 @@ from serviced_sched.planning.start_order import Gates, level_rank
 from serviced_sched.planning.start_version import version_to_start
 from serviced_sched.planning.state import PlanState
 from serviced_sched.planning.volumes import (
-    awaits_former_self,
+    try_take_over_data,
+    waits_for_renamed_service,
     why_being_removed,
     why_data_is_in_use,
-    why_data_is_not_free,
 )
 
 _REST_OF_GANG = Reason("gated", "waiting for the rest of its gang")
 _GOAL_BY_STATE = {"running": "run", "paused": "pause"}
 
 
-class Reconciled(NamedTuple):
+class ReconcileResult(NamedTuple):
     reasons: SlotReasons
     waiting: tuple[Waiting, ...]  # These are the reasons in their stored form.
     was_due: bool  # This is true if any vacancy had its turn.
 
 
-class _StuckServices(dict[str, Reconciled]):
+class _StuckServices(dict[str, ReconcileResult]):
     """The result for each service that was found to have no room, by key."""
 
 
 def reconcile(
-    state: PlanState, gates: Gates, dispatch: Dispatch, service: Service, hold: Reason | None = None
-) -> Reconciled:
+    state: PlanState,
+    gates: Gates,
+    dispatch: DispatchLimiter,
+    service: Service,
+    hold: Reason | None = None,
+) -> ReconcileResult:
     """Takes every step that is possible now, and returns why the other slots wait.
 
     If `hold` is given, no vacancy is filled, and `hold` is shown as the reason.
@@ -68,10 +72,10 @@ def reconcile(
         return result
     reasons, was_due, changes = SlotReasons(), False, state.changes
     if state.ledger.unordered(service.key):
-        tidy(state, service)
+        clean_up_slots(state, service)
         host_loss.renew_leases(state, service)
         host_loss.record_completions(state, service)
-        permits.pass_on_settings(state, service)
+        permits.update_supervision(state, service)
         permits.grant_permits(state, gates, service)
     if service.state == "running":
         was_due = _reconcile_running(state, gates, dispatch, service, reasons, hold)
@@ -81,36 +85,36 @@ def reconcile(
                     reasons.add(why, [slot.index])
     else:
         # A renamed service takes over its data even if it is not running.
-        why_data_is_not_free(state, service)
+        try_take_over_data(state, service)
         _pause_or_stop(state, gates, service, reasons)
         # Only a paused service still has an update here.
         if job := state.jobs.update_of(service.key):
             state.jobs.revise(job, idle=True)
-    result = Reconciled(reasons, reasons.waiting(), was_due)
+    result = ReconcileResult(reasons, reasons.waiting(), was_due)
     is_idle = was_due and changes == state.changes and len(reasons.distinct()) == 1
     if is_idle and _awaits_only_room(state, gates, service) and _has_no_room(state, service):
         state.edit_cache.get(_StuckServices)[service.key] = result
     return result
 
 
-def prepare(state: PlanState, gates: Gates, service: Service) -> list[Vacancy]:
+def prepare_vacancies(state: PlanState, gates: Gates, service: Service) -> list[Vacancy]:
     """Takes the steps that come before placement, and returns the vacancies that may be filled."""
     ignored_reasons = SlotReasons()
-    tidy(state, service)
+    clean_up_slots(state, service)
     if service.state != "running":
         _pause_or_stop(state, gates, service, ignored_reasons)
         return []
     slots = slots_of(state, service)
     if service.change_options and any(slot.occupant for slot in slots.values()):
         return []  # Filling a vacancy may restart all instances, which `reconcile` decides.
-    gate = why_data_is_not_free(state, service) or gates.before_start(service)
+    gate = try_take_over_data(state, service) or gates.why_not_start(service)
     wanted = demand(state, version_to_start(state, service), slots)
     _stop_surplus(state, service, slots, wanted)
     _resume(state, gates, service, slots, gate, ignored_reasons)
     return _find_due_vacancies(state, gates, service, wanted, gate, ignored_reasons)
 
 
-def tidy(state: PlanState, service: Service) -> None:
+def clean_up_slots(state: PlanState, service: Service) -> None:
     """Stops or forgets the assignments that have ended or are not needed.
 
     Each slot keeps at most one active assignment, one successor that can still replace it, and one
@@ -146,7 +150,7 @@ def is_stuck(state: PlanState, key: str) -> bool:
 
 
 def find_due_slots(state: PlanState, service: Service) -> set[int]:
-    """Returns the vacant slots that may be placed now. Unlike `prepare`, it edits nothing."""
+    """Returns the slots that may be filled now. Unlike `prepare_vacancies`, it edits nothing."""
     gates, rank = Gates(state), level_rank(service.start_level)
     levels = state.levels[service.app]
     earlier = [level for level in sorted(levels, key=level_rank) if level_rank(level) < rank]
@@ -156,7 +160,7 @@ def find_due_slots(state: PlanState, service: Service) -> set[int]:
     for each in [*map(state.ledger.service, keys), service]:
         due = []
         if each.state == "running":
-            gate = why_data_is_in_use(state, each) or gates.before_start(each)
+            gate = why_data_is_in_use(state, each) or gates.why_not_start(each)
             wanted = demand(state, each, slots_of(state, each))
             due = _find_due_vacancies(state, gates, each, wanted, gate, SlotReasons())
     return {vacancy.slot for vacancy in due}
@@ -164,7 +168,7 @@ def find_due_slots(state: PlanState, service: Service) -> set[int]:
 
 def is_at_rest(state: PlanState, service: Service) -> bool:
     """Whether no report from a worker could call for another step."""
-    if state.jobs.update_of(service.key) or awaits_former_self(state, service):
+    if state.jobs.update_of(service.key) or waits_for_renamed_service(state, service):
         return False
     goal = _GOAL_BY_STATE.get(service.state)
     is_leased = service.on_disconnect == "stop"
@@ -174,7 +178,7 @@ def is_at_rest(state: PlanState, service: Service) -> bool:
             if assignment.goal == "standby":
                 continue
             return False
-        if (is_leased or assignment.lease) and not host_loss.has_right_lease(
+        if (is_leased or assignment.lease) and not host_loss.has_current_lease(
             state, service, assignment
         ):
             return False
@@ -193,7 +197,7 @@ def is_at_rest(state: PlanState, service: Service) -> bool:
     return True
 
 
-def is_complete(state: PlanState, service: Service) -> bool:
+def is_up_to_date(state: PlanState, service: Service) -> bool:
     """Whether `reconcile` would surely do nothing. This quick test is true for most services."""
     assignments = state.ledger.unordered(service.key)
     return (
@@ -321,7 +325,7 @@ def _keep_rank(state: PlanState, assignment: Assignment) -> tuple[bool, bool, bo
 
 
 def _awaits_only_room(state: PlanState, gates: Gates, service: Service) -> bool:
-    return not gates.before_start(service) and is_at_rest(state, service)
+    return not gates.why_not_start(service) and is_at_rest(state, service)
 
 
 def _has_no_room(state: PlanState, service: Service) -> bool:
@@ -340,7 +344,7 @@ def _has_no_room(state: PlanState, service: Service) -> bool:
 def _reconcile_running(
     state: PlanState,
     gates: Gates,
-    dispatch: Dispatch,
+    dispatch: DispatchLimiter,
     service: Service,
     reasons: SlotReasons,
     hold: Reason | None,
@@ -348,7 +352,7 @@ def _reconcile_running(
     """Takes the steps for a running service. Returns whether any vacancy had its turn."""
     if service.held:
         _cancel_successors(state, service)
-    gate = why_data_is_not_free(state, service) or gates.before_start(service)
+    gate = try_take_over_data(state, service) or gates.why_not_start(service)
     slots, changes = slots_of(state, service), state.changes
     starting = version_to_start(state, service)
     wanted = demand(state, starting, slots)
@@ -358,9 +362,9 @@ def _reconcile_running(
         _replace_all(state, starting, slots, option)
     elif slots:
         _resume(state, gates, service, slots, gate, reasons)
-        steps.advance(state, service, slots_of(state, service).values(), reasons)
+        steps.advance_replacements(state, service, slots_of(state, service).values(), reasons)
         if not gate:
-            bad_hosts.try_elsewhere(state, service, slots_of(state, service).values())
+            bad_hosts.retry_on_other_hosts(state, service, slots_of(state, service).values())
     vacancies = _find_due_vacancies(state, gates, service, wanted, gate or hold, reasons)
     before_filling = state.changes
     fill(state, dispatch, starting, vacancies, reasons, together=bool(option))
@@ -368,18 +372,18 @@ def _reconcile_running(
     if starting is not service:
         changes += state.changes - before_filling
 
-    job, queued = state.jobs.update_of(service.key), rollout.why_not_begun(state, service)
+    job, queued = state.jobs.update_of(service.key), rollout.why_update_waits(state, service)
     if job and not job.traits.undoes_update and not gate:
-        gate = gates.before_update(service)
+        gate = gates.why_not_update(service)
     if why := queued or (gate if job else None):
-        outdated = steps.outdated(state, service, slots_of(state, service).values())
+        outdated = steps.find_outdated(state, service, slots_of(state, service).values())
         reasons.add(
             why.with_prefix("to be replaced; "), (assignment.index for assignment in outdated)
         )
     elif job and not option:
-        steps.begin(state, service, slots_of(state, service).values(), reasons)
+        steps.begin_replacements(state, service, slots_of(state, service).values(), reasons)
     if job and not queued:
-        rollout.follow(state, service, job, acted=state.changes > changes, gated=bool(gate))
+        rollout.track_progress(state, service, job, acted=state.changes > changes, gated=bool(gate))
     return bool(vacancies)
 
 
@@ -436,7 +440,7 @@ def _find_due_vacancies(
     due, may_have_data = [], state.ledger.volumes.may_have_data(service)
     for vacancy in wanted.vacancies:
         if blocker := vacancy.behind:
-            reasons.add(host_loss.why_behind(state, blocker), [vacancy.slot])
+            reasons.add(host_loss.why_waiting_for_stop(state, blocker), [vacancy.slot])
             if state.in_contact(blocker):
                 gates.expect_start(service)
         elif gate and not (vacancy.lost and has_completed(state, service, vacancy.lost)):
@@ -494,9 +498,9 @@ def _pause_or_stop(state: PlanState, gates: Gates, service: Service, reasons: Sl
     for assignment in (
         each for slot in slots.values() for each in slot.stopping if each.host in state.lost
     ):
-        reasons.add(host_loss.why_behind(state, assignment), [assignment.index])
+        reasons.add(host_loss.why_waiting_for_stop(state, assignment), [assignment.index])
     assignments = [each for each in active if not (pausing and each.goal == "pause")]
-    if assignments and (gate := gates.before_stop(service)):
+    if assignments and (gate := gates.why_not_stop(service)):
         reasons.add(gate, (assignment.index for assignment in assignments))
         return
     for assignment in reversed(assignments):

@@ -14,7 +14,7 @@ from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.request import Placement, PlacementRequest
 from serviced_sched.placement.select import choose
 from serviced_sched.placement.table import HostTable, Mask
-from serviced_sched.planning.reconcile import tidy
+from serviced_sched.planning.reconcile import clean_up_slots
 from serviced_sched.planning.redundancy.backtrack import Work, arrange
 from serviced_sched.planning.redundancy.bounds import at_risk
 from serviced_sched.planning.redundancy.greedy import (
@@ -27,7 +27,7 @@ from serviced_sched.planning.redundancy.greedy import (
     options,
 )
 from serviced_sched.planning.redundancy.losses import is_owed, losing, lost_assignment
-from serviced_sched.planning.start_order import in_order
+from serviced_sched.planning.start_order import sort_services
 from serviced_sched.planning.state import PlanState
 
 _PROPOSAL = "repair"
@@ -61,7 +61,7 @@ def propose(state: PlanState, services: Sequence[Service], held: Collection[str]
     if not keys or proposed or not keys.isdisjoint(held):
         return
     for key in sorted(keys):
-        tidy(state, ledger.service(key))
+        clean_up_slots(state, ledger.service(key))
     suggested, state.undecided = state.edit_cache.get(_search, state, services)
     if suggested:
         state.snapshot.proposals[_PROPOSAL] = Proposal(suggested, inf)
@@ -136,7 +136,7 @@ def _in_grace(table: HostTable) -> bool:
 def _as_usual(state: PlanState, requests: Sequence[PlacementRequest]) -> Arrangement:
     """As the ordinary pass would place them."""
     ledger, placements = state.ledger, []
-    services = in_order(state, {request.service.key for request in requests})
+    services = sort_services(state, {request.service.key for request in requests})
     turns = {service.key: number for number, service in enumerate(services)}
     kinds = kinds_of(sorted(requests, key=lambda request: (not request.disks, request.index)))
     with ledger.trial() as trial:

@@ -40,7 +40,7 @@ class Gates:
         if not service.held and self._state.now - service.state_since < LEVEL_TIMEOUT:
             self._about_to_start.add(service.key)
 
-    def before_start(self, service: Service) -> Reason | None:
+    def why_not_start(self, service: Service) -> Reason | None:
         """Returns why the service may not start any instance yet, or None if it may."""
         if service.held:
             return Reason("gated", f"waiting for `release {service.key}`, as it is held")
@@ -64,7 +64,7 @@ class Gates:
                 return Reason("gated", f"waiting for {earlier.name} (start level {level}) to start")
         return None
 
-    def before_update(self, service: Service) -> Reason | None:
+    def why_not_update(self, service: Service) -> Reason | None:
         """Returns why the service's update may not go on yet, or None if it may.
 
         For example, a migration must not run while its database restarts.
@@ -102,7 +102,7 @@ class Gates:
                 return False
         return True
 
-    def before_stop(self, service: Service) -> Reason | None:
+    def why_not_stop(self, service: Service) -> Reason | None:
         """Returns why the service may not stop or pause yet, or None if it may.
 
         It waits only for services that are also being stopped or paused.
@@ -235,7 +235,7 @@ def level_rank(start_level: int) -> float:
     return start_level or inf
 
 
-def in_order(state: PlanState, keys: Iterable[str]) -> list[Service]:
+def sort_services(state: PlanState, keys: Iterable[str]) -> list[Service]:
     """Returns the services in the order in which they are placed.
 
     They are sorted by priority, and then by definition order. Within a priority, per-host services

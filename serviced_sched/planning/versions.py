@@ -27,10 +27,10 @@ def succeeding(old: Service, new: Service, now: float) -> Service:
     If the definition has changed, the result has the next version number.
     """
     new = _with_fields_from(new, old, *_STATE_FIELDS, *_VERSION_FIELDS)
-    return new if is_same(old, new) else numbered(old, new, now)
+    return new if is_same(old, new) else as_next_version(old, new, now)
 
 
-def numbered(old: Service, new: Service, now: float) -> Service:
+def as_next_version(old: Service, new: Service, now: float) -> Service:
     return replace(new, version=old.version + 1, applied=now, restores=0, cause="")
 
 
@@ -48,7 +48,7 @@ def restored(service: Service, earlier: Service, now: float, cause: str = "") ->
         new = _with_fields_from(new, service, "reported_build")
     if isinstance(earlier.instances, int) and isinstance(service.instances, int):
         new = replace(new, instances=service.instances)
-    return replace(numbered(service, new, now), restores=earlier.version, cause=cause)
+    return replace(as_next_version(service, new, now), restores=earlier.version, cause=cause)
 
 
 def rollback_target(snapshot: Snapshot, service: Service, version: int | None) -> Service:

@@ -16,14 +16,14 @@ from serviced_sched.model.storage import (
     VolumeRequest,
 )
 from serviced_sched.placement.usage.volumes import Stored, VolumeIndex
-from serviced_sched.planning.host_loss import is_gone, why_behind
+from serviced_sched.planning.host_loss import is_gone, why_waiting_for_stop
 from serviced_sched.planning.state import PlanState
 
 # A worker has this many seconds to begin deleting a volume, and to report that it has.
 REMOVAL_TIME = 600.0
 
 
-def review(state: PlanState) -> list[str]:
+def update_records(state: PlanState) -> list[str]:
     """Applies new reports and requests to the records. Returns the ids of the handled requests."""
     hosts, state.unread_storage = state.unread_storage, set()
     for host in sorted(hosts & state.snapshot.hosts.keys()):
@@ -128,7 +128,7 @@ def _find_unrecorded(state: PlanState, host: str, volume: VolumeId) -> VolumeRec
 
 def _remove(state: PlanState, host: str, record: VolumeRecord) -> None:
     index = state.ledger.volumes
-    if users := busy_users(state, Stored(host, record)):
+    if users := services_using(state, Stored(host, record)):
         index.put(host, replace(record, problem=f"{users[0]} has begun to use it"))
     elif is_deleted_by_remove(index, Stored(host, record)):
         store = state.snapshot.datastores.get(record.datastore)
@@ -153,7 +153,9 @@ def is_deleted_by_remove(index: VolumeIndex, stored: Stored) -> bool:
 def _adopt(state: PlanState, host: str, volume: VolumeId) -> None:
     """Makes this host's data the data of every stopped instance that used the volume elsewhere."""
     index = state.ledger.volumes
-    others = [s for s in _locations(index, volume) if s.host != host and not busy_users(state, s)]
+    others = [
+        s for s in _locations(index, volume) if s.host != host and not services_using(state, s)
+    ]
     record = index.locations(volume).get(host)
     if not record and others:
         record = replace(others[0].record, users=(), docker_name="")
@@ -170,7 +172,7 @@ def _adopt(state: PlanState, host: str, volume: VolumeId) -> None:
     index.put(host, replace(adopted, users=tuple(sorted(users))))
 
 
-def busy_users(state: PlanState, stored: Stored) -> list[str]:
+def services_using(state: PlanState, stored: Stored) -> list[str]:
     """Returns the keys of the services that have a container on the volume, or are about to."""
     host, record = stored
     is_local, busy = state.ledger.volumes.is_local(record), set()
@@ -183,7 +185,7 @@ def busy_users(state: PlanState, stored: Stored) -> list[str]:
     return sorted(busy)
 
 
-def why_data_is_not_free(state: PlanState, service: Service) -> Reason | None:
+def try_take_over_data(state: PlanState, service: Service) -> Reason | None:
     """Gives a renamed service the data of its old name, or returns why the service must wait.
 
     A service waits for any removed service whose data it is to take over.
@@ -203,13 +205,14 @@ def why_data_is_in_use(state: PlanState, service: Service) -> Reason | None:
             if not (assignment.is_dormant or is_gone(state, assignment)):
                 if assignment.host in state.lost:
                     return Reason(
-                        "gated", f"{key} has its data, and {why_behind(state, assignment)}"
+                        "gated",
+                        f"{key} has its data, and {why_waiting_for_stop(state, assignment)}",
                     )
                 return Reason("gated", f"waiting for {key}, which has its data, to stop")
     return None
 
 
-def awaits_former_self(state: PlanState, service: Service) -> bool:
+def waits_for_renamed_service(state: PlanState, service: Service) -> bool:
     """Whether the service that it was renamed from has yet to stop and hand over its data."""
     if not service.renamed_from:
         return False

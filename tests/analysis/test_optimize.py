@@ -215,7 +215,7 @@ GOOD = ("small", 0, "b"), ("small", 1, "b"), ("big", 0, "a")
 def test_a_proposal_is_adopted_once():
     step = plan(propose(stranding(), *GOOD), 0)
     assert sorted(action.host for action in step.actions) == ["a", "b", "b"]
-    assert step.used_up == ("p",)
+    assert step.used_proposals == ("p",)
 
 
 @pytest.mark.parametrize(
@@ -228,7 +228,7 @@ def test_a_proposal_is_adopted_once():
 )
 def test_a_stale_proposal_changes_nothing(placements, expires):
     step = plan(propose(stranding(), *placements, expires=expires), 0)
-    assert (step.actions, step.used_up) == (plan(stranding(), 0).actions, ("p",))
+    assert (step.actions, step.used_proposals) == (plan(stranding(), 0).actions, ("p",))
 
 
 def test_a_suggestion_that_no_longer_fits_is_placed_in_the_ordinary_way():
@@ -250,7 +250,7 @@ def test_part_of_a_gang_is_not_adopted():
 def test_adoption_keeps_to_dispatch_limits():
     planner = Planner(propose(stranding([Pool("default", placed_per_cycle=2)]), *GOOD))
     steps = [planner.step(0), planner.step(0)]
-    assert [(len(s.actions), s.more, s.used_up) for s in steps] == [
+    assert [(len(s.actions), s.has_more_work, s.used_proposals) for s in steps] == [
         (2, True, ()),
         (1, False, ("p",)),
     ]

@@ -78,7 +78,7 @@ def test_a_gang_is_rearranged_when_its_first_member_would_shut_out_the_rest():
 def test_a_cycle_stops_at_its_limit_and_a_preview_runs_to_the_end(limit):
     snapshot = pooled("ab", [service("web", 3), service("db", 4)], **{limit: 2})
     first = plan(snapshot, 0)
-    assert (len(first.actions), first.more) == (2, True)
+    assert (len(first.actions), first.has_more_work) == (2, True)
     assert len(preview(snapshot, 0).actions) == 7
 
 
@@ -88,7 +88,7 @@ def test_what_does_not_fit_starves_nothing_and_the_cycles_end(limit):
     planner = Planner(pooled("a", [*big, service("gang", 3, gang=True)], **{limit: 1}))
     steps = [planner.step(0) for _ in range(8)]
     assert [len(step.actions) for step in steps if step.actions] == [3]
-    assert not all(step.more for step in steps)
+    assert not all(step.has_more_work for step in steps)
 
 
 @PER_CYCLE

@@ -25,7 +25,7 @@ def settle(planner):
         for name, document in step.documents.items():
             reports = {each.serial: SETTLED[each.goal] for each in document.assignments}
             planner.set_report(name, HostReport(reports))
-        if not (step.actions or step.more):
+        if not (step.actions or step.has_more_work):
             documents = snapshot.host_assignments.items()
             assigned = {name: (d.assignments, d.subnets) for name, d in documents if d.assignments}
             return actions, {key: own for key, own in waiting.items() if own}, assigned

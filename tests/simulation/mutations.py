@@ -34,7 +34,7 @@ def _one_by_one(*arguments, commits=commit.commits):
 
 def _blame_at_once(state, service, slots):
     for assignment in state.ledger.assignments_of(service.key):
-        if bad_hosts.will_not_start(state.snapshot.report(assignment)):
+        if bad_hosts.fails_to_start(state.snapshot.report(assignment)):
             state.suspect(assignment.host, HostBackoff(service.key, state.now, 1, state.now + 60))
 
 
@@ -43,9 +43,11 @@ def _never(*_):
     return False
 
 
-def _removing_unused(state, review=volumes.review):
+def _removing_unused(state, review=volumes.update_records):
     for host, record in list(state.ledger.volumes.all()):
-        if record.exists and not (record.remove_by or volumes.busy_users(state, (host, record))):
+        if record.exists and not (
+            record.remove_by or volumes.services_using(state, (host, record))
+        ):
             state.ledger.volumes.put(host, replace(record, remove_by=state.now + 60))
     return review(state)
 
@@ -75,7 +77,7 @@ MUTATIONS = {
         "`wait` never overlaps",
     ),
     "blame unproved": Mutation(
-        (bad_hosts, "try_elsewhere", _blame_at_once),
+        (bad_hosts, "retry_on_other_hosts", _blame_at_once),
         ["bad image"],
         "no host is blamed for an image",
     ),
@@ -96,7 +98,9 @@ MUTATIONS = {
         (mounts, "_is_local", _never), ["shard", "lost volume"], "no start on empty storage"
     ),
     "unused data is deleted": Mutation(
-        (volumes, "review", _removing_unused), ["shard"], "only `volume remove` deletes data"
+        (volumes, "update_records", _removing_unused),
+        ["shard"],
+        "only `volume remove` deletes data",
     ),
     "no restart policy": Mutation(
         (lifecycle, "_exited", _always_restarting),

@@ -42,7 +42,9 @@ def _first_step(out, snapshot):
     step = plan(snapshot.fork(), NOW)
     _actions(out, step.actions)
     _state(out, step.documents, step.waiting, step.progress)
-    out.add("lost", f"{step.lost} more={step.more} new jobs={[job.kind for job in step.jobs]}")
+    out.add(
+        "lost", f"{step.lost} more={step.has_more_work} new jobs={[job.kind for job in step.jobs]}"
+    )
 
 
 def _preview(out, snapshot):

@@ -79,7 +79,7 @@ class Optimizer:
         plan = planner.step(now)
         is_repair = is_repair_open(planner.state, plan.actions)
         if self._is_catching_up and not is_repair:
-            self._is_catching_up = plan.more
+            self._is_catching_up = plan.has_more_work
             return planner, plan
         if not (held := planner.contested(plan)):
             return planner, plan
@@ -87,7 +87,7 @@ class Optimizer:
             planner = Planner(before)
             _propose(planner, self._answers[problem], now)
             plan = planner.step(now)
-            self._is_catching_up = plan.more
+            self._is_catching_up = plan.has_more_work
             return planner, plan
         try:
             answer = self._background.solver.submit(

@@ -34,7 +34,7 @@ def of_plan(plan: Plan, now: float) -> Iterator[Event]:
                 Event(now, "waived", waiver, service, action.index, action.host)
                 for waiver in action.waivers
             )
-    yield from (Event(now, "removed", "it is forgotten", host=host) for host in plan.forgotten)
+    yield from (Event(now, "removed", "it is forgotten", host=host) for host in plan.removed_hosts)
 
 
 def of_backoffs(before: Mapping[str, HostBackoff], plan: Plan, now: float) -> Iterator[Event]:

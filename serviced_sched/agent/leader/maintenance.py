@@ -15,7 +15,7 @@ from serviced_sched.model.job import last_ids
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot, version_key
 from serviced_sched.model.upgrade import hosts_to_upgrade
-from serviced_sched.planning.rewind import adoptions
+from serviced_sched.planning.store_rewind import adopt_offered_documents
 from serviced_sched.store import layout, records, upgrade
 from serviced_sched.store.cache import StoreCache
 from serviced_sched.store.changes import Changes
@@ -113,7 +113,7 @@ class RecordRepair(Controller):
             or snapshot.hosts[host].is_dead
             or now - self._live_since.get(host, now) > OFFER_TIMEOUT
         }
-        documents |= adoptions(snapshot, self._unknown_hosts)
+        documents |= adopt_offered_documents(snapshot, self._unknown_hosts)
         return {
             records.ASSIGNMENTS.key(host): replace(document, cluster=self.leader.cluster)
             for host, document in documents.items()
@@ -139,7 +139,7 @@ class HostAdoption(Controller):
     def step(self, now: float) -> None:
         leader, snapshot = self.leader, self.leader.view.snapshot
         hosts, self._hosts_to_check = self._hosts_to_check, set()
-        if not (hosts and (documents := adoptions(snapshot, hosts))):
+        if not (hosts and (documents := adopt_offered_documents(snapshot, hosts))):
             return
         log.warning("the store has gone back in time; nothing changes until `brake release`")
         leader.writer.events += events.of_adoptions(documents, now)

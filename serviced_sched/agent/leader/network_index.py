@@ -199,7 +199,7 @@ class NetworkIndex:
             peer = snapshot.peers[name]
         else:
             return None
-        if address := self._single_addresses.give(host_owner(name), ledger.subnets):
+        if address := self._single_addresses.allocate(host_owner(name), ledger.subnets):
             return replace(peer, tunnel_address=address)
         log.error("host %s has no tunnel address: `network_range` is used up", name)
         self._unaddressed_hosts.add(name)
@@ -240,9 +240,12 @@ class NetworkIndex:
         if not needs_address:
             may_be_used = not service or unknown or self.is_restored
             return replace(
-                record, address=self._single_addresses.of(service_owner(key)) if may_be_used else ""
+                record,
+                address=self._single_addresses.address_of(service_owner(key))
+                if may_be_used
+                else "",
             )
-        if not (address := self._single_addresses.give(service_owner(key), ledger.subnets)):
+        if not (address := self._single_addresses.allocate(service_owner(key), ledger.subnets)):
             self._unaddressed_services.add(key)
         return replace(record, address=address)
 

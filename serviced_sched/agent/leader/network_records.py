@@ -187,7 +187,7 @@ def _shrink_to_fit(key: str, record: Record) -> Record:
 
 def _halve(record: Record) -> Record:
     if isinstance(record, ServiceEndpoints):
-        members = endpoints.fewer_members(record.members, len(record.members) // 2)
+        members = endpoints.limit_members(record.members, len(record.members) // 2)
         return replace(record, members=members, ports=record.ports if record.members else ())
     if isinstance(record, NetworkRecord):
         part = max(("subnets", "services"), key=lambda n: len(layout.encode(getattr(record, n))))

@@ -87,9 +87,9 @@ class PlanCommitter(Controller):
         for name in plan.removed:
             self.leader.view.planner.set_service(name, None)
             writer.delete_unless_changed(records.SERVICES.key(name))
-        for name in plan.used_up:
+        for name in plan.used_proposals:
             writer.delete_unless_changed(records.PROPOSALS.key(name))
         for name in plan.volume_requests:
             writer.delete_unless_changed(records.VOLUME_REQUESTS.key(name))
-        for name in plan.forgotten:
+        for name in plan.removed_hosts:
             writer.delete_unless_changed(records.CORDONS.key(name))

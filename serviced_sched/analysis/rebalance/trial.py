@@ -19,7 +19,7 @@ from serviced_sched.placement.table import Mask
 from serviced_sched.placement.usage.volumes import Change
 from serviced_sched.planning import standbys
 from serviced_sched.planning.redundancy import guard
-from serviced_sched.planning.replace.budget import Budget, serves
+from serviced_sched.planning.replace.budget import Budget, is_serving
 from serviced_sched.planning.replace.successors import for_move, why_tied
 from serviced_sched.planning.slots import has_completed, is_current, slots_of
 from serviced_sched.planning.state import PlanState
@@ -70,7 +70,7 @@ class TrialPlan:
         """Whether a move loses nothing, so that it takes no broken rule to justify one."""
         service = self.service(slot)
         is_heavy = service.gang or self.ledger.volumes.has_data(service)
-        return not is_heavy and serves(self.state, self.original[slot])
+        return not is_heavy and is_serving(self.state, self.original[slot])
 
     def seeks_evenness(self, slot: SlotId) -> bool:
         return self.card.judge.traits(self.service(slot)).objective == "spread"

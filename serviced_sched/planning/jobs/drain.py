@@ -92,7 +92,7 @@ class DrainHandler(JobHandler):
             job, idle=waiting >= max(len(to_move), 1), message=_describe_wait(state, one_shots)
         )
         state.jobs.revise(job, done=total - left, total=total, blocked=tuple(blocked[:MAX_LISTED]))
-        if not assignments and all(map(mover.has_arrived, job.moves)):
+        if not assignments and all(map(mover.is_move_done, job.moves)):
             moved = filter(
                 None, (mover.slot(move.service, move.index).active for move in job.moves)
             )
@@ -138,13 +138,13 @@ def _move_off(
         return why_unreachable(state, assignment)
     ledger, targets = state.ledger, [hint, ""] if hint else [""]
     if new := mover.slot(assignment.service, assignment.index).successor:
-        if (failure := mover.trouble(new)) and _avoid_failed_host(state, job, assignment, new):
+        if (failure := mover.find_failure(new)) and _avoid_failed_host(state, job, assignment, new):
             state.stop(new, "another host is to be tried")
             return None
         if mover.is_late(new):
             state.stop(new, "it was not ready within its deadline")
         else:
-            mover.excuse_absence(new)
+            mover.extend_deadline(new)
         return failure
     if avoided := state.jobs.status(job).shunned.get(assignment.service):
         with ledger.trial() as trial:

@@ -39,19 +39,19 @@ class MoveListHandler(JobHandler):
                     else None
                 )
                 if not old or (old.host != move.source and move.target in ("", old.host)):
-                    if old and has_failed(state, old) and (failure := mover.trouble(old)):
+                    if old and has_failed(state, old) and (failure := mover.find_failure(old)):
                         skipped[position] = failure.text
                     else:
-                        done += mover.has_arrived(move)
+                        done += mover.is_move_done(move)
                     continue
             involved = {f"host {move.source}", f"host {move.target}", move.service}
             if old.goal == "stop":
                 pass
             elif new := mover.slot(move.service, move.index).successor:
-                if failure := mover.trouble(new):
+                if failure := mover.find_failure(new):
                     skipped[position] = failure.text
                 else:
-                    mover.excuse_absence(new)
+                    mover.extend_deadline(new)
             elif not busy & involved and (
                 why := mover.begin(job, old, [move.target], self.describe_move(job))
             ):

@@ -109,7 +109,7 @@ def endpoints_of(
     is_on_network = any(report.on_network for _, _, report in placed)
     record = replace(
         last,
-        members=fewer_members(members, MAX_MEMBERS),
+        members=limit_members(members, MAX_MEMBERS),
         hosts=()
         if is_on_network or not assignments
         else _published_addresses(snapshot, assignments),
@@ -125,7 +125,7 @@ def endpoints_of(
     )
 
 
-def fewer_members(members: Sequence[NetworkMember], limit: int) -> tuple[NetworkMember, ...]:
+def limit_members(members: Sequence[NetworkMember], limit: int) -> tuple[NetworkMember, ...]:
     """Returns at most `limit` members, in order. Serving members are the last to be left out."""
     if len(members) <= limit:
         return tuple(members)

@@ -41,10 +41,10 @@ class SingleAddresses:
         self._addresses = {owner: address for address, owner in owners.items()}
         self._knows_subnets = False
 
-    def of(self, owner: str) -> str:
+    def address_of(self, owner: str) -> str:
         return self._addresses.get(owner, "")
 
-    def give(self, owner: str, subnets: SubnetUsage) -> str:
+    def allocate(self, owner: str, subnets: SubnetUsage) -> str:
         """Returns the owner's address, which is allocated if need be, or "" if none is left."""
         if owner in self._addresses:
             return self._addresses[owner]
@@ -72,7 +72,7 @@ def address_changes(snapshot: Snapshot, settings: Settings) -> list[str]:
     keys = sorted(
         key
         for key, record in snapshot.endpoints.items()
-        if record.address and kept.of(service_owner(key)) != record.address
+        if record.address and kept.address_of(service_owner(key)) != record.address
     )
     if not keys:
         return []

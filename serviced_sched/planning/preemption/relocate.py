@@ -280,7 +280,7 @@ class Evacuation:
             c.index < 0 or "displacing" in c.marks for c in assignments
         ):
             return True
-        ahead = budget.in_the_way(overlapping=new.goal == "overlap")
+        ahead = budget.find_blocking_slot(overlapping=new.goal == "overlap")
         if ahead is None or ahead == new.index:
             return False
         own = (assignment for assignment in assignments if assignment.index == ahead)

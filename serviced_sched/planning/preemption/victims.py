@@ -11,7 +11,7 @@ from serviced_sched.model.service import Service
 from serviced_sched.placement.request import Placement, PlacementRequest
 from serviced_sched.placement.rules.interface import Rule
 from serviced_sched.planning.preemption.candidates import Candidates, EvictionPlan
-from serviced_sched.planning.replace.budget import Budget, serves
+from serviced_sched.planning.replace.budget import Budget, is_serving
 from serviced_sched.planning.slots import slots_of
 
 _MAX_WORK = 100_000  # for one instance
@@ -138,7 +138,7 @@ class _Search:
                 gangs.add(assignment.service)
                 members = self._ledger.assignments_of(assignment.service)
                 unit = tuple(each for each in members if each.is_active or each.is_successor)
-            cost = sum(serves(state, each) for each in unit)
+            cost = sum(is_serving(state, each) for each in unit)
             serving[assignment.service] += cost
             if not cost or serving[assignment.service] <= standing.spare:
                 units.append(unit)
@@ -146,7 +146,7 @@ class _Search:
         def order(unit: Unit) -> tuple[int, ...]:
             service = self._ledger.service(unit[0].service)
             size = service.memory, service.cpu
-            return -service.priority, -len(unit), *size, -serves(state, unit[0]), unit[0].index
+            return -service.priority, -len(unit), *size, -is_serving(state, unit[0]), unit[0].index
 
         return sorted(units, key=order)
 

@@ -15,11 +15,11 @@ from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import counted
 from serviced_sched.planning.jobs.registry import HANDLERS, locks_of
 from serviced_sched.planning.queue import filters
-from serviced_sched.planning.queue.locks import Holders, Locks
+from serviced_sched.planning.queue.locks import LockHolders, Locks
 from serviced_sched.planning.state import PlanState
 
 # After this many seconds in the queue, a job's conflicts no longer count, only its position.
-AGEING = 900.0
+AGEING_TIME = 900.0
 
 _Bucket = tuple[str, int]  # A bucket is a rate limit's name, and how many jobs it allows.
 
@@ -57,7 +57,7 @@ def admit(state: PlanState) -> None:
     for job in jobs.open():
         if job.cancelled:
             jobs.close(job, "cancelled", "by an operator", now)
-    for name, (next_state, why) in verdicts(snapshot, jobs.open(), now).items():
+    for name, (next_state, why) in decide_admissions(snapshot, jobs.open(), now).items():
         job = snapshot.jobs[name]
         if next_state == "running":
             jobs.start(job, now)
@@ -71,7 +71,7 @@ def admit(state: PlanState) -> None:
             jobs.close(job, next_state, why, now)
 
 
-def verdicts(snapshot: Snapshot, jobs: Sequence[Job], now: float) -> dict[str, Admission]:
+def decide_admissions(snapshot: Snapshot, jobs: Sequence[Job], now: float) -> dict[str, Admission]:
     """Returns the next state of each job that is not running, or whose service is held.
 
     `jobs` are the open jobs, in the order of arrival.
@@ -92,10 +92,10 @@ def verdicts(snapshot: Snapshot, jobs: Sequence[Job], now: float) -> dict[str, A
         return snapshot.status(snapshot.jobs[name]).state if name in snapshot.jobs else None
 
     entries = [Entry(job, snapshot.status(job), locks_of(snapshot, job, updating)) for job in jobs]
-    return held | select(entries, state_of, snapshot.filters.values(), snapshot.settings, now)
+    return held | select_jobs(entries, state_of, snapshot.filters.values(), snapshot.settings, now)
 
 
-def select(
+def select_jobs(
     entries: Sequence[Entry],
     state_of: Callable[[str], JobState | None],
     filter_rules: Collection[Filter],
@@ -106,7 +106,7 @@ def select(
 
     `entries` are in the order of arrival.
     """
-    rules = filters.deciding(filter_rules, [entry.job for entry in entries])
+    rules = filters.match_filters(filter_rules, [entry.job for entry in entries])
     running = [entry for entry in entries if entry.status.state == "running"]
     admissions, waiting, queued = {}, list[Entry](), list[Entry]()
     for entry in (entry for entry in entries if entry.status.state != "running"):
@@ -151,7 +151,7 @@ class _JobSlots:
     ) -> None:
         self._rules, self._settings = rules, settings
         self._stuck = _holders(entry for entry in running if entry.is_stuck)
-        self._admitted = Holders()
+        self._admitted = LockHolders()
         self._taken = 0
         self._buckets: Counter[_Bucket] = Counter()
         # These buckets hold a job that is stuck, or that waits for a stuck job.
@@ -171,7 +171,7 @@ class _JobSlots:
             priority, known_weight, n = heapq.heappop(heap)
             entry = queued[n]
             if why := self._why_no_slot(entry.job):
-                if now - entry.job.submitted >= AGEING:
+                if now - entry.job.submitted >= AGEING_TIME:
                     self._reserve_places(entry.job)
                 yield entry, why
             elif (weight := self._weight(entry, now)) > known_weight:  # Weights only rise.
@@ -184,7 +184,7 @@ class _JobSlots:
         """Returns how much the job conflicts with the admitted jobs. Lower weights go first."""
         if not self._settings.predictive_queue:
             return 0.0
-        age_factor = max(0.0, 1 - (now - entry.job.submitted) / AGEING)
+        age_factor = max(0.0, 1 - (now - entry.job.submitted) / AGEING_TIME)
         return self._admitted.contention(entry.locks) * age_factor
 
     def _why_no_slot(self, job: Job) -> Reason | None:
@@ -250,7 +250,7 @@ def _grant_locks(running: list[Entry], waiting: list[Entry]) -> dict[str, Admiss
     because it might block the job that fixes the problem.
     """
     stuck = _holders(entry for entry in running if entry.is_stuck)
-    holding, ahead, admissions = _holders(running), Holders(), {}
+    holding, ahead, admissions = _holders(running), LockHolders(), {}
     for entry in waiting:
         if why := _find_blocker(entry, stuck, "has stalled and holds"):
             admissions[entry.job.id] = Admission("waiting", why.text)
@@ -265,14 +265,14 @@ def _grant_locks(running: list[Entry], waiting: list[Entry]) -> dict[str, Admiss
     return admissions
 
 
-def _holders(entries: Iterable[Entry]) -> Holders:
-    holders = Holders()
+def _holders(entries: Iterable[Entry]) -> LockHolders:
+    holders = LockHolders()
     for entry in entries:
         holders.add(entry.job, entry.locks)
     return holders
 
 
-def _find_blocker(entry: Entry, others: Holders, verb: str = "holds") -> Reason | None:
+def _find_blocker(entry: Entry, others: LockHolders, verb: str = "holds") -> Reason | None:
     if found := others.conflict(entry.locks):
         job, lock = found
         return Reason("gated", f"{job.kind} {job.id}, which {verb} {lock}")

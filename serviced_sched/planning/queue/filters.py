@@ -74,7 +74,7 @@ def in_order(filters: Iterable[Filter]) -> list[Filter]:
     return sorted(filters, key=lambda rule: (rule.priority, int(rule.id)))
 
 
-def deciding(filters: Iterable[Filter], jobs: Sequence[Job]) -> dict[str, Filter]:
+def match_filters(filters: Iterable[Filter], jobs: Sequence[Job]) -> dict[str, Filter]:
     """Returns the first rule that matches each job, by job id.
 
     No rule applies to an automatic rollback, so that a failed update can always be undone.

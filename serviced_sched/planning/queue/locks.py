@@ -40,7 +40,7 @@ class Locks:
             yield from (Lock(level, *each) for each in sorted(names.items()))
 
 
-class Holders:
+class LockHolders:
     """An index of the locks of many jobs. A lookup takes the same time however many there are."""
 
     def __init__(self) -> None:

@@ -16,7 +16,7 @@ from serviced_sched.model.job import (
 )
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning.queue import filters
-from serviced_sched.planning.queue.admission import find_broken_dependency, verdicts
+from serviced_sched.planning.queue.admission import decide_admissions, find_broken_dependency
 
 
 def watermark(snapshot: Snapshot) -> tuple[int, int]:
@@ -39,7 +39,7 @@ def forecast(snapshot: Snapshot, new: Sequence[Job], now: float) -> dict[str, st
         if not (job.is_update and job.service in updated_services)
     )
     ahead = sorted((job for job in others if not job.cancelled), key=lambda job: job.submitted)
-    found = verdicts(snapshot, [*ahead, *new], now) if new else {}
+    found = decide_admissions(snapshot, [*ahead, *new], now) if new else {}
     return {job.id: found[job.id].why for job in new if found[job.id].why}
 
 
@@ -57,7 +57,7 @@ def submitted(
     fields = {"by": by, "priority": options.priority, "after": options.after}
     with_options = (replace(job, reason=options.reason or job.reason, **fields) for job in jobs)
     new = numbered(snapshot, with_options, now)
-    rules = filters.deciding(snapshot.filters.values(), new)
+    rules = filters.match_filters(snapshot.filters.values(), new)
     updated_services = {job.service for job in new if job.is_update}
 
     def expected_state(name: str) -> JobState:

@@ -10,7 +10,7 @@ from serviced_sched.planning.slots import Slot, is_current
 from serviced_sched.planning.state import PlanState
 
 # An instance that has crashed is ready again between crashes, so it must stay ready for this long.
-RECOVERY = 30.0
+RECOVERY_TIME = 30.0
 _MAX_ATTEMPTS = 3  # A pull or a start is tried this often before its error counts as a failure.
 
 
@@ -67,7 +67,7 @@ class Budget:
         self.batch = policy.parallelism or inf
         unsteady = [slot for slot in slots if not _is_steady(state, slot, policy)]
         self.ready = len(slots) - len(unsteady)
-        self.ready += sum(1 for slot in unsteady if slot.active and serves(state, slot.active))
+        self.ready += sum(1 for slot in unsteady if slot.active and is_serving(state, slot.active))
         newest = (slot.successor or slot.active for slot in unsteady)
         current = [each for each in newest if each and is_current(each, service)]
         self.failed = [
@@ -90,13 +90,13 @@ class Budget:
                 self.down.append(slot.index)
 
     def may_stop(self, assignment: Assignment) -> bool:
-        return self.ready > self.minimum or not serves(self._state, assignment)
+        return self.ready > self.minimum or not is_serving(self._state, assignment)
 
-    def stopped(self, assignment: Assignment) -> None:
-        self.ready -= serves(self._state, assignment)
+    def record_stop(self, assignment: Assignment) -> None:
+        self.ready -= is_serving(self._state, assignment)
         self.down.append(assignment.index)
 
-    def in_the_way(self, *, overlapping: bool = False) -> int | None:
+    def find_blocking_slot(self, *, overlapping: bool = False) -> int | None:
         """Returns the index of a slot to wait for before another replacement begins, or None.
 
         An overlapping move takes no instance down, so it does not wait for the slots that are down.
@@ -106,7 +106,7 @@ class Budget:
 
     def _is_not_yet_stable(self, assignment: Assignment) -> bool:
         wait = self._policy.monitor + self._policy.delay
-        return is_current(assignment, self._service) and not is_proven(
+        return is_current(assignment, self._service) and not is_stable(
             self._state, assignment, wait
         )
 
@@ -147,11 +147,11 @@ def _crashed_in_rollout(state: PlanState, assignment: Assignment) -> bool:
     return crashed_at is not None and started is not None and crashed_at >= started
 
 
-def serves(state: PlanState, assignment: Assignment) -> bool:
+def is_serving(state: PlanState, assignment: Assignment) -> bool:
     return state.in_contact(assignment) and state.snapshot.report(assignment).ready
 
 
-def serves_nobody(state: PlanState, assignment: Assignment) -> bool:
+def is_out_of_service(state: PlanState, assignment: Assignment) -> bool:
     """Whether the instance is failing or has no container yet, so stopping it costs nothing.
 
     An instance that is warming up, or was just resumed, is about to serve and does not count.
@@ -160,7 +160,7 @@ def serves_nobody(state: PlanState, assignment: Assignment) -> bool:
     return report.is_failing or (report.phase in ("assigned", "pulling") and not report.container)
 
 
-def is_proven(state: PlanState, assignment: Assignment, wait: float) -> bool:
+def is_stable(state: PlanState, assignment: Assignment, wait: float) -> bool:
     """Whether the instance has been ready for `wait` seconds.
 
     This goes by its last report even if its host is absent. Otherwise a short outage of a bad
@@ -174,7 +174,7 @@ def is_proven(state: PlanState, assignment: Assignment, wait: float) -> bool:
         return report.health not in ("starting", "unhealthy") and report.next_try is None
     if assignment.host in state.lost or report.phase == "completed":
         return True
-    wait = max(wait, RECOVERY) if report.restarts and report.failures else wait
+    wait = max(wait, RECOVERY_TIME) if report.restarts and report.failures else wait
     lasted = inf if report.ready_at is None or not wait else state.now - report.ready_at
     return report.ready and lasted >= wait
 
@@ -187,7 +187,7 @@ def has_failed(state: PlanState, assignment: Assignment) -> bool:
         return report.failures >= _MAX_ATTEMPTS and state.in_contact(assignment)
     has_exited = report.restarts > 0 or report.exit_code is not None
     return (
-        report.is_failing or (has_exited and not is_proven(state, assignment, 0))
+        report.is_failing or (has_exited and not is_stable(state, assignment, 0))
     ) and state.in_contact(assignment)
 
 

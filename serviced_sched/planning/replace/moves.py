@@ -10,8 +10,8 @@ from serviced_sched.planning.replace.budget import (
     Budget,
     describe_failure,
     has_failed,
-    serves,
-    serves_nobody,
+    is_out_of_service,
+    is_serving,
 )
 from serviced_sched.planning.replace.successors import (
     for_move,
@@ -49,7 +49,7 @@ class Mover:
         service = state.ledger.service(old.service)
         if old.service not in self._budgets:
             self._budgets[old.service] = Budget(state, service, self._slots[old.service].values())
-        budget, urgent = self._budgets[old.service], serves_nobody(state, old)
+        budget, urgent = self._budgets[old.service], is_out_of_service(state, old)
         if budget.is_halted and not urgent and not is_current(old, service):
             failure = describe_failure(state, service, budget.failed[0])
             return Reason("failed", f"its update is stalled ({failure}); fix it or roll it back")
@@ -57,10 +57,10 @@ class Mover:
             return Reason("gated", "its service is being updated")
 
         def why_wait(overlapping: bool) -> Reason | None:
-            ahead = budget.in_the_way(overlapping=overlapping and is_current(old, service))
+            ahead = budget.find_blocking_slot(overlapping=overlapping and is_current(old, service))
             if ahead is None or urgent:
                 return None
-            return steps.why_after(state, service, budget, ahead)
+            return steps.why_waiting_for_slot(state, service, budget, ahead)
 
         if waits := why_wait(may_overlap(state, service)):
             return waits
@@ -74,7 +74,7 @@ class Mover:
             return Reason("paced", found.text) if is_temporary else found
         if waits := why_wait(found.assignment.goal == "overlap"):
             return waits
-        if why := steps.assign(state, budget, old, found, purpose, job.id):
+        if why := steps.assign_successor(state, budget, old, found, purpose, job.id):
             return why
         slot.successor = found.assignment
         waived = (f"{old.service}/{old.index}: {waiver}" for waiver in found.waivers)
@@ -82,7 +82,7 @@ class Mover:
         state.jobs.revise(job, progressed=state.now, waivers=waivers)
         return None
 
-    def trouble(self, new: Assignment) -> Reason | None:
+    def find_failure(self, new: Assignment) -> Reason | None:
         """Returns what is wrong with a successor whose predecessor still runs, or None."""
         state, service = self._state, self._state.ledger.service(new.service)
         if has_failed(state, new):
@@ -95,7 +95,7 @@ class Mover:
             )
         return None
 
-    def excuse_absence(self, new: Assignment) -> None:
+    def extend_deadline(self, new: Assignment) -> None:
         """Extends the successor's deadline while its host is in its grace period.
 
         This waits until half of the deadline has passed, because each extension is a store write.
@@ -118,7 +118,7 @@ class Mover:
         since = max(since, self._state.snapshot.watched_since)
         return 0 < policy.deadline <= self._state.now - since - policy.monitor
 
-    def has_arrived(self, move: Move) -> bool:
+    def is_move_done(self, move: Move) -> bool:
         """Whether a move whose old assignment is gone has nothing left to wait for."""
         state, slot = self._state, self.slot(move.service, move.index)
         new = slot.occupant
@@ -127,7 +127,7 @@ class Mover:
         is_one_shot = state.ledger.service(move.service).task.one_shot
         if is_one_shot and state.snapshot.report(new).has_started:  # It may run for hours.
             return True
-        return serves(state, new) or has_failed(state, new)
+        return is_serving(state, new) or has_failed(state, new)
 
 
 def is_finished(state: PlanState, assignment: Assignment) -> bool:

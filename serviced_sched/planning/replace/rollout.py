@@ -13,13 +13,13 @@ from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import counted
 from serviced_sched.planning import versions
 from serviced_sched.planning.quotas import growth_over_quota
-from serviced_sched.planning.replace.budget import Budget, describe_failure, is_proven, policy_of
+from serviced_sched.planning.replace.budget import Budget, describe_failure, is_stable, policy_of
 from serviced_sched.planning.replace.successors import for_update
 from serviced_sched.planning.slots import demand, is_current, slots_of
 from serviced_sched.planning.state import PlanState
 
 
-def notice(state: PlanState, service: Service) -> None:
+def sync_update_job(state: PlanState, service: Service) -> None:
     """Keeps one open job, for the current definition, while the service has outdated instances."""
     index, jobs = state.jobs, state.jobs.updates_of(service.key)
     is_up = service.state in ("running", "paused")
@@ -29,7 +29,7 @@ def notice(state: PlanState, service: Service) -> None:
     if not job and service.state == "running" and not index.called_off(service):
         assignments = _old_assignments(state, service)
         job = (
-            index.submit(job_for(state.snapshot, service, assignments, jobs), state.now)
+            index.submit(build_update_job(state.snapshot, service, assignments, jobs), state.now)
             if assignments
             else None
         )
@@ -48,7 +48,7 @@ def notice(state: PlanState, service: Service) -> None:
             index.close(old, "superseded", f"by version {service.version}", state.now)
 
 
-def job_for(
+def build_update_job(
     snapshot: Snapshot, service: Service, old: Sequence[Assignment], unfinished: Iterable[Job]
 ) -> Job:
     """Returns a job that updates the `old` assignments.
@@ -102,13 +102,13 @@ def jobs_for(snapshot: Snapshot, services: Iterable[Service]) -> list[Job]:
             unfinished[job.service].append(job)
     cancelled = _cancelled_updates(snapshot, old) if old else {}
     return [
-        job_for(snapshot, service, old[key], unfinished[key] or cancelled.get(key, ()))
+        build_update_job(snapshot, service, old[key], unfinished[key] or cancelled.get(key, ()))
         for key, service in wanted.items()
         if key in old and not any(job.aims_at(service) for job in unfinished[key])
     ]
 
 
-def why_not_begun(state: PlanState, service: Service) -> Reason | None:
+def why_update_waits(state: PlanState, service: Service) -> Reason | None:
     """Returns why the service's update may not go on, or None if it may."""
     if job := state.jobs.update_of(service.key):
         waits = state.jobs.status(job).waits_for
@@ -119,7 +119,9 @@ def why_not_begun(state: PlanState, service: Service) -> Reason | None:
     return None
 
 
-def follow(state: PlanState, service: Service, job: Job, *, acted: bool, gated: bool) -> None:
+def track_progress(
+    state: PlanState, service: Service, job: Job, *, acted: bool, gated: bool
+) -> None:
     """Records the update's progress. Closes the job when done, or rolls back if it has stalled.
 
     `acted` says whether this step has taken the update further.
@@ -128,7 +130,7 @@ def follow(state: PlanState, service: Service, job: Job, *, acted: bool, gated: 
     slots = [slot for slot in slots_of(state, service).values() if slot.occupant]
     budget = Budget(state, service, slots)
     new = [s.active for s in slots if s.active and is_current(s.active, service)]
-    unstable = {each for each in new if not is_proven(state, each, policy.monitor)}
+    unstable = {each for each in new if not is_stable(state, each, policy.monitor)}
     done, tolerated = len(new) - len(unstable), set(() if budget.is_halted else budget.failed)
     progressed = state.now if acted or done > status.done else status.progressed or state.now
     # Time spent waiting for an absent host is not the version's fault. The deadline is extended

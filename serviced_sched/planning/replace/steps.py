@@ -12,14 +12,14 @@ from collections.abc import Collection, Iterable
 from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.reasons import Reason
 from serviced_sched.model.service import Service
-from serviced_sched.planning.host_loss import why_behind
+from serviced_sched.planning.host_loss import why_waiting_for_stop
 from serviced_sched.planning.preemption import reservations
 from serviced_sched.planning.rate_limits import why_not_start
 from serviced_sched.planning.replace.budget import (
     Budget,
-    is_proven,
+    is_out_of_service,
+    is_stable,
     policy_of,
-    serves_nobody,
     stops_first_for_data,
 )
 from serviced_sched.planning.replace.successors import Successor, for_update, may_overlap
@@ -28,7 +28,7 @@ from serviced_sched.planning.start_version import version_to_start
 from serviced_sched.planning.state import PlanState
 
 
-def advance(
+def advance_replacements(
     state: PlanState, service: Service, slots: Collection[Slot], reasons: SlotReasons
 ) -> None:
     """Takes the next step of each replacement that is under way."""
@@ -46,13 +46,13 @@ def advance(
             if not slot.stopping:
                 _start(state, service, new, reasons)
             elif slot.stopping[0].host in state.lost:
-                reasons.add(why_behind(state, slot.stopping[0]), [slot.index])
+                reasons.add(why_waiting_for_stop(state, slot.stopping[0]), [slot.index])
         elif not (_is_to_move(state, old) or (updating and not is_current(old, service))):
             state.stop(new, "its job was cancelled")
         elif new.goal == "overlap" and stops_first_for_data(state, service):
             state.stop(new, "its predecessor has data, and so must stop first")
         elif new.goal == "overlap":
-            if state.in_contact(new) and is_proven(state, new, policy_of(state, service).monitor):
+            if state.in_contact(new) and is_stable(state, new, policy_of(state, service).monitor):
                 state.set_goal(old, "stop", "retire", "its successor is ready")
                 state.set_goal(new, "run", "promote", "it is ready")
         elif state.snapshot.report(new).phase == "prepared":
@@ -89,14 +89,16 @@ def _stop_predecessor(
     reasons: SlotReasons,
 ) -> None:
     """Stops the predecessor of a prepared successor, if the budget allows that."""
-    is_free_to_stop = serves_nobody(state, old)
+    is_free_to_stop = is_out_of_service(state, old)
     if budget.is_halted and not is_free_to_stop and not is_current(old, service):
-        reasons.add(why_after(state, service, budget, budget.failed[0].index), [old.index])
+        reasons.add(
+            why_waiting_for_slot(state, service, budget, budget.failed[0].index), [old.index]
+        )
     elif is_free_to_stop or (len(budget.down) < budget.batch and budget.may_stop(old)):
         state.set_goal(old, "stop", "retire", "its successor is prepared")
-        budget.stopped(old)
+        budget.record_stop(old)
     elif budget.down:
-        reasons.add(why_after(state, service, budget, budget.down[0]), [old.index])
+        reasons.add(why_waiting_for_slot(state, service, budget, budget.down[0]), [old.index])
     elif may_overlap(state, service):
         state.forget(new, "it must start first, to keep the minimum available")
     else:
@@ -120,7 +122,7 @@ def _advance_together(
                 state.set_goal(successor, "run", "promote", "all old containers have stopped")
 
 
-def outdated(state: PlanState, service: Service, slots: Iterable[Slot]) -> list[Assignment]:
+def find_outdated(state: PlanState, service: Service, slots: Iterable[Slot]) -> list[Assignment]:
     """Returns the outdated assignments whose replacement could begin."""
     assignments = (slot.active for slot in slots if slot.active and not slot.successor)
     return [
@@ -128,7 +130,7 @@ def outdated(state: PlanState, service: Service, slots: Iterable[Slot]) -> list[
     ]
 
 
-def begin(
+def begin_replacements(
     state: PlanState, service: Service, slots: Collection[Slot], reasons: SlotReasons
 ) -> None:
     """Begins to replace outdated instances, one batch at a time.
@@ -139,18 +141,20 @@ def begin(
     refused: dict[object, Reason] = {}
     waiting: list[int] = []
     blocking_index = None
-    assignments = outdated(state, service, slots)
+    assignments = find_outdated(state, service, slots)
     is_stalled = version_to_start(state, service) is not service
     for assignment in sorted(
         assignments, key=lambda assignment: state.snapshot.report(assignment).ready
     ):
         if blocking_index is None:
-            blocking_index = budget.failed[0].index if budget.is_halted else budget.in_the_way()
+            blocking_index = (
+                budget.failed[0].index if budget.is_halted else budget.find_blocking_slot()
+            )
         # In a stalled update, an instance that is still starting has the old version on purpose.
         skips_queue = (
             state.snapshot.report(assignment).is_failing
             if is_stalled
-            else serves_nobody(state, assignment)
+            else is_out_of_service(state, assignment)
         )
         if blocking_index is not None and not skips_queue:
             waiting.append(assignment.index)
@@ -160,10 +164,12 @@ def begin(
         if isinstance(found, Reason):
             refused[cache_key] = found
             reasons.add(found.with_prefix("cannot be replaced: "), [assignment.index])
-        elif why := assign(state, budget, assignment, found, why_outdated(service, assignment)):
+        elif why := assign_successor(
+            state, budget, assignment, found, why_outdated(service, assignment)
+        ):
             reasons.add(why, [assignment.index])
     if blocking_index is not None:
-        reasons.add(why_after(state, service, budget, blocking_index), waiting)
+        reasons.add(why_waiting_for_slot(state, service, budget, blocking_index), waiting)
 
 
 def why_outdated(service: Service, assignment: Assignment) -> str:
@@ -172,7 +178,7 @@ def why_outdated(service: Service, assignment: Assignment) -> str:
     )
 
 
-def assign(
+def assign_successor(
     state: PlanState, budget: Budget, old: Assignment, found: Successor, reason: str, job: str = ""
 ) -> Reason | None:
     """Assigns the successor, or returns why it has to wait."""
@@ -184,7 +190,7 @@ def assign(
     return None
 
 
-def why_after(state: PlanState, service: Service, budget: Budget, index: int) -> Reason:
+def why_waiting_for_slot(state: PlanState, service: Service, budget: Budget, index: int) -> Reason:
     """Returns the reason for a slot that must wait until the slot `index` is ready."""
     policy = policy_of(state, service)
     wait = policy.monitor + policy.delay

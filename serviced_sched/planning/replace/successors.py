@@ -20,8 +20,8 @@ from serviced_sched.planning.place import find_hosts, leaves_data, why_no_host
 from serviced_sched.planning.redundancy import guard
 from serviced_sched.planning.replace.budget import (
     Budget,
+    is_out_of_service,
     policy_of,
-    serves_nobody,
     stops_first_for_data,
 )
 from serviced_sched.planning.start_version import version_to_start
@@ -46,7 +46,9 @@ def for_update(
 ) -> Successor | Reason:
     """On the same host if that still suits. Returns why not, if no host does."""
     may_stop = budget.may_stop(old)
-    needless = serves_nobody(state, old) or (policy_of(state, service).order == "auto" and may_stop)
+    needless = is_out_of_service(state, old) or (
+        policy_of(state, service).order == "auto" and may_stop
+    )
     if needless or not may_overlap(state, service):
         return stopping_first(state, service, old) if may_stop else _short(service, budget)
     first = _nearby(state, service, old, overlap=True, keep_spread=True)
@@ -106,7 +108,7 @@ def for_move(
     if target and target not in table.row:
         return Reason("no_room", f"{target} is not in the cluster")
     allowed = ~table.only(old.host) & (table.only(target) if target else True)
-    ways = [True] * (may_overlap(state, service) and not serves_nobody(state, old))
+    ways = [True] * (may_overlap(state, service) and not is_out_of_service(state, old))
     ways += [False] * budget.may_stop(old)
     waivable = product((False, True), repeat=2) if ignore_soft else [(False, False)]
     why = _short(service, budget)
@@ -114,7 +116,7 @@ def for_move(
         found = _elsewhere(state, service, old, allowed, overlap, not unguarded, any_cpu)
         if isinstance(found, Reason):
             why = found
-        elif overlap or serves_nobody(state, old) or budget.ready > 1:
+        elif overlap or is_out_of_service(state, old) or budget.ready > 1:
             return found
         else:
             return _warning(found, "stops first, so none is available while it moves")

@@ -6,7 +6,7 @@ import pytest
 
 from serviced_sched.model.cluster import Settings
 from serviced_sched.model.job import Dependency, Filter, Job, JobStatus
-from serviced_sched.planning.queue.admission import AGEING, Entry, select
+from serviced_sched.planning.queue.admission import AGEING_TIME, Entry, select_jobs
 from serviced_sched.planning.queue.locks import Lock, Locks
 
 
@@ -23,7 +23,7 @@ def entry(name, *locks, state="queued", stalled=False, kind="rollout", **job):
 def decide(*entries, slots=2, predictive=True, filters=(), ended=None, now=0):
     states = {e.job.id: e.status.state for e in entries} | (ended or {})
     settings = Settings(predictive_queue=predictive, max_running_jobs=slots)
-    return {int(k): v for k, v in select(entries, states.get, filters, settings, now).items()}
+    return {int(k): v for k, v in select_jobs(entries, states.get, filters, settings, now).items()}
 
 
 def states(*entries, **keys):
@@ -51,7 +51,7 @@ def test_jobs_picked_in_one_round_are_weighed_against_each_other():
 @pytest.mark.parametrize(("age", "first"), [(0.7, 3), (0.8, 2), (1, 2), (9, 2)])
 def test_age_wears_contention_down(age, first):
     """It weighs 4 against 1, so it wins once it is three quarters of the way."""
-    now = age * AGEING
+    now = age * AGEING_TIME
     found = states(*BUSY[:2], entry(3, "B", submitted=now), now=now)
     assert [name for name, state in found.items() if state != "queued"] == [first]
 
@@ -130,8 +130,8 @@ def test_an_old_job_under_two_limits_keeps_its_place_in_each():
     )
     first = {"state": "running", "reason": "rate-limit:1:a"}
     assert states(entry(1, **first), both, later)[3] == "running"
-    assert states(entry(1, **first), both, later, now=AGEING)[3] == "queued"
-    assert states(entry(1, stalled=True, **first), both, later, now=AGEING)[3] == "running"
+    assert states(entry(1, **first), both, later, now=AGEING_TIME)[3] == "queued"
+    assert states(entry(1, stalled=True, **first), both, later, now=AGEING_TIME)[3] == "running"
 
 
 def test_the_first_filter_that_holds_decides():
@@ -177,4 +177,4 @@ def test_under_endless_arrivals_nothing_conflicts_deadlocks_or_starves(seed):
         assert 1 <= len(running) <= 3
         held = [lock for e in running for lock in e.locks]
         assert all(sum(a[:2] == b[:2] for b in held) == 1 for a in held if a.exclusive)
-        assert all(now - e.job.submitted <= AGEING + 12 * 20 for e in entries.values())
+        assert all(now - e.job.submitted <= AGEING_TIME + 12 * 20 for e in entries.values())

@@ -11,7 +11,7 @@ from serviced_sched.model.assignment import UNKNOWN_REVISION, Assignment, HostAs
 from serviced_sched.model.snapshot import Snapshot
 
 
-def adoptions(snapshot: Snapshot, hosts: Iterable[str]) -> dict[str, HostAssignments]:
+def adopt_offered_documents(snapshot: Snapshot, hosts: Iterable[str]) -> dict[str, HostAssignments]:
     """Returns the new document of each of these hosts whose worker has offered its own."""
     documents = {}
     for host in sorted(

@@ -118,7 +118,7 @@ def _with_dependents(
 def _grant_warnings(ledger: Ledger, services: Sequence[Service]) -> Iterator[str]:
     for service in services:
         rules = (rule for rule in ledger.rules if rule.is_scope(service))
-        for reason in filter(None, (rule.why_none(PlacementRequest(service)) for rule in rules)):
+        for reason in filter(None, (rule.why_no_host(PlacementRequest(service)) for rule in rules)):
             yield f"{service.key}: {reason}"
     for app in sorted({service.app for service in services}):
         for _, excess in excesses(ledger.snapshot, app, demand_of(ledger, app)):

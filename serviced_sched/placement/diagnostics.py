@@ -80,8 +80,8 @@ def why_no_room(ledger: Ledger, request: PlacementRequest) -> str:
         return f"pinned to {service.host}, which is not in the cluster{hint}"
     if service.pool not in table.pools:
         return f"pool {service.pool} has no hosts{did_you_mean(service.pool, table.pools)}"
-    for rule in ledger.rules_with(Rule.why_none):
-        if why := rule.why_none(request):
+    for rule in ledger.rules_with(Rule.why_no_host):
+        if why := rule.why_no_host(request):
             return why
 
     rows = np.arange(len(table)) if only is None else np.array([table.row[only]])

@@ -53,7 +53,7 @@ def room_under(ledger: Ledger, request: PlacementRequest, rules: Iterable[Rule])
     return room
 
 
-def offered(ledger: Ledger, request: PlacementRequest) -> Vector:
+def offered_room(ledger: Ledger, request: PlacementRequest) -> Vector:
     """Returns each host's room now, less hosts that its strategy refuses or that burst too soon.
 
     A request for only one host may burst there, as it has no other choice.
@@ -77,7 +77,7 @@ def admitted(
 ) -> tuple[str, ...] | None:
     """The claims of a new instance there; None if a rule or its strategy is against it now."""
     row = ledger.table.row[host]
-    if not offered(ledger, request)[row]:
+    if not offered_room(ledger, request)[row]:
         return None
     claims, shares = ledger.claims(request, host), claimed_devices(cards)
     if not shares:

@@ -12,7 +12,7 @@ from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.rules.interface import Rule
 from serviced_sched.placement.strategy_api import HostLoad, Shape
 from serviced_sched.placement.table import HostTable, Mask, Vector
-from serviced_sched.placement.usage.devices import Cards
+from serviced_sched.placement.usage.devices import DeviceMatrix
 
 
 class HostView:
@@ -72,7 +72,7 @@ class HostView:
 
 
 @lru_cache(maxsize=8)  # a set of cards never changes its models
-def _models(cards: Cards) -> tuple[tuple[str, ...], Vector]:
+def _models(cards: DeviceMatrix) -> tuple[tuple[str, ...], Vector]:
     models = [device.model.casefold() for own in cards.devices for device in own]
     names, codes = sorted(set(models)), np.zeros_like(cards.free)
     codes[cards.present] = [names.index(model) for model in models]

@@ -111,7 +111,7 @@ class Ledger:
         # Each for the last service that was asked about.
         self._scope: tuple[Service | None, Mask] = None, table.emptying
         self._claimant: tuple[Service | None, bool] = None, False
-        self._listening = self.rules_with(Rule.defined)
+        self._listening = self.rules_with(Rule.count_service)
         for service in self._services.values():
             self._announce(service, 1)
 
@@ -249,7 +249,7 @@ class Ledger:
                     del here[assignment.serial]
                 if assignment.claims:
                     for rule in self._claiming:
-                        rule.counted(assignment, row, sign)
+                        rule.count_claims(assignment, row, sign)
                 if has_quotas:
                     self.quotas.count(assignment, sign)
                 service = services.get(assignment.service, _UNKNOWN_SERVICE)
@@ -326,7 +326,7 @@ class Ledger:
 
     def may_claim(self, service: Service) -> bool:
         if self._claimant[0] is not service:
-            self._claimant = service, any(rule.applies(service) for rule in self._claiming)
+            self._claimant = service, any(rule.may_claim(service) for rule in self._claiming)
         return self._claimant[1]
 
     def claims(self, request: PlacementRequest, host: str) -> tuple[str, ...]:
@@ -336,11 +336,11 @@ class Ledger:
         return tuple(claim for rule in self._claiming for claim in rule.claim(request, row))
 
     def siblings(self, service: Service) -> Vector:
-        return self.present(service.key)
+        return self.present_counts(service.key)
 
-    def present(self, service: str) -> Vector:
+    def present_counts(self, service: str) -> Vector:
         """Its copies on each host that take room there, the stopping ones too. Do not change it."""
-        return self._assignment_index.present(service)
+        return self._assignment_index.present_counts(service)
 
     def standing(self, service: str) -> Vector:
         """Its copies on each host that are meant to stay. A lost host has none."""
@@ -403,7 +403,7 @@ class Ledger:
             for assignment in assignments.values():
                 if assignment.claims:
                     for rule in self._claiming:
-                        rule.counted(assignment, row, 1)
+                        rule.count_claims(assignment, row, 1)
                 if assignment.goal == "standby":
                     self.standbys.count(assignment, self.service(assignment.service), row, 1)
 
@@ -421,7 +421,7 @@ class Ledger:
         self.disks.recount(service.key, sign)
         self.mix.count(service, sign)
         for rule in self._listening:
-            rule.defined(service, sign)
+            rule.count_service(service, sign)
 
     def _unmeasured_cpu(self, assignment: Assignment) -> int:
         starting = (

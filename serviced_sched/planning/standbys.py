@@ -111,7 +111,7 @@ def _is_in_doubt(ledger: Ledger, service: Service, standby: Assignment) -> bool:
         or ledger.snapshot.grant(service.app)
         or service.requires
         or service.affinity
-        or any(rule.rivals(service) for rule in ledger.complex_rules)
+        or any(rule.avoided_services(service) for rule in ledger.complex_rules)
     )
 
 

@@ -135,7 +135,7 @@ class ViolationChecker:
             columns += signature
         if is_related:
             for key in self.related(service):
-                columns += ledger.present(key), ledger.standing(key)
+                columns += ledger.present_counts(key), ledger.standing(key)
         columns.append(self.crowd(service))
         return list(zip(*(column.tolist() for column in columns), strict=True))
 

@@ -31,7 +31,7 @@ from serviced_sched.placement.rules.interface import Rule
 from serviced_sched.placement.rules.network import AddressRule
 from serviced_sched.placement.rules.ports import PortRule
 from serviced_sched.placement.rules.spread import Level, SpreadRule
-from serviced_sched.placement.rules.storage import StorageRule, meeting_requirement
+from serviced_sched.placement.rules.storage import StorageRule, filter_datastores
 from serviced_sched.placement.rules.volumes import VolumeRule
 from serviced_sched.placement.table import Vector, per_domain
 from serviced_sched.placement.usage.quotas import cost_of
@@ -113,7 +113,7 @@ def _limit_datastores(problem: Problem) -> None:
             if volume.source in batch.request.disks:
                 continue
             granted = [s for s in book.datastores.values() if book.is_granted(s, batch.service.app)]
-            stores = meeting_requirement(granted, volume)
+            stores = filter_datastores(granted, volume)
             for row, column in columns.items():
                 disks = []
                 for store in (store for store in stores if book.hosts_with(store)[row]):
@@ -173,13 +173,13 @@ class _Affinities:
         self._foundings: dict[tuple[str, frozenset[str]], dict[int, int]] = {}
         anti = problem.ledger.rule(AntiAffinityRule)
         for key, service in problem.services.items():
-            for cost in anti.unmet(service):
+            for cost in anti.unmet_counts(service):
                 self.unmet += ((c, int(cost[row])) for row, c in problem.of(key) if cost[row])
-            for bond in anti.declared(service):
+            for bond in anti.declared_terms(service):
                 self._keep_apart(bond)
-            for bond in self._affinity.declared(service):
+            for bond in self._affinity.declared_terms(service):
                 self._join(service, bond)
-            for bond in self._affinity.named_by(service):
+            for bond in self._affinity.terms_naming(service):
                 self._return_to(service, bond)
 
     def _demand(self, bond: AffinityTerm, terms: Terms, allowed: float) -> None:
@@ -208,7 +208,7 @@ class _Affinities:
     def _join(self, service: Service, bond: AffinityTerm) -> None:
         members = frozenset((service.key, *bond.targets))
         founds = service.key in bond.targets or any(
-            other.owner in bond.targets for other in self._affinity.named_by(service)
+            other.owner in bond.targets for other in self._affinity.terms_naming(service)
         )
         standing = self._standing(bond, members if founds else bond.targets)
         leaders = (k for k in bond.targets if k != service.key and not self._follows(k, bond))
@@ -227,7 +227,7 @@ class _Affinities:
             (back.term.per, back.term.soft) == (bond.term.per, bond.term.soft)
             and bond.owner in back.targets
             and {key, *back.targets} == {bond.owner, *bond.targets}
-            for back in self._affinity.declared(self._problem.ledger.service(key))
+            for back in self._affinity.declared_terms(self._problem.ledger.service(key))
         )
 
     def _founding(self, bond: AffinityTerm, members: frozenset[str]) -> dict[int, int]:
@@ -241,7 +241,7 @@ class _Affinities:
 
     def _has_unplaced_partners(self, service: Service) -> bool:
         """Whether its own hard terms name another service that is being placed too."""
-        rivals = self._problem.ledger.rule(AntiAffinityRule).rivals(service)
+        rivals = self._problem.ledger.rule(AntiAffinityRule).avoided_services(service)
         named = {key for each in rivals if each.is_hard for key in each.keys}
         named.update(self._affinity.leaders(service, only_hard=True))
         return not (named - {service.key}).isdisjoint(self._problem.services)
@@ -251,7 +251,7 @@ class _Affinities:
         alone = (self._standing(bond, [bond.owner]) > 0) & (self._standing(bond, bond.targets) == 0)
         alone[0] = False
         domains = self._problem.table.domains(bond.term.per)
-        alone &= per_domain(domains, 1 * self._affinity.open_to(service)) > 0
+        alone &= per_domain(domains, 1 * self._affinity.allowed_hosts(service)) > 0
         if self._has_unplaced_partners(service):
             return  # they decide which followers it can still reach, so only the rules can tell
         own = self._columns(bond, [service.key])
@@ -277,7 +277,7 @@ def _limit_level(problem: Problem, service: Service, level: Level, skew: int) ->
     standing = np.bincount(level.group, problem.ledger.standing(service.key)).tolist()
     parents = dict(zip(level.group.tolist(), level.parent.tolist(), strict=True))
     least = {parent: program.column() for parent in sorted(set(parents.values()))}
-    counted = problem.ledger.rule(SpreadRule).eligible(service) & level.labelled
+    counted = problem.ledger.rule(SpreadRule).eligible_hosts(service) & level.labelled
     for group in np.unique(level.group[counted]).tolist():
         own = ones(columns.get(group, ()), -1)
         program.row([(least[parents[group]], 1), *own], standing[group])

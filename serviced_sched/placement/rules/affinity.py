@@ -14,10 +14,10 @@ from serviced_sched.placement import resources
 from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.placement.rules.interface import (
     UNLIMITED,
+    AvoidedServices,
     LedgerView,
     Locality,
     Preference,
-    Rivals,
     Rule,
 )
 from serviced_sched.placement.table import Mask, Vector, per_domain
@@ -54,7 +54,7 @@ class _BondRule(Rule):
         terms: tuple[Affinity, ...] = getattr(service, self.name)
         return terms
 
-    def defined(self, service: Service, sign: int) -> None:
+    def count_service(self, service: Service, sign: int) -> None:
         change = set.add if sign > 0 else set.discard
         for tag in service.tags:
             change(self._tagged[tag], service.key)
@@ -65,14 +65,14 @@ class _BondRule(Rule):
                 self._hard_over_label[target] += sign * (term.per != BY_HOST)
 
     def related(self, service: Service) -> Collection[str]:
-        terms = self.declared(service) + self.named_by(service)
+        terms = self.declared_terms(service) + self.terms_naming(service)
         return {key for each in terms for key in (each.owner, *each.targets)}
 
     def requirement(self, service: Service) -> Hashable:
         return None
 
     def host_signature(self, service: Service, *, is_related: bool) -> list[Vector | Mask]:
-        terms = self.declared(service) + self.named_by(service)
+        terms = self.declared_terms(service) + self.terms_naming(service)
         return [self.table.domains(t.term.per).codes for t in terms if t.term.per != BY_HOST]
 
     def _has_hard_terms(self, service: Service) -> bool:
@@ -82,10 +82,10 @@ class _BondRule(Rule):
         is_named = any(map(self._hard.get, _names_of(service)))
         return is_named or any(not term.soft for term in self.terms(service))
 
-    def declared(self, service: Service) -> list[AffinityTerm]:
+    def declared_terms(self, service: Service) -> list[AffinityTerm]:
         return [self._bond(service.key, term) for term in self.terms(service)]
 
-    def named_by(self, service: Service) -> list[AffinityTerm]:
+    def terms_naming(self, service: Service) -> list[AffinityTerm]:
         """Other services' terms that name this one."""
         if not self._naming:
             return []
@@ -161,10 +161,10 @@ class AntiAffinityRule(_BondRule):
         return "with a soft anti-affinity"
 
     def is_steady(self, service: Service) -> bool:
-        own = (bond.term for bond in self.declared(service) if service.key in bond.targets)
+        own = (bond.term for bond in self.declared_terms(service) if service.key in bond.targets)
         return all(term.per == BY_HOST and not term.soft for term in own)
 
-    def unmet(self, service: Service) -> Iterator[Vector]:
+    def unmet_counts(self, service: Service) -> Iterator[Vector]:
         return (
             self._near(b, rivals) for b, rivals in self._terms_with_rivals(service) if b.term.soft
         )
@@ -180,9 +180,9 @@ class AntiAffinityRule(_BondRule):
     def can_gain_room(self, service: Service) -> bool:
         return False
 
-    def rivals(self, service: Service) -> Iterable[Rivals]:
+    def avoided_services(self, service: Service) -> Iterable[AvoidedServices]:
         terms = self._terms_with_rivals(service)
-        return [Rivals(keys, each.term.per, not each.term.soft) for each, keys in terms]
+        return [AvoidedServices(keys, each.term.per, not each.term.soft) for each, keys in terms]
 
     def count_closed_hosts(self, services: Sequence[Service]) -> Mapping[str, int]:
         """Each instance of a rival closes one host. Many services may have the same rivals."""
@@ -204,8 +204,8 @@ class AntiAffinityRule(_BondRule):
 
     def _terms_with_rivals(self, service: Service) -> list[tuple[AffinityTerm, tuple[str, ...]]]:
         """Each term, with the services that it keeps this one from."""
-        own = [(bond, bond.targets) for bond in self.declared(service)]
-        return own + [(bond, (bond.owner,)) for bond in self.named_by(service)]
+        own = [(bond, bond.targets) for bond in self.declared_terms(service)]
+        return own + [(bond, (bond.owner,)) for bond in self.terms_naming(service)]
 
     def _lacks_label(self, service: Service, row: int) -> AffinityTerm | None:
         """A hard term whose label the host does not have."""
@@ -215,7 +215,7 @@ class AntiAffinityRule(_BondRule):
 
     def _near(self, bond: AffinityTerm, rivals: tuple[str, ...]) -> Vector:
         # A rival that is stopping is still there; one on a lost host is taken to be gone.
-        present = sum(map(self.ledger.present, rivals), self.table.zeros())
+        present = sum(map(self.ledger.present_counts, rivals), self.table.zeros())
         return self._around(bond.term.per, present * ~self.table.lost)
 
 
@@ -246,8 +246,10 @@ class AffinityRule(_BondRule):
         return "with a soft affinity"
 
     def is_steady(self, service: Service) -> bool:
-        declared = self.declared(service)
-        return not self.named_by(service) and not any(self._may_found(service, b) for b in declared)
+        declared = self.declared_terms(service)
+        return not self.terms_naming(service) and not any(
+            self._may_go_first(service, b) for b in declared
+        )
 
     def has_steady_preferences(self, service: Service) -> bool:
         return self.is_steady(service) and self._anti.is_steady(service)
@@ -267,20 +269,22 @@ class AffinityRule(_BondRule):
     def locality(self, service: Service) -> Locality:
         return "group" if self._has_hard_terms(service) else "fixed"
 
-    def rivals(self, service: Service) -> Iterable[Rivals]:
+    def avoided_services(self, service: Service) -> Iterable[AvoidedServices]:
         return ()
 
     def unmet_affinity(self, service: Service) -> Vector:
         """Soft affinities and anti-affinities weigh alike."""
-        apart = self._anti.unmet(service)
+        apart = self._anti.unmet_counts(service)
         together = (1 * ~allowed for bond, allowed in self._wishes(service) if bond.term.soft)
         return sum((*apart, *together), self.table.zeros())
 
     def leaders(self, service: Service, *, only_hard: bool = False) -> Collection[str]:
-        terms = (each for each in self.declared(service) if not (only_hard and each.term.soft))
+        terms = (
+            each for each in self.declared_terms(service) if not (only_hard and each.term.soft)
+        )
         return [key for each in terms for key in each.targets]
 
-    def open_to(self, service: Service) -> Mask:
+    def allowed_hosts(self, service: Service) -> Mask:
         """The hosts that its own definition allows, whatever room they have.
 
         A follower that waits elsewhere cannot hold it, or neither of the two could ever move.
@@ -294,10 +298,10 @@ class AffinityRule(_BondRule):
         return allowed
 
     def _own_wishes(self, service: Service) -> Iterator[tuple[AffinityTerm, Mask]]:
-        for bond in self.declared(service):
+        for bond in self.declared_terms(service):
             per = bond.term.per
             near = self._around(per, self._standing(bond.targets))
-            if not near.any() and self._may_found(service, bond):
+            if not near.any() and self._may_go_first(service, bond):
                 near = self._around(per, self.ledger.standing(service.key))
                 if not near.any():
                     near = self._around(per, self.table.zeros() + 1)
@@ -305,31 +309,31 @@ class AffinityRule(_BondRule):
 
     def _wishes(self, service: Service) -> Iterator[tuple[AffinityTerm, Mask]]:
         yield from self._own_wishes(service)
-        for bond in self.named_by(service):
+        for bond in self.terms_naming(service):
             per = bond.term.per
             waiting = self._around(per, self.ledger.standing(bond.owner)) > 0
             alone = waiting & (self._around(per, self._standing(bond.targets)) == 0)
-            if alone.any() and (alone & self.open_to(service)).any():
+            if alone.any() and (alone & self.allowed_hosts(service)).any():
                 vacated = self.ledger.vacated
                 yield bond, alone if vacated is None else alone | vacated
 
-    def _may_found(self, service: Service, bond: AffinityTerm) -> bool:
+    def _may_go_first(self, service: Service, bond: AffinityTerm) -> bool:
         """Where services name themselves or each other, one of them has to go first.
 
         A soft term never waits, so it is no reason for a hard one to give way.
         """
         return service.key in bond.targets or any(
             back.owner in bond.targets and (bond.term.soft or not back.term.soft)
-            for back in self.named_by(service)
+            for back in self.terms_naming(service)
         )
 
     def _stranded_followers(self, service: Service) -> Vector | None:
         """For the first instance of a group: how many of the rest each host would leave out."""
         if not self._naming or self.ledger.standing(service.key).any():
             return None
-        bonds = [b for b in self.declared(service) if service.key in b.targets] + self.named_by(
-            service
-        )
+        bonds = [
+            b for b in self.declared_terms(service) if service.key in b.targets
+        ] + self.terms_naming(service)
         stranded, taken = self.table.zeros(), resources.size(service)
         for bond in (bond for bond in bonds if not bond.term.soft):
             follower = self.ledger.service(bond.owner)

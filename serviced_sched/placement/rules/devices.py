@@ -82,7 +82,7 @@ class DeviceRule(ClaimingRule, HostLocalRule):
     def requirement(self, service: Service) -> Hashable:
         return service.task.devices
 
-    def applies(self, service: Service) -> bool:
+    def may_claim(self, service: Service) -> bool:
         return bool(service.task.devices)
 
     def claim(self, request: PlacementRequest, row: int) -> tuple[str, ...]:
@@ -94,7 +94,7 @@ class DeviceRule(ClaimingRule, HostLocalRule):
             claims += [device_claim(device_id, wanted.share) for device_id in chosen]
         return tuple(claims)
 
-    def counted(self, assignment: Assignment, row: int, sign: int) -> None:
+    def count_claims(self, assignment: Assignment, row: int, sign: int) -> None:
         if shares := claimed_devices(assignment.claims):
             slot = (
                 assignment.id if assignment.goal == "overlap" else assignment.service,

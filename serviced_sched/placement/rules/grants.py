@@ -41,7 +41,7 @@ class GrantRule(FixedRule):
     def fix(self, request: PlacementRequest, row: int) -> str:
         return f"once app {request.service.app} is granted it"
 
-    def why_none(self, request: PlacementRequest) -> str:
+    def why_no_host(self, request: PlacementRequest) -> str:
         """Empty if it may use any of the hosts that it is meant for."""
         service = request.service
         if (room := self.room(request)) is None:
@@ -69,12 +69,12 @@ class QuotaRule(Rule):
         return None if self.total(request) else self.table.zeros()
 
     def refusal(self, request: PlacementRequest, row: int) -> str:
-        return f"{self.table.names[row]} is ruled out, as {self.why_none(request)}"
+        return f"{self.table.names[row]} is ruled out, as {self.why_no_host(request)}"
 
     def fix(self, request: PlacementRequest, row: int) -> str:
         return f"with a higher quota for app {request.service.app}"
 
-    def why_none(self, request: PlacementRequest) -> str:
+    def why_no_host(self, request: PlacementRequest) -> str:
         service = request.service
         if self.total(request):
             return ""
@@ -103,6 +103,6 @@ class QuotaRule(Rule):
     def requirement(self, service: Service) -> Hashable:
         return None
 
-    def assured_total(self, wanted: int) -> int:
+    def guaranteed_repairs(self, wanted: int) -> int:
         """A repair fills a slot that the quota counts already."""
         return wanted

@@ -33,7 +33,7 @@ Stage = Literal["pool", "allowed", "room", "matching"]
 #   fixed    None. Use it too for a service to which the rule does not apply.
 #   host     Those on that host.
 #   group    Those on some other hosts too, such as the rest of its rack.
-#   cluster  Those anywhere, but only by using up one supply. See `Rule.assured_total`.
+#   cluster  Those anywhere, but only by using up one supply. See `Rule.guaranteed_repairs`.
 #   unknown  Any, and so may workers' reports.
 Locality = Literal["fixed", "host", "group", "cluster", "unknown"]
 
@@ -75,7 +75,7 @@ class HostGroups(NamedTuple):
     allowed: Mask  # the hosts that may take an instance when it is their group's turn
 
 
-class Rivals(NamedTuple):
+class AvoidedServices(NamedTuple):
     """Services whose instances a rule keeps an instance away from."""
 
     keys: Sequence[str]
@@ -170,7 +170,7 @@ class Rule(ABC):
     def refusal(self, request: PlacementRequest, row: int) -> str:
         """Says why a host with no room has none, in a sentence that starts with the host's name."""
 
-    def why_none(self, request: PlacementRequest) -> str:
+    def why_no_host(self, request: PlacementRequest) -> str:
         """Gives a reason that rules out every host at once, or an empty string."""
         return ""
 
@@ -206,10 +206,10 @@ class Rule(ABC):
         """
         return () if self.locality(service) in ("fixed", "host") else self.ledger.snapshot.services
 
-    def rivals(self, service: Service) -> Iterable[Rivals]:
+    def avoided_services(self, service: Service) -> Iterable[AvoidedServices]:
         """Returns the services whose leaving may give it room, other than by freeing resources."""
         related = self.related(service)
-        return [Rivals(sorted(related), None)] if related else []
+        return [AvoidedServices(sorted(related), None)] if related else []
 
     def can_be_broken(self, service: Service) -> bool:
         """Whether a running instance should move off a host that this rule would now refuse it."""
@@ -234,7 +234,7 @@ class Rule(ABC):
         """Only for `group` locality. Without groups, every loss of the service is searched."""
         return None
 
-    def assured_total(self, wanted: int) -> int:
+    def guaranteed_repairs(self, wanted: int) -> int:
         """Only for `cluster` locality: how many of so many repairs its supply is sure to cover."""
         return 0
 
@@ -248,7 +248,7 @@ class Rule(ABC):
 
     # What the ledger tells it.
 
-    def defined(self, service: Service, sign: int) -> None:  # noqa: B027
+    def count_service(self, service: Service, sign: int) -> None:  # noqa: B027
         """Called for each definition as it comes (1) and goes (-1)."""
 
     def condition_changed(self) -> None:  # noqa: B027
@@ -291,7 +291,7 @@ class ClaimingRule(Rule):
     """A rule that hands out things of its own."""
 
     @abstractmethod
-    def applies(self, service: Service) -> bool:
+    def may_claim(self, service: Service) -> bool:
         """Whether its instances may claim anything."""
 
     @abstractmethod
@@ -299,7 +299,7 @@ class ClaimingRule(Rule):
         """Returns what a new instance takes on this host. It is stored in the assignment."""
 
     @abstractmethod
-    def counted(self, assignment: Assignment, row: int, sign: int) -> None:
+    def count_claims(self, assignment: Assignment, row: int, sign: int) -> None:
         """Called for each assignment with claims as it is placed (1) and removed (-1)."""
 
 

@@ -83,7 +83,7 @@ class AddressRule(Rule):
     def requirement(self, service: Service) -> Hashable:
         return service.task.needs_address
 
-    def assured_total(self, wanted: int) -> int:
+    def guaranteed_repairs(self, wanted: int) -> int:
         """The range is only sure to last if each instance could have a subnet of its own."""
         subnets = self.ledger.subnets
         return wanted if subnets.has_spare(wanted) else subnets.demand.free_subnets

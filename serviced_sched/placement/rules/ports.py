@@ -60,14 +60,14 @@ class PortRule(ClaimingRule, HostLocalRule):
         task = service.task
         return port_claims(task.ports), port_claims(host_ports(task, is_networked=True))
 
-    def applies(self, service: Service) -> bool:
+    def may_claim(self, service: Service) -> bool:
         return bool(service.task.ports)
 
     def claim(self, request: PlacementRequest, row: int) -> tuple[str, ...]:
         is_networked = self.ledger.subnets.is_networked(self.table.names[row])
         return port_claims(host_ports(request.service.task, is_networked=is_networked))
 
-    def counted(self, assignment: Assignment, row: int, sign: int) -> None:
+    def count_claims(self, assignment: Assignment, row: int, sign: int) -> None:
         for port, address in claimed_ports(assignment.claims):
             holders = self._holders.setdefault(port, {}).setdefault(address, {})
             if sign > 0:

@@ -42,13 +42,13 @@ class SpreadRule(Rule):
         if not service.spread or not service.has_hard_spread:
             return None
         hard = [level for level in self.levels(service) if level.spread.max_skew is not None]
-        eligible = self.eligible(service)
+        eligible = self.eligible_hosts(service)
         allowed: Mask = np.logical_and.reduce([self._allows(service, h, eligible) for h in hard])
         return UNLIMITED * allowed
 
     def refusal(self, request: PlacementRequest, row: int) -> str:
         service = request.service
-        eligible, host = self.eligible(service), self.table.names[row]
+        eligible, host = self.eligible_hosts(service), self.table.names[row]
         hard = (level for level in self.levels(service) if level.spread.max_skew is not None)
         level = next(level for level in hard if not self._allows(service, level, eligible)[row])
         label = level.spread.label
@@ -87,7 +87,7 @@ class SpreadRule(Rule):
         return service.spread if service.has_hard_spread else ()
 
     def host_groups(self, service: Service) -> HostGroups:
-        levels, eligible = self.levels(service), self.eligible(service)
+        levels, eligible = self.levels(service), self.eligible_hosts(service)
         labelled = np.logical_and.reduce([level.labelled for level in levels])
         return HostGroups(levels[-1].group, eligible, eligible & labelled)
 
@@ -111,7 +111,7 @@ class SpreadRule(Rule):
             self._levels[service.spread] = levels
         return self._levels[service.spread]
 
-    def eligible(self, service: Service) -> Mask:
+    def eligible_hosts(self, service: Service) -> Mask:
         """The hosts whose groups the skew is measured over. Not the closed ones, or burst."""
         return self.ledger.scope(service) & self.table.is_open & ~self.table.burst
 

@@ -100,7 +100,7 @@ class StorageRule(ClaimingRule):
     def requirement(self, service: Service) -> Hashable:
         return tuple(service.sized_volumes)
 
-    def applies(self, service: Service) -> bool:
+    def may_claim(self, service: Service) -> bool:
         return bool(service.task.volumes)
 
     def claim(self, request: PlacementRequest, row: int) -> tuple[str, ...]:
@@ -112,7 +112,7 @@ class StorageRule(ClaimingRule):
         stores = next(fitting, None) or [best[0] if best else None for best in ranked]
         return tuple(disk_claim(v.source, s) for v, s in zip(volumes, stores, strict=True) if s)
 
-    def counted(self, assignment: Assignment, row: int, sign: int) -> None:
+    def count_claims(self, assignment: Assignment, row: int, sign: int) -> None:
         for disk in disks_of(assignment):
             self.ledger.disks.hold(disk, assignment.host, sign)
 
@@ -126,7 +126,7 @@ class StorageRule(ClaimingRule):
         stores = list(self.ledger.disks.datastores.values())
         if place := request.disks.get(volume.source):
             return [store for store in stores if store.name == place.datastore]
-        return meeting_requirement(stores, volume)
+        return filter_datastores(stores, volume)
 
     def _ranked(self, request: PlacementRequest, volume: Volume, row: int) -> list[Datastore]:
         """Where none is granted the others are given, for a placement that is a fact already."""
@@ -156,7 +156,7 @@ class StorageRule(ClaimingRule):
         return int(self.ledger.disks.free(store)[row])
 
 
-def meeting_requirement(stores: list[Datastore], volume: Volume) -> list[Datastore]:
+def filter_datastores(stores: list[Datastore], volume: Volume) -> list[Datastore]:
     if not volume.requires:
         return stores
     # What is free differs by host, so it is for ranking only.

@@ -42,7 +42,7 @@ class VolumeRule(Rule):
         self.sharing = Sharing()
         self._groups: dict[str, list[str]] = {}
 
-    def defined(self, service: Service, sign: int) -> None:
+    def count_service(self, service: Service, sign: int) -> None:
         if service.task.volumes:
             self.sharing.define(service, sign)
             self._groups.clear()

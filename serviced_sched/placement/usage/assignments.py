@@ -74,7 +74,7 @@ class AssignmentIndex:
             self._ordered[service] = sorted(self._assignments[service].values(), key=_ORDER)
         return self._ordered[service].copy()
 
-    def present(self, service: str) -> Vector:
+    def present_counts(self, service: str) -> Vector:
         return self._tally(service)[0]
 
     def standing(self, service: str) -> Vector:

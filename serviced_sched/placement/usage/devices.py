@@ -8,7 +8,7 @@ from serviced_sched.model.devices import WHOLE, DeviceRequest
 from serviced_sched.placement.table import HostTable, Mask, Vector
 
 
-class Cards:
+class DeviceMatrix:
     """Matrices with a row for each host and a column for each card of one kind."""
 
     def __init__(self, table: HostTable, kind: str) -> None:
@@ -56,17 +56,17 @@ class Cards:
 class DeviceUsage:
     def __init__(self, table: HostTable) -> None:
         self._table = table
-        self._kinds: dict[str, Cards] = {}
-        self._places: dict[tuple[int, str], tuple[Cards, int]] = {}
+        self._kinds: dict[str, DeviceMatrix] = {}
+        self._places: dict[tuple[int, str], tuple[DeviceMatrix, int]] = {}
         self._slots: dict[tuple[int, tuple[str, int]], list[Mapping[str, int]]] = {}
         for kind in {device.kind for host in table.hosts for device in host.devices}:
             cards = self.of_kind(kind)
             for row, own in enumerate(cards.devices):
                 self._places |= {(row, device.id): (cards, n) for n, device in enumerate(own)}
 
-    def of_kind(self, kind: str) -> Cards:
+    def of_kind(self, kind: str) -> DeviceMatrix:
         if kind not in self._kinds:
-            self._kinds[kind] = Cards(self._table, kind)
+            self._kinds[kind] = DeviceMatrix(self._table, kind)
         return self._kinds[kind]
 
     def hold(self, row: int, slot: tuple[str, int], shares: Mapping[str, int], sign: int) -> None:

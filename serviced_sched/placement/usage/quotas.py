@@ -134,7 +134,7 @@ class QuotaUsage:
         ledger, table = self._ledger, self._ledger.table
         if service.instances == PER_HOST or not table.lost.any():
             return 0
-        rows = (table.lost & (ledger.present(service.key) > 0)).nonzero()[0].tolist()
+        rows = (table.lost & (ledger.present_counts(service.key) > 0)).nonzero()[0].tolist()
         hosts = (table.hosts[row] for row in rows)
         return sum(
             assignment.service == service.key and assignment.is_active

@@ -116,7 +116,7 @@ class Candidates:
         ledger, row = self.ledger, self.table.row[host]
         found = dict.fromkeys(ledger.assignments_on(host))
         for keys, per, is_hard in (
-            each for r in ledger.complex_rules for each in r.rivals(service)
+            each for r in ledger.complex_rules for each in r.avoided_services(service)
         ):
             if is_hard and per != BY_HOST:
                 others = [assignment for key in keys for assignment in ledger.assignments_of(key)]

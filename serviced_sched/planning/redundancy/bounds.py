@@ -110,7 +110,7 @@ def likenesses(state: PlanState) -> dict[str, Hashable]:
 def assured_total(state: PlanState, wanted: int) -> int:
     """Returns how many of so many repairs are sure to get what all hosts share, like addresses."""
     rules = {rule for profile in _profiles_of(state).values() for rule in profile.supplies}
-    return min((rule.assured_total(wanted) for rule in rules), default=wanted)
+    return min((rule.guaranteed_repairs(wanted) for rule in rules), default=wanted)
 
 
 def _likenesses(state: PlanState) -> dict[str, Hashable]:
@@ -197,7 +197,7 @@ def _is_sure(ledger: Ledger, profile: _Profile, family: _Family, codes: Vector) 
     lost = np.bincount(codes, table.instances, losses)
     largest_loss = int(lost[1:].max(initial=0))
     for rule in profile.supplies:
-        if (assured := rule.assured_total(largest_loss)) < largest_loss:
+        if (assured := rule.guaranteed_repairs(largest_loss)) < largest_loss:
             remaining[lost > assured] = False
     if family.takes_hosts:
         return exceeds(room > 0, lost - 0.5)

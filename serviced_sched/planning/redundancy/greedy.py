@@ -11,7 +11,7 @@ from serviced_sched.placement import resources
 from serviced_sched.placement.feasibility import (
     can_gain_room,
     most_room,
-    offered,
+    offered_room,
     why_unpredictable,
 )
 from serviced_sched.placement.ledger import Ledger
@@ -75,7 +75,7 @@ def alternatives(request: PlacementRequest) -> tuple[PlacementRequest, ...]:
 def options(ledger: Ledger, request: PlacementRequest) -> tuple[PlacementRequest, Vector]:
     """Returns the first of its alternatives that has room now, and each host's room for it."""
     for asking in alternatives(request):
-        room = offered(ledger, asking)
+        room = offered_room(ledger, asking)
         if not ledger.traits(asking.service).accepts_any_host:
             room = np.minimum(room, 1)
         if room.any():

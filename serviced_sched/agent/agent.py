@@ -20,7 +20,7 @@ from serviced_sched.agent.worker.secrets import MaskedLogs
 from serviced_sched.agent.worker.session import Lease, WorkerSession
 from serviced_sched.agent.worker.worker import REPORT_EVERY, REPORTS_AT_ONCE, Worker
 from serviced_sched.model.cluster import FORMAT_VERSION, Member
-from serviced_sched.operations.tokens import publish_token
+from serviced_sched.operations.token_store import store_admin_token
 from serviced_sched.runtime.interface import CopyRef, ImageSource, NameService, Runtime
 from serviced_sched.security.keyring import Keyring
 from serviced_sched.store.cache import StoreCache
@@ -185,7 +185,7 @@ class Agent:
         if "scheduler" in self.settings.roles:
             if not self._token_published:
                 with suppress(Conflict):  # Another scheduler is doing the same.
-                    publish_token(self.store, self.settings.token)
+                    store_admin_token(self.store, self.settings.token)
                     self._token_published = True
             # It waits to be registered, or its first plan would leave out its own host.
             if self._rewind_guard.step() and self._is_registered:

@@ -12,7 +12,7 @@ from serviced_sched.model.access import ADMINISTRATOR, Token
 from serviced_sched.model.errors import Denied, Forbidden, Unreachable
 from serviced_sched.operations.operation import Access
 from serviced_sched.operations.permissions import check_unexpired
-from serviced_sched.operations.tokens import stored_token
+from serviced_sched.operations.token_store import find_token
 from serviced_sched.security import tokens
 from serviced_sched.store.interface import Operation
 
@@ -43,7 +43,7 @@ def authenticate(agent: Agent, bearer: HTTPAuthorizationCredentials | None) -> T
     if not bearer:
         raise Denied("a token is needed; set SERVICED_SCHED_TOKEN or pass --token-file")
     store, secret = agent.store, bearer.credentials
-    token = ADMINISTRATOR if is_own(agent, bearer) else stored_token(store, secret)
+    token = ADMINISTRATOR if is_own(agent, bearer) else find_token(store, secret)
     if not token:
         raise Denied(
             "the token was refused, as unknown or revoked; use one from `token create`, "

@@ -26,9 +26,9 @@ from serviced_sched.model.service import BY_HOST, RunState
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import to_cores
 from serviced_sched.operations.jobs import jobs_report
-from serviced_sched.operations.listings.hosts import HOST_STATES, host_states, usages
-from serviced_sched.operations.listings.instances import INSTANCE_STATES, tally_instances
-from serviced_sched.operations.listings.views import Viewer
+from serviced_sched.operations.listings.hosts import HOST_STATES, host_states, sum_usage
+from serviced_sched.operations.listings.instances import INSTANCE_STATES, count_instances
+from serviced_sched.operations.listings.views import ViewsFactory
 from serviced_sched.store.interface import StoreUnavailable
 
 router = APIRouter()
@@ -50,13 +50,15 @@ def metrics(request: Request, agent: ThisAgent) -> Response:
     """Prometheus metrics. The metrics token will do."""
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
-    registry.register(_AgentCollector(agent, request.app.state.viewer, request.app.state.overviews))
+    registry.register(
+        _AgentCollector(agent, request.app.state.views_factory, request.app.state.overviews)
+    )
     return Response(generate_latest(registry), media_type=_TEXT_FORMAT)
 
 
 class _AgentCollector:
-    def __init__(self, agent: Agent, viewer: Viewer, overviews: OverviewCache) -> None:
-        self._agent, self._viewer, self._overviews = agent, viewer, overviews
+    def __init__(self, agent: Agent, views_factory: ViewsFactory, overviews: OverviewCache) -> None:
+        self._agent, self._views_factory, self._overviews = agent, views_factory, overviews
 
     def collect(self) -> Iterator[Metric]:
         agent, leading = self._agent, self._agent.is_leading
@@ -78,7 +80,7 @@ class _AgentCollector:
             roles = [role for member in cache.agents.values() for role in member.roles]
         yield _gauges("agents", "Live agents.", "role", _tally(roles, get_args(Role)))
         yield _gauge("corrupt_records", "Stored records that cannot be read.", corrupt)
-        yield from of_cluster(snapshot, time.time(), self._viewer)
+        yield from of_cluster(snapshot, time.time(), self._views_factory)
         if assessment := self._overviews.assessment(snapshot):
             yield from of_redundancy(assessment)
 
@@ -93,12 +95,14 @@ def of_redundancy(assessment: api.AssessmentResult) -> Iterator[Metric]:
     yield _gauge("instances_unreserved", "Instances that reserve no memory.", unreserved)
 
 
-def of_cluster(snapshot: Snapshot, now: float, viewer: Viewer | None = None) -> Iterator[Metric]:
-    survey = (viewer or Viewer()).of(snapshot).survey
+def of_cluster(
+    snapshot: Snapshot, now: float, views_factory: ViewsFactory | None = None
+) -> Iterator[Metric]:
+    index = (views_factory or ViewsFactory()).make_views(snapshot).index
     hosts, services = snapshot.hosts.values(), list(snapshot.services.values())
-    counted, pending, _ = tally_instances(survey, services)
+    counted, pending, _ = count_instances(index, services)
 
-    shown = (_host_state(*each, survey.lost) for each in host_states(snapshot, hosts))
+    shown = (_host_state(*each, index.lost) for each in host_states(snapshot, hosts))
     yield _gauges("hosts", "Hosts by state.", "state", _tally(shown, _HOST_STATES))
     held = sum(len(brake.hosts) for brake in brakes(snapshot).values())
     yield _gauge("braked_hosts", "Absent hosts whose instances the brake keeps in place.", held)
@@ -129,7 +133,7 @@ def _reservations(snapshot: Snapshot, hosts: list[Host]) -> Iterator[Metric]:
     sizes = Counter(host.pool for host in hosts)
     named = set(sorted(sizes, key=lambda pool: (-sizes[pool], pool))[:MAX_POOLS])
     totals: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-    for host, usage in zip(hosts, usages(snapshot, hosts), strict=True):
+    for host, usage in zip(hosts, sum_usage(snapshot, hosts), strict=True):
         pool, label = snapshot.pool(host.pool), host.pool if host.pool in named else OTHER_POOLS
         totals["capacity", "cpu"][label] += host.cpu_capacity(pool)
         totals["capacity", "memory"][label] += host.memory_capacity(pool)

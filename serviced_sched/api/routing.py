@@ -33,10 +33,10 @@ from serviced_sched.model.job import (
     parse_dependency,
     parse_priority,
 )
-from serviced_sched.operations.commit import Operations
 from serviced_sched.operations.listings.query import Page, Paging
 from serviced_sched.operations.operation import Access, Operation
 from serviced_sched.operations.permissions import check_app
+from serviced_sched.operations.runner import Operations
 
 T = TypeVar("T")
 

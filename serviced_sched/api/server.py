@@ -36,8 +36,8 @@ from serviced_sched.api.routes import (
 )
 from serviced_sched.model import api
 from serviced_sched.operations.builds.finder import BuildFinder
-from serviced_sched.operations.commit import Operations
 from serviced_sched.operations.operation import AgentContext
+from serviced_sched.operations.runner import Operations
 from serviced_sched.security.tls import renewing_context
 
 _LONGEST_HEAD = 64 * 1024
@@ -77,9 +77,10 @@ def make_app(agent: Agent) -> FastAPI:
     store = agent.store if agent.settings.stores_commands else ReadOnlyStore(agent)
     operations = Operations(store, agent.cache, time.time, context)
     agent.yield_to(operations.is_rushed)
-    app.state.agent, app.state.operations, app.state.viewer = agent, operations, context.viewer
+    app.state.agent, app.state.operations = agent, operations
+    app.state.views_factory = context.views_factory
     app.state.overviews = OverviewCache(
-        agent.cache, context.viewer, schedulers=lambda: operations.view().live_schedulers()
+        agent.cache, context.views_factory, schedulers=lambda: operations.view().live_schedulers()
     )
     app.state.path_tests = anyio.CapacityLimiter(1)
     for group in _GROUPS:

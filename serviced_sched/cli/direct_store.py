@@ -148,7 +148,7 @@ def initialise_folder(folder: Path, texts: Mapping[str, str]) -> Mapping[str, ob
 
 def _store_first_settings(store: Store, texts: Mapping[str, str]) -> Mapping[str, object]:
     # These load the planner, which `backup` and `restore` do not need.
-    from serviced_sched.operations.commit import Operations
+    from serviced_sched.operations.runner import Operations
     from serviced_sched.operations.settings import SettingsRequest, configure
 
     check_usable(store)

@@ -16,11 +16,14 @@ from serviced_sched.model import api
 from serviced_sched.model.names import service_key
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.operations import (
+    brake,
     cluster,
     explain,
     grants,
     hosts,
+    job_filters,
     jobs,
+    moves,
     plan,
     rebalance,
     redundancy,
@@ -137,7 +140,7 @@ class SnapshotFile:
         return self.run(jobs.show_job, jobs.JobRequest(id))
 
     def filters(self) -> list[api.FilterRow]:
-        return self.run(jobs.list_filters, None)
+        return self.run(job_filters.list_filters, None)
 
     def settings(self) -> api.SettingValues:
         return self.run(settings.list_settings, None)
@@ -155,7 +158,7 @@ class SnapshotFile:
         return self.run(grants.list_grants, None)
 
     def brake(self) -> list[api.BrakeRow]:
-        return self.run(hosts.list_brakes, None)
+        return self.run(brake.list_brakes, None)
 
     def score(self) -> api.Score:
         return self.run(rebalance.score, None)
@@ -180,16 +183,16 @@ class SnapshotFile:
         return self.run(rebalance.rebalance, request)
 
     def drain(self, host: str, *, ignore_soft: bool, **_: object) -> api.MovePlan:
-        return self.run(hosts.drain, hosts.DrainRequest(host, ignore_soft, dry_run=True))
+        return self.run(moves.drain, moves.DrainRequest(host, ignore_soft, dry_run=True))
 
     def reschedule(self, service: str, index: int, *, to: str, **_: object) -> api.MovePlan:
-        return self.run(hosts.reschedule, hosts.RescheduleRequest(service, index, to, dry_run=True))
+        return self.run(moves.reschedule, moves.RescheduleRequest(service, index, to, dry_run=True))
 
     def remove_host(self, host: str, *, force: bool, **_: object) -> api.RemovedHostResult:
         return self.run(hosts.remove_host, hosts.RemoveHostRequest(host, force, dry_run=True))
 
     def release_brake(self, *, pool: str | None, **_: object) -> api.BrakeRelease:
-        return self.run(hosts.release_brake, hosts.ReleaseBrakeRequest(pool, dry_run=True))
+        return self.run(brake.release_brake, brake.ReleaseBrakeRequest(pool, dry_run=True))
 
     def declare_dead(self, host: str, **_: object) -> api.DeadHostResult:
         return self.run(hosts.declare_dead, hosts.HostRequest(host, dry_run=True))

@@ -13,7 +13,7 @@ from serviced_sched.model.cluster import FORMAT_VERSION
 from serviced_sched.model.names import DEFAULT_APP
 from serviced_sched.model.units import counted, format_duration, format_list, format_size
 from serviced_sched.model.upgrade import describe_next_step
-from serviced_sched.operations.setting_values import written
+from serviced_sched.operations.setting_values import format_setting
 
 if TYPE_CHECKING:
     from serviced_sched.model.api import (
@@ -200,7 +200,7 @@ def print_status(status: BasicStatus, rolled_back: Sequence[ServiceRow]) -> None
         "Services": _format_counts(status["services"].items()),
         "Instances": _format_counts(status["instances"].items()),
         "Jobs": _format_counts(status["jobs"].items()) if status["jobs"] else None,
-        "Queue": ", ".join(f"{name} {written(settings[name])}" for name in queue_settings),
+        "Queue": ", ".join(f"{name} {format_setting(settings[name])}" for name in queue_settings),
         "Rolled back": ", ".join(map(service_name, rolled_back)),
     }
     print_fields(lines)

@@ -8,7 +8,7 @@ from serviced_sched.model import api
 from serviced_sched.model.cluster import Member
 from serviced_sched.model.upgrade import hosts_to_upgrade
 from serviced_sched.operations.jobs import queue_status
-from serviced_sched.operations.listings.views import event_row
+from serviced_sched.operations.listings.rows import event_row
 from serviced_sched.operations.operation import ClusterView, query
 from serviced_sched.store import event_log
 

@@ -18,7 +18,8 @@ from serviced_sched.model.task import Protocol
 from serviced_sched.model.traefik_rules import without_hosts
 from serviced_sched.operations.checks.domains import DomainOwners
 from serviced_sched.operations.listings.query import Selection
-from serviced_sched.operations.listings.views import Views, slot
+from serviced_sched.operations.listings.rows import slot_row
+from serviced_sched.operations.listings.views import Views
 from serviced_sched.operations.operation import ClusterView, query
 from serviced_sched.operations.visibility import restrict_selection
 from serviced_sched.planning.network.backends import backends, backends_on
@@ -27,7 +28,7 @@ _META = "__meta_serviced_sched_"
 _NOT_IN_A_LABEL = re.compile(r"[^A-Za-z0-9_]")
 
 
-class Reachable(NamedTuple):
+class ServiceEndpoints(NamedTuple):
     """One service, with the addresses at which it can be reached and its HTTP routes."""
 
     service: Service
@@ -59,19 +60,21 @@ def list_for_traefik(cluster: ClusterView, request: EndpointsRequest) -> api.Tra
     return traefik_configuration(cluster.snapshot, _find_endpoints(cluster, request))
 
 
-def reachable(views: Views, selection: Selection, port: int | None = None) -> Iterator[Reachable]:
+def find_published(
+    views: Views, selection: Selection, port: int | None = None
+) -> Iterator[ServiceEndpoints]:
     """Yields the selected services that publish ports, with those ports as their endpoints."""
     for service in _select_services(views.snapshot, selection):
         if ports := service.task.ports:
-            found = backends(views.snapshot, views.survey.roster.of(service.key).assignments)
+            found = backends(views.snapshot, views.index.by_service.of(service.key).assignments)
             targets = {each.target for each in ports if each.protocol == "tcp"}
             routes = [route for route in _routes_of(service) if route.port in targets]
-            yield Reachable(service, [b for b in found if port in (None, b.target)], routes)
+            yield ServiceEndpoints(service, [b for b in found if port in (None, b.target)], routes)
 
 
-def reachable_on(
+def find_on_network(
     views: Views, selection: Selection, network: str, port: int | None = None
-) -> Iterator[Reachable]:
+) -> Iterator[ServiceEndpoints]:
     """Yields the selected services on a network, with their instances' addresses on it.
 
     `network` is APP.NAME, or the name of a shared network.
@@ -80,16 +83,19 @@ def reachable_on(
     if not any(_is_on_network(service, network) for service in snapshot.services.values()):
         network = NetworkUse(network, shared=True).id("")
     for service in _select_services(snapshot, selection):
-        routes, assignments = _routes_of(service), views.survey.roster.of(service.key).assignments
+        routes, assignments = (
+            _routes_of(service),
+            views.index.by_service.of(service.key).assignments,
+        )
         found = backends_on(snapshot, assignments, network, _ports_to_list(service, routes, port))
         if found or _is_on_network(service, network):
-            yield Reachable(service, found, routes)
+            yield ServiceEndpoints(service, found, routes)
 
 
-def endpoint_rows(found: Iterable[Reachable]) -> list[api.EndpointRow]:
+def endpoint_rows(found: Iterable[ServiceEndpoints]) -> list[api.EndpointRow]:
     return [
         {
-            **slot(service.key, each.index),
+            **slot_row(service.key, each.index),
             "host": each.host,
             "address": each.address,
             "port": each.port or None,
@@ -101,19 +107,19 @@ def endpoint_rows(found: Iterable[Reachable]) -> list[api.EndpointRow]:
     ]
 
 
-def prometheus_targets(found: Iterable[Reachable]) -> list[api.PrometheusTargetGroup]:
+def prometheus_targets(found: Iterable[ServiceEndpoints]) -> list[api.PrometheusTargetGroup]:
     groups: list[api.PrometheusTargetGroup] = []
     for service, service_backends, _ in found:
         labels = {f"label_{_NOT_IN_A_LABEL.sub('_', k)}": v for k, v in service.task.labels.items()}
         for each in (each for each in service_backends if each.port and each.protocol == "tcp"):
-            facts = {**slot(service.key, each.index), "host": each.host, "port": each.target}
+            facts = {**slot_row(service.key, each.index), "host": each.host, "port": each.target}
             meta_labels = {f"{_META}{name}": str(value) for name, value in (facts | labels).items()}
             groups.append({"targets": [each.authority], "labels": meta_labels})
     return groups
 
 
 def traefik_configuration(
-    snapshot: Snapshot, found: Iterable[Reachable]
+    snapshot: Snapshot, found: Iterable[ServiceEndpoints]
 ) -> api.TraefikConfiguration:
     """Returns Traefik's routers and services for these endpoints.
 
@@ -147,20 +153,20 @@ def traefik_configuration(
     return {"http": {"routers": routers, "services": balancers}} if routers else {}
 
 
-def _find_endpoints(cluster: ClusterView, request: EndpointsRequest) -> list[Reachable]:
+def _find_endpoints(cluster: ClusterView, request: EndpointsRequest) -> list[ServiceEndpoints]:
     """Returns the endpoints that the request asks for.
 
     An unknown service has no endpoints and causes no error, because after an error a proxy would
     keep its old routes.
     """
-    found: list[Reachable] = []
+    found: list[ServiceEndpoints] = []
     for names in [[name] for name in dict.fromkeys(request.services)] or [[]]:
         with suppress(NotFound):
             selection = restrict_selection(cluster, Selection(names, request.app))
             if request.network:
-                found += reachable_on(cluster.views, selection, request.network, request.port)
+                found += find_on_network(cluster.views, selection, request.network, request.port)
             else:
-                found += reachable(cluster.views, selection, request.port)
+                found += find_published(cluster.views, selection, request.port)
     return found
 
 

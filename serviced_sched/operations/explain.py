@@ -9,7 +9,8 @@ from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.errors import NotFound
 from serviced_sched.model.job import Move
 from serviced_sched.model.service import PER_HOST, Service
-from serviced_sched.operations.listings.views import Views, move_row, slot
+from serviced_sched.operations.listings.rows import move_row, slot_row
+from serviced_sched.operations.listings.views import Views
 from serviced_sched.operations.operation import ClusterView, query
 from serviced_sched.operations.service_lookup import find_service
 from serviced_sched.operations.visibility import resolve_name
@@ -66,7 +67,7 @@ def explain(cluster: ClusterView, request: ExplainRequest) -> api.Explanation:
     else:
         make_room, preempt = _find_ways_to_make_room(state, service, index)
     return {
-        **slot(service.key, index),
+        **slot_row(service.key, index),
         "state": "placed" if placed else "pending",
         "host": placed.host if placed else None,
         "strategy": ledger.service_adapter(service).host_policy,
@@ -116,7 +117,7 @@ def _find_ways_to_make_room(
     if eviction := found.preempting:
         preempt = {
             "host": next(s.host for s in eviction.placements if s.request.index == index),
-            "victims": [{**slot(c.service, c.index), "host": c.host} for c in eviction.victims],
+            "victims": [{**slot_row(a.service, a.index), "host": a.host} for a in eviction.victims],
             "allowed": state.snapshot.pool(service.pool).preempt,
         }
     return make_room, preempt

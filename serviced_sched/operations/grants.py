@@ -21,13 +21,7 @@ from serviced_sched.model.events import Event
 from serviced_sched.model.names import split_key
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import counted, parse_cpu, parse_size, to_cores
-from serviced_sched.operations.operation import (
-    Change,
-    ClusterView,
-    CommandRequest,
-    command,
-    query,
-)
+from serviced_sched.operations.operation import Change, ClusterView, CommandRequest, command, query
 from serviced_sched.placement.usage.quotas import amount
 from serviced_sched.planning.quotas import excesses, usage_by_app
 from serviced_sched.store import layout

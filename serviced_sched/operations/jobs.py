@@ -1,4 +1,4 @@
-"""The operations on jobs and on the queue's filters, and the submission of a new job."""
+"""The operations on jobs, and the functions with which other commands submit a job."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
@@ -7,9 +7,9 @@ from typing import TypeVar, get_args
 from msgspec.structs import replace
 
 from serviced_sched.model import api
-from serviced_sched.model.errors import BadInput, Blocked, NotFound, Problem, parsed_field
+from serviced_sched.model.errors import Blocked, NotFound
 from serviced_sched.model.events import Event
-from serviced_sched.model.job import Filter, FilterAction, Job, JobOptions, JobState, Obstacle
+from serviced_sched.model.job import Job, JobOptions, JobState, Obstacle
 from serviced_sched.model.names import split_key
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.operations import setting_values
@@ -21,24 +21,13 @@ from serviced_sched.operations.listings.query import (
     Paging,
     Selection,
 )
-from serviced_sched.operations.listings.views import move_row, slot_with_reason, sort_counts
-from serviced_sched.operations.operation import (
-    Change,
-    ClusterView,
-    CommandRequest,
-    command,
-    query,
-)
+from serviced_sched.operations.listings.rows import move_row, slot_with_reason, sort_counts
+from serviced_sched.operations.operation import Change, ClusterView, CommandRequest, command, query
 from serviced_sched.operations.permissions import app_of, check_app
 from serviced_sched.planning.jobs.registry import locks_of
-from serviced_sched.planning.queue import filters
 from serviced_sched.planning.queue.locks import Lock
-from serviced_sched.planning.queue.submit import forecast, submitted, watermark
-from serviced_sched.store import layout
-from serviced_sched.store.records import CAUTIOUS_SETTINGS
+from serviced_sched.planning.queue.submit import forecast, submitted
 from serviced_sched.store.transactions import Record
-
-_MAX_FILTERS = 100
 
 _Report = TypeVar("_Report", api.MovePlan, api.RebalanceResult)
 
@@ -49,18 +38,6 @@ class JobRequest(CommandRequest, frozen=True):
 
 class PriorityRequest(JobRequest, frozen=True):
     priority: int
-
-
-class AddFilterRequest(CommandRequest, frozen=True):
-    action: FilterAction
-    when: str = ""
-    limit: int = 0
-    priority: int = 0
-    reason: str = ""
-
-
-class RemoveFilterRequest(CommandRequest, frozen=True):
-    filter_id: str
 
 
 @query("viewer", per_app=True)
@@ -95,45 +72,6 @@ def reprioritise(cluster: ClusterView, request: PriorityRequest) -> Change[api.J
     detail = _job_detail(snapshot, job)
     detail["priority"] = request.priority
     return Change(detail, [replace(job, priority=request.priority)], [event])
-
-
-@query("viewer")
-def list_filters(cluster: ClusterView, _request: None) -> list[api.FilterRow]:
-    return [_filter_row(rule) for rule in filters.in_order(cluster.snapshot.filters.values())]
-
-
-@command("admin")
-def add_filter(cluster: ClusterView, request: AddFilterRequest) -> Change[api.FilterRow]:
-    snapshot = cluster.snapshot
-    parsed_field("when", filters.check_condition, request.when)
-    if (request.action == "rate-limit") != (request.limit > 0):
-        raise BadInput(Problem("is needed for rate-limit, and only for that", "limit"))
-    if len(snapshot.filters) >= _MAX_FILTERS:
-        raise BadInput(f"there are {_MAX_FILTERS} filters already; remove some")
-    rule = Filter(
-        str(1 + max([snapshot.settings.last_filter, *map(int, snapshot.filters)])),
-        request.action,
-        when=request.when,
-        limit=request.limit,
-        priority=request.priority,
-        reason=request.reason,
-        watermark=watermark(snapshot),
-    )
-    message = f"{filters.describe(rule)} added: {rule.action} {rule.when or 'every job'}"
-    return Change(_filter_row(rule), [rule], [Event(cluster.now, "filter", message)])
-
-
-@command("admin")
-def remove_filter(cluster: ClusterView, request: RemoveFilterRequest) -> Change[api.FilterRow]:
-    name, settings = request.filter_id, cluster.snapshot.settings
-    if not (rule := cluster.snapshot.filters.get(name)):
-        raise NotFound(f"no filter {name!r}; `jobs filters` lists them")
-    event = Event(cluster.now, "filter", f"{filters.describe(rule)} removed")
-    # The settings record the filter's id, so that it is not used again. If they are unreadable,
-    # this command leaves them for the operator to replace.
-    is_recorded = settings is CAUTIOUS_SETTINGS or settings.last_filter >= int(name)
-    records = [] if is_recorded else [replace(settings, last_filter=int(name))]
-    return Change(_filter_row(rule), records, [event], [layout.key(layout.FILTERS, name)])
 
 
 def prepare_jobs(
@@ -195,10 +133,13 @@ def queue_status(snapshot: Snapshot, apps: Collection[str] = ()) -> api.QueueSta
         "stalled" if status.stalled or status.blocked else status.state
         for status in map(snapshot.status, jobs)
     )
-    return {"jobs": sort_counts(counts), "settings": setting_values.values(snapshot.settings)}
+    return {
+        "jobs": sort_counts(counts),
+        "settings": setting_values.settings_by_name(snapshot.settings),
+    }
 
 
-def obstacles(blocked: Iterable[Obstacle]) -> list[api.SlotWithReason]:
+def obstacle_rows(blocked: Iterable[Obstacle]) -> list[api.SlotWithReason]:
     return [slot_with_reason(each.service, each.index, each.reason) for each in blocked]
 
 
@@ -219,7 +160,7 @@ def _job_detail(snapshot: Snapshot, job: Job) -> api.JobDetail:
             {**move_row(move), "skipped": status.skipped.get(n)} for n, move in enumerate(job.moves)
         ],
         "locks": [_lock_row(lock) for lock in locks] if status.is_open else [],
-        "blocked": obstacles(status.blocked),
+        "blocked": obstacle_rows(status.blocked),
         "waivers": list(status.waivers),
     }
 
@@ -254,15 +195,4 @@ def _job_row(snapshot: Snapshot, job: Job) -> api.JobRow:
         "submitted": job.submitted,
         "started": status.started,
         "ended": status.ended,
-    }
-
-
-def _filter_row(rule: Filter) -> api.FilterRow:
-    return {
-        "id": rule.id,
-        "action": rule.action,
-        "when": rule.when,
-        "limit": rule.limit or None,
-        "priority": rule.priority,
-        "reason": rule.reason,
     }

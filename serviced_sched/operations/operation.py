@@ -2,7 +2,7 @@
 
 A query is `(cluster, request) -> response`. A command is `(cluster, request) -> Change[response]`,
 and stores nothing by itself. Three callers share these functions: `Operations.run` for the routes,
-`SnapshotFile.run` for `--cluster FILE`, and `schedules.fire` for the leader.
+`SnapshotFile.run` for `--cluster FILE`, and `schedule_runs.fire` for the leader.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,8 +20,8 @@ from serviced_sched.model.job import NO_OPTIONS, JobOptions
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.operations.builds.record import NO_BUILDS_FOUND, FoundBuilds
 from serviced_sched.operations.listings.query import Page
-from serviced_sched.operations.listings.views import Viewer, Views
-from serviced_sched.operations.permissions import check_role, check_unlimited
+from serviced_sched.operations.listings.views import Views, ViewsFactory
+from serviced_sched.operations.permissions import check_no_app_limit, check_role
 from serviced_sched.security.keyring import Keyring
 from serviced_sched.store.cache import StoreCache
 from serviced_sched.store.transactions import Record
@@ -40,7 +40,7 @@ class Access(NamedTuple):
     def check(self, token: Token, *, dry_run: bool = False) -> None:
         check_role(token, "viewer" if dry_run and self.viewer_dry_run else self.role)
         if not self.per_app:
-            check_unlimited(token, "this concerns the whole cluster, so it")
+            check_no_app_limit(token, "this concerns the whole cluster, so it")
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class AgentContext:
     keyring: Keyring | None = None
     cluster_id: Callable[[], str | None] = lambda: None
     find_builds: Callable[[Token, Definitions], FoundBuilds] = lambda *_: NO_BUILDS_FOUND
-    viewer: Viewer = field(default_factory=Viewer)
+    views_factory: ViewsFactory = field(default_factory=ViewsFactory)
 
 
 class ClusterView:
@@ -96,7 +96,7 @@ class ClusterView:
 
     @cached_property
     def views(self) -> Views:
-        return self.agent.viewer.of(self.snapshot)
+        return self.agent.views_factory.make_views(self.snapshot)
 
     def live_schedulers(self) -> frozenset[str]:
         """Returns the names of the live schedulers that would be lost together with their hosts."""

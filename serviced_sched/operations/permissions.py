@@ -35,7 +35,7 @@ def check_unexpired(token: Token, now: float) -> None:
         raise Denied(f"token {token.name} expired at {when}; ask an administrator for another")
 
 
-def check_current(token: Token, stored: Mapping[str, Token], now: float) -> None:
+def check_still_valid(token: Token, stored: Mapping[str, Token], now: float) -> None:
     if token.name != ADMIN and stored.get(token.name) != token:
         raise Denied(f"token {token.name} has been revoked; ask an administrator for another")
     check_unexpired(token, now)
@@ -46,9 +46,11 @@ def check_role(token: Token, role: TokenRole, subject: str = "this") -> None:
         raise Forbidden(f"{subject} needs the role {role}, and token {token.name} has {token.role}")
 
 
-def check_unlimited(token: Token, subject: str) -> None:
+def check_no_app_limit(token: Token, subject: str) -> None:
     if token.apps:
-        raise Forbidden(f"{subject} needs a token with no app limit, and {limit_of(token)}")
+        raise Forbidden(
+            f"{subject} needs a token with no app limit, and {describe_app_limit(token)}"
+        )
 
 
 def check_app(token: Token, app: str | None, subject: str = "this") -> None:
@@ -58,10 +60,10 @@ def check_app(token: Token, app: str | None, subject: str = "this") -> None:
     """
     if not token.covers(app):
         hint = f"; what names no `app` is in app {DEFAULT_APP}" if app == DEFAULT_APP else ""
-        raise Forbidden(f"{limit_of(token)}, and {subject} lies outside that{hint}")
+        raise Forbidden(f"{describe_app_limit(token)}, and {subject} lies outside that{hint}")
 
 
-def limit_of(token: Token) -> str:
+def describe_app_limit(token: Token) -> str:
     noun = "apps" if len(token.apps) > 1 else "app"
     return f"token {token.name} is limited to {noun} {', '.join(token.apps)}"
 
@@ -70,7 +72,9 @@ def app_of(job: Job) -> str | None:
     return split_key(job.service)[0] or None
 
 
-def check_reach(token: Token, snapshot: Snapshot, definitions: Definitions, prune: bool) -> None:
+def check_definitions(
+    token: Token, snapshot: Snapshot, definitions: Definitions, prune: bool
+) -> None:
     """Refuses definitions that concern apps outside the token's limit.
 
     Call it before the definitions are compared with the cluster, since that comparison could reveal
@@ -96,7 +100,7 @@ def check_writes(
         _check_deletion(token, snapshot, key)
 
 
-def foreseen(token: Token, snapshot: Snapshot, edits: Iterable[Edit]) -> list[str]:
+def predict_refusals(token: Token, snapshot: Snapshot, edits: Iterable[Edit]) -> list[str]:
     """Returns a preview's warnings about the edits that the token would not be allowed to store.
 
     A viewer gets the warnings that an operator of the same apps would get.
@@ -124,7 +128,7 @@ def _check_record(token: Token, snapshot: Snapshot, record: Record) -> None:
                 _check_privileges(snapshot, record, before)
                 _check_networks(token, snapshot, record, before)
                 if record.priority > max(0, before.priority if before else 0):
-                    check_unlimited(token, f"raising {record.key}'s priority above 0")
+                    check_no_app_limit(token, f"raising {record.key}'s priority above 0")
         case Job():
             _check_job(token, snapshot, record)
         case SealedSecret() | Schedule():
@@ -161,25 +165,25 @@ def _check_job(token: Token, snapshot: Snapshot, job: Job) -> None:
     check_app(token, app_of(job))
     before = snapshot.jobs.get(job.id)
     if job.priority < min(0, before.priority if before else 0):
-        check_unlimited(token, "putting a job ahead of those of normal priority")
+        check_no_app_limit(token, "putting a job ahead of those of normal priority")
     if not before:
         for dependency in job.after:
             check_app(token, app_of(snapshot.jobs[dependency.job]))
 
 
 def _check_app_and_affinity(token: Token, service: Service, before: Service | None) -> None:
-    """Checks the service's app, and its new affinity and anti-affinity rules.
+    """Checks the service's app, and its new affinity and anti-affinity terms.
 
-    Such a rule also restricts the service that it names, so it must not reach another app. Rules
+    Such a term also restricts the service that it names, so it must not reach another app. Terms
     that are already stored may stay.
     """
     check_app(token, service.app)
-    stored = _affinity_rules(before) if before else set()
-    for _, rule in _affinity_rules(service) - stored:
-        if rule.tag:
-            check_unlimited(token, f"{service.key}: a tag can match any app, so a term with one")
-        elif not token.covers(split_key(target_of(service, rule))[0]):
-            check_unlimited(token, f"{service.key}: a term that names another app's service")
+    stored = _affinity_terms(before) if before else set()
+    for _, term in _affinity_terms(service) - stored:
+        if term.tag:
+            check_no_app_limit(token, f"{service.key}: a tag can match any app, so a term with one")
+        elif not token.covers(split_key(target_of(service, term))[0]):
+            check_no_app_limit(token, f"{service.key}: a term that names another app's service")
 
 
 def _check_privileges(snapshot: Snapshot, service: Service, before: Service | None) -> None:
@@ -216,7 +220,7 @@ def _check_networks(
     if missing := [n for n in names if n and not covers(grant.networks if grant else (), n)]:
         raise Forbidden(
             f"{service.key} would share network {', '.join(missing)} with other apps, and "
-            f"{limit_of(token)}; have an administrator apply it, or grant that with "
+            f"{describe_app_limit(token)}; have an administrator apply it, or grant that with "
             f"`grant set {service.app} --network {missing[0]}`"
         )
 
@@ -233,8 +237,8 @@ def _named_volumes(service: Service, *, written: bool = False) -> set[str]:
     return {volume.source for volume in named if not (written and volume.read_only)}
 
 
-def _affinity_rules(service: Service) -> set[tuple[bool, Affinity]]:
-    """Returns the service's rules, each with True for affinity or False for anti-affinity."""
+def _affinity_terms(service: Service) -> set[tuple[bool, Affinity]]:
+    """Returns the service's terms, each with True for affinity or False for anti-affinity."""
     return {(True, t) for t in service.affinity} | {(False, t) for t in service.anti_affinity}
 
 

@@ -24,7 +24,8 @@ from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.operations import permissions
 from serviced_sched.operations.checks.spelling import check_spelling
 from serviced_sched.operations.edits import Edit, edits_for_apply, snapshot_after
-from serviced_sched.operations.listings.views import Views, slot, slot_with_reason
+from serviced_sched.operations.listings.rows import slot_row, slot_with_reason
+from serviced_sched.operations.listings.views import Views
 from serviced_sched.operations.operation import ClusterView, query
 from serviced_sched.operations.warnings import find_warnings
 
@@ -63,12 +64,12 @@ def plan(cluster: ClusterView, request: PlanRequest) -> api.Plan:
     if found.builds:
         definitions = replace(definitions, builds=found.builds)
     snapshot, now = cluster.snapshot, cluster.now
-    permissions.check_reach(token, snapshot, definitions, request.prune)
+    permissions.check_definitions(token, snapshot, definitions, request.prune)
     edits = edits_for_apply(snapshot, definitions, request.prune, now)
     schedulers = cluster.live_schedulers()
     report = edits_report(snapshot, edits, now, request.optimize, request.without, schedulers)
     report["warnings"] = [
-        *permissions.foreseen(token, snapshot, edits),
+        *permissions.predict_refusals(token, snapshot, edits),
         *report["warnings"],
         *found.warnings,
         *warn_of_missing_secrets(cluster, definitions.services),
@@ -77,7 +78,7 @@ def plan(cluster: ClusterView, request: PlanRequest) -> api.Plan:
 
 
 def check_may_optimize(token: Token) -> None:
-    permissions.check_unlimited(token, "the solver places every app's instances, so it")
+    permissions.check_no_app_limit(token, "the solver places every app's instances, so it")
 
 
 def warn_of_missing_secrets(cluster: ClusterView, services: Iterable[Service]) -> list[str]:
@@ -142,7 +143,7 @@ def edits_report(
     outcome = outcome_report(result)
     outcome["blocked"] += (slot_with_reason(a.service, a.index, why) for a, why in waiting.items())
     report: api.Plan = {
-        "changes": changes(edits),
+        "changes": change_rows(edits),
         "actions": outcome["actions"],
         "placements": outcome["placements"],
         "pending": outcome["pending"],
@@ -155,7 +156,7 @@ def edits_report(
     return report
 
 
-def consequences(snapshot: Snapshot, now: float) -> api.Consequences:
+def predict_consequences(snapshot: Snapshot, now: float) -> api.Consequences:
     """Returns what the leader would do next, and what would still be pending."""
     report = outcome_report(preview(snapshot, now))
     return {"actions": report["actions"], "pending": report["pending"]}
@@ -165,7 +166,7 @@ def outcome_report(result: Preview) -> api.PlanOutcome:
     views = Views(result.outcome)
     placements: list[api.PlacementRow] = []
     pending, blocked = [], []
-    for service in views.select():
+    for service in views.sorted_services():
         placements += views.placements(service)
         reasons = views.reasons(service)
         for vacancy in views.vacancies(service):
@@ -176,7 +177,7 @@ def outcome_report(result: Preview) -> api.PlanOutcome:
         "actions": [
             {
                 "action": _VISIBLE_KINDS[action.kind],
-                **slot(action.service, action.index),
+                **slot_row(action.service, action.index),
                 "host": action.host,
                 "from": action.previous_host,
                 "reason": action.reason,
@@ -189,7 +190,7 @@ def outcome_report(result: Preview) -> api.PlanOutcome:
     }
 
 
-def changes(edits: Iterable[Edit]) -> list[api.ChangeRow]:
+def change_rows(edits: Iterable[Edit]) -> list[api.ChangeRow]:
     return [_change_row(edit) for edit in edits]
 
 

@@ -8,7 +8,7 @@ from serviced_sched.model import api
 from serviced_sched.model.job import Job
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.operations.jobs import submit_job
-from serviced_sched.operations.listings.views import move_row
+from serviced_sched.operations.listings.rows import move_row
 from serviced_sched.operations.operation import Change, ClusterView, QueuedRequest, command, query
 from serviced_sched.placement.ledger import Ledger
 

@@ -18,7 +18,7 @@ from serviced_sched.operations.checks.data_warnings import (
     disposable_data_notes,
     pinned_by_data_notes,
 )
-from serviced_sched.operations.listings.views import slot
+from serviced_sched.operations.listings.rows import slot_row
 from serviced_sched.operations.operation import ClusterView, query
 from serviced_sched.operations.service_lookup import find_service
 from serviced_sched.operations.visibility import resolve_name
@@ -101,7 +101,7 @@ def check_report(
                 "blocked_by": list(failure.blocked_by),
                 "instances": [
                     {
-                        **slot(assignment.service, assignment.index),
+                        **slot_row(assignment.service, assignment.index),
                         "host": assignment.host,
                         "reason": reason,
                     }

@@ -11,20 +11,9 @@ from serviced_sched.model import api
 from serviced_sched.model.errors import BadInput, Blocked, NotFound, Problem, did_you_mean
 from serviced_sched.model.events import Event
 from serviced_sched.model.names import check_name, service_key, split_key
-from serviced_sched.model.secret import (
-    MAX_SECRET_BYTES,
-    TOO_LARGE,
-    SealedSecret,
-    users_of_secrets,
-)
+from serviced_sched.model.secret import MAX_SECRET_BYTES, TOO_LARGE, SealedSecret, users_of_secrets
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.operations.operation import (
-    Change,
-    ClusterView,
-    CommandRequest,
-    command,
-    query,
-)
+from serviced_sched.operations.operation import Change, ClusterView, CommandRequest, command, query
 from serviced_sched.operations.permissions import check_app, check_role
 from serviced_sched.security.keyring import Keyring
 from serviced_sched.store import layout

@@ -47,7 +47,7 @@ from serviced_sched.operations.operation import (
 )
 from serviced_sched.operations.plan import (
     Optimize,
-    changes,
+    change_rows,
     check_may_optimize,
     edits_report,
     optimization_report,
@@ -215,7 +215,7 @@ def rollback(
     warnings = warn_of_missing_secrets(cluster, [edit.after])
     if request.dry_run:
         plan = edits_report(snapshot, [edit], cluster.now)
-        refusals = permissions.foreseen(cluster.token, snapshot, [edit])
+        refusals = permissions.predict_refusals(cluster.token, snapshot, [edit])
         plan["warnings"] = refusals + plan["warnings"] + warnings
         return Change(plan)
     after = snapshot_after(snapshot, [edit])  # The old version's dependencies may be gone.
@@ -240,7 +240,7 @@ def _edits_to_apply(
 ) -> tuple[list[Edit], Snapshot]:
     """Returns the checked edits, and the cluster as they would leave it."""
     snapshot = cluster.snapshot
-    permissions.check_reach(cluster.token, snapshot, definitions, request.prune)
+    permissions.check_definitions(cluster.token, snapshot, definitions, request.prune)
     edits = edits_for_apply(snapshot, definitions, request.prune, cluster.now)
     for position, edit in enumerate(edits):
         new = edit.after
@@ -278,7 +278,7 @@ def _store_edits(
     logged = {event.service for event in events}
     events += (jobs.request_event(job, now) for job in new_jobs if job.service not in logged)
     answer: api.ChangeResult = {
-        "changes": changes(edits),
+        "changes": change_rows(edits),
         "jobs": [job.id for job in new_jobs],
         "warnings": [*warnings, *wait_warnings],
     }

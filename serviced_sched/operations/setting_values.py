@@ -73,7 +73,7 @@ SETTINGS = {
 }
 
 
-def values(settings: Settings) -> "api.SettingValues":
+def settings_by_name(settings: Settings) -> "api.SettingValues":
     return {
         "predictive-queue": settings.predictive_queue,
         "max-running-jobs": settings.max_running_jobs,
@@ -87,14 +87,14 @@ def values(settings: Settings) -> "api.SettingValues":
     }
 
 
-def written(value: object) -> str:
+def format_setting(value: object) -> str:
     """Formats a value in the way that `config set` reads it."""
     if isinstance(value, bool):
         return "yes" if value else "no"
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-def known(name: str) -> str:
+def parse_setting_name(name: str) -> str:
     """Returns the setting's name in its usual spelling, or raises NotFound."""
     if (normalised := name.replace("_", "-").lower()) not in SETTINGS:
         hint = did_you_mean(normalised, SETTINGS) or f"; there are {', '.join(SETTINGS)}"
@@ -102,10 +102,10 @@ def known(name: str) -> str:
     return normalised
 
 
-def configured(settings: Settings, texts: Mapping[str, object]) -> Settings:
+def update_settings(settings: Settings, texts: Mapping[str, object]) -> Settings:
     """Returns the settings with these values, which are parsed from their text."""
     for spelling, text in texts.items():
-        name = known(spelling)
+        name = parse_setting_name(spelling)
         try:
             settings = replace(
                 settings, **{_field_name(name): SETTINGS[name].parse(str(text).strip())}

@@ -8,7 +8,11 @@ from serviced_sched.model.errors import Blocked
 from serviced_sched.model.events import Event
 from serviced_sched.operations.commit import repairs_record
 from serviced_sched.operations.operation import Change, ClusterView, CommandRequest, command, query
-from serviced_sched.operations.setting_values import configured, values, written
+from serviced_sched.operations.setting_values import (
+    format_setting,
+    settings_by_name,
+    update_settings,
+)
 from serviced_sched.planning.network.address_checks import check_range
 from serviced_sched.planning.network.single_addresses import address_changes
 from serviced_sched.store import layout
@@ -22,7 +26,7 @@ class SettingsRequest(CommandRequest, frozen=True):
 
 @query("viewer", per_app=True)
 def list_settings(cluster: ClusterView, _request: None) -> api.SettingValues:
-    return values(cluster.snapshot.settings)
+    return settings_by_name(cluster.snapshot.settings)
 
 
 @command("admin")
@@ -32,8 +36,8 @@ def configure(cluster: ClusterView, request: SettingsRequest) -> Change[api.Sett
     snapshot = cluster.snapshot
     is_unreadable = snapshot.settings is CAUTIOUS_SETTINGS
     base = DEFAULT_SETTINGS if is_unreadable else snapshot.settings
-    settings = configured(base, request.texts)
-    before, after = dict(values(snapshot.settings)), values(settings)
+    settings = update_settings(base, request.texts)
+    before, after = dict(settings_by_name(snapshot.settings)), settings_by_name(settings)
     warnings = []
     if settings.network_range != base.network_range:
         check_range(snapshot, settings.network_range)
@@ -53,17 +57,19 @@ def _initialise(cluster: ClusterView, texts: Mapping[str, object]) -> Change[api
     It refuses to change settings that are already stored.
     """
     snapshot = cluster.snapshot
-    settings = configured(snapshot.settings, texts)
-    answer = _settings_result(values(settings), [])
-    before, after = dict(values(snapshot.settings)), dict(answer)
+    settings = update_settings(snapshot.settings, texts)
+    answer = _settings_result(settings_by_name(settings), [])
+    before, after = dict(settings_by_name(snapshot.settings)), dict(answer)
     if layout.SETTINGS not in cluster.cache.versions:
         if settings.network_range != snapshot.settings.network_range:
             check_range(snapshot, settings.network_range)
-        message = ", ".join(f"{name} is {written(value)}" for name, value in after.items())
+        message = ", ".join(f"{name} is {format_setting(value)}" for name, value in after.items())
         return Change(answer, [settings], [Event(cluster.now, "init", message)])
     if different := [name for name in after if after[name] != before[name]]:
-        stored = ", ".join(f"{name} is {written(before[name])}" for name in different)
-        fixes = " and ".join(f"`config set {name} {written(after[name])}`" for name in different)
+        stored = ", ".join(f"{name} is {format_setting(before[name])}" for name in different)
+        fixes = " and ".join(
+            f"`config set {name} {format_setting(after[name])}`" for name in different
+        )
         raise Blocked(
             f"this cluster has its settings already ({stored}), so nothing was changed; use {fixes}"
         )

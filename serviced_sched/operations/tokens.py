@@ -1,6 +1,5 @@
-"""The operations on tokens, and the lookup of a token in the store."""
+"""The operations that list, create and revoke tokens."""
 
-import hmac
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
@@ -10,16 +9,9 @@ from serviced_sched.model.errors import BadInput, NotFound, Problem, did_you_mea
 from serviced_sched.model.events import Event
 from serviced_sched.model.names import check_name
 from serviced_sched.model.units import parse_duration
-from serviced_sched.operations.operation import (
-    Change,
-    ClusterView,
-    CommandRequest,
-    command,
-    query,
-)
+from serviced_sched.operations.operation import Change, ClusterView, CommandRequest, command, query
 from serviced_sched.security.tokens import digest, new_secret
-from serviced_sched.store import layout, records
-from serviced_sched.store.interface import Put, Store
+from serviced_sched.store import layout
 
 _MAX_EXPIRY_YEAR = 9000  # early enough that an expiry can be shown in any time zone
 
@@ -81,32 +73,6 @@ def revoke_token(cluster: ClusterView, request: RevokeTokenRequest) -> Change[ap
     return Change({"name": name, "warnings": warnings}, [], [event], [key])
 
 
-def publish_token(store: Store, token: str) -> None:
-    """Stores the hash of the schedulers' own token, unless it is already stored."""
-    record = store.read([layout.ADMIN_TOKEN]).get(layout.ADMIN_TOKEN)
-    data = layout.encode(Token(digest(token)))
-    if not record or record.data != data:
-        store.commit([Put(layout.ADMIN_TOKEN, data, record.version if record else None)])
-
-
-def stored_token(store: Store, presented: str) -> Token | None:
-    """Returns the stored token that matches the presented secret, even if it has expired.
-
-    The schedulers' own token can have any form, so it is always tried too.
-    """
-    for name in dict.fromkeys((_parse_token_name(presented), ADMIN)):
-        key = layout.key(layout.TOKENS, name)
-        token = layout.fetch(store, key, Token, records.remedy(key))
-        # The name is compared because a record with missing fields looks like the administrator's.
-        if (
-            token
-            and token.name == name
-            and hmac.compare_digest(digest(presented).encode(), token.sha256.encode())
-        ):
-            return token
-    return None
-
-
 def _token_row(token: Token, now: float) -> api.TokenRow:
     return {
         "name": token.name,
@@ -141,12 +107,3 @@ def _parse_expiry(text: str, now: float) -> float:
     if end <= now:
         raise BadInput(Problem(f"{text!r} is not in the future; give a later time", "expires"))
     return end
-
-
-def _parse_token_name(presented: str) -> str:
-    """Returns the token's name, which is the part of its secret before the dot."""
-    name, dot, _ = presented.partition(".")
-    try:
-        return check_name(name) if dot else ADMIN
-    except ValueError:
-        return ADMIN

@@ -27,7 +27,7 @@ from serviced_sched.model.names import split_key
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.operations.listings.query import Page, Selection
 from serviced_sched.operations.operation import ClusterView
-from serviced_sched.operations.permissions import check_app, limit_of
+from serviced_sched.operations.permissions import check_app, describe_app_limit
 from serviced_sched.operations.service_lookup import find_app, find_services
 
 T = TypeVar("T")
@@ -64,7 +64,7 @@ def resolve_names(cluster: ClusterView, names: Sequence[str], app: str | None = 
             if "." in name or app is not None:
                 raise
             # Another app may have a service of this name, and the token must not learn that.
-            raise Forbidden(f"{limit_of(token)}, where there is {error}") from None
+            raise Forbidden(f"{describe_app_limit(token)}, where there is {error}") from None
     return keys
 
 

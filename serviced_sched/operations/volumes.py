@@ -15,13 +15,7 @@ from serviced_sched.model.storage import FoundVolume, VolumeId, VolumeRecord, Vo
 from serviced_sched.model.units import format_list
 from serviced_sched.operations.checks.stored_data import build_data_state
 from serviced_sched.operations.hosts import find_host
-from serviced_sched.operations.operation import (
-    Change,
-    ClusterView,
-    CommandRequest,
-    command,
-    query,
-)
+from serviced_sched.operations.operation import Change, ClusterView, CommandRequest, command, query
 from serviced_sched.operations.permissions import check_app
 from serviced_sched.placement.usage.volumes import Stored
 from serviced_sched.planning.state import PlanState

@@ -8,7 +8,7 @@ import pytest
 from serviced_sched.agent.agent import Agent
 from serviced_sched.agent.config import AgentConfig
 from serviced_sched.agent.system import System
-from serviced_sched.operations import tokens
+from serviced_sched.operations import token_store
 from serviced_sched.store import layout, restore
 from serviced_sched.store.backup import Copier
 from serviced_sched.store.interface import Delete
@@ -57,19 +57,19 @@ def test_a_scheduler_stores_its_token_again_on_rejoining_a_restored_store(tmp_pa
     agent.start()
     try:
         until(lambda: agent.is_ready and agent.is_leading)
-        tokens.publish_token(store, "former")
+        token_store.store_admin_token(store, "former")
         backup = Copier(store).take()
-        tokens.publish_token(store, "present")
+        token_store.store_admin_token(store, "present")
         if wiped:
             keys = (layout.CLUSTER, layout.ADMIN_TOKEN)
             store.commit([Delete(key, record.version) for key, record in store.read(keys).items()])
             until(lambda: agent.membership.is_orphaned)
-            assert not tokens.stored_token(store, "present")  # that is no longer its cluster
+            assert not token_store.find_token(store, "present")  # that is no longer its cluster
 
         restore.restore(store, backup, replace=True)
 
-        until(lambda: tokens.stored_token(store, "present"), 10, "the token to be stored again")
-        assert not tokens.stored_token(store, "former")
+        until(lambda: token_store.find_token(store, "present"), 10, "the token to be stored again")
+        assert not token_store.find_token(store, "former")
     finally:
         agent.stop()
         database.close()

@@ -1,7 +1,8 @@
 import pytest
 
 from serviced_sched.model.errors import NotFound
-from serviced_sched.operations.listings.views import Views, brake_report
+from serviced_sched.operations.listings.rows import brake_report
+from serviced_sched.operations.listings.views import Views
 from tests.support.builders import host
 
 

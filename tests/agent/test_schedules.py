@@ -236,8 +236,8 @@ def test_it_has_no_more_rights_than_its_token_until_another_adds_it(shop, change
 def test_an_idle_leader_does_not_look_at_schedules(shop, monkeypatch):
     add(shop, "s", "stop", cron="0 22 * * *")
     shop.run(1)
-    monkeypatch.delattr("serviced_sched.agent.leader.schedules.following")
-    monkeypatch.delattr("serviced_sched.agent.leader.schedules.schedules")
+    monkeypatch.delattr("serviced_sched.agent.leader.schedules.next_occurrence")
+    monkeypatch.delattr("serviced_sched.agent.leader.schedules.schedule_runs")
     shop.operator.scale("web", 3)
     shop.run(3)
     assert shop.healthy("web") == 3

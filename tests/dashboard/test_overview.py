@@ -13,7 +13,7 @@ from serviced_sched.api.dashboard.overview import (
     CpuBudget,
     OverviewCache,
 )
-from serviced_sched.operations.listings.views import Viewer
+from serviced_sched.operations.listings.views import ViewsFactory
 from tests.support.stage import Stage
 from tests.support.waiting import until
 
@@ -25,7 +25,7 @@ class Poller:
         self.now, self.work = 0.0, {"Overview": 0, "assessment": 0}
         for name in self.work:
             monkeypatch.setattr(overview, name, self._counted(name, getattr(overview, name)))
-        self.cache = OverviewCache(stage.agent.cache, Viewer(), lambda: self.now)
+        self.cache = OverviewCache(stage.agent.cache, ViewsFactory(), lambda: self.now)
 
     def poll(self, after=0.0, apps=()):
         self.now += after

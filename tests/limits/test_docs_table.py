@@ -9,7 +9,7 @@ from serviced_sched.formats.serviced import definition, template_expansion, temp
 from serviced_sched.model import host, imports, job, limits, names, secret, service, units
 from serviced_sched.model.expressions import grammar
 from serviced_sched.model.units import format_size
-from serviced_sched.operations import cron, jobs, schedules
+from serviced_sched.operations import cron, job_filters, schedules
 
 ROWS = {
     "Bytes that one command reads": limits.INPUT_SIZE,
@@ -37,7 +37,7 @@ ROWS = {
     "Datastores": limits.DATASTORES,
     "Schedules": schedules.MAX_SCHEDULES,
     "Schedules of one app": schedules.MAX_PER_APP,
-    "Job filters": jobs._MAX_FILTERS,
+    "Job filters": job_filters._MAX_FILTERS,
     "Characters in a name": names.MAX_NAME_LENGTH,
     "Characters in an expression": grammar.MAX_LENGTH,
     "Nesting of an expression": grammar.MAX_DEPTH,

@@ -1,4 +1,4 @@
-"""Commands that queue up share a commit, and fare as they would have one by one."""
+"""Commands that queue up share a commit, and get the results that they would get one by one."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -21,7 +21,7 @@ def sim(tmp_path):
 
 @pytest.fixture
 def queued(sim, monkeypatch):
-    """Runs commands, in order, behind one whose commit hangs. Gives their ends and commit count."""
+    """Queues commands behind one whose commit hangs. Returns their results and commit count."""
 
     def run(*commands, commit=sim.store.commit):
         commits, go_on, first = [], threading.Event(), sim.store.commit
@@ -34,14 +34,14 @@ def queued(sim, monkeypatch):
         monkeypatch.setattr(sim.store, "commit", slow)
         with ThreadPoolExecutor(len(commands) + 1) as threads:
             try:
-                ends = [threads.submit(sim.apply, {"name": "first"})]
+                results = [threads.submit(sim.apply, {"name": "first"})]
                 until(lambda: commits)
                 for command in commands:
-                    ends.append(threads.submit(command))
-                    until(lambda: len(sim.operator._committer._queue) == len(ends))
+                    results.append(threads.submit(command))
+                    until(lambda: len(sim.operator._committer._queue) == len(results))
             finally:
                 go_on.set()
-        return [end.exception() or end.result() for end in ends[1:]], len(commits) - 1
+        return [result.exception() or result.result() for result in results[1:]], len(commits) - 1
 
     return run
 
@@ -52,16 +52,16 @@ def apply(sim, name, **fields):
 
 def test_ten_applies_take_one_commit_and_keep_their_order(sim, queued):
     names = [f"s{9 - n}" for n in range(10)]
-    ends, commits = queued(*(apply(sim, name) for name in names))
+    results, commits = queued(*(apply(sim, name) for name in names))
     assert commits == 1
-    assert [len(end["changes"]) for end in ends] == [1] * 10
+    assert [len(result["changes"]) for result in results] == [1] * 10
     stored = sorted(sim.snapshot().services.values(), key=lambda service: service.order)
     assert [(s.order, s.name) for s in stored] == list(enumerate(["first", *names]))
 
 
 def test_each_sees_what_those_before_it_did(sim, queued):
-    ends, commits = queued(apply(sim, "db"), apply(sim, "web", depends_on=["db"]))
-    assert (commits, [type(end) for end in ends]) == (1, [dict, dict])
+    results, commits = queued(apply(sim, "db"), apply(sim, "web", depends_on=["db"]))
+    assert (commits, [type(result) for result in results]) == (1, [dict, dict])
 
 
 def test_two_changes_of_one_service_are_stored_in_turn(sim, queued):
@@ -71,9 +71,9 @@ def test_two_changes_of_one_service_are_stored_in_turn(sim, queued):
     assert (commits, [each.task.image for each in versions]) == (2, ["v1", "v2"])
 
 
-def test_a_refusal_is_its_own_commands_alone(sim, queued):
-    ends, _ = queued(apply(sim, "a"), apply(sim, "b", depends_on=["absent"]), apply(sim, "c"))
-    assert [type(end) for end in ends] == [dict, BadInput, dict]
+def test_a_refused_command_does_not_affect_the_others(sim, queued):
+    results, _ = queued(apply(sim, "a"), apply(sim, "b", depends_on=["absent"]), apply(sim, "c"))
+    assert [type(result) for result in results] == [dict, BadInput, dict]
     assert sim.services().keys() == {"first", "a", "c"}
 
 
@@ -81,6 +81,6 @@ def test_all_that_share_a_commit_hear_that_its_outcome_is_unknown(sim, queued):
     def lost(operations):
         raise StoreUnavailable("cut off")
 
-    ends, commits = queued(apply(sim, "a"), apply(sim, "b"), commit=lost)
-    assert (commits, [type(end) for end in ends]) == (1, [Unreachable, Unreachable])
-    assert all("whole or not at all" in str(end) for end in ends)
+    results, commits = queued(apply(sim, "a"), apply(sim, "b"), commit=lost)
+    assert (commits, [type(result) for result in results]) == (1, [Unreachable, Unreachable])
+    assert all("whole or not at all" in str(result) for result in results)

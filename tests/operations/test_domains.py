@@ -36,7 +36,7 @@ def stored_unchecked(*services):
 
 
 def routers(snapshot, wanted=EVERYTHING):
-    found = endpoints.reachable(Views(snapshot), wanted)
+    found = endpoints.find_published(Views(snapshot), wanted)
     return endpoints.traefik_configuration(snapshot, found).get("http", {}).get("routers", {})
 
 

@@ -49,7 +49,7 @@ def addresses(snapshot, key):
 
 
 def found(snapshot, network="edge", port=None, wanted=EVERYTHING):
-    return list(endpoints.reachable_on(Views(snapshot), wanted, network, port))
+    return list(endpoints.find_on_network(Views(snapshot), wanted, network, port))
 
 
 def rows(*arguments, **options):
@@ -95,5 +95,5 @@ def test_traefik_is_given_the_unpublished_port_of_each_instance_that_can_serve(s
             assignment.host, faults={"network": "no tunnel"}
         )
     assert servers() == both[:1]
-    published = endpoints.reachable(Views(snapshot), EVERYTHING)
+    published = endpoints.find_published(Views(snapshot), EVERYTHING)
     assert endpoints.traefik_configuration(snapshot, published) == {}

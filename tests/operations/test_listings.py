@@ -1,4 +1,4 @@
-"""Filters and pages, and the work that they take."""
+"""Tests the listings' filters and pages, and how much work they take."""
 
 from collections import Counter
 from random import Random
@@ -12,13 +12,13 @@ from serviced_sched.model.errors import BadInput, NotFound
 from serviced_sched.model.report import AssignmentReport, HostReport
 from serviced_sched.operations.listings import index, instances
 from serviced_sched.operations.listings.query import Paging, Selection
-from serviced_sched.operations.listings.views import Viewer, Views
+from serviced_sched.operations.listings.views import Views, ViewsFactory
 from tests.support.builders import cluster, host, service
 from tests.support.random_clusters import random_cluster
 
 
-def troubled(seed):
-    """Placed, and then disturbed in every way that a listing has to show."""
+def make_troubled_cluster(seed):
+    """Returns a random cluster with every kind of problem that a listing has to show."""
     draw = Random(seed)
     snapshot = random_cluster(draw)
     if seed % 3:
@@ -47,7 +47,7 @@ def troubled(seed):
     return snapshot
 
 
-def paged(listing, wanted, size):
+def read_all_pages(listing, wanted, size):
     page = listing(wanted, Paging(size))
     rows = list(page)
     while page.cursor:
@@ -61,15 +61,15 @@ def paged(listing, wanted, size):
 @pytest.mark.parametrize("seeds", [range(25), pytest.param(range(25, 500), marks=pytest.mark.full)])
 def test_filters_pages_and_counts_agree_with_the_whole_list(seeds):
     for seed in seeds:
-        snapshot = troubled(seed)
+        snapshot = make_troubled_cluster(seed)
         views = Views(snapshot)
         rows, hosts = views.instances(), views.hosts()
         for listing in (views.instances, views.services, views.hosts):
-            assert paged(listing, Selection(), 1 + seed % 3) == listing(), seed
+            assert read_all_pages(listing, Selection(), 1 + seed % 3) == listing(), seed
         for each in hosts:
             wanted = Selection(host=each["name"])
             assert views.hosts(wanted) == [each], seed
-            assert paged(views.instances, wanted, 2) == [
+            assert read_all_pages(views.instances, wanted, 2) == [
                 row for row in rows if row["host"] == each["name"]
             ]
         for state in instances.INSTANCE_STATES:
@@ -81,10 +81,10 @@ def test_filters_pages_and_counts_agree_with_the_whole_list(seeds):
 
 def test_a_part_of_the_cluster_gives_what_the_planner_finds_in_the_whole():
     for seed in range(60):
-        views = Views(troubled(seed))
-        for each in views.select():
-            [(_, standing)] = views.survey.standings([each])
-            assert list(standing.vacancies) == views.vacancies(each), seed
+        views = Views(make_troubled_cluster(seed))
+        for each in views.sorted_services():
+            [(_, summary)] = views.index.summarise_slots([each])
+            assert list(summary.vacancies) == views.vacancies(each), seed
         ledger = views.state.ledger
         for row, shown in enumerate(views.hosts()):
             assert shown["reserved"]["memory"] == ledger.table.used_memory[row], seed
@@ -95,11 +95,11 @@ def test_a_part_of_the_cluster_gives_what_the_planner_finds_in_the_whole():
                 assert store["free"] == free[row], seed
 
 
-def test_a_viewer_follows_the_cluster_from_any_state_to_any_other():
-    viewer = Viewer()
+def test_the_views_factory_follows_the_cluster_from_any_state_to_any_other():
+    factory = ViewsFactory()
     for seed in range(20):
-        snapshot = troubled(seed)
-        assert viewer.of(snapshot).instances() == Views(snapshot).instances()
+        snapshot = make_troubled_cluster(seed)
+        assert factory.make_views(snapshot).instances() == Views(snapshot).instances()
 
 
 def test_a_page_goes_on_after_a_row_that_has_gone():
@@ -143,18 +143,22 @@ def work(monkeypatch):
 
         monkeypatch.setattr(module, name, counting)
 
-    count(index, "_by_service", lambda document: {"documents": document is not None})
+    count(index, "_group_by_service", lambda document: {"documents": document is not None})
     count(instances, "Instance", lambda *_: ["instances"])
-    count(index, "PlanState", lambda s: {"hosts": len(s.hosts), "copies": len([*s.assignments()])})
+    count(
+        index,
+        "PlanState",
+        lambda s: {"hosts": len(s.hosts), "assignments": len([*s.assignments()])},
+    )
     return counts
 
 
-def large(size):
+def make_large_cluster(size):
     """Each service is on five hosts, and each host has five services. The first lacks one."""
     names = [f"{number:03}" for number in range(size)]
     services = [service(f"s{name}", 5 + (name == "000")) for name in names]
     placed = {f"s{name}": [names[n - k] for k in range(5)] for n, name in enumerate(names)}
-    return Views(cluster(names, services, placed)).survey.snapshot
+    return Views(cluster(names, services, placed)).index.snapshot
 
 
 @pytest.mark.parametrize(
@@ -162,31 +166,31 @@ def large(size):
     [
         (lambda v: v.instances(Selection(["s007"])), {"instances": 5}),
         (lambda v: v.instances(Selection(host="000")), {"instances": 5}),
-        (lambda v: v.instances(paging=Paging(20)), {"instances": 21, "hosts": 5, "copies": 5}),
+        (lambda v: v.instances(paging=Paging(20)), {"instances": 21, "hosts": 5, "assignments": 5}),
         (
             lambda v: v.instances(Selection(states=["pending"])),
-            {"instances": 1, "hosts": 5, "copies": 5},
+            {"instances": 1, "hosts": 5, "assignments": 5},
         ),
         (lambda v: v.services(Selection(host="007")), {"instances": 25}),
         (lambda v: v.hosts(paging=Paging(3)), {"hosts": 3}),
-        (lambda v: v.counts(), {"hosts": 5, "copies": 5}),
-        (lambda v: list(of_cluster(v.snapshot, 0, v.viewer)), {"hosts": 5, "copies": 5}),
+        (lambda v: v.counts(), {"hosts": 5, "assignments": 5}),
+        (lambda v: list(of_cluster(v.snapshot, 0, v.factory)), {"hosts": 5, "assignments": 5}),
     ],
 )
-def test_the_work_follows_the_answer_and_not_the_cluster(work, ask, expected):
-    viewer, snapshot = Viewer(), large(100)
-    viewer.of(snapshot)
+def test_the_work_depends_on_the_size_of_the_answer_and_not_of_the_cluster(work, ask, expected):
+    factory, snapshot = ViewsFactory(), make_large_cluster(100)
+    factory.make_views(snapshot)
     work.clear()
-    views = viewer.of(snapshot.fork())
-    views.viewer = viewer
+    views = factory.make_views(snapshot.fork())
+    views.factory = factory
     ask(views)
     assert +work == expected
 
 
 def test_only_the_documents_that_have_changed_are_read_again(work):
-    viewer, snapshot = Viewer(), large(100)
-    viewer.of(snapshot)
+    factory, snapshot = ViewsFactory(), make_large_cluster(100)
+    factory.make_views(snapshot)
     work.clear()
     snapshot.host_assignments["007"] = replace(snapshot.host_assignments["007"], assignments=())
-    assert len(viewer.of(snapshot).instances(Selection(states=["pending"]))) == 6
+    assert len(factory.make_views(snapshot).instances(Selection(states=["pending"]))) == 6
     assert work["documents"] == 2  # as it was, and as it is

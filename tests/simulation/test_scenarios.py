@@ -2,7 +2,7 @@
 
 import pytest
 
-from serviced_sched.operations.listings.views import brake_report
+from serviced_sched.operations.listings.rows import brake_report
 from serviced_sched.store import layout
 from tests.simulation.scripting import GRACE, SESSION, apply, running
 from tests.support.operations import Commands

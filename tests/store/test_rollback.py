@@ -7,7 +7,7 @@ import pytest
 
 from serviced_sched.model.access import Grant
 from serviced_sched.model.secret import SealedSecret
-from serviced_sched.operations.tokens import publish_token, stored_token
+from serviced_sched.operations.token_store import find_token, store_admin_token
 from serviced_sched.store import layout
 from serviced_sched.store.backup import Copier
 from serviced_sched.store.cache import StoreCache
@@ -40,18 +40,18 @@ def admin(tmp_path):
 
 
 def test_a_rollback_brings_back_no_revoked_or_replaced_token(admin):
-    publish_token(admin.store, "leaked")
+    store_admin_token(admin.store, "leaked")
     same, revoked, replaced = map(admin.create, ("same", "revoked", "replaced"))
     backup = Copier(admin.store).take()
     admin.revoke("revoked")
     admin.revoke("replaced")
     replacement = admin.create("replaced")
-    publish_token(admin.store, "present")
+    store_admin_token(admin.store, "present")
 
     outcome = restore(admin.store, backup, replace=True)
 
     every = (same, revoked, replaced, replacement, "leaked", "present")
-    assert [t for t in every if stored_token(admin.store, t)] == [same, replacement, "present"]
+    assert [t for t in every if find_token(admin.store, t)] == [same, replacement, "present"]
     assert outcome.kept == ["tokens/admin", "tokens/replaced", "tokens/revoked"]
 
 
@@ -60,7 +60,7 @@ def test_a_newer_backup_revokes_what_an_older_one_brought_back(admin):
     backup = Copier(admin.store).take()
     del backup.records["tokens/ci"]
     restore(admin.store, backup._replace(taken="2999-01-01T00:00:00+00:00"), replace=True)
-    assert not stored_token(admin.store, token)
+    assert not find_token(admin.store, token)
 
 
 def test_grants_and_changed_secrets_keep_their_current_values(admin):
@@ -85,4 +85,4 @@ def test_another_clusters_tokens_are_not_kept(admin):
     backup.records[layout.CLUSTER] = b'{"id":"theirs","format":2}'
     token = admin.create("ci")
     restore(admin.store, backup, replace=True)
-    assert not stored_token(admin.store, token)
+    assert not find_token(admin.store, token)

@@ -6,10 +6,13 @@ from copy import copy
 from serviced_sched.model.access import ADMINISTRATOR
 from serviced_sched.model.job import NO_OPTIONS
 from serviced_sched.operations import (
+    brake,
     explain,
     grants,
     hosts,
+    job_filters,
     jobs,
+    moves,
     plan,
     rebalance,
     redundancy,
@@ -20,7 +23,6 @@ from serviced_sched.operations import (
     tokens,
     volumes,
 )
-from serviced_sched.operations.commit import Operations
 from serviced_sched.operations.operation import (
     Change,
     ClusterView,
@@ -28,6 +30,7 @@ from serviced_sched.operations.operation import (
     command,
     run_without_storing,
 )
+from serviced_sched.operations.runner import Operations
 
 
 def ask(operation, snapshot, request=None, now=0.0):
@@ -118,12 +121,12 @@ class Commands(Operations):
         return self._run(hosts.uncordon, hosts.HostRequest(host))
 
     def drain(self, host, ignore_soft=False, dry_run=False):
-        request = hosts.DrainRequest(host, ignore_soft, dry_run=dry_run, job=self._job)
-        return self._run(hosts.drain, request)
+        request = moves.DrainRequest(host, ignore_soft, dry_run=dry_run, job=self._job)
+        return self._run(moves.drain, request)
 
     def reschedule(self, service, index, to="", dry_run=False):
-        request = hosts.RescheduleRequest(service, index, to, dry_run=dry_run, job=self._job)
-        return self._run(hosts.reschedule, request)
+        request = moves.RescheduleRequest(service, index, to, dry_run=dry_run, job=self._job)
+        return self._run(moves.reschedule, request)
 
     def remove_host(self, host, force=False, dry_run=False):
         return self._run(hosts.remove_host, hosts.RemoveHostRequest(host, force, dry_run=dry_run))
@@ -132,7 +135,7 @@ class Commands(Operations):
         return self._run(hosts.declare_dead, hosts.HostRequest(host, dry_run=dry_run))
 
     def release_brake(self, pool=None, dry_run=False):
-        return self._run(hosts.release_brake, hosts.ReleaseBrakeRequest(pool, dry_run=dry_run))
+        return self._run(brake.release_brake, brake.ReleaseBrakeRequest(pool, dry_run=dry_run))
 
     def rebalance(self, max_moves=None):
         return self._run(rebalance.rebalance, rebalance.RebalanceRequest(max_moves, job=self._job))
@@ -145,10 +148,10 @@ class Commands(Operations):
 
     def add_filter(self, rule):
         fields = rule.action, rule.when, rule.limit, rule.priority, rule.reason
-        return self._run(jobs.add_filter, jobs.AddFilterRequest(*fields))
+        return self._run(job_filters.add_filter, job_filters.AddFilterRequest(*fields))
 
     def remove_filter(self, filter_id):
-        return self._run(jobs.remove_filter, jobs.RemoveFilterRequest(filter_id))
+        return self._run(job_filters.remove_filter, job_filters.RemoveFilterRequest(filter_id))
 
     def set_grant(self, app, parts):
         return self._run(grants.set_grant, grants.SetGrantRequest(app, parts))

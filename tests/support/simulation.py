@@ -12,7 +12,7 @@ from serviced_sched.model.cluster import FORMAT_VERSION, Member
 from serviced_sched.model.job import JobOptions, parse_dependency
 from serviced_sched.operations.jobs import jobs_report
 from serviced_sched.operations.listings.query import Selection
-from serviced_sched.operations.listings.views import Viewer
+from serviced_sched.operations.listings.views import ViewsFactory
 from serviced_sched.store import event_log
 from serviced_sched.store.cache import StoreCache
 from serviced_sched.store.election import Election
@@ -80,7 +80,7 @@ class Simulation:
         self.hosts, self.runtimes, self.workers = {}, {}, {}
         self.invariants = []
         self.disks = defaultdict(SavedState)  # by host; they outlive its agents
-        self._viewer = Viewer()
+        self._views_factory = ViewsFactory()
         self._runs = 0
         self._woken = False
         self.store = self.database.connect()
@@ -182,10 +182,13 @@ class Simulation:
         return self.cache.fresh_snapshot()
 
     def ps(self, *names):
-        return self._viewer.of(self.snapshot()).instances(Selection(names))
+        return self._views_factory.make_views(self.snapshot()).instances(Selection(names))
 
     def services(self):
-        return {row["service"]: row for row in self._viewer.of(self.snapshot()).services()}
+        return {
+            row["service"]: row
+            for row in self._views_factory.make_views(self.snapshot()).services()
+        }
 
     def healthy(self, name):
         """Returns how many containers would answer, according to the runtimes."""

@@ -7,7 +7,7 @@ from serviced_sched.agent.leader.commands import NO_CHANGE, Decision
 from serviced_sched.agent.leader.controller import Controller, LeaderContext
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.schedule import Schedule
-from serviced_sched.operations import schedules
+from serviced_sched.operations import schedule_runs
 from serviced_sched.operations.cron import next_occurrence
 from serviced_sched.store import records
 from serviced_sched.store.cache import StoreCache
@@ -46,7 +46,7 @@ class ScheduleRunner(Controller):
             with self.leader.cache.current() as latest:
                 stored = latest.snapshot.schedules.values()
                 candidates = (s for s in stored if self._next_times.get(s, now) <= now)
-                due = schedules.all_due(candidates, now)
+                due = schedule_runs.find_due(candidates, now)
             if not due:  # This last read has also brought the stored commands into the cache.
                 return
             for time, schedule in due:
@@ -60,8 +60,8 @@ class ScheduleRunner(Controller):
             if latest.snapshot.schedules.get(schedule.name) != schedule:
                 return NO_CHANGE
             if store_error:
-                return schedules.noted(schedule, time, now, "failed", store_error)
-            return schedules.fire(latest.snapshot, latest.tokens, schedule, time, now)
+                return schedule_runs.record_outcome(schedule, time, now, "failed", store_error)
+            return schedule_runs.fire(latest.snapshot, latest.tokens, schedule, time, now)
 
         try:
             return self.leader.commands.commit(partial(decide, ""))

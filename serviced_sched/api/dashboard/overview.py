@@ -26,14 +26,9 @@ from serviced_sched.model.service import BY_HOST
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import to_cores
 from serviced_sched.operations.jobs import jobs_report
-from serviced_sched.operations.listings.instances import instances_of
-from serviced_sched.operations.listings.views import (
-    Viewer,
-    Views,
-    brake_report,
-    event_row,
-    slot_with_reason,
-)
+from serviced_sched.operations.listings.instances import iter_instances
+from serviced_sched.operations.listings.rows import brake_report, event_row, slot_with_reason
+from serviced_sched.operations.listings.views import Views, ViewsFactory
 from serviced_sched.operations.rebalance import score_report
 from serviced_sched.operations.redundancy import check_report
 from serviced_sched.placement.usage.quotas import sized
@@ -171,9 +166,11 @@ def _service(snapshot: Snapshot, row: api.ServiceRow) -> api.OverviewService:
 def _pending(views: Views, services: list[api.OverviewService]) -> Iterator[api.PendingGroup]:
     """One row for all of a service's instances that wait for the same reason."""
     keys = (service_key(row["app"], row["service"]) for row in services if not row["settled"])
-    for service, standing in views.survey.standings(views.snapshot.services[key] for key in keys):
+    for service, summary in views.index.summarise_slots(
+        views.snapshot.services[key] for key in keys
+    ):
         rows: dict[str, api.PendingGroup] = {}
-        for instance in instances_of(views.survey, service.key, standing, ()):
+        for instance in iter_instances(views.index, service.key, summary, ()):
             if (reason := instance.reason) not in rows:
                 rows[reason] = {**slot_with_reason(service.key, instance.slot, reason), "count": 0}
             rows[reason]["count"] += 1
@@ -264,12 +261,12 @@ class OverviewCache:
     def __init__(
         self,
         cache: StoreCache,
-        viewer: Viewer,
+        views_factory: ViewsFactory,
         clock: Clock = time.monotonic,
         schedulers: Callable[[], Collection[str]] = frozenset,
     ) -> None:
         self._schedulers = schedulers
-        self._cache, self._viewer, self._clock = cache, viewer, clock
+        self._cache, self._views_factory, self._clock = cache, views_factory, clock
         self._ration, self._assessor = CpuBudget(OVERVIEW_SHARE, clock), Assessor(clock)
         self._lock = threading.Lock()
         self._basis: object = None
@@ -294,7 +291,7 @@ class OverviewCache:
                 self._current_at = now
             elif not self._overview or self._ration.is_due:
                 with self._ration.spending():
-                    self._overview = Overview(self._viewer.of(snapshot), pages)
+                    self._overview = Overview(self._views_factory.make_views(snapshot), pages)
                 self._basis, self._current_at, self._cuts = basis, now, {}
             if apps not in self._cuts:
                 content = self._overview.within(apps)

@@ -15,8 +15,8 @@ from serviced_sched.api.dashboard.overview import OverviewCache
 from serviced_sched.api.openapi import json_answer
 from serviced_sched.api.routing import allow, operator_router
 from serviced_sched.model import api
-from serviced_sched.operations.commit import Operations
 from serviced_sched.operations.operation import Access
+from serviced_sched.operations.runner import Operations
 
 router = operator_router()
 pages = APIRouter(include_in_schema=False)

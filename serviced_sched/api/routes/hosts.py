@@ -10,7 +10,7 @@ from serviced_sched.api.routing import (
     operator_router,
     serves,
 )
-from serviced_sched.operations import hosts
+from serviced_sched.operations import brake, hosts, moves
 from serviced_sched.operations.listings.query import ListRequest, Selection
 
 router = operator_router()
@@ -52,10 +52,10 @@ def uncordon(host: str) -> hosts.HostRequest:
 
 
 @router.post("/hosts/{host}/drain")
-@serves(hosts.drain)
-def drain(host: str, body: DrainBody) -> hosts.DrainRequest:
+@serves(moves.drain)
+def drain(host: str, body: DrainBody) -> moves.DrainRequest:
     """Cordon a host and move everything off it."""
-    return hosts.DrainRequest(host, body.ignore_soft, dry_run=body.dry_run, job=body.job_options())
+    return moves.DrainRequest(host, body.ignore_soft, dry_run=body.dry_run, job=body.job_options())
 
 
 @router.post("/hosts/{host}/remove")
@@ -73,13 +73,13 @@ def declare_dead(host: str, body: DryRunBody) -> hosts.HostRequest:
 
 
 @router.get("/brake")
-@serves(hosts.list_brakes)
+@serves(brake.list_brakes)
 def brakes() -> None:
     """Each reason for which rescheduling is held."""
 
 
 @router.post("/brake/release")
-@serves(hosts.release_brake)
-def release_brake(body: ReleaseBody) -> hosts.ReleaseBrakeRequest:
+@serves(brake.release_brake)
+def release_brake(body: ReleaseBody) -> brake.ReleaseBrakeRequest:
     """Let scheduling go on."""
-    return hosts.ReleaseBrakeRequest(body.pool, dry_run=body.dry_run)
+    return brake.ReleaseBrakeRequest(body.pool, dry_run=body.dry_run)

@@ -4,7 +4,7 @@ from pydantic import Field
 
 from serviced_sched.api.routing import Body, States, ThePaging, operator_router, serves
 from serviced_sched.model.job import MAX_REASON, FilterAction, parse_priority
-from serviced_sched.operations import jobs
+from serviced_sched.operations import job_filters, jobs
 from serviced_sched.operations.listings.query import ListRequest, Selection
 
 router = operator_router()
@@ -53,20 +53,22 @@ def reprioritise_job(job: str, body: PriorityBody) -> jobs.PriorityRequest:
 
 
 @router.get("/filters")
-@serves(jobs.list_filters)
+@serves(job_filters.list_filters)
 def list_filters() -> None:
     """The queue's filter rules, in the order in which they are tried."""
 
 
 @router.post("/filters")
-@serves(jobs.add_filter)
-def add_filter(body: FilterBody) -> jobs.AddFilterRequest:
+@serves(job_filters.add_filter)
+def add_filter(body: FilterBody) -> job_filters.AddFilterRequest:
     """Accept, pause, reject or rate-limit the jobs that have yet to run."""
-    return jobs.AddFilterRequest(body.action, body.when, body.limit, body.priority, body.reason)
+    return job_filters.AddFilterRequest(
+        body.action, body.when, body.limit, body.priority, body.reason
+    )
 
 
 @router.post("/filters/{filter}/remove")
-@serves(jobs.remove_filter)
-def remove_filter(filter: str) -> jobs.RemoveFilterRequest:
+@serves(job_filters.remove_filter)
+def remove_filter(filter: str) -> job_filters.RemoveFilterRequest:
     """Remove a filter rule."""
-    return jobs.RemoveFilterRequest(filter)
+    return job_filters.RemoveFilterRequest(filter)

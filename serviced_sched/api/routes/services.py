@@ -20,7 +20,7 @@ from serviced_sched.model import limits
 from serviced_sched.model.action import DEFAULT_TIME_LIMIT, Suggestion, parse_time_limit
 from serviced_sched.model.errors import parsed_field
 from serviced_sched.operations import explain as explaining
-from serviced_sched.operations import hosts, services
+from serviced_sched.operations import moves, services
 from serviced_sched.operations import plan as planning
 from serviced_sched.operations.edits import Verb
 from serviced_sched.operations.listings.query import ListRequest, Selection
@@ -159,10 +159,10 @@ def explain(
 
 
 @router.post("/services/{service}/reschedule")
-@serves(hosts.reschedule)
-def reschedule(service: str, body: RescheduleBody) -> hosts.RescheduleRequest:
+@serves(moves.reschedule)
+def reschedule(service: str, body: RescheduleBody) -> moves.RescheduleRequest:
     """Move one instance to another host."""
-    return hosts.RescheduleRequest(
+    return moves.RescheduleRequest(
         service, body.index, body.to, dry_run=body.dry_run, job=body.job_options()
     )
 

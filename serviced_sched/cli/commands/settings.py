@@ -13,7 +13,13 @@ from serviced_sched.cli.target import AgentTarget, Target
 from serviced_sched.cli.typer_ext import command_group
 from serviced_sched.client.config import find_named_server, find_running_up
 from serviced_sched.model.cluster import DEFAULT_SETTINGS
-from serviced_sched.operations.setting_values import SETTINGS, configured, known, values, written
+from serviced_sched.operations.setting_values import (
+    SETTINGS,
+    format_setting,
+    parse_setting_name,
+    settings_by_name,
+    update_settings,
+)
 
 _NAME = typer.Argument(metavar="NAME", help="A setting.", autocompletion=lambda: list(SETTINGS))
 
@@ -21,7 +27,7 @@ _NAME = typer.Argument(metavar="NAME", help="A setting.", autocompletion=lambda:
 def _make_setting_flag(name: str, default: object) -> tuple[str, Any, Any]:
     option = typer.Option(
         metavar={bool: "yes|no", str: "CIDR"}.get(type(default), "N"),
-        help=f"{SETTINGS[name].about}. Default: {written(default)}.",
+        help=f"{SETTINGS[name].about}. Default: {format_setting(default)}.",
         rich_help_panel="Settings",
     )
     return name.replace("-", "_"), Annotated[str | None, option], field(default=None)
@@ -30,7 +36,10 @@ def _make_setting_flag(name: str, default: object) -> tuple[str, Any, Any]:
 # This option group has one flag for each setting.
 _SettingFlags: Any = make_dataclass(
     "_SettingFlags",
-    [_make_setting_flag(name, default) for name, default in values(DEFAULT_SETTINGS).items()],
+    [
+        _make_setting_flag(name, default)
+        for name, default in settings_by_name(DEFAULT_SETTINGS).items()
+    ],
 )
 
 
@@ -43,8 +52,10 @@ def init(store_options: StoreOptions, target: AgentTarget, flags: _SettingFlags)
     """
     from serviced_sched.cli import direct_store
 
-    texts = {known(name): text for name, text in vars(flags).items() if text is not None}
-    configured(DEFAULT_SETTINGS, texts)  # This refuses a bad value before anything is created.
+    texts = {
+        parse_setting_name(name): text for name, text in vars(flags).items() if text is not None
+    }
+    update_settings(DEFAULT_SETTINGS, texts)  # This refuses a bad value before anything is created.
     access = store_options.choose_access(target)
     if access == "zookeeper":
         where, settings = direct_store.initialise_zookeeper(store_options, texts)
@@ -73,9 +84,9 @@ def get_setting(name: Annotated[str | None, _NAME] = None, *, target: Target) ->
     if name is None:
         target.show(target.open().settings(), _print_settings)
         return
-    name = known(name)
+    name = parse_setting_name(name)
     settings: Mapping[str, object] = target.open().settings()
-    target.show(settings[name], lambda value: print_line(written(value)))
+    target.show(settings[name], lambda value: print_line(format_setting(value)))
 
 
 @command("config set auto-rebalance yes")
@@ -85,11 +96,11 @@ def set_setting(
     target: AgentTarget,
 ) -> None:
     """Change a setting."""
-    name = known(name)
+    name = parse_setting_name(name)
     result = target.connect().configure({name: value})
 
     def describe(settings: Mapping[str, object]) -> None:
-        print_line(f"{name} is {written(settings[name])}")
+        print_line(f"{name} is {format_setting(settings[name])}")
 
     target.show(result, describe)
     print_warnings(result.get("warnings", ()))
@@ -104,5 +115,5 @@ CONFIG = command_group(
 
 def _print_settings(settings: Mapping[str, object]) -> None:
     meanings = {name: setting.about for name, setting in SETTINGS.items()}
-    rows = ((name, written(value), meanings.get(name)) for name, value in settings.items())
+    rows = ((name, format_setting(value), meanings.get(name)) for name, value in settings.items())
     print_table(("SETTING", "VALUE", "MEANING"), rows)

@@ -40,8 +40,8 @@ from serviced_sched.operations.builds.record import FoundBuilds, has_tag, last_b
 from serviced_sched.operations.checks.imports import ineffective_import_warnings
 from serviced_sched.operations.checks.projects import resolve_projects
 from serviced_sched.operations.checks.renames import find_possibly_renamed
-from serviced_sched.operations.commit import Operations
 from serviced_sched.operations.operation import AgentContext
+from serviced_sched.operations.runner import Operations
 from serviced_sched.operations.secrets import SetSecretRequest, set_secret
 from serviced_sched.operations.services import ApplyRequest, apply
 from serviced_sched.operations.warnings import single_machine_port_warnings

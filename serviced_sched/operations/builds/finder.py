@@ -49,7 +49,7 @@ class BuildFinder:
             if not workers:
                 self._no_workers_until = monotonic() + _NO_WORKERS_RECHECK_SECONDS
                 return NO_BUILDS_FOUND
-            permissions.check_reach(token, snapshot, definitions, prune=False)
+            permissions.check_definitions(token, snapshot, definitions, prune=False)
             allowed = [service for service in tagged if _may_ask(token, snapshot, service)]
             queries = _make_queries(snapshot, allowed, workers)
         asked = {host: workers[host] for query in queries for host in query.hosts}

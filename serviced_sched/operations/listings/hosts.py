@@ -43,7 +43,7 @@ def list_hosts(
     braked = {name for brake in brakes(snapshot).values() for name in brake.hosts}
     rows = (
         _host_row(listing_index, ledger, host, state, usage, host.name in braked)
-        for (host, state), usage in zip(page, usages(snapshot, hosts), strict=True)
+        for (host, state), usage in zip(page, sum_usage(snapshot, hosts), strict=True)
     )
     return Page(rows, cursor)
 
@@ -57,7 +57,7 @@ def host_states(snapshot: Snapshot, hosts: Iterable[Host]) -> Iterator[tuple[Hos
         yield host, "draining" if state == "cordoned" and host.name in draining else state
 
 
-def usages(snapshot: Snapshot, hosts: Iterable[Host]) -> Iterator[Usage]:
+def sum_usage(snapshot: Snapshot, hosts: Iterable[Host]) -> Iterator[Usage]:
     cpu: dict[str, int] = {}
     memory: dict[str, int] = {}
     for host in hosts:
@@ -94,7 +94,7 @@ def _make_claims_ledger(listing_index: ListingIndex, hosts: list[Host]) -> Ledge
         ]
         for host in hosts
     }
-    return listing_index.part(with_disks, claiming).ledger
+    return listing_index.make_partial_state(with_disks, claiming).ledger
 
 
 def _host_row(

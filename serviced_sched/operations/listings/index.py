@@ -62,7 +62,7 @@ class AssignmentsByService:
     def of(self, service: str) -> ServiceAssignments:
         return self.services.get(service, _NO_ASSIGNMENTS)
 
-    def revised(self, documents: Mapping[str, HostAssignments]) -> "AssignmentsByService":
+    def with_documents(self, documents: Mapping[str, HostAssignments]) -> "AssignmentsByService":
         """Returns the index for these documents. It reads only those that have been replaced."""
         known = self._documents
         hosts = [host for host, document in documents.items() if known.get(host) is not document]
@@ -71,7 +71,10 @@ class AssignmentsByService:
             return self
         edited: dict[str, dict[str, tuple[Assignment, ...]]] = {}
         for host in hosts:
-            before, after = _by_service(known.get(host)), _by_service(documents.get(host))
+            before, after = (
+                _group_by_service(known.get(host)),
+                _group_by_service(documents.get(host)),
+            )
             for key in before.keys() | after.keys():
                 if before.get(key) == after.get(key):
                     continue
@@ -91,7 +94,7 @@ class AssignmentsByService:
         return updated
 
 
-class Standing(NamedTuple):
+class SlotSummary(NamedTuple):
     """Says how a service's assignments differ from what its definition asks for."""
 
     wanted: int = 0
@@ -102,8 +105,8 @@ class Standing(NamedTuple):
 class ListingIndex:
     """A snapshot with its assignments by service, from which the listings are made."""
 
-    def __init__(self, snapshot: Snapshot, roster: AssignmentsByService) -> None:
-        self.snapshot, self.roster = snapshot, roster
+    def __init__(self, snapshot: Snapshot, by_service: AssignmentsByService) -> None:
+        self.snapshot, self.by_service = snapshot, by_service
         self._addresses: dict[str, dict[int, str]] = {}  # by host and serial
 
     def address_of(self, assignment: Assignment) -> str | None:
@@ -118,7 +121,7 @@ class ListingIndex:
         absent = (name for name, host in self.snapshot.hosts.items() if not host.reachable)
         return set(filter(self.snapshot.is_lost, absent))
 
-    def standings(self, services: Iterable[Service]) -> Iterator[tuple[Service, Standing]]:
+    def summarise_slots(self, services: Iterable[Service]) -> Iterator[tuple[Service, SlotSummary]]:
         """Yields each service with the summary of its slots.
 
         It works in growing batches. A short page then computes few summaries, and a long list
@@ -133,7 +136,9 @@ class ListingIndex:
             for service, known in zip(batch, obvious, strict=True):
                 yield service, known or computed[service.key]
 
-    def part(self, services: Collection[str], others: dict[str, list[Assignment]]) -> PlanState:
+    def make_partial_state(
+        self, services: Collection[str], others: dict[str, list[Assignment]]
+    ) -> PlanState:
         """Returns the planner's state for a part of the cluster.
 
         The part holds `services` with all their assignments, and the hosts in `others` with the
@@ -145,7 +150,7 @@ class ListingIndex:
             *(assignment.service for listed in others.values() for assignment in listed),
         }
         for key in services:
-            for host, listed in self.roster.of(key).by_host.items():
+            for host, listed in self.by_service.of(key).by_host.items():
                 assignments[host] += listed
         hosts = {name: whole.hosts[name] for name in assignments if name in whole.hosts}
         part = Snapshot(
@@ -165,41 +170,43 @@ class ListingIndex:
         )
         return PlanState(part)
 
-    def _summarise_if_obvious(self, service: Service) -> Standing | None:
+    def _summarise_if_obvious(self, service: Service) -> SlotSummary | None:
         """Returns the summary if it is obvious, or None if the planner must compute it.
 
         It is nearly always obvious, since most services have exactly what they ask for.
         """
         if service.state not in ("running", "paused"):
-            return Standing()
-        assigned = self.roster.of(service.key)
+            return SlotSummary()
+        assigned = self.by_service.of(service.key)
         if assigned.occupied != service.instances or not assigned.by_host.keys().isdisjoint(
             self.lost
         ):
             return None
         depends_on_instance_zero = "restartAllOnInstanceZeroDown" in service.change_options
-        return None if depends_on_instance_zero else Standing(assigned.occupied)
+        return None if depends_on_instance_zero else SlotSummary(assigned.occupied)
 
-    def _summarise_with_planner(self, services: list[Service]) -> dict[str, Standing]:
+    def _summarise_with_planner(self, services: list[Service]) -> dict[str, SlotSummary]:
         needs_all_hosts = any(service.instances == PER_HOST for service in services)
         hosts = self.snapshot.hosts if needs_all_hosts else ()
-        state = self.part([service.key for service in services], {host: [] for host in hosts})
+        state = self.make_partial_state(
+            [service.key for service in services], {host: [] for host in hosts}
+        )
         return {service.key: _summarise_service(state, service) for service in services}
 
 
-def _summarise_service(state: PlanState, service: Service) -> Standing:
+def _summarise_service(state: PlanState, service: Service) -> SlotSummary:
     slots = slots_of(state, service)
     surplus, vacancies = demand(state, service, slots)
     taken = {index: slot.occupant for index, slot in slots.items() if slot.occupant}
     wanted = len(taken.keys() | {vacancy.slot for vacancy in vacancies}) - len(surplus)
     if service.state != "running":
-        return Standing(wanted, len(surplus))
+        return SlotSummary(wanted, len(surplus))
     if service.instances == PER_HOST:  # A lost host does not need an instance.
         wanted -= sum(assignment.host in state.lost for assignment in taken.values())
-    return Standing(wanted, len(surplus), vacancies)
+    return SlotSummary(wanted, len(surplus), vacancies)
 
 
-def _by_service(document: HostAssignments | None) -> dict[str, list[Assignment]]:
+def _group_by_service(document: HostAssignments | None) -> dict[str, list[Assignment]]:
     """Groups a host's assignments by service. A service with only data there gets no items."""
     found: dict[str, list[Assignment]] = defaultdict(list)
     if document:

@@ -17,12 +17,12 @@ from serviced_sched.model.report import NOT_REPORTED, AssignmentReport, Endpoint
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.storage import claimed_disks
-from serviced_sched.operations.listings.index import ListingIndex, Standing, assignment_order
+from serviced_sched.operations.listings.index import ListingIndex, SlotSummary, assignment_order
 from serviced_sched.operations.listings.query import Page, Paging, Selection
 from serviced_sched.planning.slots import Vacancy, is_current
 
-RESTORED = "the store has gone back in time, so nothing is started, stopped or moved"
-_BRAKE_REASON = f"waiting for `brake release`: {RESTORED}"
+RESTORED_REASON = "the store has gone back in time, so nothing is started, stopped or moved"
+_BRAKE_REASON = f"waiting for `brake release`: {RESTORED_REASON}"
 _UNPLACED_REASON = "not placed yet"
 _UNDEFINED_REASON = "its service has no definition, so it is left alone; apply one"
 INSTANCE_STATES: tuple[api.InstanceState, ...] = get_args(api.InstanceState)
@@ -69,10 +69,10 @@ def list_instances(
     return Page((_instance_row(listing_index, instance) for instance in page), cursor)
 
 
-def instances_of(
+def iter_instances(
     listing_index: ListingIndex,
     key: str,
-    summary: Standing,
+    summary: SlotSummary,
     assignments: Iterable[Assignment],
     first: int = 0,
 ) -> Iterator[Instance]:
@@ -106,7 +106,7 @@ def instances_of(
     return merge(shown, map(make_pending, indexes), key=itemgetter(1))
 
 
-def tally_instances(listing_index: ListingIndex, services: list[Service]) -> InstanceCounts:
+def count_instances(listing_index: ListingIndex, services: list[Service]) -> InstanceCounts:
     """Counts the instances and the services by state.
 
     The counts agree with the listing, but take one pass that builds no `Instance` objects.
@@ -139,7 +139,7 @@ def tally_instances(listing_index: ListingIndex, services: list[Service]) -> Ins
         states[shown] += number
         by_service[key, shown] += number
     service_states = Counter[api.CountedServiceState]()
-    for service, summary in listing_index.standings(services):
+    for service, summary in listing_index.summarise_slots(services):
         if service.state != "running":
             service_states[service.state] += 1
         elif by_service[service.key, "unhealthy"]:
@@ -182,7 +182,7 @@ def _select_instances(
 ) -> Iterator[tuple[_SortKey, Instance]]:
     snapshot, only_pending = listing_index.snapshot, set(selection.states) == {"pending"}
     for service_order, key, summary in _select_services(listing_index, selection, start):
-        assigned = listing_index.roster.of(key)
+        assigned = listing_index.by_service.of(key)
         if only_pending:
             assignments = []
         elif selection.host is None:
@@ -191,7 +191,7 @@ def _select_instances(
             assignments = sorted(assigned.by_host[selection.host], key=assignment_order)
         first = start[1][0] if start and start[0] == service_order else 0
         rest = assignments[bisect_left(assignments, first, key=lambda each: each.index) :]
-        for instance in instances_of(listing_index, key, summary, rest, first):
+        for instance in iter_instances(listing_index, key, summary, rest, first):
             assignment = instance.assignment
             if not selection.has_state(instance.state) or (selection.host and not assignment):
                 continue
@@ -203,14 +203,14 @@ def _select_instances(
 
 def _select_services(
     listing_index: ListingIndex, selection: Selection, start: _SortKey | None
-) -> Iterator[tuple[tuple[bool, str, str], str, Standing]]:
+) -> Iterator[tuple[tuple[bool, str, str], str, SlotSummary]]:
     """Yields the selected services in order, each with its sort key and its slots' summary.
 
     Services with no definition come last. A restore has lost their record, or it is unreadable.
     """
     defined, keys = listing_index.snapshot.services, selection.service_keys(listing_index.snapshot)
     if not selection.names:
-        undefined = listing_index.roster.services.keys() - defined.keys()
+        undefined = listing_index.by_service.services.keys() - defined.keys()
         keys.update(key for key in undefined if selection.has_app(split_key(key)[0]))
     if selection.host is not None:
         document = listing_index.snapshot.host_assignments.get(selection.host)
@@ -219,19 +219,19 @@ def _select_services(
         )
     ordered = sorted(((key not in defined, *split_key(key)), key) for key in keys)
     ordered = ordered[bisect_left(ordered, start[0], key=itemgetter(0)) if start else 0 :]
-    summaries: Iterator[Standing] = iter(())
+    summaries: Iterator[SlotSummary] = iter(())
     # Summaries are needed only if pending slots can change the page. A pending slot is on no host,
     # and it hides an assignment only if that is on a lost host.
     if (selection.host is None or selection.host in listing_index.lost) and (
         selection.has_state("pending") or selection.has_state("unreachable")
     ):
         services = (defined[key] for _, key in ordered if key in defined)
-        summaries = (summary for _, summary in listing_index.standings(services))
+        summaries = (summary for _, summary in listing_index.summarise_slots(services))
     for service_order, key in ordered:
-        yield service_order, key, next(summaries, Standing())
+        yield service_order, key, next(summaries, SlotSummary())
 
 
-def _pending_vacancies(service: Service, summary: Standing) -> Iterator[Vacancy]:
+def _pending_vacancies(service: Service, summary: SlotSummary) -> Iterator[Vacancy]:
     """Yields the vacancies that are listed as pending.
 
     A slot that can only wait for its lost host is listed on that host instead.

@@ -8,7 +8,7 @@ from serviced_sched.agent.leader.maintenance import OFFER_TIMEOUT
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.job import Filter
 from serviced_sched.model.secret import SealedSecret
-from serviced_sched.operations.tokens import stored_token
+from serviced_sched.operations.token_store import find_token
 from serviced_sched.security.tokens import digest
 from serviced_sched.store import layout
 from serviced_sched.store.cache import StoreCache
@@ -280,9 +280,9 @@ def test_a_new_agent_learns_the_clusters_id_from_the_assignments(sim):
 
 def test_a_token_that_has_lost_its_fields_is_not_the_administrators(sim):
     secret = sim.operator.create_token("guest", "viewer", [], None)["token"]
-    assert stored_token(sim.store, secret).role == "viewer"
+    assert find_token(sim.store, secret).role == "viewer"
     damage(sim, "tokens/guest", json.dumps({"sha256": digest(secret)}).encode())
-    assert stored_token(sim.store, secret) is None
+    assert find_token(sim.store, secret) is None
 
 
 def test_no_command_stores_what_a_reader_would_refuse(sim):

@@ -8,7 +8,7 @@ import pytest
 
 from serviced_sched.analysis.redundancy_check import check
 from serviced_sched.formats.load import load_snapshot
-from serviced_sched.operations.hosts import plan_drain
+from serviced_sched.operations.moves import plan_drain
 from serviced_sched.operations.plan import edits_report
 
 FAULTS = Path(__file__).parents[2] / "data/faults"

@@ -9,7 +9,7 @@ from serviced_sched.analysis.redundancy_check import check
 from serviced_sched.model.action import Proposal, Suggestion
 from serviced_sched.model.cluster import Settings
 from serviced_sched.model.host import Pool
-from serviced_sched.operations import hosts as maintenance
+from serviced_sched.operations import moves
 from tests.support.builders import G, cluster, host, reasons, service, spread, where
 from tests.support.losses import STUCK, ganeti, sized
 
@@ -79,9 +79,9 @@ def test_pack_finds_the_one_harmless_host_among_many_fuller_ones():
 
 def test_a_move_that_would_lose_it_is_refused_unless_that_is_waived():
     snapshot = requiring(sized({"a": 8, "b": 8, "c": 8}, {"a": [5], "b": [5]}))
-    [blocked] = maintenance.plan_drain(snapshot, "a", 0).blocked
+    [blocked] = moves.plan_drain(snapshot, "a", 0).blocked
     assert "requires redundancy" in blocked.reason
-    [move] = maintenance.plan_drain(snapshot, "a", 0, ignore_soft=True).moves
+    [move] = moves.plan_drain(snapshot, "a", 0, ignore_soft=True).moves
     assert (move.host, len(move.waivers)) == ("c", 1)
 
 
@@ -117,6 +117,4 @@ def test_it_refuses_only_what_check_would_fail_and_all_of_that():
 def test_a_host_that_can_be_lost_can_be_drained(name):
     snapshot = ganeti(name)
     for each in (each for each in snapshot.hosts.values() if each.reachable):
-        assert bool(maintenance.plan_drain(snapshot, each.name, 0).blocked) == (
-            each.name in STUCK[name]
-        )
+        assert bool(moves.plan_drain(snapshot, each.name, 0).blocked) == (each.name in STUCK[name])

@@ -11,6 +11,7 @@ from serviced_sched.cli.output import print_line, print_table
 from serviced_sched.model.builds import has_digest, short_digest
 from serviced_sched.model.cluster import FORMAT_VERSION
 from serviced_sched.model.names import DEFAULT_APP
+from serviced_sched.model.service_state import derive_service_state
 from serviced_sched.model.units import counted, format_duration, format_list, format_size
 from serviced_sched.model.upgrade import describe_next_step
 from serviced_sched.operations.setting_values import format_setting
@@ -258,10 +259,9 @@ def _instance_detail(row: InstanceRow, now: float) -> str:
 
 
 def _service_state(row: ServiceRow) -> str:
-    if row["state"] == "running" and row["unhealthy"]:
-        return "unhealthy"
-    is_done = row["state"] == "running" and row["completed"] >= max(row["wanted"], 1)
-    return "completed" if is_done else row["state"]
+    return derive_service_state(
+        row["state"], wanted=row["wanted"], unhealthy=row["unhealthy"], completed=row["completed"]
+    )
 
 
 def _service_detail(row: ServiceRow) -> str:

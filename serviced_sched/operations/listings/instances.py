@@ -15,6 +15,7 @@ from serviced_sched.model.devices import claimed_devices
 from serviced_sched.model.names import split_key
 from serviced_sched.model.report import NOT_REPORTED, AssignmentReport, Endpoint, HostReport, Phase
 from serviced_sched.model.service import Service
+from serviced_sched.model.service_state import derive_service_state
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.storage import claimed_disks
 from serviced_sched.operations.listings.index import ListingIndex, SlotSummary, assignment_order
@@ -140,13 +141,13 @@ def count_instances(listing_index: ListingIndex, services: list[Service]) -> Ins
         by_service[key, shown] += number
     service_states = Counter[api.CountedServiceState]()
     for service, summary in listing_index.summarise_slots(services):
-        if service.state != "running":
-            service_states[service.state] += 1
-        elif by_service[service.key, "unhealthy"]:
-            service_states["unhealthy"] += 1
-        else:
-            is_done = by_service[service.key, "completed"] >= max(summary.wanted, 1)
-            service_states["completed" if is_done else "running"] += 1
+        service_state = derive_service_state(
+            service.state,
+            wanted=summary.wanted,
+            unhealthy=by_service.get((service.key, "unhealthy"), 0),
+            completed=by_service.get((service.key, "completed"), 0),
+        )
+        service_states[service_state] += 1
         if vacancies := list(_pending_vacancies(service, summary)):
             pending.add(service.key)
             states["pending"] += len(vacancies)

@@ -96,7 +96,7 @@ def declare_dead(cluster: ClusterView, request: HostRequest) -> Change[api.DeadH
 
     def store(latest: ClusterView) -> Change[api.DeadHostResult]:
         rulings = make_rulings(latest.snapshot, [_check_unreachable(latest.snapshot, name)], "dead")
-        event = Event(latest.now, "dead", "by an operator's word", host=name)
+        event = Event(latest.now, "dead", "declared by an operator", host=name)
         return Change(report, [rulings], [event])
 
     return Change(report, next_step=store)

@@ -59,7 +59,7 @@ def check_app(token: Token, app: str | None, subject: str = "this") -> None:
     The refusal is the same whether or not the app exists.
     """
     if not token.covers(app):
-        hint = f"; what names no `app` is in app {DEFAULT_APP}" if app == DEFAULT_APP else ""
+        hint = f"; anything with no `app` is in app {DEFAULT_APP}" if app == DEFAULT_APP else ""
         raise Forbidden(f"{describe_app_limit(token)}, and {subject} lies outside that{hint}")
 
 
@@ -181,9 +181,13 @@ def _check_app_and_affinity(token: Token, service: Service, before: Service | No
     stored = _affinity_terms(before) if before else set()
     for _, term in _affinity_terms(service) - stored:
         if term.tag:
-            check_no_app_limit(token, f"{service.key}: a tag can match any app, so a term with one")
+            check_no_app_limit(
+                token, f"{service.key}: a tag can match any app, so an affinity term with a tag"
+            )
         elif not token.covers(split_key(target_of(service, term))[0]):
-            check_no_app_limit(token, f"{service.key}: a term that names another app's service")
+            check_no_app_limit(
+                token, f"{service.key}: an affinity term that names another app's service"
+            )
 
 
 def _check_privileges(snapshot: Snapshot, service: Service, before: Service | None) -> None:

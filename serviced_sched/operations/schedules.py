@@ -102,7 +102,7 @@ def _make_schedule(snapshot: Snapshot, request: AddScheduleRequest, now: float) 
     name = parsed_field("name", check_name, request.name)
     zone = parsed_field("timezone", parse_zone, request.timezone)
     if (request.at is None) == (request.cron is None):
-        raise BadInput("say when with either --at or --cron")
+        raise BadInput("give the time with either --at or --cron")
     if (request.action == "scale") != (request.instances is not None):
         raise BadInput("--instances is needed for scale, and only for that")
     schedule = Schedule(name, request.action, timezone=zone, handled=now)
@@ -114,7 +114,7 @@ def _make_schedule(snapshot: Snapshot, request: AddScheduleRequest, now: float) 
         schedule = replace(schedule, cron=cron)
     if request.action == "rebalance":
         if request.services or request.app is not None:
-            raise BadInput("a rebalance is of the whole cluster; name no service or app")
+            raise BadInput("a rebalance applies to the whole cluster; name no service or app")
         return schedule
     targets = _find_targets(snapshot, request)
     return replace(

@@ -48,24 +48,26 @@ def _make_number_parser(
 
 
 SETTINGS = {
-    "predictive-queue": Setting(_parse_flag, "Whether jobs that would collide are put last"),
+    "predictive-queue": Setting(
+        _parse_flag, "Whether jobs that would wait for others are put last"
+    ),
     "max-running-jobs": Setting(
         _make_number_parser(int, 1, 1000), "How many jobs may have a slot at once"
     ),
-    "auto-rebalance": Setting(_parse_flag, "Whether the leader rebalances unasked"),
+    "auto-rebalance": Setting(_parse_flag, "Whether the leader rebalances automatically"),
     "rebalance-gain": Setting(
-        _make_number_parser(float, 0, 1000), "The least fall in the score that it acts on"
+        _make_number_parser(float, 0, 1000), "The smallest drop in the score that justifies moves"
     ),
     "rebalance-settle": Setting(parse_duration, "How long a host must have been ready, in seconds"),
     "rebalance-moves": Setting(
-        _make_number_parser(int, 1, MAX_MOVES), "The most moves in one round"
+        _make_number_parser(int, 1, MAX_MOVES), "The most moves in one automatic round"
     ),
     "brake-hosts": Setting(
         _make_number_parser(int, 0, 100_000),
-        "The fewest vanished hosts that trip the brake; 0 turns it off",
+        "How many vanished hosts turn the brake on; 0 disables it",
     ),
     "brake-share": Setting(
-        _make_number_parser(float, 0, 1), "The least share of their pool that they must be"
+        _make_number_parser(float, 0, 1), "What share of a pool must vanish to turn the brake on"
     ),
     "network-range": Setting(
         lambda text: str(parse_range(text)), "Where new addresses of the cluster network come from"

@@ -65,7 +65,7 @@ def revoke_token(cluster: ClusterView, request: RevokeTokenRequest) -> Change[ap
         hint = did_you_mean(name, cluster.cache.tokens) or "; `token list` lists them"
         raise NotFound(f"no token named {name!r}{hint}")
     warnings = [
-        f"schedule {each.name} is this token's, and will fail until it is added again"
+        f"schedule {each.name} uses this token, and will fail until it is added again"
         for each in cluster.snapshot.schedules.values()
         if each.by == name and not (each.at is not None and each.outcome)
     ]
@@ -102,7 +102,9 @@ def _parse_expiry(text: str, now: float) -> float:
             why = "is neither a duration of up to a year, like 30d, nor a time, like 2031-01-31"
             raise BadInput(Problem(f"{text!r} {why}", "expires")) from None
         if moment.year > _MAX_EXPIRY_YEAR:
-            raise BadInput(Problem(f"{text!r} is too far off; leave it out", "expires")) from None
+            raise BadInput(
+                Problem(f"{text!r} is too far in the future; leave it out", "expires")
+            ) from None
         end = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
     if end <= now:
         raise BadInput(Problem(f"{text!r} is not in the future; give a later time", "expires"))

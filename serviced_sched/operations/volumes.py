@@ -100,7 +100,9 @@ def _request_from_leader(
     now: float,
 ) -> Change[api.VolumesResult]:
     if len(selected) > _MAX_VOLUMES_PER_REQUEST:
-        raise BadInput(f"that names {len(selected)} volumes; take one --host at a time")
+        raise BadInput(
+            f"that matches {len(selected)} volumes; use --host to handle one host at a time"
+        )
     volumes = tuple((entry.host, entry.record.id) for entry in selected)
     events = [
         Event(now, f"volume-{action}", f"{volume} requested", volume.app, host=host)
@@ -153,7 +155,7 @@ def _select_on_host(state: PlanState, selected: list[_HostVolume], host: str) ->
     if on_host:
         volumes = dict.fromkeys(on_host)
     elif len(volumes) > 1:
-        raise BadInput("that names the data of several instances; choose one with --index")
+        raise BadInput("that matches the data of several instances; choose one with --index")
     for volume in volumes:
         if volume not in on_host and volume.kind in ("volume", "docker"):
             raise Blocked(f"{host} has no {volume}; create it there and copy the data into it")

@@ -67,7 +67,7 @@ def test_a_token_expires(client, bearer):
         ("new", "viewer", {"apps": [""]}, "not a valid name"),
         ("new", "viewer", {"expires": ""}, "like 30d"),
         ("new", "viewer", {"expires": "2001-01-01"}, "not in the future"),
-        ("new", "viewer", {"expires": "9999-12-31T23:59-12:00"}, "too far off"),
+        ("new", "viewer", {"expires": "9999-12-31T23:59-12:00"}, "too far in the future"),
     ],
 )
 def test_a_bad_request_makes_no_token(client, name, role, options, fix):
@@ -178,4 +178,4 @@ def test_revoking_a_token_warns_of_its_schedules(client, bearer):
     operator.add_schedule("orphan", "rebalance", at="+1h")
     (warning,) = client.revoke_token(operator.name)["warnings"]
     client.remove_schedule("orphan")
-    assert warning.startswith("schedule orphan is this token's")
+    assert warning.startswith("schedule orphan uses this token")

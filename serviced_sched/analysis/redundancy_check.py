@@ -20,10 +20,10 @@ from serviced_sched.model.errors import NotFound, did_you_mean
 from serviced_sched.model.service import PER_HOST
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import counted
-from serviced_sched.placement.feasibility import admitted
+from serviced_sched.placement.feasibility import claims_if_allowed
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.request import Placement, PlacementRequest
-from serviced_sched.placement.select import Choice, why_not
+from serviced_sched.placement.select import Choice, why_unplaced
 from serviced_sched.placement.table import HostTable, Mask
 from serviced_sched.planning import repair, standbys
 from serviced_sched.planning.host_loss import grace_of
@@ -190,7 +190,7 @@ def unreserved(ledger: Ledger) -> dict[str, int]:
     counts = {
         key: sum(
             assignment.is_active and not report(assignment).has_ended
-            for assignment in ledger.unordered(key)
+            for assignment in ledger.unordered_assignments(key)
         )
         for key in keys
     }
@@ -291,7 +291,7 @@ def _replay(
                 before = len(placements)
                 for each in (s for s in due if (s.service, s.index) in waiting):
                     asking, _ = options(ledger, waiting[each.service, each.index])
-                    claims = admitted(ledger, asking, each.host, each.claims)
+                    claims = claims_if_allowed(ledger, asking, each.host, each.claims)
                     rows = accepted(ledger, asking, [ledger.table.row[each.host]])
                     if claims is not None and list(rows):
                         trial.place(asking, each.host, claims)
@@ -347,7 +347,11 @@ def _failure(state: PlanState, name: str, case: _Case) -> Failure:
             for request in named:
                 asking, room = options(ledger, request)
                 is_gang = asking.service.gang and room.any()
-                why = "its gang would not fit" if is_gang else why_not(ledger, asking, Choice([]))
+                why = (
+                    "its gang would not fit"
+                    if is_gang
+                    else why_unplaced(ledger, asking, Choice([]))
+                )
                 reasons[lost_assignment(request)] = why
     unplaced = len(case.tied) + len(case.best.left)
     return Failure(name, "stuck" if case.is_decided else "unknown", unplaced, reasons)

@@ -113,7 +113,7 @@ class Blockers:
         ledger = self._state.ledger
         for dependency in map(ledger.service, service.dependencies):
             is_host_bound = dependency.instances == PER_HOST and not dependency.task.one_shot
-            if is_host_bound and not ledger.standing(dependency.key)[~gone].any():
+            if is_host_bound and not ledger.staying_counts(dependency.key)[~gone].any():
                 return f"waiting for {dependency.name}, which is per-host and runs nowhere else"
         return ""
 

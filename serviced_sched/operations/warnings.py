@@ -20,10 +20,10 @@ from serviced_sched.operations.checks.network_names import internal_network_warn
 from serviced_sched.operations.checks.reachability import unreachable_peer_warnings
 from serviced_sched.operations.checks.stored_data import build_data_state
 from serviced_sched.operations.edits import Edit, service_changes
-from serviced_sched.placement.diagnostics import has_names, unknown_names
 from serviced_sched.placement.facts import Inventory
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.request import PlacementRequest
+from serviced_sched.placement.unknown_names import find_unknown_names, uses_names
 from serviced_sched.planning.network.changes import interruptions
 from serviced_sched.planning.quotas import demand_of, excesses
 from serviced_sched.planning.replace.budget import data_outranks_minimum
@@ -88,9 +88,11 @@ def ingress_warnings(after: Snapshot, edits: Sequence[Edit]) -> list[str]:
 
 
 def unknown_name_warnings(snapshot: Snapshot, services: Iterable[Service]) -> Iterator[str]:
-    if named := list(filter(has_names, services)):
+    if named := list(filter(uses_names, services)):
         inventory = Inventory(snapshot)
-        yield from (f"{s.key}: {reason}" for s in named for reason in unknown_names(inventory, s))
+        yield from (
+            f"{s.key}: {reason}" for s in named for reason in find_unknown_names(inventory, s)
+        )
 
 
 def single_machine_port_warnings(services: Iterable[Service], hosts: int) -> Iterator[str]:

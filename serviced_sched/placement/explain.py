@@ -6,7 +6,6 @@ import numpy as np
 
 from serviced_sched.model.expressions import parse_ranking
 from serviced_sched.model.service import Service
-from serviced_sched.placement.diagnostics import named_in_options
 from serviced_sched.placement.facts import HostFacts
 from serviced_sched.placement.host_view import loads
 from serviced_sched.placement.ledger import Ledger
@@ -15,6 +14,7 @@ from serviced_sched.placement.rules.interface import Restriction, Rule, Stage
 from serviced_sched.placement.select import choose, preferences
 from serviced_sched.placement.strategies import PLUGIN_ERRORS, find_strategy
 from serviced_sched.placement.strategy_api import HostLoad, score
+from serviced_sched.placement.unknown_names import named_in_options
 
 _BEYOND_REPAIR = 2.0  # the distance of a refusal that has no fix
 

@@ -72,7 +72,7 @@ def offered_room(ledger: Ledger, request: PlacementRequest) -> Vector:
     return room
 
 
-def admitted(
+def claims_if_allowed(
     ledger: Ledger, request: PlacementRequest, host: str, cards: tuple[str, ...]
 ) -> tuple[str, ...] | None:
     """The claims of a new instance there; None if a rule or its strategy is against it now."""

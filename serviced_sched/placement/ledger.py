@@ -177,7 +177,7 @@ class Ledger:
         self._requirements.pop(key, None)
         with self.trial() as trial:
             # Its assignments are counted again afterwards, with the new size.
-            if self.unordered(key):
+            if self.unordered_assignments(key):
                 trial.remove(self.assignments_of(key))
             if key in self._services:
                 self.quotas.recount(self._services[key], -1)
@@ -277,14 +277,14 @@ class Ledger:
         assignments = self._on_host[self.table.row[host]]
         return tuple(map(assignments.__getitem__, sorted(assignments)))
 
-    def copy(self, host: str, serial: int) -> Assignment | None:
+    def find_assignment(self, host: str, serial: int) -> Assignment | None:
         return self._on_host[self.table.row[host]].get(serial) if host in self.table.row else None
 
     def assignments_of(self, service: str) -> list[Assignment]:
         """By index, and the oldest first."""
         return self._assignment_index.in_order(service)
 
-    def unordered(self, service: str) -> Collection[Assignment]:
+    def unordered_assignments(self, service: str) -> Collection[Assignment]:
         """Its copies, until the next change."""
         return self._assignment_index.assignments(service)
 
@@ -293,7 +293,7 @@ class Ledger:
         wanted = self.service(service).instances
         if not isinstance(wanted, int):
             return len(self.table)
-        return max(wanted, len(self.unordered(service)))
+        return max(wanted, len(self.unordered_assignments(service)))
 
     def standbys_of(self, service: Service, index: int) -> list[Assignment]:
         assignments = self.assignments_of(service.key) if service.standby else ()
@@ -342,9 +342,9 @@ class Ledger:
         """Its copies on each host that take room there, the stopping ones too. Do not change it."""
         return self._assignment_index.present_counts(service)
 
-    def standing(self, service: str) -> Vector:
+    def staying_counts(self, service: str) -> Vector:
         """Its copies on each host that are meant to stay. A lost host has none."""
-        return self._assignment_index.standing(service)
+        return self._assignment_index.staying_counts(service)
 
     def load(self) -> NDArray[np.float64]:
         """The busy share of each host's CPU: as measured, plus what has yet to start there."""

@@ -9,8 +9,8 @@ import numpy as np
 
 from serviced_sched.model.service import Service
 from serviced_sched.model.units import counted
-from serviced_sched.placement.diagnostics import why_no_room
 from serviced_sched.placement.ledger import Ledger
+from serviced_sched.placement.pending_reasons import why_no_room
 from serviced_sched.placement.picking import Picker, picker, picks
 from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.placement.rules.interface import Preference, Rule
@@ -137,7 +137,7 @@ def _offers(room: Vector, wishes: list[Preference], strategy: str) -> Iterator[t
         size = int(np.count_nonzero(best))
 
 
-def why_not(ledger: Ledger, request: PlacementRequest, choice: Choice) -> str:
+def why_unplaced(ledger: Ledger, request: PlacementRequest, choice: Choice) -> str:
     """Why a choice fell short. Ask once its hosts have been entered in the ledger."""
     name = strategy_of(ledger.snapshot, request.service)[0]
     return (

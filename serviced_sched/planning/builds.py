@@ -34,7 +34,9 @@ class BuildRecorder:
                 v for v in reversed(state.snapshot.versions(service)) if v.revision == revision
             ]
             assignments = [
-                each for each in state.ledger.unordered(key) if each.revision == revision
+                each
+                for each in state.ledger.unordered_assignments(key)
+                if each.revision == revision
             ]
             known = [
                 *(version.build for version in versions),
@@ -63,7 +65,7 @@ class BuildRecorder:
         }
         for host in sorted(self._hosts):
             for serial, build in snapshot.reports[host].builds.items():
-                assignment = self._state.ledger.copy(host, serial)
+                assignment = self._state.ledger.find_assignment(host, serial)
                 if assignment and not assignment.build and assignment.service in snapshot.services:
                     reported.setdefault((assignment.service, assignment.revision), build)
         return reported
@@ -76,5 +78,5 @@ class BuildRecorder:
         service = self._state.snapshot.services.get(key)
         if not service or service.reported_build:
             return ""
-        assignment = next(iter(self._state.ledger.unordered(key)), None)
+        assignment = next(iter(self._state.ledger.unordered_assignments(key)), None)
         return assignment.build if assignment and assignment.revision == service.revision else ""

@@ -70,7 +70,7 @@ def _moved_completions(
     remaining = (
         each
         for key in {assignment.service for assignment in gone}
-        for each in ledger.unordered(key)
+        for each in ledger.unordered_assignments(key)
     )
     done = {
         (assignment.service, assignment.index) for assignment in remaining if assignment.completed

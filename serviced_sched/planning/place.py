@@ -15,11 +15,11 @@ from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.reasons import Reason
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.model.units import format_list
-from serviced_sched.placement.diagnostics import tied_by_data
 from serviced_sched.placement.ledger import Ledger
+from serviced_sched.placement.pending_reasons import describe_data_host
 from serviced_sched.placement.request import NO_DISKS, Placement, PlacementRequest
 from serviced_sched.placement.rules.interface import Rule
-from serviced_sched.placement.select import Choice, choose, why_not
+from serviced_sched.placement.select import Choice, choose, why_unplaced
 from serviced_sched.planning import standbys
 from serviced_sched.planning.rate_limits import NEXT_CYCLE, DispatchLimiter, why_not_start
 from serviced_sched.planning.redundancy import guard
@@ -156,9 +156,13 @@ def find_hosts(
 
 
 def why_no_host(state: PlanState, request: PlacementRequest, choice: Choice) -> Reason:
-    text, service, only = why_not(state.ledger, request, choice), request.service, request.only_host
+    text, service, only = (
+        why_unplaced(state.ledger, request, choice),
+        request.service,
+        request.only_host,
+    )
     if only and service.instances != PER_HOST:
-        text = tied_by_data(only, text)
+        text = describe_data_host(only, text)
     has_strategy_failed = choice.failure and not isinstance(choice, _Vetoed)
     return Reason("strategy_failed" if has_strategy_failed else "no_room", text)
 
@@ -320,7 +324,11 @@ def _start(
     for old in filter(None, lost):
         state.forget(old, f"{old.host} is lost")
     if service.standby and not lost[0]:  # at once, before another takes its room
-        own = [c for c in state.ledger.unordered(service.key) if c.index == assignments[0].index]
+        own = [
+            c
+            for c in state.ledger.unordered_assignments(service.key)
+            if c.index == assignments[0].index
+        ]
         if len(own) == 1:
             standbys.reconcile_standby(state, service, Slot(assignments[0].index, own[0]))
 

@@ -104,7 +104,9 @@ class Planner:
         if host not in self.state.stumbling:
             return
         for serial, reported in report.assignments.items():
-            assignment = self.state.ledger.copy(host, serial) if reported.needs_leader else None
+            assignment = (
+                self.state.ledger.find_assignment(host, serial) if reported.needs_leader else None
+            )
             if assignment and assignment.service in self.state.snapshot.services:
                 self._unsettled.add(assignment.service)
 

@@ -14,7 +14,12 @@ from msgspec.structs import replace
 from serviced_sched.model.action import DEFAULT_TIME_LIMIT, Action, Suggestion
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.placement import resources
-from serviced_sched.placement.feasibility import admitted, most_room, room_under, why_unpredictable
+from serviced_sched.placement.feasibility import (
+    claims_if_allowed,
+    most_room,
+    room_under,
+    why_unpredictable,
+)
 from serviced_sched.placement.request import Placement, PlacementRequest
 from serviced_sched.planning.place import could_fill, occupy, vacancy_for
 from serviced_sched.planning.rate_limits import DispatchLimiter
@@ -262,7 +267,7 @@ def _in_allowed_order(
             for (_, host), queue in queues.items():
                 while queue:
                     request, suggestion, _ = queue[0]
-                    claims = admitted(ledger, request, host, suggestion.claims)
+                    claims = claims_if_allowed(ledger, request, host, suggestion.claims)
                     if claims is None:
                         break
                     trial.place(request, host, claims)
@@ -278,7 +283,7 @@ def _in_given_order(
     with state.ledger.trial() as trial:
         for each in sorted(candidates, key=lambda each: each.position):
             request, host = each.request, each.suggestion.host
-            claims = admitted(state.ledger, request, host, each.suggestion.claims)
+            claims = claims_if_allowed(state.ledger, request, host, each.suggestion.claims)
             if claims is not None and request.only_host in (None, host):
                 trial.place(request, host, claims)
                 passed.append((each, Placement(request, host, claims, _WHY)))

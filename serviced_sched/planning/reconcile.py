@@ -71,7 +71,7 @@ def reconcile(
     if result and not hold and _awaits_only_room(state, gates, service):
         return result
     reasons, was_due, changes = SlotReasons(), False, state.changes
-    if state.ledger.unordered(service.key):
+    if state.ledger.unordered_assignments(service.key):
         clean_up_slots(state, service)
         host_loss.renew_leases(state, service)
         host_loss.record_completions(state, service)
@@ -173,7 +173,7 @@ def is_at_rest(state: PlanState, service: Service) -> bool:
     goal = _GOAL_BY_STATE.get(service.state)
     is_leased = service.on_disconnect == "stop"
     revision, restarts, supervision = service.revision, service.restarts, service.supervision
-    for assignment in state.ledger.unordered(service.key):
+    for assignment in state.ledger.unordered_assignments(service.key):
         if assignment.goal != goal:
             if assignment.goal == "standby":
                 continue
@@ -199,7 +199,7 @@ def is_at_rest(state: PlanState, service: Service) -> bool:
 
 def is_up_to_date(state: PlanState, service: Service) -> bool:
     """Whether `reconcile` would surely do nothing. This quick test is true for most services."""
-    assignments = state.ledger.unordered(service.key)
+    assignments = state.ledger.unordered_assignments(service.key)
     return (
         service.state == "running"
         and len(assignments) == service.instances

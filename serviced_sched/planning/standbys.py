@@ -9,7 +9,7 @@ from serviced_sched.model.service import Service
 from serviced_sched.model.storage import DiskPlace, claimed_disks
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.request import PlacementRequest
-from serviced_sched.placement.select import Choice, choose, why_not
+from serviced_sched.placement.select import Choice, choose, why_unplaced
 from serviced_sched.planning.host_loss import is_gone
 from serviced_sched.planning.slots import Slot, has_completed, is_current
 from serviced_sched.planning.start_version import version_to_start
@@ -41,7 +41,7 @@ def secondary(ledger: Ledger, request: PlacementRequest, primary: str, kept: str
         for row in rows[ledger.room(request)[rows] > 0][:_MAX_ASKED].tolist():
             if (choice := choose(ledger, request.on_host(table.names[row]), 1)).hosts:
                 return choice
-        return Choice([], why_not(ledger, request, choice))
+        return Choice([], why_unplaced(ledger, request, choice))
 
 
 def _away_from(ledger: Ledger, request: PlacementRequest, primary: str) -> PlacementRequest:

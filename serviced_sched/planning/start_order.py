@@ -252,14 +252,17 @@ def sort_services(state: PlanState, keys: Iterable[str]) -> list[Service]:
     for service in sorted(services, key=lambda service: service.start_level):
         if service.start_level:
             with_level[service.app].append(service.key)
-    affinity_rules = state.ledger.rules_with(Rule.leaders)
+    affinity_rules = state.ledger.rules_with(Rule.services_to_join)
 
     def prerequisites(service: Service) -> Iterator[str]:
         earlier, rank = with_level[service.app], level_rank(service.start_level)
         while earlier and state.ledger.service(earlier[0]).start_level < rank:
             yield earlier.popleft()
         leaders = (
-            key for rule in affinity_rules for key in rule.leaders(service) if key in unvisited
+            key
+            for rule in affinity_rules
+            for key in rule.services_to_join(service)
+            if key in unvisited
         )
         # A service of a later level is not moved ahead. It could not start yet, and would miss its
         # turn.

@@ -31,7 +31,7 @@ def _find_blocked_update(state: PlanState, service: Service) -> Job | None:
             # It may wait for a drain that is stuck because the old version never becomes ready.
             old = (
                 each
-                for each in state.ledger.unordered(service.key)
+                for each in state.ledger.unordered_assignments(service.key)
                 if each.revision == job.previous
             )
             return (
@@ -40,7 +40,9 @@ def _find_blocked_update(state: PlanState, service: Service) -> Job | None:
         return None if status.state == "running" and not status.stalled else job
     if not (job := state.jobs.called_off(service)):
         return None
-    assignments = [each for each in state.ledger.unordered(service.key) if each.is_active]
+    assignments = [
+        each for each in state.ledger.unordered_assignments(service.key) if each.is_active
+    ]
     has_finished = assignments and all(
         each.revision == service.revision and state.snapshot.report(each).ready
         for each in assignments

@@ -287,7 +287,7 @@ class PlanState:
 
     def amend(self, assignment: Assignment) -> None:
         """Change a copy's notes, which is no action."""
-        before = self.ledger.copy(assignment.host, assignment.serial)
+        before = self.ledger.find_assignment(assignment.host, assignment.serial)
         assert before
         self.ledger.remove(before)
         self.ledger.add(assignment)

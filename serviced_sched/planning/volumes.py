@@ -78,7 +78,7 @@ def _release_old_hosts(state: PlanState, reported: VolumeRecord) -> None:
     for user in reported.users:
         active = {
             each.host
-            for each in state.ledger.unordered(user[0])
+            for each in state.ledger.unordered_assignments(user[0])
             if each.is_active and each.index == user[1]
         }
         stored = _locations(index, reported.id)
@@ -94,7 +94,9 @@ def _holds_data(record: VolumeRecord | None) -> bool:
 def _has_left(state: PlanState, instance: Instance) -> bool:
     """Whether the instance has been placed on another host since it used this host's volume."""
     key, index = instance
-    return any(each.index == index and each.is_active for each in state.ledger.unordered(key))
+    return any(
+        each.index == index and each.is_active for each in state.ledger.unordered_assignments(key)
+    )
 
 
 def _record_removals(index: VolumeIndex, host: str, removals: Iterable[Removal]) -> None:
@@ -177,7 +179,7 @@ def services_using(state: PlanState, stored: Stored) -> list[str]:
     host, record = stored
     is_local, busy = state.ledger.volumes.is_local(record), set()
     for key in {key for key, _ in record.users}:
-        for assignment in state.ledger.unordered(key):
+        for assignment in state.ledger.unordered_assignments(key):
             if (key, assignment.index) in record.users and (
                 assignment.host == host or not is_local
             ):
@@ -201,7 +203,7 @@ def why_data_is_in_use(state: PlanState, service: Service) -> Reason | None:
     if not (service.task.volumes or service.renamed_from):
         return None
     for key in _predecessors(state, service):
-        for assignment in state.ledger.unordered(key):
+        for assignment in state.ledger.unordered_assignments(key):
             if not (assignment.is_dormant or is_gone(state, assignment)):
                 if assignment.host in state.lost:
                     return Reason(
@@ -217,7 +219,9 @@ def waits_for_renamed_service(state: PlanState, service: Service) -> bool:
     if not service.renamed_from:
         return False
     former = service_key(service.app, service.renamed_from)
-    return former in state.removed.get(service.app, ()) and bool(state.ledger.unordered(former))
+    return former in state.removed.get(service.app, ()) and bool(
+        state.ledger.unordered_assignments(former)
+    )
 
 
 def why_being_removed(state: PlanState, service: Service, index: int) -> Reason | None:

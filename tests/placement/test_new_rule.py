@@ -31,7 +31,9 @@ class OnePerRack(Rule):
         if "racked" not in request.service.tags:
             return None
         services = self.ledger.snapshot.services.values()
-        counts = sum(self.ledger.standing(each.key) for each in services if "racked" in each.tags)
+        counts = sum(
+            self.ledger.staying_counts(each.key) for each in services if "racked" in each.tags
+        )
         racks = self.table.domains("rack")
         return 1 * (per_domain(racks, counts)[racks.codes] == 0)
 

@@ -110,7 +110,9 @@ class EndpointPublisher(Controller):
         is_ambiguous = len({split_key(key)[0] for key in keys}) > 1
         computed: dict[str, Backends] = {name: (), shared: ()}
         for key in keys:
-            found = backends(state.snapshot, state.ledger.unordered(key))[:_MAX_STORED_BACKENDS]
+            found = backends(state.snapshot, state.ledger.unordered_assignments(key))[
+                :_MAX_STORED_BACKENDS
+            ]
             marked = tuple(replace(each, service=key, ambiguous=is_ambiguous) for each in found)
             if key.lower() == shared:
                 computed[own_record(key)] = marked if computed[shared] else ()

@@ -103,7 +103,9 @@ class NetworkIndex:
             self.due_services.update(
                 assignment.service for assignment in ledger.assignments_on(host)
             )
-        assignments = (ledger.copy(host, serial) for host, serial in self.due_assignments)
+        assignments = (
+            ledger.find_assignment(host, serial) for host, serial in self.due_assignments
+        )
         self.due_services.update(assignment.service for assignment in assignments if assignment)
         services, self.due_services = self.due_services, set()
         self.due_subnets, self.due_assignments = set(), set()
@@ -135,7 +137,7 @@ class NetworkIndex:
         The hosts' DNS still needs to know the services of each network.
         """
         for key in self.due_services.difference(unreadable):
-            assignments = ledger.unordered(key)
+            assignments = ledger.unordered_assignments(key)
             tasks = endpoints.tasks_of(ledger.snapshot, key, assignments)
             networks = endpoints.networks_of(key, tasks.values())
             if self.is_restored or any(

@@ -90,7 +90,7 @@ def _worst_first(draft: TrialPlan, suspects: list[SlotId], make: Attempt) -> Non
     def blame(slot: SlotId) -> int:
         minds = card.judge.minds_company(draft.service(slot))
         return card.blame(slot) + (
-            int(draft.ledger.standing(slot[0])[draft.row(slot)]) if minds else 0
+            int(draft.ledger.staying_counts(slot[0])[draft.row(slot)]) if minds else 0
         )
 
     heap = sorted(map(entry, suspects))
@@ -198,7 +198,7 @@ def _remedy(draft: TrialPlan, slot: SlotId, may_move: Callable[..., bool]) -> fl
 def _bring_followers(draft: TrialPlan, may_move: Callable[..., bool]) -> None:
     """Move the instances whose affinity the last move broke, and then those that follow them."""
     position = len(draft.steps) - 1
-    joining = {rule.name for rule in draft.ledger.rules_with(Rule.leaders)}
+    joining = {rule.name for rule in draft.ledger.rules_with(Rule.services_to_join)}
     while position < len(draft.steps):
         for slot, faults in draft.steps[position].outcome.items():
             is_left = not joining.isdisjoint(faults.broken) and slot in draft.assignments

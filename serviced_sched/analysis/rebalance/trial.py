@@ -16,7 +16,7 @@ from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.placement import resources
 from serviced_sched.placement.table import Mask
-from serviced_sched.placement.usage.volumes import Change
+from serviced_sched.placement.usage.volumes import VolumeChange
 from serviced_sched.planning import standbys
 from serviced_sched.planning.redundancy import guard
 from serviced_sched.planning.replace.budget import Budget, is_serving
@@ -28,7 +28,7 @@ from serviced_sched.planning.state import PlanState
 class Step(NamedTuple):
     gone: tuple[Assignment, ...]  # the instance, then its standby if it has one
     come: tuple[Assignment, ...]
-    volumes: list[Change]  # what it changed in the volume records
+    volumes: list[VolumeChange]  # what it changed in the volume records
     faults: dict[SlotId, Violations]  # as they were before
     outcome: dict[SlotId, Violations]
     warning: str
@@ -175,7 +175,7 @@ class TrialPlan:
             self.assignments
         )
 
-    def _enter(self, gone: Sequence[Assignment], come: Sequence[Assignment]) -> list[Change]:
+    def _enter(self, gone: Sequence[Assignment], come: Sequence[Assignment]) -> list[VolumeChange]:
         self._exchange(gone, come)
         volumes, service = self.ledger.volumes, self.ledger.service(come[0].service)
         if volumes.may_have_data(service):

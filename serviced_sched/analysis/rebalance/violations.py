@@ -68,7 +68,7 @@ class ViolationChecker:
         """Of a whole service: for each instance, the siblings that it need not be beside."""
         if self.traits(service).separation != "prefer" or not (scope := self._scope(service)).any():
             return Violations()
-        counts = self._ledger.standing(service.key)
+        counts = self._ledger.staying_counts(service.key)
         excess = int((counts * np.maximum(counts - 1 - counts[scope].min(), 0)).sum())
         return Violations(unmet=((BEST_APART, excess),) * bool(excess))
 
@@ -97,7 +97,7 @@ class ViolationChecker:
     def crowd(self, service: Service) -> Vector:
         """The siblings on each host, for a service that minds them."""
         minds = self.minds_company(service)
-        return self._ledger.standing(service.key) if minds else self._ledger.table.zeros()
+        return self._ledger.staying_counts(service.key) if minds else self._ledger.table.zeros()
 
     def related(self, service: Service) -> tuple[str, ...]:
         """The services whose faults, on any host, may change when this one moves."""
@@ -135,7 +135,7 @@ class ViolationChecker:
             columns += signature
         if is_related:
             for key in self.related(service):
-                columns += ledger.present_counts(key), ledger.standing(key)
+                columns += ledger.present_counts(key), ledger.staying_counts(key)
         columns.append(self.crowd(service))
         return list(zip(*(column.tolist() for column in columns), strict=True))
 

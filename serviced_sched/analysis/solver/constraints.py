@@ -193,7 +193,7 @@ class _Affinities:
 
     def _standing(self, bond: AffinityTerm, keys: Iterable[str]) -> Vector:
         table = self._problem.table
-        counts = sum(map(self._problem.ledger.standing, keys), table.zeros())
+        counts = sum(map(self._problem.ledger.staying_counts, keys), table.zeros())
         return per_domain(table.domains(bond.term.per), counts)
 
     def _keep_apart(self, bond: AffinityTerm) -> None:
@@ -243,7 +243,7 @@ class _Affinities:
         """Whether its own hard terms name another service that is being placed too."""
         rivals = self._problem.ledger.rule(AntiAffinityRule).avoided_services(service)
         named = {key for each in rivals if each.is_hard for key in each.keys}
-        named.update(self._affinity.leaders(service, only_hard=True))
+        named.update(self._affinity.services_to_join(service, only_hard=True))
         return not (named - {service.key}).isdisjoint(self._problem.services)
 
     def _return_to(self, service: Service, bond: AffinityTerm) -> None:
@@ -274,7 +274,7 @@ def _limit_level(problem: Problem, service: Service, level: Level, skew: int) ->
     """A group that gains an instance ends within the skew of the emptiest beside it."""
     program, columns = problem.program, problem.grouped([service.key], level.group)
     program.row(ones(c for row, c in problem.of(service.key) if not level.labelled[row]), 0)
-    standing = np.bincount(level.group, problem.ledger.standing(service.key)).tolist()
+    standing = np.bincount(level.group, problem.ledger.staying_counts(service.key)).tolist()
     parents = dict(zip(level.group.tolist(), level.parent.tolist(), strict=True))
     least = {parent: program.column() for parent in sorted(set(parents.values()))}
     counted = problem.ledger.rule(SpreadRule).eligible_hosts(service) & level.labelled

@@ -100,7 +100,7 @@ def _totals(problem: Problem, row: int) -> dict[str, int]:
 
 def _pairs(problem: Problem, key: str, groups: Vector) -> Terms:
     program, terms = problem.program, []
-    standing = np.bincount(groups, problem.ledger.standing(key)).tolist()
+    standing = np.bincount(groups, problem.ledger.staying_counts(key)).tolist()
     columns = problem.grouped([key], groups)
     even = problem.wanted[key] // max(len(columns), 1)
     for group, own in columns.items():

@@ -107,7 +107,7 @@ class _BondRule(Rule):
         return around
 
     def _standing(self, keys: tuple[str, ...]) -> Vector:
-        return sum(map(self.ledger.standing, keys), self.table.zeros())
+        return sum(map(self.ledger.staying_counts, keys), self.table.zeros())
 
     def _place(self, per: str, row: int) -> str:
         host, value = self.table.names[row], self.table.labels[row].get(per)
@@ -278,7 +278,7 @@ class AffinityRule(_BondRule):
         together = (1 * ~allowed for bond, allowed in self._wishes(service) if bond.term.soft)
         return sum((*apart, *together), self.table.zeros())
 
-    def leaders(self, service: Service, *, only_hard: bool = False) -> Collection[str]:
+    def services_to_join(self, service: Service, *, only_hard: bool = False) -> Collection[str]:
         terms = (
             each for each in self.declared_terms(service) if not (only_hard and each.term.soft)
         )
@@ -302,7 +302,7 @@ class AffinityRule(_BondRule):
             per = bond.term.per
             near = self._around(per, self._standing(bond.targets))
             if not near.any() and self._may_go_first(service, bond):
-                near = self._around(per, self.ledger.standing(service.key))
+                near = self._around(per, self.ledger.staying_counts(service.key))
                 if not near.any():
                     near = self._around(per, self.table.zeros() + 1)
             yield bond, near > 0
@@ -311,7 +311,7 @@ class AffinityRule(_BondRule):
         yield from self._own_wishes(service)
         for bond in self.terms_naming(service):
             per = bond.term.per
-            waiting = self._around(per, self.ledger.standing(bond.owner)) > 0
+            waiting = self._around(per, self.ledger.staying_counts(bond.owner)) > 0
             alone = waiting & (self._around(per, self._standing(bond.targets)) == 0)
             if alone.any() and (alone & self.allowed_hosts(service)).any():
                 vacated = self.ledger.vacated
@@ -329,7 +329,7 @@ class AffinityRule(_BondRule):
 
     def _stranded_followers(self, service: Service) -> Vector | None:
         """For the first instance of a group: how many of the rest each host would leave out."""
-        if not self._naming or self.ledger.standing(service.key).any():
+        if not self._naming or self.ledger.staying_counts(service.key).any():
             return None
         bonds = [
             b for b in self.declared_terms(service) if service.key in b.targets

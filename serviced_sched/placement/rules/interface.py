@@ -160,7 +160,7 @@ class Rule(ABC):
         """Returns the order in which to scale down, with ties to the lowest `first`, or None."""
         return None
 
-    def leaders(self, service: Service, *, only_hard: bool = False) -> Collection[str]:
+    def services_to_join(self, service: Service, *, only_hard: bool = False) -> Collection[str]:
         """Returns the keys of the services that it would join, which are best placed before it."""
         return ()
 

@@ -148,7 +148,7 @@ class SpreadRule(Rule):
                 del leaves[path]
 
     def _counts(self, service: Service, level: Level) -> Vector:
-        counts: Vector = np.bincount(level.group, self.ledger.standing(service.key)).astype(
+        counts: Vector = np.bincount(level.group, self.ledger.staying_counts(service.key)).astype(
             np.int64
         )
         return counts[level.group]

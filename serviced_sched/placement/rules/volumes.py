@@ -178,7 +178,7 @@ class VolumeRule(Rule):
         if not self.ledger.is_one_per_host(service):
             return Tie(volume, self._mask(own or hosts)) if hosts else None
         # Data that none of its instances has taken yet comes before a new, empty volume.
-        vacant = self.ledger.standing(service.key) == 0
+        vacant = self.ledger.staying_counts(service.key) == 0
         untaken = self._mask(hosts - own) & vacant
         is_wanted = not isinstance(service.instances, int) or len(own) < service.instances
         return (
@@ -223,7 +223,7 @@ class VolumeRule(Rule):
         hosts = self._mask(host for host, record in stored if record.users)
         hosts |= self._standing(members)
         if is_apart:
-            hosts &= self.ledger.standing(service.key) == 0
+            hosts &= self.ledger.staying_counts(service.key) == 0
         return hosts
 
     def _group(self, service: Service) -> list[Service]:
@@ -285,7 +285,7 @@ class VolumeRule(Rule):
         return service.instances
 
     def _standing(self, services: Iterable[Service]) -> Mask:
-        counts = (self.ledger.standing(service.key) for service in services)
+        counts = (self.ledger.staying_counts(service.key) for service in services)
         return sum(counts, self.table.zeros()) > 0
 
     def _mask(self, hosts: Iterable[str]) -> Mask:

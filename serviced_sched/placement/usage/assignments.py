@@ -77,7 +77,7 @@ class AssignmentIndex:
     def present_counts(self, service: str) -> Vector:
         return self._tally(service)[0]
 
-    def standing(self, service: str) -> Vector:
+    def staying_counts(self, service: str) -> Vector:
         """A slot that is being replaced counts once, where its successor is."""
         standing = self._tally(service)[1]
         if self._held.get(service):

@@ -36,7 +36,7 @@ class Stored(NamedTuple):
     record: VolumeRecord
 
 
-class Change(NamedTuple):
+class VolumeChange(NamedTuple):
     host: str
     volume: VolumeId
     before: VolumeRecord | None
@@ -47,7 +47,7 @@ class VolumeIndex:
 
     def __init__(self, ledger: AssignmentView, disks: DiskUsage) -> None:
         self._ledger, self._disks = ledger, disks
-        self.changes: list[Change] = []  # since they were last taken; `undo` reverts them
+        self.changes: list[VolumeChange] = []  # since they were last taken; `undo` reverts them
         self._by_id: dict[VolumeId, dict[str, VolumeRecord]] = {}
         self._by_host: dict[str, dict[VolumeId, VolumeRecord]] = defaultdict(dict)
         self._by_user: dict[str, dict[int, set[tuple[str, VolumeId]]]] = {}
@@ -102,19 +102,19 @@ class VolumeIndex:
     def put(self, host: str, record: VolumeRecord) -> None:
         before = self.locations(record.id).get(host)
         if before != record:
-            self.changes.append(Change(host, record.id, before))
+            self.changes.append(VolumeChange(host, record.id, before))
             self._set(host, record.id, record)
 
     def erase(self, host: str, volume: VolumeId) -> None:
         if before := self.locations(volume).get(host):
-            self.changes.append(Change(host, volume, before))
+            self.changes.append(VolumeChange(host, volume, before))
             self._set(host, volume, None)
 
-    def take_changes(self) -> list[Change]:
+    def take_changes(self) -> list[VolumeChange]:
         changes, self.changes = self.changes, []
         return changes
 
-    def undo(self, changes: Iterable[Change]) -> None:
+    def undo(self, changes: Iterable[VolumeChange]) -> None:
         for host, volume, before in reversed(list(changes)):
             self._set(host, volume, before)
 

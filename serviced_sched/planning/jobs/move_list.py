@@ -30,7 +30,7 @@ class MoveListHandler(JobHandler):
         for position, move in enumerate(job.moves):
             if position in skipped:
                 continue
-            old = state.ledger.copy(move.source, move.serial)
+            old = state.ledger.find_assignment(move.source, move.serial)
             if not old or (old.goal == "stop" and not state.in_contact(old)):
                 # An update or a repair may have replaced it first, perhaps on the wrong host.
                 old = (

@@ -68,14 +68,14 @@ class Addressing:
         self._changes.notice_service(key)
         self._unchecked.update(self._joining)
         if service := self._snapshot.services.get(key):
-            assignments = self._ledger.unordered(key)
+            assignments = self._ledger.unordered_assignments(key)
             self._unchecked.update(
                 each.host for each in assignments if each.revision != service.revision
             )
 
     @cached_property
     def _changes(self) -> NetworkChanges:
-        return NetworkChanges(self._snapshot, self._ledger.unordered)
+        return NetworkChanges(self._snapshot, self._ledger.unordered_assignments)
 
     def begin_step(self) -> set[str]:
         """Returns the hosts whose subnets may need a change even if their assignments do not."""

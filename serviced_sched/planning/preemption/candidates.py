@@ -126,8 +126,10 @@ class Candidates:
                     others = [c for c in others if codes[self.table.row[c.host]] == codes[row] != 0]
                 found |= dict.fromkeys(others)
         self.work += 3 * len(found) + ASK_RULE
-        joining = ledger.rules_with(Rule.leaders)
-        partners = {key for rule in joining for key in rule.leaders(service, only_hard=True)}
+        joining = ledger.rules_with(Rule.services_to_join)
+        partners = {
+            key for rule in joining for key in rule.services_to_join(service, only_hard=True)
+        }
         # A search's own copies have negative serials.
         return [c for c in found if c.takes_room and c.serial > 0 and c.service not in partners]
 

@@ -77,7 +77,7 @@ class Evacuation:
         # Other jobs count on the room of the hosts that they have yet to move things to and from.
         self._open = self._table.is_open
         for move in (move for job in self._state.jobs.open() for move in job.moves):
-            if self._ledger.copy(move.source, move.serial):
+            if self._ledger.find_assignment(move.source, move.serial):
                 named = filter(self._table.row.__contains__, (move.source, move.target))
                 self._open[[self._table.row[host] for host in named]] = False
         self._targets, self._until = self._open, 0

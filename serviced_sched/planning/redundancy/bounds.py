@@ -155,7 +155,7 @@ def _without_takeover(ledger: Ledger, family: _Family, codes: Vector) -> Iterato
     room = (room * (table.free_cpu >= 0) * (table.free_memory >= 0) * ~table.burst).tolist()
     is_alone = np.bincount(codes)[codes] == 1
     for service, *_ in family.members:
-        assignments = ledger.unordered(service.key)
+        assignments = ledger.unordered_assignments(service.key)
         spares = {
             c.index: c.host for c in assignments if c.goal == "standby" and c.host in service.hosts
         }

@@ -11,9 +11,9 @@ from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.errors import BadInput, did_you_mean
 from serviced_sched.model.service import BY_HOST, PER_HOST, Service
 from serviced_sched.model.storage import DiskPlace, claimed_disks
-from serviced_sched.placement.diagnostics import tied_by_data, tied_by_pin
 from serviced_sched.placement.feasibility import why_unpredictable
 from serviced_sched.placement.ledger import Ledger, Trial
+from serviced_sched.placement.pending_reasons import describe_data_host, describe_pin
 from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.placement.table import HostTable, Mask
 from serviced_sched.planning.standbys import can_take_over
@@ -86,9 +86,9 @@ def losing(
             if request := _repair_request(state, assignment):
                 displaced.requests.append(request)
             elif ledger.service(assignment.service).host == assignment.host:
-                displaced.tied[assignment] = tied_by_pin(assignment.host)
+                displaced.tied[assignment] = describe_pin(assignment.host)
             else:
-                displaced.tied[assignment] = tied_by_data(assignment.host)
+                displaced.tied[assignment] = describe_data_host(assignment.host)
         gangs = {each.service for each in displaced.tied if ledger.service(each.service).gang}
         for request in [each for each in displaced.requests if each.service.key in gangs]:
             displaced.requests.remove(request)

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from serviced_sched.model.assignment import Assignment, Goal
 from serviced_sched.model.reasons import Reason
 from serviced_sched.model.service import PER_HOST, Service
-from serviced_sched.placement.diagnostics import tied_by_data, tied_by_pin
 from serviced_sched.placement.feasibility import room_under
 from serviced_sched.placement.ledger import Trial
+from serviced_sched.placement.pending_reasons import describe_data_host, describe_pin
 from serviced_sched.placement.request import Placement, PlacementRequest
 from serviced_sched.placement.rules.interface import LoadRule, Rule
 from serviced_sched.placement.select import Choice
@@ -76,9 +76,9 @@ def why_tied(state: PlanState, old: Assignment, asking: Service | None = None) -
     if service.instances == PER_HOST:
         return Reason("tied", "its service is per-host")
     if service.host == old.host:
-        return Reason("tied", tied_by_pin(old.host))
+        return Reason("tied", describe_pin(old.host))
     if state.home(service, old.index) == old.host:
-        return Reason("tied", tied_by_data(old.host))
+        return Reason("tied", describe_data_host(old.host))
     if service.state != "running":
         return Reason("tied", f"its service is {service.state}")
     return why_unreachable(state, old)

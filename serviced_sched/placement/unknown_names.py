@@ -1,27 +1,20 @@
-"""Says why no host can take an instance, and which names in a service's rules match nothing."""
+"""Finds the names in a service's rules that match nothing, and suggests the closest known ones."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from types import MappingProxyType
 from typing import NamedTuple
 
-import numpy as np
-
-from serviced_sched.model.errors import did_you_mean
 from serviced_sched.model.expressions import parse_ranking, parse_requirement
 from serviced_sched.model.names import SWARM_ROLE, SWARM_SYSTEM, split_key
 from serviced_sched.model.service import BY_HOST, Service
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.model.units import counted
 from serviced_sched.placement.facts import (
     DATASTORE_FACTS,
     DatastoreFacts,
     Inventory,
 )
-from serviced_sched.placement.ledger import Ledger
-from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.placement.rules.affinity import target_of
-from serviced_sched.placement.rules.interface import Restriction, Rule
 from serviced_sched.placement.rules.storage import RANK_PRESETS
 from serviced_sched.placement.strategies import PLUGIN_ERRORS, find_strategy, strategy_of
 
@@ -36,7 +29,7 @@ class UnknownName(NamedTuple):
         return f"{self.problem}; did you mean {self.closest}?" if self.closest else self.problem
 
 
-def has_names(service: Service) -> bool:
+def uses_names(service: Service) -> bool:
     rules = (service.requires, service.spread, service.affinity, service.anti_affinity)
     choosy = any(volume.requires or volume.rank for volume in service.task.volumes)
     return any(rules) or choosy or bool(service.task.devices or service.strategy_options)
@@ -51,9 +44,9 @@ def named_in_options(snapshot: Snapshot, service: Service) -> list[str]:
         return []
 
 
-def unknown_names(inventory: Inventory, service: Service) -> list[UnknownName]:
+def find_unknown_names(inventory: Inventory, service: Service) -> list[UnknownName]:
     """Returns the names in the service's rules that match nothing. A host may yet bring them."""
-    if not has_names(service):
+    if not uses_names(service):
         return []
     snapshot, found = inventory.snapshot, list[UnknownName]()
     if snapshot.hosts:
@@ -62,49 +55,6 @@ def unknown_names(inventory: Inventory, service: Service) -> list[UnknownName]:
         found += _unknown_to_datastores(snapshot, service)
     found += _unknown_services(snapshot.services, service)
     return [each for each in found if each.name not in service.allow_unknown]
-
-
-def tied_by_pin(host: str) -> str:
-    return f"it is pinned to {host}"
-
-
-def tied_by_data(host: str, refusal: str = "") -> str:
-    return f"its data is on {host}, but {refusal}" if refusal else f"its data is on {host}"
-
-
-def why_no_room(ledger: Ledger, request: PlacementRequest) -> str:
-    """Each rule's nearest miss; empty if the rules do allow some host."""
-    table, service, only = ledger.table, request.service, request.only_host
-    if service.host and service.host not in table.row:
-        hint = did_you_mean(service.host, table.names)
-        return f"pinned to {service.host}, which is not in the cluster{hint}"
-    if service.pool not in table.pools:
-        return f"pool {service.pool} has no hosts{did_you_mean(service.pool, table.pools)}"
-    for rule in ledger.rules_with(Rule.why_no_host):
-        if why := rule.why_no_host(request):
-            return why
-
-    rows = np.arange(len(table)) if only is None else np.array([table.row[only]])
-    for rule in ledger.rules:
-        if isinstance(rule, Restriction) and not rule.why:
-            rows = rows[rule.room(request)[rows] > 0]
-    if not len(rows):
-        return "there is no other host"
-    sentences = []
-    for rule in ledger.rules:
-        room = rule.room(request)
-        if room is None:
-            continue
-        refused, rows = rows[room[rows] == 0], rows[room[rows] > 0]
-        # Hosts that the service was never meant for are noise, unless they are all there is.
-        if len(refused) and not (rule.stage == "pool" and len(rows)):
-            others = f" (likewise {counted(len(refused) - 1, 'more host')})" * (len(refused) > 1)
-            nearest = int(refused[rule.distance(request)[refused].argmin()])
-            sentences.append(rule.refusal(request, nearest) + others)
-    if len(rows):
-        return ""
-    unknown = unknown_names(ledger.inventory, service)
-    return "; ".join([*sentences, *(str(name) for name in unknown if name.closest)])
 
 
 def _closest(word: str, choices: Iterable[str]) -> str:

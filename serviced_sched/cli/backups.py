@@ -22,9 +22,9 @@ from serviced_sched.model.errors import BadInput, Blocked, Unreachable
 from serviced_sched.model.units import format_list
 from serviced_sched.store import backup as backup_file
 from serviced_sched.store import layout
-from serviced_sched.store.backup import Backup, Copier, cluster_in, lacking
+from serviced_sched.store.backup import Backup, Copier, decode_cluster, find_missing_records
 from serviced_sched.store.interface import Store, StoreUnavailable, folder_of
-from serviced_sched.store.restore import restorable, restore
+from serviced_sched.store.restore import restorable_records, restore
 from serviced_sched.store.zookeeper.config import StoreDenied
 
 STREAM = "-"
@@ -103,7 +103,7 @@ def restore_into_store(store: Store, backup: Backup, replace: bool, dry_run: boo
         raise Unreachable(f"{error}; run the same command again to continue") from error
     return {
         "replaced": outcome.replaced or None,
-        "restart": outcome.strangers,
+        "restart": outcome.old_agents,
         "kept": outcome.kept,
         "dry_run": dry_run,
     }
@@ -120,13 +120,13 @@ def restore_into_folder(
 
 def summarize(backup: Backup) -> BackupSummary:
     """Describes a backup. Raises BadInput if it could not be restored."""
-    records = restorable(backup)
-    cluster = cluster_in(records[layout.CLUSTER])
+    records = restorable_records(backup)
+    cluster = decode_cluster(records[layout.CLUSTER])
     counts = Counter(map(folder_of, records))
     warnings = []
     if not cluster:
         warnings.append(f"{layout.CLUSTER} is unreadable; once restored, restart every agent")
-    if missing_keys := {key for keys in lacking(records).values() for key in keys}:
+    if missing_keys := {key for keys in find_missing_records(records).values() for key in keys}:
         warnings.append(
             f"assignments refer to records that the store lacked: {_format_keys(missing_keys)}"
         )
@@ -154,9 +154,9 @@ def _check_replaceable(name: str, path: Path, cluster: str | None) -> None:
     if not path.is_file():
         raise BadInput(f"{name}: is not a regular file; name one, or - for standard output")
     with path.open("rb") as file:
-        if path.stat().st_size and not backup_file.looks_like_one(file):
+        if path.stat().st_size and not backup_file.is_backup_file(file):
             raise BadInput(f"{name}: exists, and is not a backup; name another file")
-        earlier = cluster_in(backup_file.find_record(file, layout.CLUSTER) or b"")
+        earlier = decode_cluster(backup_file.find_record(file, layout.CLUSTER) or b"")
     if earlier and earlier.id != cluster:
         raise Blocked(
             f"{name}: is a backup of cluster {earlier.id}, but the store holds cluster "

@@ -20,7 +20,7 @@ from serviced_sched.client.config import find_running_up
 from serviced_sched.model.cluster import FORMAT_VERSION
 from serviced_sched.model.errors import BadInput, Blocked, Unreachable
 from serviced_sched.store import layout
-from serviced_sched.store.backup import RESTORING, cluster_in
+from serviced_sched.store.backup import RESTORING, decode_cluster
 from serviced_sched.store.cache import StoreCache
 from serviced_sched.store.interface import Store, StoreUnavailable
 from serviced_sched.store.sqlite import SqliteDatabase
@@ -114,7 +114,7 @@ def open_folder_or_ask_up(folder: Path) -> Iterator[Store | Client]:
 def check_usable(store: Store) -> None:
     """Makes the checks that an agent would make, before a command changes the store directly."""
     record = store.read([layout.CLUSTER]).get(layout.CLUSTER)
-    if not (cluster := record and cluster_in(record.data)):
+    if not (cluster := record and decode_cluster(record.data)):
         return  # An agent will write or repair the cluster's record.
     if cluster.format > FORMAT_VERSION:
         raise BadInput("a newer version has used this store; upgrade serviced-sched")

@@ -92,7 +92,7 @@ def decode(file: BinaryIO, name: str) -> Backup:
     return Backup(records, header.epoch, header.taken, header.version)
 
 
-def looks_like_one(file: BinaryIO) -> bool:
+def is_backup_file(file: BinaryIO) -> bool:
     """Returns whether the file starts like a backup of any format. It may still be damaged."""
     return _START.match(_read_first_line(file)) is not None
 
@@ -153,7 +153,7 @@ class Copier:
             records, epoch = self._read(), self._stored.epoch
         if layout.CLUSTER not in records:
             raise Blocked("this store holds no cluster; check that it is the one the agents use")
-        if (cluster := cluster_in(records[layout.CLUSTER])) and cluster.id == RESTORING:
+        if (cluster := decode_cluster(records[layout.CLUSTER])) and cluster.id == RESTORING:
             raise Blocked("this store is being restored; let `restore` finish, or run it again")
         if cluster and cluster.format > FORMAT_VERSION:  # It may have folders unknown here.
             raise Blocked("a newer version has used this store; upgrade serviced-sched")
@@ -172,20 +172,20 @@ class Copier:
             changed = self._stored.refresh()
             stored = self._stored.records.items()
             records = {key: r.data for key, r in stored if folder_of(key) in self._folders}
-            confirmed, suspects = suspects.difference(changed), set(lacking(records))
+            confirmed, suspects = suspects.difference(changed), set(find_missing_records(records))
             if suspects <= confirmed:
                 return records
         raise StoreUnavailable("the store is changing too fast to be read consistently")
 
 
-def cluster_in(data: bytes) -> Cluster | None:
+def decode_cluster(data: bytes) -> Cluster | None:
     """Decodes the cluster's record. Returns None if it is unreadable."""
     with suppress(layout.CorruptRecord):
         return layout.decode(data, Cluster)
     return None
 
 
-def lacking(records: Mapping[str, bytes]) -> dict[str, set[str]]:
+def find_missing_records(records: Mapping[str, bytes]) -> dict[str, set[str]]:
     """Returns the missing records that assignments refer to, by the key of those assignments."""
     visible = Overlay().update({key: Record(data, 0) for key, data in records.items()})
     found = {}

@@ -19,7 +19,7 @@ from serviced_sched.model.errors import BadInput, Blocked
 from serviced_sched.model.units import counted
 from serviced_sched.model.value import Value
 from serviced_sched.store import layout
-from serviced_sched.store.backup import RESTORING, Backup, RawRecords, cluster_in
+from serviced_sched.store.backup import RESTORING, Backup, RawRecords, decode_cluster
 from serviced_sched.store.election import EPOCH, LOCK
 from serviced_sched.store.interface import (
     MAX_COMMIT_BYTES,
@@ -51,7 +51,7 @@ _ATTEMPTS = 50
 
 class Outcome(NamedTuple):
     replaced: str  # the id of the cluster that the store held, if any
-    strangers: list[str]  # the agents that had joined that cluster, if it is not the backup's
+    old_agents: list[str]  # the agents that had joined that cluster, if it is not the backup's
     kept: list[str]  # the keys that keep the store's value instead of the backup's
 
 
@@ -65,9 +65,9 @@ class _Claim(Value, frozen=True):
 
 def restore(store: Store, backup: Backup, *, replace: bool, dry_run: bool = False) -> Outcome:
     """Restores the backup. It is safe to repeat after StoreUnavailable, or after a crash."""
-    backed_up = restorable(backup) | {layout.RESTORED: layout.EMPTY}
+    backed_up = restorable_records(backup) | {layout.RESTORED: layout.EMPTY}
     folders = {*durable_folders(), *map(folder_of, backed_up), layout.AGENTS}
-    cluster = cluster_in(backed_up[layout.CLUSTER])
+    cluster = decode_cluster(backed_up[layout.CLUSTER])
     with closing(RawRecords(store, folders, atomic=())) as stored:
         claim: Check | None = None
         for _ in range(_ATTEMPTS):
@@ -93,13 +93,13 @@ def restore(store: Store, backup: Backup, *, replace: bool, dry_run: bool = Fals
     raise StoreUnavailable("something keeps writing to the store")
 
 
-def restorable(backup: Backup) -> dict[str, bytes]:
+def restorable_records(backup: Backup) -> dict[str, bytes]:
     """Returns the records to store. It leaves out any that would stop a restore half-way."""
     keys = _durable_keys(backup.records)
     records = {key: backup.records[key] for key in keys if _fits(key, backup.records[key])}
     if layout.CLUSTER not in records:
         raise BadInput(f"the backup lacks {layout.CLUSTER}; use another")
-    if (cluster := cluster_in(records[layout.CLUSTER])) and cluster.format > FORMAT_VERSION:
+    if (cluster := decode_cluster(records[layout.CLUSTER])) and cluster.format > FORMAT_VERSION:
         raise BadInput(
             f"the backup's records are in format {cluster.format}, and this version knows only "
             f"up to {FORMAT_VERSION}; upgrade serviced-sched"
@@ -161,7 +161,7 @@ def _check_target(
     stored: Mapping[str, Record], wanted: Mapping[str, bytes], replace: bool
 ) -> Outcome:
     """Says what the restore would replace. Without `replace`, raises Blocked if data is at risk."""
-    cluster = cluster_in(wanted[layout.CLUSTER])
+    cluster = decode_cluster(wanted[layout.CLUSTER])
     held = _Claim("", FORMAT_VERSION)
     with suppress(KeyError, layout.CorruptRecord):
         held = layout.decode(stored[layout.CLUSTER].data, _Claim)
@@ -172,8 +172,8 @@ def _check_target(
     services = len(_names_in(layout.SERVICES, stored))
     if held.id != RESTORING and (layout.CLUSTER in stored or services) and not replace:
         raise Blocked(_format_refusal(replaced, is_rollback, services, layout.RESTORED in stored))
-    strangers = [] if is_rollback or not replaced else _names_in(layout.AGENTS, stored)
-    return Outcome(replaced, strangers, [])
+    old_agents = [] if is_rollback or not replaced else _names_in(layout.AGENTS, stored)
+    return Outcome(replaced, old_agents, [])
 
 
 def _format_refusal(held: str, is_rollback: bool, services: int, is_restored: bool) -> str:

@@ -10,7 +10,7 @@ import pytest
 from serviced_sched.model.assignment import Assignment, HostAssignments
 from serviced_sched.model.errors import BadInput, Blocked
 from serviced_sched.store import layout, staging
-from serviced_sched.store.backup import Backup, Copier, decode, encode, lacking
+from serviced_sched.store.backup import Backup, Copier, decode, encode, find_missing_records
 from serviced_sched.store.election import Election
 from serviced_sched.store.interface import Delete, Put
 from tests.store.helpers import create, eventually
@@ -119,15 +119,17 @@ def test_a_store_that_lacks_a_revision_itself_is_still_backed_up(store):
     create(store, layout.CLUSTER, "services/a.web", data=CLUSTER)
     create(store, "assignments/h", data=document("gone"))
 
-    assert lacking(Copier(store).take().records) == {"assignments/h": {"revisions/gone"}}
+    assert find_missing_records(Copier(store).take().records) == {
+        "assignments/h": {"revisions/gone"}
+    }
 
 
 def test_a_staged_record_is_missing_only_until_its_change_is_committed():
     commit, chunks = staging.chunks({"services/a.web": b"{}", "revisions/new": b"{}"}, 0)
     records = chunks | {"assignments/h": document("new")}
 
-    assert lacking(records) == {"assignments/h": {"services/a.web", "revisions/new"}}
-    assert lacking(records | {commit: b"{}"}) == {}
+    assert find_missing_records(records) == {"assignments/h": {"services/a.web", "revisions/new"}}
+    assert find_missing_records(records | {commit: b"{}"}) == {}
 
 
 def test_a_file_that_is_cut_short_or_altered_anywhere_is_refused():

@@ -9,7 +9,7 @@ from serviced_sched.agent.membership import Membership
 from serviced_sched.model.cluster import Member
 from serviced_sched.model.errors import BadInput, Blocked
 from serviced_sched.store import layout
-from serviced_sched.store.backup import RESTORING, Backup, Copier, RawRecords, cluster_in
+from serviced_sched.store.backup import RESTORING, Backup, Copier, RawRecords, decode_cluster
 from serviced_sched.store.election import EPOCH, LOCK, Deposed, Election
 from serviced_sched.store.interface import MAX_COMMIT_BYTES, Delete, Put, StoreUnavailable
 from serviced_sched.store.restore import restore
@@ -129,7 +129,7 @@ def test_an_agent_that_starts_meanwhile_waits_and_joins_the_restored_cluster(con
 
     def look():
         assert not has_joined(late) or contents(store) == LARGE | BRAKE
-        ids.add(cluster_in(contents(store)[layout.CLUSTER]).id)
+        ids.add(decode_cluster(contents(store)[layout.CLUSTER]).id)
         assert layout.RESTORED in contents(store)
 
     restore(ObservedStore(store, look), backup_of(LARGE), replace=False)
@@ -186,16 +186,16 @@ def test_only_replace_discards_what_a_store_holds(store, before, advice):
     assert contents(store) == SMALL | BRAKE
 
 
-@pytest.mark.parametrize(("held", "strangers"), [(OURS, []), (THEIRS, ["a"])])
-def test_agents_that_missed_the_restore_join_again_or_are_listed(connect, held, strangers):
+@pytest.mark.parametrize(("held", "old_agents"), [(OURS, []), (THEIRS, ["a"])])
+def test_agents_that_missed_the_restore_join_again_or_are_listed(connect, held, old_agents):
     store = connect()
     create(store, layout.CLUSTER, data=held)
     live = new_membership(connect())
     until(lambda: has_joined(live))
 
-    assert restore(store, backup_of(SMALL), replace=True).strangers == strangers
+    assert restore(store, backup_of(SMALL), replace=True).old_agents == old_agents
 
-    until(lambda: live.step(0) or (live.is_orphaned if strangers else live.joins == 2))
+    until(lambda: live.step(0) or (live.is_orphaned if old_agents else live.joins == 2))
 
 
 @pytest.mark.parametrize("wiped", [True, False])

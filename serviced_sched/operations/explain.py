@@ -14,7 +14,7 @@ from serviced_sched.operations.listings.views import Views
 from serviced_sched.operations.operation import ClusterView, query
 from serviced_sched.operations.service_lookup import find_service
 from serviced_sched.operations.visibility import resolve_name
-from serviced_sched.placement.explain import gang_fix, standing_of, survey
+from serviced_sched.placement.explain import compare_host, explain_hosts, find_gang_fix
 from serviced_sched.planning.preemption.make_room import offer
 from serviced_sched.planning.state import PlanState
 
@@ -55,13 +55,15 @@ def explain(cluster: ClusterView, request: ExplainRequest) -> api.Explanation:
     to_place = ledger.request(service, index, only_host)
     with ledger.trial() as trial:
         trial.remove(in_slot)
-        found = survey(ledger, to_place, why_not_elsewhere)
+        found = explain_hosts(ledger, to_place, why_not_elsewhere)
         has_choice = not only_host and not any("displacing" in each.marks for each in in_slot)
-        today = standing_of(ledger, to_place, placed.host, found) if placed and has_choice else None
+        today = (
+            compare_host(ledger, to_place, placed.host, found) if placed and has_choice else None
+        )
 
     fix = None if placed else found.fix
     if service.gang and reason and not placed and not only_host and found.funnel["matching"]:
-        fix = gang_fix(ledger, to_place, len(vacancies))
+        fix = find_gang_fix(ledger, to_place, len(vacancies))
     if placed:
         make_room, preempt = _find_moves_that_made_room(state, service, placed), None
     else:
@@ -79,7 +81,7 @@ def explain(cluster: ClusterView, request: ExplainRequest) -> api.Explanation:
         "make_room": make_room,
         "preempt": preempt,
         "funnel": {
-            "hosts": len(found.verdicts),
+            "hosts": len(found.results),
             "pool": found.funnel["pool"],
             "allowed": found.funnel["allowed"],
             "room": found.funnel["room"],
@@ -96,7 +98,7 @@ def explain(cluster: ClusterView, request: ExplainRequest) -> api.Explanation:
                 "siblings": result.siblings,
                 "instances": result.instances,
             }
-            for result in found.verdicts
+            for result in found.results
         ],
     }
 

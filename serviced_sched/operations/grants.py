@@ -22,7 +22,7 @@ from serviced_sched.model.names import split_key
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import counted, parse_cpu, parse_size, to_cores
 from serviced_sched.operations.operation import Change, ClusterView, CommandRequest, command, query
-from serviced_sched.placement.usage.quotas import amount
+from serviced_sched.placement.usage.quotas import format_amount
 from serviced_sched.planning.quotas import excesses, usage_by_app
 from serviced_sched.store import layout
 
@@ -164,7 +164,9 @@ def _describe_grant(grant: Grant) -> str:
         for kind, patterns in lists.items()
         if patterns is not None
     ]
-    parts += (f"at most {amount(r, n)}" for r, n in asdict(grant.quota).items() if n is not None)
+    parts += (
+        f"at most {format_amount(r, n)}" for r, n in asdict(grant.quota).items() if n is not None
+    )
     parts += (f"allowed {privilege}" for privilege in grant.privileges)
     parts += (f"network {pattern}" for pattern in grant.networks)
     parts += (f"shared domain {pattern}" for pattern in grant.shared_domains)

@@ -17,7 +17,7 @@ from serviced_sched.operations.checks.stored_data import build_data_state
 from serviced_sched.operations.hosts import find_host
 from serviced_sched.operations.operation import Change, ClusterView, CommandRequest, command, query
 from serviced_sched.operations.permissions import check_app
-from serviced_sched.placement.usage.volumes import Stored
+from serviced_sched.placement.usage.volumes import StoredVolume
 from serviced_sched.planning.state import PlanState
 from serviced_sched.planning.volumes import is_deleted_by_remove, services_using
 
@@ -175,7 +175,7 @@ def _check_removable(state: PlanState, entry: _HostVolume) -> None:
             "or adopt it first"
         )
     _check_not_in_use(state, entry)
-    is_deleted = is_deleted_by_remove(state.ledger.volumes, Stored(entry.host, entry.record))
+    is_deleted = is_deleted_by_remove(state.ledger.volumes, StoredVolume(entry.host, entry.record))
     if is_deleted and not state.snapshot.hosts[entry.host].reachable:
         raise Blocked(
             f"{entry.host} is unreachable, so {volume} cannot be deleted; start its agent, "
@@ -184,7 +184,7 @@ def _check_removable(state: PlanState, entry: _HostVolume) -> None:
 
 
 def _check_not_in_use(state: PlanState, entry: _HostVolume) -> None:
-    if users := services_using(state, Stored(entry.host, entry.record)):
+    if users := services_using(state, StoredVolume(entry.host, entry.record)):
         raise Blocked(
             f"{entry.record.id} on {entry.host} is in use; "
             f"run `stop {' '.join(users)} --wait` first"
@@ -194,7 +194,7 @@ def _check_not_in_use(state: PlanState, entry: _HostVolume) -> None:
 def _list_host_volumes(state: PlanState) -> list[_HostVolume]:
     index, found = state.ledger.volumes, []
     for host, record in index.all():
-        reported = None if record.adopted else index.found(record.id).get(host)
+        reported = None if record.adopted else index.reported_locations(record.id).get(host)
         cluster = reported.cluster if reported and not record.external else ""
         found.append(
             _HostVolume(
@@ -236,7 +236,7 @@ def _volume_state(state: PlanState, host: str, record: VolumeRecord) -> api.Volu
         return "removing"
     if not record.exists:
         return "new"
-    return "in use" if services_using(state, Stored(host, record)) else "unused"
+    return "in use" if services_using(state, StoredVolume(host, record)) else "unused"
 
 
 def _service_names(record: VolumeRecord) -> list[str]:
@@ -258,7 +258,7 @@ def _volume_row(state: PlanState, entry: _HostVolume) -> api.VolumeRow:
         "local": index.is_local(record),
         "adopted": record.adopted,
         "cluster": entry.cluster or None,
-        "deleted_by_remove": is_deleted_by_remove(index, Stored(entry.host, record)),
+        "deleted_by_remove": is_deleted_by_remove(index, StoredVolume(entry.host, record)),
         "problem": record.problem,
     }
 

@@ -42,12 +42,12 @@ class HostResult(NamedTuple):
 
 
 class Explanation(NamedTuple):
-    verdicts: list[HostResult]
+    results: list[HostResult]
     funnel: dict[Stage, int]  # the hosts that are left after each stage
 
     @property
     def nearest(self) -> list[HostResult]:
-        return sorted(self.verdicts, key=lambda verdict: verdict.distance)
+        return sorted(self.results, key=lambda verdict: verdict.distance)
 
     @property
     def fix(self) -> str | None:
@@ -61,7 +61,7 @@ class _DeclinedRule(Restriction):
     name, stage = "strategy", "matching"
 
 
-def survey(ledger: Ledger, request: PlacementRequest, why_only: str = "") -> Explanation:
+def explain_hosts(ledger: Ledger, request: PlacementRequest, why_only: str = "") -> Explanation:
     service, only = request.service, request.only_host
     table, config = ledger.table, ledger.service_adapter(service)
     rules = [*ledger.rules, *_strategy_rule(ledger, service)]
@@ -91,14 +91,14 @@ def survey(ledger: Ledger, request: PlacementRequest, why_only: str = "") -> Exp
     )
 
 
-def gang_fix(ledger: Ledger, request: PlacementRequest, members: int) -> str | None:
+def find_gang_fix(ledger: Ledger, request: PlacementRequest, members: int) -> str | None:
     """The nearest fix for the first member that finds no room beside the others."""
     with ledger.trial() as trial:
         while members and (hosts := choose(ledger, request, members).hosts):
             for host in hosts:
                 trial.place(request, host)
             members -= len(hosts)
-        fix = survey(ledger, request).fix if members else None
+        fix = explain_hosts(ledger, request).fix if members else None
     return f"one more of its gang {fix}" if fix else None
 
 
@@ -115,9 +115,9 @@ def _strategy_rule(ledger: Ledger, service: Service) -> list[Rule]:
     return [_DeclinedRule(ledger, mask, f"is declined by strategy {config.host_policy}")]
 
 
-def standing_of(ledger: Ledger, request: PlacementRequest, host: str, found: Explanation) -> str:
+def compare_host(ledger: Ledger, request: PlacementRequest, host: str, found: Explanation) -> str:
     """How a host compares today. Ask with the instance taken out of the ledger."""
-    verdict = {each.host: each for each in found.verdicts}
+    verdict = {each.host: each for each in found.results}
     if verdict[host].refusals:
         return f"today it would be refused: {verdict[host].refusals[0].reason}"
     best = next(iter(choose(ledger, request, 1).hosts), None)

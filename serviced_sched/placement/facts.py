@@ -63,7 +63,7 @@ class HostFacts:
         if fact in ("name", "pool"):
             return table.texts(fact)
         if name.startswith(_DEVICES):
-            cards = self._ledger.cards.of_kind(name.removeprefix(_DEVICES))
+            cards = self._ledger.devices.of_kind(name.removeprefix(_DEVICES))
             return np.asarray(cards.present.sum(axis=1), np.float64)
         return table.label(name.removeprefix(_LABELS))
 

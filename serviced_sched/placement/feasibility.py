@@ -82,7 +82,7 @@ def claims_if_allowed(
     claims, shares = ledger.claims(request, host), claimed_devices(cards)
     if not shares:
         return claims
-    if not ledger.cards.grants(row, request.service.task.devices, shares):
+    if not ledger.devices.grants(row, request.service.task.devices, shares):
         return None
     others = (claim for claim in claims if not claimed_devices([claim]))
     return (*others, *(device_claim(card, share) for card, share in shares.items()))

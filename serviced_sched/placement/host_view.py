@@ -63,11 +63,11 @@ class HostView:
 
     def free_cards(self, kind: str) -> Vector:
         """A matrix: the thousandths that are free of each host's cards, and 0 past its last."""
-        return np.maximum(self._ledger.cards.of_kind(kind).free, 0)
+        return np.maximum(self._ledger.devices.of_kind(kind).free, 0)
 
     def card_models(self, kind: str) -> tuple[tuple[str, ...], Vector]:
         """The casefolded names of the models, and for each cell of that matrix an index of one."""
-        names, codes = _models(self._ledger.cards.of_kind(kind))
+        names, codes = _models(self._ledger.devices.of_kind(kind))
         return names, codes.copy()
 
 

@@ -98,7 +98,7 @@ class Ledger:
         self._used = table.used_cpu.data, table.used_memory.data, table.instances.data
         self._adapters: dict[int, StrategyHost] = {}
         self._busy_cpu: NDArray[np.float64] | None = None
-        self.cards: DeviceUsage = DeviceUsage(table)
+        self.devices: DeviceUsage = DeviceUsage(table)
         self.standbys: StandbyUsage = StandbyUsage(table)
         self.mix, self.inventory = Mix(table), Inventory(self.snapshot)
         self._own_rules = [rule(self) for rule in self._rule_classes if rule.is_needed(self)]

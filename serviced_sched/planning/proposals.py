@@ -315,7 +315,7 @@ def _totals_hold(state: PlanState, service: Service, count: int) -> bool:
     ledger, table = state.ledger, state.ledger.table
     hosts = table.is_open & table.in_pool(service.pool)
     return resources.totals_fit(table, hosts, count * resources.size(service)) and all(
-        np.maximum(ledger.cards.of_kind(wanted.kind).free[hosts], 0).sum()
+        np.maximum(ledger.devices.of_kind(wanted.kind).free[hosts], 0).sum()
         >= count * wanted.count * wanted.share
         for wanted in service.task.devices
     )

@@ -11,7 +11,7 @@ from serviced_sched.model.names import split_key
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.placement.ledger import Ledger
-from serviced_sched.placement.usage.quotas import amount, cost_of, limits_of, sized
+from serviced_sched.placement.usage.quotas import cost_of, format_amount, limits_of, sized
 
 
 def usage_by_app(snapshot: Snapshot, *, staying: bool = False) -> dict[str, Counter[str]]:
@@ -61,5 +61,8 @@ def excesses(snapshot: Snapshot, app: str, totals: Counter[str]) -> Iterator[tup
     """Yields each resource that is over the app's quota, with the amounts as text."""
     for resource, limit in limits_of(snapshot, app).items():
         if totals[resource] > limit:
-            used, allowed = amount(resource, totals[resource]), amount(resource, limit)
+            used, allowed = (
+                format_amount(resource, totals[resource]),
+                format_amount(resource, limit),
+            )
             yield resource, f"{used}, over its quota of {allowed}"

@@ -15,7 +15,7 @@ from serviced_sched.model.storage import (
     VolumeRecord,
     VolumeRequest,
 )
-from serviced_sched.placement.usage.volumes import Stored, VolumeIndex
+from serviced_sched.placement.usage.volumes import StoredVolume, VolumeIndex
 from serviced_sched.planning.host_loss import is_gone, why_waiting_for_stop
 from serviced_sched.planning.state import PlanState
 
@@ -50,7 +50,7 @@ def _record_used_volumes(state: PlanState, host: str, used: Iterable[VolumeRecor
     for reported in used:
         elsewhere = (s for s in _locations(index, reported.id) if not index.is_local(s.record))
         known = by_place.get(reported.place)
-        stored = Stored(host, known) if known else next(elsewhere, None)
+        stored = StoredVolume(host, known) if known else next(elsewhere, None)
         if stored:
             record = replace(stored.record, exists=True)
             if stored.host == host:
@@ -124,15 +124,15 @@ def _apply_request(state: PlanState, request: VolumeRequest) -> None:
 
 def _find_unrecorded(state: PlanState, host: str, volume: VolumeId) -> VolumeRecord | None:
     """Returns a new record for a volume that a worker found, unless another cluster made it."""
-    found = state.ledger.volumes.found(volume).get(host)
+    found = state.ledger.volumes.reported_locations(volume).get(host)
     return VolumeRecord(volume, exists=True) if found and not found.cluster else None
 
 
 def _remove(state: PlanState, host: str, record: VolumeRecord) -> None:
     index = state.ledger.volumes
-    if users := services_using(state, Stored(host, record)):
+    if users := services_using(state, StoredVolume(host, record)):
         index.put(host, replace(record, problem=f"{users[0]} has begun to use it"))
-    elif is_deleted_by_remove(index, Stored(host, record)):
+    elif is_deleted_by_remove(index, StoredVolume(host, record)):
         store = state.snapshot.datastores.get(record.datastore)
         record = replace(record, path=store.path if store else "", problem="")
         index.put(host, replace(record, remove_by=state.now + REMOVAL_TIME))
@@ -140,7 +140,7 @@ def _remove(state: PlanState, host: str, record: VolumeRecord) -> None:
         index.erase(host, record.id)
 
 
-def is_deleted_by_remove(index: VolumeIndex, stored: Stored) -> bool:
+def is_deleted_by_remove(index: VolumeIndex, stored: StoredVolume) -> bool:
     """Whether `volume remove` deletes the data, and not only the record.
 
     The data is kept if the cluster did not create it, or if another app has it too.
@@ -174,7 +174,7 @@ def _adopt(state: PlanState, host: str, volume: VolumeId) -> None:
     index.put(host, replace(adopted, users=tuple(sorted(users))))
 
 
-def services_using(state: PlanState, stored: Stored) -> list[str]:
+def services_using(state: PlanState, stored: StoredVolume) -> list[str]:
     """Returns the keys of the services that have a container on the volume, or are about to."""
     host, record = stored
     is_local, busy = state.ledger.volumes.is_local(record), set()
@@ -295,5 +295,5 @@ def _renamed_id(record: VolumeRecord, service: Service) -> VolumeId:
     return record.id
 
 
-def _locations(index: VolumeIndex, volume: VolumeId) -> list[Stored]:
-    return [Stored(*pair) for pair in sorted(index.locations(volume).items())]
+def _locations(index: VolumeIndex, volume: VolumeId) -> list[StoredVolume]:
+    return [StoredVolume(*pair) for pair in sorted(index.locations(volume).items())]

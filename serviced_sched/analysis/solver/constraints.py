@@ -328,7 +328,7 @@ class CardChoice:
         return found
 
     def _limit(self, row: int, kind: str, requests: list[tuple[int, DeviceRequest]]) -> None:
-        program, cards = self._problem.program, self._problem.ledger.cards.of_kind(kind)
+        program, cards = self._problem.program, self._problem.ledger.devices.of_kind(kind)
         devices, free = cards.devices[row], cards.free[row].tolist()
         shared = any(request.share < WHOLE for _, request in requests)
         # Telling whole cards of one model apart would only multiply equal solutions.

@@ -17,7 +17,7 @@ from serviced_sched.model.storage import Datastore, VolumeRecord
 from serviced_sched.model.task import Volume
 from serviced_sched.model.units import format_list
 from serviced_sched.operations.checks.stored_data import find_stored_data, is_mount_of
-from serviced_sched.placement.usage.volumes import Stored
+from serviced_sched.placement.usage.volumes import StoredVolume
 
 
 class ServiceChange(NamedTuple):
@@ -61,7 +61,7 @@ def changes_mounts(change: ServiceChange) -> bool:
 
 
 def _find_emptied_volumes(
-    snapshot: Snapshot, change: ServiceChange, stored: list[Stored]
+    snapshot: Snapshot, change: ServiceChange, stored: list[StoredVolume]
 ) -> Iterator[Problem]:
     """Yields a problem for each volume whose new settings point away from its existing data."""
     before, after = change
@@ -112,7 +112,7 @@ def _is_own_or_unused(snapshot: Snapshot, service: Service, record: VolumeRecord
 
 
 def _find_lost_disks(
-    snapshot: Snapshot, datastore: Datastore, stored: list[Stored]
+    snapshot: Snapshot, datastore: Datastore, stored: list[StoredVolume]
 ) -> Iterator[Problem]:
     """Yields a problem if running services have disks on a datastore that is being moved.
 

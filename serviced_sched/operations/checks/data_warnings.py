@@ -21,7 +21,7 @@ from serviced_sched.operations.checks.stored_data import (
     is_mount_of,
 )
 from serviced_sched.placement.usage.shared_mounts import common_mounts
-from serviced_sched.placement.usage.volumes import Stored
+from serviced_sched.placement.usage.volumes import StoredVolume
 
 _MAX_SERVICES = 10
 _HOW_TO_MOVE_DATA = (
@@ -161,7 +161,7 @@ def _is_ordinary_volume(volume: Volume) -> bool:
     return not (volume.external or volume.driver or volume.driver_opts)
 
 
-def _unmounted_data_warnings(service: Service, stored: list[Stored]) -> Iterator[str]:
+def _unmounted_data_warnings(service: Service, stored: list[StoredVolume]) -> Iterator[str]:
     paths = mounted_paths(service.task)
     for host, record in stored:
         if not any(key == service.key for key, _ in record.users):

@@ -12,11 +12,11 @@ from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.storage import VolumeRecord
 from serviced_sched.model.task import Volume
-from serviced_sched.placement.usage.volumes import Stored
+from serviced_sched.placement.usage.volumes import StoredVolume
 from serviced_sched.planning.state import PlanState
 
 
-def find_stored_data(snapshot: Snapshot, apps: Collection[str] | None = None) -> list[Stored]:
+def find_stored_data(snapshot: Snapshot, apps: Collection[str] | None = None) -> list[StoredVolume]:
     """Returns the volume records of these apps, or of all apps, as the leader sees them."""
     index = build_data_state(snapshot, apps).ledger.volumes
     return [stored for stored in index.all() if apps is None or stored.record.id.app in apps]

@@ -139,7 +139,7 @@ def _host_row(
 def _device_rows(ledger: Ledger, host: Host, row: int) -> list[api.HostDeviceRow]:
     found: list[api.HostDeviceRow] = []
     for kind in dict.fromkeys(device.kind for device in host.devices):
-        usage = ledger.cards.of_kind(kind)
+        usage = ledger.devices.of_kind(kind)
         found += [
             {"id": device.id, "kind": kind, "model": device.model, "free": max(0, free) / WHOLE}
             for device, free in zip(usage.devices[row], usage.free[row].tolist(), strict=False)

@@ -35,7 +35,7 @@ class DeviceRule(ClaimingRule, HostLocalRule):
         service = request.service
         for wanted in service.task.devices:
             if (pathless := self._pathless(service, wanted)[row]).any():
-                device = self.ledger.cards.of_kind(wanted.kind).devices[row][pathless.argmax()]
+                device = self.ledger.devices.of_kind(wanted.kind).devices[row][pathless.argmax()]
                 return (
                     f"{self.table.names[row]} cannot pass {device.id} to a container "
                     "(give it a `path` or a `cdi` name in the agent's `device` setting)"
@@ -49,7 +49,7 @@ class DeviceRule(ClaimingRule, HostLocalRule):
             return None
         fixes = []
         for wanted in (r for r in service.task.devices if not self._room(r)[row]):
-            cards = self.ledger.cards.of_kind(wanted.kind)
+            cards = self.ledger.devices.of_kind(wanted.kind)
             free = sorted(cards.free[row][cards.of_models(wanted.models)[row]].tolist())
             needed = cards.needed(wanted, row)
             if len(free) >= needed and free[-needed] > 0:
@@ -64,7 +64,7 @@ class DeviceRule(ClaimingRule, HostLocalRule):
         """The part of each request that is lacking, and one more where no card suits it."""
         far = np.zeros(len(self.table))
         for wanted in request.service.task.devices:
-            cards = self.ledger.cards.of_kind(wanted.kind)
+            cards = self.ledger.devices.of_kind(wanted.kind)
             suitable = cards.of_models(wanted.models)
             offered = np.sort(suitable * cards.free.clip(0, wanted.share), axis=1)
             met = offered[:, -wanted.count :].sum(axis=1) / (wanted.count * wanted.share)
@@ -90,7 +90,7 @@ class DeviceRule(ClaimingRule, HostLocalRule):
         for wanted in request.service.task.devices:
             # Filling the same few cards could leave a gang's last members too few different ones.
             evenly = request.service.gang and wanted.count > 1
-            chosen = self.ledger.cards.of_kind(wanted.kind).choose(wanted, row, evenly=evenly)
+            chosen = self.ledger.devices.of_kind(wanted.kind).choose(wanted, row, evenly=evenly)
             claims += [device_claim(device_id, wanted.share) for device_id in chosen]
         return tuple(claims)
 
@@ -100,18 +100,18 @@ class DeviceRule(ClaimingRule, HostLocalRule):
                 assignment.id if assignment.goal == "overlap" else assignment.service,
                 assignment.index,
             )
-            self.ledger.cards.hold(row, slot, shares, sign)
+            self.ledger.devices.hold(row, slot, shares, sign)
 
     def _pathless(self, service: Service, wanted: DeviceRequest) -> Mask:
         """The cards that suit the request, but that Docker could not find."""
-        cards = self.ledger.cards.of_kind(wanted.kind)
+        cards = self.ledger.devices.of_kind(wanted.kind)
         if service.task.runtime == "docker" and wanted.needs_path:
             return cards.pathless & cards.of_models(wanted.models)
         return np.zeros_like(cards.pathless)
 
     def _room(self, wanted: DeviceRequest) -> Vector:
         """For shares of several cards this is an upper bound, and exact as to none or some."""
-        cards = self.ledger.cards.of_kind(wanted.kind)
+        cards = self.ledger.devices.of_kind(wanted.kind)
         if wanted.every:
             suitable = cards.of_models(wanted.models)
             least: Vector = cards.free.min(axis=1, where=suitable, initial=WHOLE).clip(0)
@@ -122,7 +122,7 @@ class DeviceRule(ClaimingRule, HostLocalRule):
         return room
 
     def _lack(self, wanted: DeviceRequest, row: int) -> str:
-        cards = self.ledger.cards.of_kind(wanted.kind)
+        cards = self.ledger.devices.of_kind(wanted.kind)
         what = wanted.kind + f" of model {' or '.join(wanted.models)}" * bool(wanted.models)
         suitable = np.flatnonzero(cards.of_models(wanted.models)[row]).tolist()
         if len(suitable) < wanted.count:

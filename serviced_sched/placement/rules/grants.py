@@ -7,7 +7,7 @@ from serviced_sched.model.service import Service
 from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.placement.rules.interface import FixedRule, LedgerView, Locality, Rule
 from serviced_sched.placement.table import Vector
-from serviced_sched.placement.usage.quotas import amount, cost_of
+from serviced_sched.placement.usage.quotas import cost_of, format_amount
 
 Reach = tuple[tuple[str, ...] | None, tuple[str, ...] | None]  # pools and hosts
 
@@ -81,8 +81,8 @@ class QuotaRule(Rule):
         book, cost = self.ledger.quotas, cost_of(service)
         used = book.used[service.app]
         short = (
-            f"{amount(r, used[r])}, with a quota of {amount(r, limit)}"
-            + f", and this needs {amount(r, cost[r])}" * (r != "instances")
+            f"{format_amount(r, used[r])}, with a quota of {format_amount(r, limit)}"
+            + f", and this needs {format_amount(r, cost[r])}" * (r != "instances")
             for r, limit in book.limits(service.app).items()
             if cost[r] and used[r] + cost[r] > limit
         )

@@ -138,7 +138,11 @@ class VolumeRule(Rule):
                 reasons.append(f"it shares {volume} with {format_list(names)}")
             elif self._count_on_one_host(service) > 1 and not service.disposable_data:
                 reasons.append(f"its instances share {volume}")
-            elif host in self._records(service, volume) | self.ledger.volumes.found(volume).keys():
+            elif (
+                host
+                in self._records(service, volume)
+                | self.ledger.volumes.reported_locations(volume).keys()
+            ):
                 reasons.append(f"{volume} is there")
         return "; ".join(reasons)
 
@@ -166,7 +170,7 @@ class VolumeRule(Rule):
                 wanted = VolumeId(service.app, "docker", volume.name)
                 reports = map(self.ledger.snapshot.reports.get, self.table.names)
                 unknown = np.array([not (report and report.storage) for report in reports], bool)
-                hosts = unknown | self._mask(self.ledger.volumes.found(wanted))
+                hosts = unknown | self._mask(self.ledger.volumes.reported_locations(wanted))
                 fix = f"create it with `docker volume create {volume.name}`"
                 yield Tie(wanted, hosts, f"has no external volume {volume.name} ({fix})")
 
@@ -174,7 +178,11 @@ class VolumeRule(Rule):
         records = self._stored(service, volume)
         own = {h for h, r in records if any(key == service.key for key, _ in r.users)}
         in_use = {host for host, record in records if record.users}
-        hosts = in_use or {host for host, _ in records} or set(self.ledger.volumes.found(volume))
+        hosts = (
+            in_use
+            or {host for host, _ in records}
+            or set(self.ledger.volumes.reported_locations(volume))
+        )
         if not self.ledger.is_one_per_host(service):
             return Tie(volume, self._mask(own or hosts)) if hosts else None
         # Data that none of its instances has taken yet comes before a new, empty volume.

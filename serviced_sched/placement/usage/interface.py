@@ -18,7 +18,7 @@ class AssignmentView(Protocol):
 
     snapshot: Snapshot
     table: HostTable
-    cards: DeviceUsage
+    devices: DeviceUsage
 
     def service(self, key: str) -> Service: ...
 

@@ -36,7 +36,7 @@ def cost_of(service: Service, count: int = 1) -> dict[str, int]:
     return {"cpu": count * service.cpu, "memory": count * service.memory, "instances": count}
 
 
-def amount(resource: str, number: int) -> str:
+def format_amount(resource: str, number: int) -> str:
     if resource == "instances":
         return counted(number, "instance")
     return f"{to_cores(number)} cpu" if resource == "cpu" else f"{format_size(number)} of memory"

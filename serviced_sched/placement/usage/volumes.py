@@ -31,7 +31,7 @@ from serviced_sched.placement.usage.disks import DiskUsage
 from serviced_sched.placement.usage.interface import AssignmentView
 
 
-class Stored(NamedTuple):
+class StoredVolume(NamedTuple):
     host: str
     record: VolumeRecord
 
@@ -74,13 +74,13 @@ class VolumeIndex:
         """By host. Do not change it."""
         return self._by_id.get(volume, {})
 
-    def all(self) -> Iterator[Stored]:
+    def all(self) -> Iterator[StoredVolume]:
         for volume in sorted(self._by_id):
-            yield from (Stored(*pair) for pair in sorted(self._by_id[volume].items()))
+            yield from (StoredVolume(*pair) for pair in sorted(self._by_id[volume].items()))
 
-    def used_by(self, service: str, index: int) -> list[Stored]:
+    def used_by(self, service: str, index: int) -> list[StoredVolume]:
         places = self._by_user.get(service, {}).get(index, ())
-        return [Stored(host, self._by_id[volume][host]) for host, volume in sorted(places)]
+        return [StoredVolume(host, self._by_id[volume][host]) for host, volume in sorted(places)]
 
     def hosts_of_left_path(self, path: str) -> set[str]:
         """Where only removed services have written to this path, under whatever app."""
@@ -160,7 +160,7 @@ class VolumeIndex:
         for volume in found:
             self._found.setdefault((volume.app, volume.name), {})[host] = volume
 
-    def found(self, volume: VolumeId) -> dict[str, FoundVolume]:
+    def reported_locations(self, volume: VolumeId) -> dict[str, FoundVolume]:
         """By host. Do not change it."""
         if not self._found or volume.kind not in ("volume", "docker"):
             return {}
@@ -203,7 +203,7 @@ class VolumeIndex:
         places = (place for own in self._by_user.get(service.key, {}).values() for place in own)
         return any(self._is_image_volume(service, self._by_id[v][host]) for host, v in places)
 
-    def mounted_by(self, service: Service, index: int) -> list[Stored]:
+    def mounted_by(self, service: Service, index: int) -> list[StoredVolume]:
         """The records that this instance has used, and that its present definition mounts."""
         if not (used := self.used_by(service.key, index)):
             return []
@@ -223,7 +223,11 @@ class VolumeIndex:
                 known = self.locations(wanted)
                 hosts = [host for host, record in known.items() if self.is_local(record)]
                 in_use = [host for host in hosts if known[host].users]
-                if hosts := in_use or hosts or ([] if known else list(self.found(wanted))):
+                if (
+                    hosts := in_use
+                    or hosts
+                    or ([] if known else list(self.reported_locations(wanted)))
+                ):
                     return min(hosts)
         return None
 
@@ -237,7 +241,7 @@ class VolumeIndex:
                 places[volume.source] = DiskPlace(known[host].datastore, host)
         return places
 
-    def left_behind(self, service: Service, index: int, host: str) -> list[Stored]:
+    def left_behind(self, service: Service, index: int, host: str) -> list[StoredVolume]:
         """The data that an instance would be without, if it started on this host."""
         mounted = self.mounted_by(service, index)
         return [s for s in mounted if s.host != host and self.is_local(s.record)]
@@ -305,7 +309,7 @@ class VolumeIndex:
         return not any(
             record.exists
             or record.users != ((service.key, index),)
-            or self.found(record.id).get(host, FoundVolume("")).cluster
+            or self.reported_locations(record.id).get(host, FoundVolume("")).cluster
             for host, record in self.mounted_by(service, index)
         )
 
@@ -339,7 +343,7 @@ class VolumeIndex:
             target=volume.target if is_anonymous(service.name, volume) else "",
             location=free_location(wanted, self._moved),
             external=volume.external,
-            exists=host in self.found(wanted),
+            exists=host in self.reported_locations(wanted),
         )
 
     def _with_user(self, record: VolumeRecord, instance: Instance) -> tuple[Instance, ...]:

@@ -185,7 +185,7 @@ def _claims(ledger: Ledger, asking: PlacementRequest, row: int) -> Iterator[tupl
     others = [c for c in ledger.claims(asking, ledger.table.names[row]) if not claimed_devices([c])]
     choices = []
     for request in asking.service.task.devices:
-        cards = ledger.cards.of_kind(request.kind)
+        cards = ledger.devices.of_kind(request.kind)
         alike: dict[tuple[int, str], list[str]] = {}
         for card in np.flatnonzero(cards.usable(request)[row]).tolist():
             device = cards.devices[row][card]

@@ -14,7 +14,7 @@ from serviced_sched.model.network import DEFAULT_RANGE, NetworkUse
 from serviced_sched.model.report import COMPLETED, SETTLED, HostReport, NetworkReport
 from serviced_sched.model.service import UpdatePolicy
 from serviced_sched.model.task import Port, Task, revision_of
-from serviced_sched.placement.explain import survey
+from serviced_sched.placement.explain import explain_hosts
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.placement.rules.network import AddressRule, NetworkUpRule
@@ -249,7 +249,7 @@ def test_a_full_range_leaves_instances_pending_with_the_reason_and_the_fix():
     assert reasons(after, "web")[11].startswith(
         "a has no free address for it, and the network range 10.9.0.0/24 has no subnet left"
     )
-    found = survey(Ledger(after), PlacementRequest(after.services["default.web"]))
+    found = explain_hosts(Ledger(after), PlacementRequest(after.services["default.web"]))
     assert found.fix == "fits on a with a larger range (`config set network-range`)"
 
 

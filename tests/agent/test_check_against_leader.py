@@ -1,4 +1,4 @@
-"""`check` is compared with what the real leader and workers do when the hosts really go."""
+"""Compares the verdict of `check` with what the real leader and workers do when hosts fail."""
 
 import random
 from collections import Counter
@@ -26,42 +26,40 @@ KEYS = [
 ]
 
 
-def troubled_cluster(draw, folder):
-    size = draw.randint(3, 6)
+def random_cluster(rng, folder):
+    size = rng.randint(3, 6)
     hosts = [
-        host(f"h{n}", memory=draw.randint(6, 12) * G, labels={"zone": f"z{n % 3}"})
+        host(f"h{n}", memory=rng.randint(6, 12) * G, labels={"zone": f"z{n % 3}"})
         for n in range(size)
     ]
     sim = Simulation(folder, hosts)
     services = []
-    for n in range(draw.randint(2, 4)):
+    for n in range(rng.randint(2, 4)):
         keys = {
             "name": f"s{n}",
-            "instances": draw.randint(1, 3),
-            "memory": f"{draw.randint(1, 4)}G",
+            "instances": rng.randint(1, 3),
+            "memory": f"{rng.randint(1, 4)}G",
         }
-        needs = [f"s{draw.randrange(n)}"] if n and draw.random() < 0.5 else []
-        services.append(keys | {"depends_on": needs} | draw.choice(KEYS))
+        needs = [f"s{rng.randrange(n)}"] if n and rng.random() < 0.5 else []
+        services.append(keys | {"depends_on": needs} | rng.choice(KEYS))
     nas = {"name": "nas", "path": "/nas", "size": "1T", "shared": True}
     sim.apply(*services, datastores=[nas], pools=[{"name": "default", "grace": "30s"}])
     sim.run(15)
-    if draw.random() < 0.3:
-        sim.operator.configure({"brake-share": draw.choice([0.4, 0.6])})
-    if draw.random() < 0.4:
-        sim.operator.command(
-            draw.choice(["hold", "stop", "pause"]), [draw.choice(services)["name"]]
-        )
-    if draw.random() < 0.3:
-        sim.operator.add_filter(Filter("", draw.choice(["pause", "reject"])))
-    if draw.random() < 0.3:
+    if rng.random() < 0.3:
+        sim.operator.configure({"brake-share": rng.choice([0.4, 0.6])})
+    if rng.random() < 0.4:
+        sim.operator.command(rng.choice(["hold", "stop", "pause"]), [rng.choice(services)["name"]])
+    if rng.random() < 0.3:
+        sim.operator.add_filter(Filter("", rng.choice(["pause", "reject"])))
+    if rng.random() < 0.3:
         grant = replace(Grant("default"), quota=Quota(instances=1))
         sim.operator.store([grant])
     sim.run(5)
     return sim
 
 
-def running(sim, without=()):
-    """Of the services that are owed a repair, by the runtimes' own word."""
+def count_running(sim, without=()):
+    """Counts the running containers that the runtimes report, except per-host services."""
     services = sim.snapshot().services
     return Counter(
         seen.ref.service
@@ -71,17 +69,18 @@ def running(sim, without=()):
     )
 
 
-def compare(seeds, folder):
+def compare_with_leader(seeds, folder):
     verdicts = Counter()
     for seed in seeds:
-        draw = random.Random(seed)
+        rng = random.Random(seed)
         (folder / str(seed)).mkdir()
-        sim = troubled_cluster(draw, folder / str(seed))
-        snapshot, before = sim.snapshot(), running(sim)
-        if any(snapshot.waiting.values()):  # pending work may take the room of a repair
+        sim = random_cluster(rng, folder / str(seed))
+        snapshot, before = sim.snapshot(), count_running(sim)
+        # Pending work may take the room that a repair needs.
+        if any(snapshot.waiting.values()):
             sim.database.close()
             continue
-        label, lost = draw.choice(["host", "zone"]), draw.choice(list(sim.hosts.values()))
+        label, lost = rng.choice(["host", "zone"]), rng.choice(list(sim.hosts.values()))
         value = lost.labels.get(label, lost.name)
         gone = [h.name for h in sim.hosts.values() if h.labels.get(label, h.name) == value]
         failures = check_report(snapshot, sim.now, label, 10)["failures"]
@@ -92,7 +91,7 @@ def compare(seeds, folder):
         for name in gone:
             sim.kill_agent(name)
         sim.run(120, tick=5)
-        is_repaired = running(sim, without=gone) >= before
+        is_repaired = count_running(sim, without=gone) >= before
         sim.database.close()
 
         assert is_repaired == (verdict == "repaired"), (seed, verdict)
@@ -103,10 +102,10 @@ def compare(seeds, folder):
     assert verdicts.keys() == {"repaired", "stuck", "blocked"}, verdicts
 
 
-def test_check_foretells_whether_the_leader_repairs_a_loss(tmp_path):
-    compare(range(30), tmp_path)
+def test_check_predicts_whether_the_leader_repairs_a_loss(tmp_path):
+    compare_with_leader(range(30), tmp_path)
 
 
 @pytest.mark.full
-def test_check_foretells_it_for_many_clusters(tmp_path):
-    compare(range(30, 330), tmp_path)
+def test_check_predicts_repairs_for_many_clusters(tmp_path):
+    compare_with_leader(range(30, 330), tmp_path)

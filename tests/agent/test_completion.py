@@ -1,4 +1,4 @@
-"""Work that ends: what completes, and that it is not done again."""
+"""When an instance counts as completed, and that completed work is not repeated."""
 
 from pathlib import Path
 
@@ -8,10 +8,10 @@ from serviced_sched.formats.load import load_definitions
 from serviced_sched.operations.listings.views import Views
 
 FAULTS = Path(__file__).parents[1] / "data/faults"
-ENDINGS = [{"one_shot": True}, {"completes": True}]
+COMPLETING_KEYS = [{"one_shot": True}, {"completes": True}]
 
 
-def column(sim, key, *names):
+def ps_column(sim, key, *names):
     return [row[key] for row in sim.ps(*names)]
 
 
@@ -21,11 +21,11 @@ def apply_compose(sim, folder, keys):
     sim.operator.apply(load_definitions([path])[0], False)
 
 
-def completed(sim, keys):
+def run_to_completion(sim, keys):
     sim.behave("job", exits_after=3, exit_code=0)
     sim.apply({"name": "job"} | keys)
     sim.run(6)
-    assert (column(sim, "state"), column(sim, "host")) == (["completed"], ["a"])
+    assert (ps_column(sim, "state"), ps_column(sim, "host")) == (["completed"], ["a"])
     assert Views(sim.snapshot()).counts()["services"] == {"completed": 1}
 
 
@@ -43,12 +43,12 @@ def completed(sim, keys):
         ("deploy: {restart_policy: {condition: on-failure}}", 0, "completed"),
     ],
 )
-def test_composes_keys_decide_what_an_exit_means(sim, tmp_path, keys, code, state):
+def test_compose_keys_decide_what_an_exit_means(sim, tmp_path, keys, code, state):
     sim.behave("job", exits_after=2, exit_code=code)
     apply_compose(sim, tmp_path, keys)
     sim.run(10)
     if state:
-        assert (column(sim, "state"), len(sim.starts("job"))) == ([state], 1)
+        assert (ps_column(sim, "state"), len(sim.starts("job"))) == ([state], 1)
     else:
         assert len(sim.starts("job")) > 1
 
@@ -59,7 +59,7 @@ def test_a_server_that_exits_with_0_as_its_host_goes_down_comes_back(sim, tmp_pa
     sim.run(5)
     sim.runtimes["a"].shut_down(exit_code=0)
     sim.run(5)
-    assert (column(sim, "state"), column(sim, "restarts")) == (["running"], [1])
+    assert (ps_column(sim, "state"), ps_column(sim, "restarts")) == (["running"], [1])
 
 
 def test_work_that_ends_while_the_agent_is_away_has_completed(sim, tmp_path):
@@ -70,7 +70,7 @@ def test_work_that_ends_while_the_agent_is_away_has_completed(sim, tmp_path):
     sim.run(5)
     sim.start_agent("a")
     sim.run(5)
-    assert (column(sim, "state"), len(sim.starts("job"))) == (["completed"], 1)
+    assert (ps_column(sim, "state"), len(sim.starts("job"))) == (["completed"], 1)
 
 
 def test_drains_wait_for_running_work_and_repeat_none(simulate):
@@ -82,43 +82,43 @@ def test_drains_wait_for_running_work_and_repeat_none(simulate):
     sim.run(5)
     jobs = {name: sim.drain(name)["job"] for name in "ab"}
     sim.run(5)
-    [busy] = column(sim, "host", "export")
+    [busy] = ps_column(sim, "host", "export")
     assert sim.job(jobs[busy])["message"] == "waiting for export/0 to complete"
     sim.run(60)
     assert sim.jobs() == [("drain", "done")] * 2
-    assert column(sim, "state") == ["completed"] * 2
+    assert ps_column(sim, "state") == ["completed"] * 2
     assert len(sim.starts("migrate") + sim.starts("export")) == 2
 
 
-@pytest.mark.parametrize("keys", [*ENDINGS, {"one_shot": True, "on_disconnect": "wait"}])
-def test_completed_work_outlasts_the_loss_of_one_host_after_another(sim, keys):
-    completed(sim, keys)
-    for lost, heir in ("ab", "bc"):
+@pytest.mark.parametrize("keys", [*COMPLETING_KEYS, {"one_shot": True, "on_disconnect": "wait"}])
+def test_completed_work_is_not_repeated_when_one_host_after_another_is_lost(sim, keys):
+    run_to_completion(sim, keys)
+    for lost, next_host in ("ab", "bc"):
         sim.kill_agent(lost)
         sim.run(80, tick=5)
-        assert (column(sim, "state"), column(sim, "host")) == (["completed"], [heir])
+        assert (ps_column(sim, "state"), ps_column(sim, "host")) == (["completed"], [next_host])
     assert len(sim.starts("job")) == 1
     sim.operator.command("restart", ["job"])
     sim.run(10)
     assert len(sim.starts("job")) == 2
 
 
-@pytest.mark.parametrize("keys", ENDINGS)
+@pytest.mark.parametrize("keys", COMPLETING_KEYS)
 def test_a_drained_host_is_removed_without_repeating_its_work(sim, keys):
-    completed(sim, keys)
+    run_to_completion(sim, keys)
     sim.drain("a")
     sim.run()
     sim.kill_agent("a")
     sim.operator.remove_host("a", False, False)
     sim.run(10)
-    assert "a" not in column(sim, "host")
-    assert (column(sim, "state"), len(sim.starts("job"))) == (["completed"], 1)
+    assert "a" not in ps_column(sim, "host")
+    assert (ps_column(sim, "state"), len(sim.starts("job"))) == (["completed"], 1)
 
 
-@pytest.mark.parametrize("keys", ENDINGS)
+@pytest.mark.parametrize("keys", COMPLETING_KEYS)
 @pytest.mark.parametrize("is_drained", [False, True])
-def test_removal_repeats_no_work_though_the_leader_has_changed(sim, keys, is_drained):
-    completed(sim, keys)
+def test_removing_a_host_repeats_no_work_after_a_leader_change(sim, keys, is_drained):
+    run_to_completion(sim, keys)
     if is_drained:
         sim.drain("a")
         sim.change_leader()
@@ -127,5 +127,5 @@ def test_removal_repeats_no_work_though_the_leader_has_changed(sim, keys, is_dra
     sim.change_leader()
     answer = sim.operator.remove_host("a", False, False)
     sim.run(10)
-    assert (column(sim, "state"), len(sim.starts("job"))) == (["completed"], 1)
+    assert (ps_column(sim, "state"), len(sim.starts("job"))) == (["completed"], 1)
     assert "a is lost; it has completed, so it does not run again" in str(answer)

@@ -1,4 +1,4 @@
-"""Where data lives, and services that follow the hosts."""
+"""How instances stay with their data, how per-host services follow hosts, and host faults."""
 
 from math import inf
 
@@ -18,7 +18,7 @@ def stop_and_start(sim, name):
         sim.run()
 
 
-def test_disposable_data_is_still_returned_to_while_its_host_has_room(sim):
+def test_an_instance_returns_to_its_disposable_data_while_the_host_has_room(sim):
     sim.apply(DB | {"disposable_data": True})
     sim.run()
     sim.apply({"name": "filler", "host": "a"})
@@ -37,7 +37,7 @@ def test_an_instance_that_never_ran_is_tied_to_no_host(sim):
     assert sim.placed("db") == [(0, "b")]
 
 
-def test_a_failed_later_start_does_not_untie_data(sim):
+def test_a_later_failed_start_keeps_the_volume_record(sim):
     sim.apply(DB)
     sim.run()
     sim.behave("typo", pullable=False)
@@ -93,7 +93,7 @@ def test_a_per_host_service_settles_without_a_lost_host_and_is_not_restarted_on_
     assert sim.containers() == before
 
 
-def test_a_copy_in_a_runtime_that_is_no_longer_offered_is_not_taken_for_stopped(sim):
+def test_an_instance_whose_runtime_is_no_longer_offered_does_not_count_as_stopped(sim):
     sim.apply({"name": "web"})
     sim.run()
     sim.hosts["a"] = replace(sim.hosts["a"], runtimes=("process",))
@@ -104,7 +104,7 @@ def test_a_copy_in_a_runtime_that_is_no_longer_offered_is_not_taken_for_stopped(
     assert sim.ps()[0]["reason"] == "restart the agent on a with --runtime docker"
 
 
-def test_a_host_whose_assignments_went_backwards_keeps_what_it_runs(sim):
+def test_a_host_whose_document_was_deleted_keeps_what_it_runs(sim):
     for name in ("one", "two"):
         sim.apply({"name": name, "host": "a"})
         sim.run()
@@ -115,7 +115,7 @@ def test_a_host_whose_assignments_went_backwards_keeps_what_it_runs(sim):
     assert sim.snapshot().restored
 
 
-def test_an_image_whose_pull_hangs_holds_up_no_other(simulate, monkeypatch):
+def test_a_hanging_pull_does_not_block_other_images(simulate, monkeypatch):
     sim = simulate("a")
     prepare = sim.runtimes["a"].prepare
 

@@ -1,4 +1,4 @@
-"""Crashes, blips and lost hosts, on a virtual clock."""
+"""Crashes, short outages and lost hosts, on a virtual clock."""
 
 from itertools import pairwise
 from unittest.mock import patch
@@ -20,7 +20,7 @@ def states(sim, *names):
     return [row["state"] for row in sim.ps(*names)]
 
 
-def test_a_blip_shorter_than_the_grace_restarts_nothing(sim):
+def test_an_outage_shorter_than_the_grace_period_restarts_nothing(sim):
     sim.apply({"name": "web", "instances": 5, "strategy": "pack"})
     sim.run()
     before = sim.containers()
@@ -33,7 +33,7 @@ def test_a_blip_shorter_than_the_grace_restarts_nothing(sim):
     assert [(row["state"], row["restarts"]) for row in sim.ps()] == [("running", 0)] * 5
 
 
-def test_a_lost_hosts_instances_move_right_after_its_grace_and_the_surplus_stops_on_return(sim):
+def test_instances_move_when_the_grace_period_ends_and_old_ones_stop_when_the_host_returns(sim):
     sim.apply({"name": "web", "instances": 2})
     sim.run()
     sim.kill_agent("a")
@@ -48,7 +48,9 @@ def test_a_lost_hosts_instances_move_right_after_its_grace_and_the_surplus_stops
     assert kinds == ["unreachable", "lost", "ready"]
 
 
-def test_a_lost_copy_that_could_not_be_replaced_is_not_restarted_when_its_host_returns(simulate):
+def test_a_lost_instance_that_could_not_be_replaced_is_not_restarted_when_its_host_returns(
+    simulate,
+):
     sim = simulate(["a", host("b", memory=G)])
     sim.apply({"name": "web", "memory": "4G"}, {"name": "db", "host": "a"} | DATA)
     sim.run()
@@ -129,7 +131,7 @@ def test_a_missing_image_is_a_visible_state_and_is_retried(simulate):
     assert [(row["state"], row["reason"]) for row in sim.ps()] == [("running", "")]
 
 
-def test_a_runtime_that_is_down_is_shown_and_avoided_and_its_copies_are_kept(sim):
+def test_a_runtime_that_is_down_is_shown_and_avoided_and_its_containers_are_kept(sim):
     sim.apply({"name": "web"})
     sim.run()
     sim.runtimes["a"].down = True
@@ -155,7 +157,7 @@ def test_a_stop_is_not_confirmed_while_the_runtime_is_down(sim):
     assert (sim.containers(), sim.ps()) == ([], [])
 
 
-def test_a_container_that_someone_removes_is_made_again(sim):
+def test_a_container_that_someone_removes_is_recreated(sim):
     sim.apply({"name": "web"})
     sim.run()
     (seen,) = sim.runtimes["a"].observe()
@@ -168,9 +170,9 @@ def test_only_an_explicit_newer_assignment_stops_a_container(sim):
     sim.apply({"name": "web"})
     sim.run()
     before, store, key = sim.containers(), sim.database.connect(), "assignments/a"
-    own = sim.scheduler.cluster
+    cluster_id = sim.scheduler.cluster
 
-    def offer(data):
+    def write_document(data):
         record = store.read([key]).get(key)
         version = record and record.version
         store.commit([Delete(key, version) if data is None else Put(key, data, version)])
@@ -179,12 +181,17 @@ def test_only_an_explicit_newer_assignment_stops_a_container(sim):
         sim.start_agent("a")
         return first, sim.containers()
 
-    assert offer(layout.encode(HostAssignments(0, cluster=own))) == (before, before)
-    assert offer(layout.encode(HostAssignments(99, 99, cluster="another"))) == (before, before)
-    assert offer(b"not json") == (before, before)
-    assert offer(None) == (before, before)
+    assert write_document(layout.encode(HostAssignments(0, cluster=cluster_id))) == (before, before)
+    assert write_document(layout.encode(HostAssignments(99, 99, cluster="another"))) == (
+        before,
+        before,
+    )
+    assert write_document(b"not json") == (before, before)
+    assert write_document(None) == (before, before)
     offered = sim.snapshot().reports["a"].ahead.fingerprint
-    assert offer(layout.encode(HostAssignments(99, 99, cluster=own, adopted=offered))) == ([], [])
+    assert write_document(
+        layout.encode(HostAssignments(99, 99, cluster=cluster_id, adopted=offered))
+    ) == ([], [])
 
 
 def test_an_unreadable_service_record_is_reported_and_harms_nothing(sim):
@@ -197,7 +204,7 @@ def test_an_unreadable_service_record_is_reported_and_harms_nothing(sim):
     assert (len(sim.containers()), list(sim.cache.corrupt)) == (2, ["services/default.web"])
 
 
-def test_a_leader_whose_step_an_outage_broke_off_still_logs_the_loss_of_its_lock(sim, caplog):
+def test_a_leader_interrupted_by_an_outage_still_logs_the_loss_of_its_lock(sim, caplog):
     sim.run()
     with (
         patch.object(LeaderCycle, "step", side_effect=StoreUnavailable),

@@ -14,7 +14,7 @@ def grant(sim, app="default", **parts):
     return sim.operator.set_grant(app, parts)
 
 
-def running(sim, name="web"):
+def count_running(sim, name="web"):
     return len(sim.containers(name))
 
 
@@ -53,7 +53,7 @@ def test_an_app_over_its_quota_updates_moves_and_is_repaired_but_does_not_grow(s
     assert set(reasons(sim.snapshot(), "web")) == {3, 4}
 
 
-def test_a_standby_is_free_and_takes_over_at_the_quota(sim):
+def test_a_standby_uses_no_quota_and_takes_over_at_the_limit(sim):
     grant(sim, instances=1, hosts=["b", "c"])
     sim.apply({"name": "web", "standby": True})
     sim.run()
@@ -64,17 +64,17 @@ def test_a_standby_is_free_and_takes_over_at_the_quota(sim):
     assert where(sim.snapshot(), "web") == {0: hosts["standby"]}
 
 
-def test_what_one_service_gives_up_another_gets(sim):
+def test_quota_that_one_service_frees_goes_to_another(sim):
     grant(sim, memory="3G")
     sim.apply({"name": "web", "instances": 3}, {"name": "api", "instances": 2})
     sim.run()
-    assert (running(sim), running(sim, "api")) == (3, 0)
+    assert (count_running(sim), count_running(sim, "api")) == (3, 0)
     sim.apply({"name": "web", "instances": 3, "memory": "512M"})
     sim.run()
-    assert (running(sim), running(sim, "api")) == (3, 1)
+    assert (count_running(sim), count_running(sim, "api")) == (3, 1)
     sim.operator.scale("web", 2)
     sim.run()
-    assert (running(sim), running(sim, "api")) == (2, 2)
+    assert (count_running(sim), count_running(sim, "api")) == (2, 2)
 
 
 def test_placed_instances_cannot_be_enlarged_past_the_quota(sim):
@@ -92,14 +92,14 @@ def test_placed_instances_cannot_be_enlarged_past_the_quota(sim):
     assert grants_report(sim.snapshot())[0]["used"]["memory"] == 3 * 2**30
 
 
-def test_a_new_slot_does_not_take_the_share_of_a_sibling_that_awaits_repair():
+def test_a_new_slot_does_not_take_the_quota_of_a_slot_that_awaits_repair():
     hosts, pools = [host("a", unreachable_since=0), "b"], [Pool("default", placed_per_cycle=1)]
     snapshot = cluster(hosts, [service("web", 2)], {"web": "-a"}, pools)
     snapshot.grants["default"] = Grant("default", quota=Quota(instances=1))
     assert where(preview(snapshot, 100).outcome, "web") == {1: "b"}
 
 
-def test_scaling_past_the_quota_is_warned_of(sim):
+def test_scaling_past_the_quota_gives_a_warning(sim):
     sim.apply({"name": "web"})
     grant(sim, instances=1)
     assert "over its quota of 1" in sim.operator.scale("web", 3)["warnings"][0]
@@ -134,10 +134,10 @@ def test_instances_enlarged_before_they_have_stopped_do_not_resume_past_the_quot
     sim.run()
     sim.operator.command(verb, ["web"])
     sim.run()
-    assert running(sim) == 1
+    assert count_running(sim) == 1
 
 
-def test_a_quota_of_memory_with_no_unit_is_warned_of(sim):
+def test_a_memory_quota_with_no_unit_gives_a_warning(sim):
     assert grant(sim, "*", memory="16")["warnings"] == [
         "the quota of memory is 16 bytes; give it a unit, like 16G"
     ]

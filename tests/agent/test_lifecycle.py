@@ -1,4 +1,4 @@
-"""Order, replacement and data, on a virtual clock."""
+"""Start order, replacement and data, on a virtual clock."""
 
 from math import inf
 
@@ -78,7 +78,7 @@ def test_a_changed_definition_replaces_instances_one_at_a_time(sim, leader_chang
     sim.behave("v2", healthy_after=10)
     sim.apply({"name": "web", "instances": 4} | CHECKED)
     sim.run()
-    before, began = sim.placed("web"), len(sim.starts("web"))
+    before, earlier_starts = sim.placed("web"), len(sim.starts("web"))
     ready = []
     sim.invariants.append(lambda: ready.append(sum(row["ready"] for row in sim.ps())))
     sim.apply({"name": "web", "image": "v2"} | CHECKED)
@@ -88,7 +88,7 @@ def test_a_changed_definition_replaces_instances_one_at_a_time(sim, leader_chang
             sim.change_leader()
         sim.run(1)
     assert (min(ready), sim.placed("web")) == (3, before)
-    assert len(sim.starts("web")) - began == 4
+    assert len(sim.starts("web")) - earlier_starts == 4
     assert sim.services()["web"]["settled"]
 
 
@@ -96,7 +96,9 @@ def test_a_changed_definition_replaces_instances_one_at_a_time(sim, leader_chang
     ("behaviour", "left_serving", "starts"),
     [({"pullable": False}, 3, 3), ({"healthy_after": inf}, 2, 5)],
 )
-def test_a_bad_update_goes_no_further_and_going_back_mends_it(sim, behaviour, left_serving, starts):
+def test_a_bad_update_stops_and_applying_the_old_version_fixes_it(
+    sim, behaviour, left_serving, starts
+):
     sim.behave("bad", **behaviour)
     good = {"name": "web", "instances": 3} | CHECKED
     sim.apply(good)
@@ -170,22 +172,21 @@ def test_an_idle_cluster_writes_nothing(sim):
     assert sim.cache.versions == before
 
 
-def test_revisions_that_nothing_uses_are_swept_and_can_be_applied_again(sim):
+def test_unused_revisions_are_deleted_and_can_be_applied_again(sim):
     images = [f"v{number}" for number in range(1, 13)]
     for image in images:
         sim.apply({"name": "web", "image": image})
         sim.run()
     sim.run(300, tick=10)
     sim.snapshot()
-    assert [task.image for task in sim.cache.tasks.values()] == images[
-        1:
-    ]  # with ten earlier versions
+    # The current version and ten earlier ones are kept.
+    assert [task.image for task in sim.cache.tasks.values()] == images[1:]
     sim.apply({"name": "web", "image": "v1"})
     sim.run()
     assert sim.services()["web"]["settled"]
 
 
-def test_history_is_bounded(sim, monkeypatch):
+def test_the_event_log_is_bounded(sim, monkeypatch):
     monkeypatch.setattr(event_log, "PAGES", 3)
     monkeypatch.setattr(event_log, "EVENTS_PER_PAGE", 4)
     sim.apply({"name": "web"})

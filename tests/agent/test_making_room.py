@@ -22,7 +22,7 @@ def sized(name, gigabytes, **keys):
     return {"name": name, "memory": f"{gigabytes}G"} | keys
 
 
-def outcomes(sim):
+def job_states(sim):
     snapshot = sim.snapshot()
     return [snapshot.status(j).state for j in snapshot.jobs.values() if j.kind == "make-room"]
 
@@ -38,8 +38,8 @@ def watch_memory(sim):
 
 
 @pytest.fixture
-def split(simulate):
-    """Enough memory in total, and none in one place. A move takes 20 seconds."""
+def fragmented(simulate):
+    """A cluster with enough free memory in total, but not on one host. A move takes 20 seconds."""
     sim = simulate(hosts("ab"))
     for name in "xy":
         sim.behave(name, healthy_after=20)
@@ -59,53 +59,57 @@ def full(simulate):
     return sim
 
 
-@pytest.mark.parametrize("leaders_fall", [False, True])
-def test_one_move_makes_room_which_is_held_meanwhile(split, leaders_fall):
-    split.apply(sized("big", 3))
-    split.run(1)
-    assert split.ps("big")[0]["reason"].endswith("to make room on a")
-    split.apply(sized("rival", 2, priority=9, host="a"))
+@pytest.mark.parametrize("leader_changes", [False, True])
+def test_one_move_makes_room_and_the_room_is_reserved_meanwhile(fragmented, leader_changes):
+    fragmented.apply(sized("big", 3))
+    fragmented.run(1)
+    assert fragmented.ps("big")[0]["reason"].endswith("to make room on a")
+    fragmented.apply(sized("rival", 2, priority=9, host="a"))
     for _ in range(30):
-        if leaders_fall:
-            split.change_leader()
-        split.run(1)
-        assert any(row["ready"] for row in split.ps("x"))
-    assert [split.placed(name) for name in ("big", "x", "rival")] == [[(0, "a")], [(0, "b")], []]
-    assert outcomes(split) == ["done"]
+        if leader_changes:
+            fragmented.change_leader()
+        fragmented.run(1)
+        assert any(row["ready"] for row in fragmented.ps("x"))
+    assert [fragmented.placed(name) for name in ("big", "x", "rival")] == [
+        [(0, "a")],
+        [(0, "b")],
+        [],
+    ]
+    assert job_states(fragmented) == ["done"]
 
 
-def test_a_move_that_keeps_failing_is_tried_ever_more_rarely_and_holds_nothing_between(split):
-    split.behave("x", healthy_after=0, startable=False)
-    split.apply(sized("big", 3))
-    split.run(1000, tick=10)
-    begun = sorted(job.submitted for job in split.snapshot().jobs.values())
-    assert outcomes(split) == ["failed"] * 5
+def test_a_failing_move_is_retried_with_back_off_and_reserves_nothing_in_between(fragmented):
+    fragmented.behave("x", healthy_after=0, startable=False)
+    fragmented.apply(sized("big", 3))
+    fragmented.run(1000, tick=10)
+    begun = sorted(job.submitted for job in fragmented.snapshot().jobs.values())
+    assert job_states(fragmented) == ["failed"] * 5
     assert all(b - a >= 60 * 2**n for n, (a, b) in enumerate(pairwise(begun)))
-    assert split.placed("x") == [(0, "a")]
-    assert split.ps("big")[0]["state"] == "pending"
+    assert fragmented.placed("x") == [(0, "a")]
+    assert fragmented.ps("big")[0]["state"] == "pending"
 
 
-def test_a_cancelled_job_gives_up_the_room_and_is_not_begun_again_at_once(split):
-    split.apply(sized("big", 3))
-    split.run(1)
-    split.operator.cancel(split.snapshot().open_jobs()[0].id)
-    split.run(200, tick=20)
-    assert outcomes(split) == ["cancelled"]
-    assert (split.placed("x"), split.ps("big")[0]["state"]) == ([(0, "a")], "pending")
-    split.now += PAUSE_AFTER_CANCELLING
-    split.run(30)
-    assert split.placed("big") == [(0, "a")]
+def test_a_cancelled_job_releases_the_room_and_is_not_restarted_at_once(fragmented):
+    fragmented.apply(sized("big", 3))
+    fragmented.run(1)
+    fragmented.operator.cancel(fragmented.snapshot().open_jobs()[0].id)
+    fragmented.run(200, tick=20)
+    assert job_states(fragmented) == ["cancelled"]
+    assert (fragmented.placed("x"), fragmented.ps("big")[0]["state"]) == ([(0, "a")], "pending")
+    fragmented.now += PAUSE_AFTER_CANCELLING
+    fragmented.run(30)
+    assert fragmented.placed("big") == [(0, "a")]
 
 
-def test_removing_the_newcomer_calls_off_its_moves(split):
-    split.apply(sized("big", 3))
-    split.run(1)
-    split.operator.command("remove", ["big"])
-    split.run(30)
-    assert (outcomes(split), split.placed("x")) == (["superseded"], [(0, "a")])
+def test_removing_the_new_service_cancels_its_moves(fragmented):
+    fragmented.apply(sized("big", 3))
+    fragmented.run(1)
+    fragmented.operator.command("remove", ["big"])
+    fragmented.run(30)
+    assert (job_states(fragmented), fragmented.placed("x")) == (["superseded"], [(0, "a")])
 
 
-def test_a_search_is_made_again_when_readiness_allows_a_move(simulate):
+def test_the_search_is_repeated_when_readiness_allows_a_move(simulate):
     sim = simulate(hosts("abc"))
     sim.behave("x", healthy_after=20)
     careful = {"min_available": 2, "update_config": {"order": "stop-first"}}
@@ -125,12 +129,12 @@ def test_room_is_made_for_a_repair(simulate):
     assert [(row["host"], row["ready"]) for row in sim.ps("big")] == [("b", True)]
 
 
-@pytest.mark.parametrize("leaders_fall", [False, True])
-def test_the_lowest_priorities_go_and_their_room_is_held(full, leaders_fall):
+@pytest.mark.parametrize("leader_changes", [False, True])
+def test_the_lowest_priorities_are_preempted_and_their_room_is_reserved(full, leader_changes):
     mid = full.containers("mid")
     full.apply(sized("high", 2, priority=90))
     for _ in range(12):
-        if leaders_fall:
+        if leader_changes:
             full.change_leader()
         full.turn()
     full.run(12)
@@ -140,14 +144,14 @@ def test_the_lowest_priorities_go_and_their_room_is_held(full, leaders_fall):
 
 
 @pytest.mark.parametrize("high", [sized("high", 5, priority=90), sized("high", 1, priority=10)])
-def test_nothing_is_stopped_in_vain_or_for_an_equal(full, high):
+def test_nothing_is_preempted_if_that_would_not_help_or_the_priority_is_equal(full, high):
     before = full.containers()
     full.apply(high)
     full.run(12)
     assert (full.containers(), full.ps("high")[0]["state"]) == (before, "pending")
 
 
-def test_nothing_is_stopped_until_the_newcomer_has_its_image(full):
+def test_nothing_is_preempted_until_the_new_instance_has_its_image(full):
     before = full.containers()
     full.behave("high", pullable=False)
     full.apply(sized("high", 2, priority=90))
@@ -161,7 +165,7 @@ def test_nothing_is_stopped_until_the_newcomer_has_its_image(full):
     assert full.placed("mid")
 
 
-def test_a_newcomer_that_restarts_its_siblings_still_does(full):
+def test_a_preempting_instance_still_restarts_the_others_of_its_service(full):
     zk = sized("zk", 1, priority=90, change_options=["restartAllOnInstanceChanged"])
     full.apply(zk)
     full.run(12)
@@ -172,10 +176,10 @@ def test_a_newcomer_that_restarts_its_siblings_still_does(full):
     assert first not in full.containers("zk")
 
 
-def disturb(sim, draw):
-    number, name = draw.randrange(6), draw.choice("abcd")
+def random_event(sim, rng):
+    number, name = rng.randrange(6), rng.choice("abcd")
     extras = [{}, {"gang": True}, {"min_available": 1}, {"ports": ["80:80"]}, {"standby": True}, {}]
-    match draw.randrange(8):
+    match rng.randrange(8):
         case 0 if name in sim.workers:
             sim.kill_agent(name)
         case 1:
@@ -183,22 +187,22 @@ def disturb(sim, draw):
         case 2:
             sim.change_leader()
         case _:
-            keys = {"instances": draw.randrange(4), "priority": number % 3} | extras[number]
+            keys = {"instances": rng.randrange(4), "priority": number % 3} | extras[number]
             sim.apply(sized(f"s{number}", [1, 2, 2, 1, 2, 3][number], **keys))
-    for _ in range(draw.randrange(5)):
+    for _ in range(rng.randrange(5)):
         sim.turn()
-    sim.now += draw.choice([0, 1, 12, 70])
+    sim.now += rng.choice([0, 1, 12, 70])
 
 
 @pytest.mark.parametrize(
     "seed", [*range(2), *(pytest.param(n, marks=pytest.mark.full) for n in range(2, 30))]
 )
-def test_any_history_overfills_no_host_and_comes_to_rest(simulate, seed):
-    sim, draw = simulate(hosts("abcd")), random.Random(seed)
+def test_any_history_overfills_no_host_and_settles(simulate, seed):
+    sim, rng = simulate(hosts("abcd")), random.Random(seed)
     sim.apply(pools=[{"name": "default", "make_room": True, "preempt": True}])
     watch_memory(sim)
     for _ in range(40):
-        disturb(sim, draw)
+        random_event(sim, rng)
     for name in "abcd":
         sim.start_agent(name)
     sim.run(400, tick=20)

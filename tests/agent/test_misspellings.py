@@ -1,3 +1,5 @@
+"""A misspelt name in a placement rule is refused or gives a warning, with a suggestion."""
+
 from pathlib import Path
 
 import pytest
@@ -71,7 +73,7 @@ def test_a_hard_rule_with_a_name_close_to_a_known_one_is_refused(zoned, keys, pr
         ({"anti_affinity": "db2", "allow_unknown": "db2"}, None),
     ],
 )
-def test_any_other_name_that_matches_nothing_is_warned_of(zoned, keys, warning):
+def test_any_other_name_that_matches_nothing_gives_a_warning(zoned, keys, warning):
     warnings = zoned.apply(DB, {"name": "web"} | keys)["warnings"]
     assert warnings == ([f"default.web: {warning}"] if warning else [])
 

@@ -1,3 +1,5 @@
+"""With `on_disconnect: stop` or `wait`, a slot never runs two containers at once."""
+
 import pytest
 
 from serviced_sched.model.errors import BadInput, Blocked
@@ -7,24 +9,24 @@ from tests.support.simulation import EPOCH
 EXCLUSIVE = pytest.mark.parametrize("policy", ["stop", "wait"])
 
 
-def writer(sim, policy, **keys):
+def start_writer(sim, policy, **keys):
     sim.apply({"name": "writer", "on_disconnect": policy} | keys)
     sim.run()
     assert sim.placed("writer") == [(0, "a")]
 
-    def is_alone():
+    def check_at_most_one():
         assert len(sim.placed("writer")) <= 1
 
-    sim.invariants.append(is_alone)
+    sim.invariants.append(check_at_most_one)
 
 
-def test_stop_ends_the_copy_in_time_for_its_replacement(sim):
-    writer(sim, "stop")
+def test_stop_ends_the_container_in_time_for_its_replacement(sim):
+    start_writer(sim, "stop")
     cut = sim.now - EPOCH
     sim.cut("a")
     sim.run(70)
     (stopped,), (_, started) = sim.removals("writer"), sim.starts("writer")
-    assert cut + 30 < stopped <= cut + 60 - 10  # 10 s is what a container may take to stop
+    assert cut + 30 < stopped <= cut + 60 - 10  # A container may take 10 s to stop.
     assert started == cut + 60
     sim.heal("a")
     sim.run()
@@ -32,8 +34,8 @@ def test_stop_ends_the_copy_in_time_for_its_replacement(sim):
 
 
 @EXCLUSIVE
-def test_a_blip_stops_nothing(sim, policy):
-    writer(sim, policy)
+def test_a_short_outage_stops_nothing(sim, policy):
+    start_writer(sim, policy)
     before = sim.containers()
     for _ in range(4):
         sim.cut("a")
@@ -43,8 +45,8 @@ def test_a_blip_stops_nothing(sim, policy):
     assert sim.containers() == before
 
 
-def test_a_stopped_copy_starts_again_if_its_host_returns_first(sim):
-    writer(sim, "stop")
+def test_a_stopped_instance_starts_again_if_its_host_returns_first(sim):
+    start_writer(sim, "stop")
     sim.cut("a")
     sim.run(50)
     assert sim.placed("writer") == []
@@ -53,16 +55,16 @@ def test_a_stopped_copy_starts_again_if_its_host_returns_first(sim):
     assert sim.placed("writer") == [(0, "a")]
 
 
-def test_the_leader_waits_for_a_copy_that_takes_longer_than_the_grace_to_stop(sim):
-    writer(sim, "stop", stop_grace_period="2m")
+def test_the_leader_waits_for_a_container_that_takes_longer_than_the_grace_period_to_stop(sim):
+    start_writer(sim, "stop", stop_grace_period="2m")
     sim.cut("a")
     sim.run(150)
     (stopped,), (_, started) = sim.removals("writer"), sim.starts("writer")
     assert started >= stopped + 120
 
 
-def test_a_grace_that_is_lowered_during_the_cut_does_not_bind_the_worker(sim):
-    writer(sim, "stop")
+def test_lowering_the_grace_period_during_a_partition_causes_no_overlap(sim):
+    start_writer(sim, "stop")
     sim.cut("a")
     sim.apply(pools=[{"name": "default", "grace": "5s"}])
     sim.run(70)
@@ -70,7 +72,7 @@ def test_a_grace_that_is_lowered_during_the_cut_does_not_bind_the_worker(sim):
 
 
 def test_changing_the_policy_or_the_grace_restarts_nothing(sim):
-    writer(sim, "replace")
+    start_writer(sim, "replace")
     before = sim.containers()
     sim.apply(
         {"name": "writer", "on_disconnect": "stop"}, pools=[{"name": "default", "grace": "5m"}]
@@ -83,16 +85,16 @@ def test_changing_the_policy_or_the_grace_restarts_nothing(sim):
     assert sim.placed("writer") == [(0, "b")]
 
 
-def test_a_policy_that_the_worker_never_heard_of_is_not_relied_on(sim):
-    writer(sim, "replace")
+def test_a_policy_that_the_worker_never_received_is_not_relied_on(sim):
+    start_writer(sim, "replace")
     sim.cut("a")
     sim.apply({"name": "writer", "on_disconnect": "stop"})
     sim.run(200, tick=5)
     assert sim.placed("writer") == [(0, "a")]
 
 
-def test_a_host_that_returns_just_as_it_is_given_up_keeps_its_copy(sim, monkeypatch):
-    writer(sim, "stop")
+def test_a_host_that_returns_just_as_it_is_marked_as_lost_keeps_its_instance(sim, monkeypatch):
+    start_writer(sim, "stop")
     sim.cut("a")
     sim.run(59)
     store = sim.scheduler.store
@@ -111,7 +113,7 @@ def test_a_host_that_returns_just_as_it_is_given_up_keeps_its_copy(sim, monkeypa
 
 
 def test_a_wiped_store_ends_no_lease(sim):
-    writer(sim, "stop")
+    start_writer(sim, "stop")
     before, (_, worker) = sim.containers(), sim.workers["a"]
     sim.store.commit([Delete("meta/cluster", 0)])
     for _ in range(200):
@@ -120,8 +122,8 @@ def test_a_wiped_store_ends_no_lease(sim):
     assert sim.containers() == before
 
 
-def test_wait_needs_an_operators_word(sim):
-    writer(sim, "wait")
+def test_wait_needs_an_operator_to_declare_the_host_dead(sim):
+    start_writer(sim, "wait")
     with pytest.raises(Blocked, match="its agent answers"):
         sim.operator.declare_dead("a")
     sim.kill_agent("a")
@@ -139,20 +141,20 @@ def test_wait_needs_an_operators_word(sim):
     assert sim.placed("writer") == [(0, "b")]
 
 
-def test_a_death_is_not_remembered_once_the_host_has_returned(sim):
+def test_declare_dead_is_forgotten_once_the_host_has_returned(sim):
     sim.run()
     sim.kill_agent("a")
     sim.operator.declare_dead("a")
     sim.start_agent("a")
-    writer(sim, "wait")
+    start_writer(sim, "wait")
     sim.cut("a")
     sim.run(100, tick=10)
     assert sim.placed("writer") == [(0, "a")]
 
 
 @pytest.mark.parametrize("verb", ["stop", "remove"])
-def test_stopping_and_starting_does_not_get_round_wait(sim, verb):
-    writer(sim, "wait")
+def test_stopping_and_starting_does_not_bypass_wait(sim, verb):
+    start_writer(sim, "wait")
     sim.cut("a")
     sim.run(70, tick=10)
     sim.operator.command(verb, ["writer"])
@@ -167,7 +169,7 @@ def test_stopping_and_starting_does_not_get_round_wait(sim, verb):
 
 
 def test_a_standby_waits_too(sim):
-    writer(sim, "wait", standby=True)
+    start_writer(sim, "wait", standby=True)
     sim.cut("a")
     sim.run(100, tick=10)
     assert sim.placed("writer") == [(0, "a")]
@@ -175,7 +177,7 @@ def test_a_standby_waits_too(sim):
 
 @EXCLUSIVE
 def test_a_move_stops_first(sim, policy):
-    writer(sim, policy)
+    start_writer(sim, policy)
     assert "stops first" in sim.drain("a")["warnings"][0]
     sim.run()
     assert sim.placed("writer") == [(0, "b")]

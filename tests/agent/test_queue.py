@@ -25,7 +25,7 @@ def shop(sim):
     return sim
 
 
-def state(sim, job):
+def job_state(sim, job):
     return sim.job(job)["state"]
 
 
@@ -87,11 +87,11 @@ def test_a_stuck_rollout_is_superseded_ahead_of_those_that_wait_for_it(shop, rem
         shop.operator.rollback("web") if remedy == "rollback" else shop.apply(service("web", "v3"))
     )
     shop.run(5)
-    assert [state for _, state in shop.jobs()] == ["superseded", "done", "done"]
+    assert [job_state for _, job_state in shop.jobs()] == ["superseded", "done", "done"]
     assert shop.job(answer["jobs"][0])["ended"] <= shop.job(drain)["started"]
 
 
-def test_a_rollout_that_waits_for_a_dependency_does_not_keep_out_its_repair(sim):
+def test_a_rollout_that_waits_for_a_dependency_does_not_block_the_fix_of_that_dependency(sim):
     sim.operator.configure({"max-running-jobs": 1})
     sim.apply(service("db"), service("web", depends_on=["db"]))
     sim.run()
@@ -111,10 +111,10 @@ def test_a_blocked_drain_does_not_keep_a_service_from_being_updated(sim):
     sim.run()
     sim.apply(service("db", "v2", host="a"))
     sim.run()
-    assert (sim.images("db"), state(sim, drain)) == (["v2"] * 3, "running")
+    assert (sim.images("db"), job_state(sim, drain)) == (["v2"] * 3, "running")
 
 
-def test_a_cancelled_rollout_stays_so_until_it_is_applied_again(shop):
+def test_a_cancelled_rollout_stays_cancelled_until_it_is_applied_again(shop):
     (job,) = shop.apply(service("web", "slow"))["jobs"]
     shop.run(1)
     shop.operator.cancel(job)
@@ -161,7 +161,7 @@ def test_all_kinds_at_once_finish_once_under_changing_leaders(simulate):
         sim.run(3)
         sim.change_leader()
     sim.run(10)
-    assert [state for _, state in sim.jobs()] == ["done"] * 4
+    assert [job_state for _, job_state in sim.jobs()] == ["done"] * 4
     assert min(map(min, healthy)) == 5
     hosts = sorted(name for _, name, _ in sim.containers())
     assert "".join(hosts) == "bbbcccdddeee"
@@ -170,7 +170,7 @@ def test_all_kinds_at_once_finish_once_under_changing_leaders(simulate):
     assert sim.job(rebalance)["started"] >= max(sim.job(str(n))["ended"] for n in (1, 2, 3))
 
 
-def test_a_rebalance_that_had_to_wait_is_planned_afresh(simulate):
+def test_a_rebalance_that_had_to_wait_is_planned_again(simulate):
     sim = simulate("a")
     sim.apply(service("web", instances=4))
     sim.add_host(host("b"))
@@ -183,7 +183,7 @@ def test_a_rebalance_that_had_to_wait_is_planned_afresh(simulate):
     sim.run()
     sim.operator.remove_filter("1")
     sim.run(5)
-    assert (len(report["moves"]), state(sim, report["job"])) == (2, "done")
+    assert (len(report["moves"]), job_state(sim, report["job"])) == (2, "done")
     assert sorted(name for _, name in sim.placed("web")) == list("abcd")
 
 
@@ -192,7 +192,7 @@ def test_a_reschedule_waits_for_an_update_and_then_moves(shop):
     shop.run(1)
     job = shop.operator.reschedule("web", 2, "a", False)["job"]
     shop.run(25)
-    assert (state(shop, job), shop.placed("web")[2]) == ("done", (2, "a"))
+    assert (job_state(shop, job), shop.placed("web")[2]) == ("done", (2, "a"))
 
 
 def test_an_update_that_is_cancelled_and_asked_for_again_at_once_goes_on(shop):
@@ -211,7 +211,7 @@ def test_an_update_that_is_cancelled_and_asked_for_again_at_once_goes_on(shop):
 def test_a_service_does_not_name_the_update_that_is_about_to_be_closed(
     shop, cancelled, image, named
 ):
-    """Or a wait for the second command would end with the fate of the first."""
+    """Otherwise, waiting for the second command would end with the result of the first."""
     shop.operator.add_filter(Filter("", "pause"))
     (job,) = shop.apply(service("web", "slow"))["jobs"]
     shop.run(1)
@@ -234,7 +234,7 @@ def test_a_job_whose_dependency_could_never_be_met_is_not_stored(shop):
     assert [row["version"] for row in shop.services().values()] == [1, 2]
 
 
-def test_a_new_version_frees_a_drain_that_waits_for_instances_that_never_get_ready(simulate):
+def test_a_new_version_unblocks_a_drain_that_waits_for_instances_that_never_get_ready(simulate):
     sim = simulate("ab")
     sim.behave("bad", healthy_after=inf)
     policy = {"order": "stop-first"}
@@ -245,7 +245,7 @@ def test_a_new_version_frees_a_drain_that_waits_for_instances_that_never_get_rea
     sim.run(1)
     sim.apply(service("web", "v2", update_config=policy))
     sim.run(60, tick=5)
-    assert (sim.images("web"), state(sim, drain)) == (["v2"] * 3, "done")
+    assert (sim.images("web"), job_state(sim, drain)) == (["v2"] * 3, "done")
 
 
 def test_a_rebalance_waits_for_an_update_whose_instances_it_cannot_move_yet(simulate):
@@ -256,11 +256,11 @@ def test_a_rebalance_waits_for_an_update_whose_instances_it_cannot_move_yet(simu
     sim.add_host(host("b"))
     job = sim.operator.rebalance()["job"]
     sim.run(10)
-    assert (state(sim, job), [name for _, name in sim.placed("web")].count("b")) == ("done", 2)
+    assert (job_state(sim, job), [name for _, name in sim.placed("web")].count("b")) == ("done", 2)
 
 
 @pytest.mark.full
-def test_the_history_is_cut_back_after_a_burst(sim):
+def test_the_job_history_is_trimmed_after_a_burst(sim):
     names = [f"s{n}" for n in range(KEPT_JOBS // 4)]
     sim.operator.configure({"max-running-jobs": 1000})
     for version in range(7):
@@ -289,7 +289,7 @@ def test_a_malformed_rate_limit_is_refused(shop, reason):
     assert shop.jobs() == []
 
 
-def test_a_filters_id_is_never_given_again(sim):
+def test_a_filter_id_is_never_reused(sim):
     for number in "123":
         assert sim.operator.add_filter(Filter("", "pause"))["id"] == number
         sim.operator.remove_filter(number)

@@ -1,4 +1,4 @@
-"""Random operators and faults against the real loops, judged by what the runtimes run."""
+"""Runs random commands and faults against the real loops, and checks what the runtimes run."""
 
 import random
 from collections import Counter
@@ -13,9 +13,9 @@ NAMES = ["web", "api", "db", "log", "zk"]
 GIGABYTES = {"web": 1, "api": 3, "db": 2, "log": 1, "zk": 1}
 
 
-def definition(name, draw):
-    common = {"name": name, "image": f"{name}-{draw.randrange(3)}", "memory": f"{GIGABYTES[name]}G"}
-    count = {"instances": draw.randrange(5)}
+def definition(name, rng):
+    common = {"name": name, "image": f"{name}-{rng.randrange(3)}", "memory": f"{GIGABYTES[name]}G"}
+    count = {"instances": rng.randrange(5)}
     return (
         common
         | {
@@ -28,16 +28,16 @@ def definition(name, draw):
     )
 
 
-def disturb(sim, draw):
-    name, host = draw.choice(NAMES), draw.choice("abc")
+def random_event(sim, rng):
+    name, host = rng.choice(NAMES), rng.choice("abc")
     known = f"default.{name}" in {
         k for k, s in sim.snapshot().services.items() if s.state != "removed"
     }
-    match draw.randrange(9):
+    match rng.randrange(9):
         case 0 | 1 | 2:
-            sim.apply(definition(name, draw))
+            sim.apply(definition(name, rng))
         case 3 | 4 if known:
-            verb = draw.choice(["start", "start", "stop", "pause", "restart", "remove"])
+            verb = rng.choice(["start", "start", "stop", "pause", "restart", "remove"])
             sim.operator.command(verb, [name])
         case 5 if host in sim.workers:
             sim.kill_agent(host)
@@ -46,39 +46,39 @@ def disturb(sim, draw):
         case 7:
             sim.change_leader()
         case 8:
-            sim.runtimes[host].down = draw.random() < 0.3
-    for _ in range(draw.randrange(4)):
+            sim.runtimes[host].down = rng.random() < 0.3
+    for _ in range(rng.randrange(4)):
         sim.turn()
-    sim.now += draw.choice([0, 0, 1, 5, 70])
+    sim.now += rng.choice([0, 0, 1, 5, 70])
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_any_history_keeps_the_rules_and_comes_to_rest(sim, seed):
-    draw = random.Random(seed)
-    data_homes = {}
+def test_any_history_keeps_the_rules_and_settles(sim, seed):
+    rng = random.Random(seed)
+    data_hosts = {}
 
     def rules_hold():
         for host, document in sim.snapshot().host_assignments.items():
             counted = [
-                c.service.removeprefix("default.")
-                for c in document.assignments
-                if c.goal != "follow"
+                each.service.removeprefix("default.")
+                for each in document.assignments
+                if each.goal != "follow"
             ]
             assert sum(map(GIGABYTES.get, counted)) <= 8, host
             assert counted.count("web") <= 1, host
         for index, host in sim.placed("db"):
-            assert data_homes.setdefault(index, host) == host
+            assert data_hosts.setdefault(index, host) == host
 
     sim.invariants.append(rules_hold)
     for _ in range(60):
-        disturb(sim, draw)
+        random_event(sim, rng)
     for host in "abc":
         sim.runtimes[host].down = False
         sim.start_agent(host)
     sim.run(40)
 
     snapshot = sim.snapshot()
-    assert plan(snapshot, sim.now).actions == []  # a fresh planner agrees with the warm one
+    assert plan(snapshot, sim.now).actions == []  # A new planner agrees with the leader's.
     for service in snapshot.services.values():
         state = "paused" if service.state == "paused" else "running"
         real = [(index, host) for index, host, _ in sim.containers(service.name, state)]
@@ -92,12 +92,12 @@ def test_any_history_keeps_the_rules_and_comes_to_rest(sim, seed):
 
 
 @pytest.mark.parametrize("seed", range(15))
-def test_a_preview_is_what_then_happens(sim, seed):
-    draw = random.Random(seed)
+def test_a_preview_matches_what_then_happens(sim, seed):
+    rng = random.Random(seed)
     sim.run(0)
     for _ in range(8):
-        sim.apply(definition(draw.choice(NAMES), draw))
-        promised = preview(sim.snapshot(), sim.now).outcome
+        sim.apply(definition(rng.choice(NAMES), rng))
+        predicted = preview(sim.snapshot(), sim.now).outcome
         sim.run(12)
         for name in NAMES:
-            assert sim.placed(name) == list(where(promised, name).items())
+            assert sim.placed(name) == list(where(predicted, name).items())

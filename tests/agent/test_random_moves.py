@@ -1,4 +1,4 @@
-"""Random updates, drains and moves at once, with leaders falling: the minimum always holds."""
+"""`min_available` holds through random updates, drains, moves and leader failures."""
 
 import random
 from collections import Counter
@@ -20,25 +20,25 @@ SERVICES = {
 GIGABYTES = {"web": 1, "api": 1, "db": 3}
 
 
-def definition(name, draw, image):
+def definition(name, rng, image):
     orders = {"web": ["auto", "start-first"], "db": ["stop-first"]}.get(name)
     policy = {
-        "order": draw.choice(orders or ["auto", "start-first", "stop-first"]),
-        "parallelism": draw.randrange(4),
-        "monitor": draw.choice([0, 2]),
+        "order": rng.choice(orders or ["auto", "start-first", "stop-first"]),
+        "parallelism": rng.randrange(4),
+        "monitor": rng.choice([0, 2]),
         "deadline": 30,
-        "failure_action": draw.choice(["pause", "rollback", "continue"]),
+        "failure_action": rng.choice(["pause", "rollback", "continue"]),
     }
     check = {"test": "true", "interval": 1, "start_period": 4}
     keys = {"name": name, "image": image, "update_config": policy, "healthcheck": check}
     return keys | SERVICES[name]
 
 
-def disturb(sim, draw):
-    name, host = draw.choice(list(SERVICES)), draw.choice(HOSTS)
-    match draw.randrange(10):
+def random_event(sim, rng):
+    name, host = rng.choice(list(SERVICES)), rng.choice(HOSTS)
+    match rng.randrange(10):
         case 0 | 1:
-            sim.apply(definition(name, draw, draw.choice(["v1", "v2", "slow", "bad", "missing"])))
+            sim.apply(definition(name, rng, rng.choice(["v1", "v2", "slow", "bad", "missing"])))
         case 2:
             sim.operator.command("restart", [name])
         case 3:
@@ -48,23 +48,23 @@ def disturb(sim, draw):
         case 5 | 6:
             sim.operator.uncordon(host)
         case 7:
-            sim.operator.reschedule(name, draw.randrange(3), "", False)
+            sim.operator.reschedule(name, rng.randrange(3), "", False)
         case 8:
             sim.change_leader()
         case 9 if jobs := sim.snapshot().open_jobs():
-            sim.operator.cancel(draw.choice(jobs).id)
+            sim.operator.cancel(rng.choice(jobs).id)
 
 
-def fall_between_writes(monkeypatch, draw):
+def fail_between_writes(monkeypatch, rng):
     commit = Term.commit
 
-    def in_part(term, batch):
-        if len(batch) > 1 and draw.random() < 0.3:
-            commit(term, batch[: draw.randrange(1, len(batch))])
+    def commit_partly(term, batch):
+        if len(batch) > 1 and rng.random() < 0.3:
+            commit(term, batch[: rng.randrange(1, len(batch))])
             raise Deposed
         commit(term, batch)
 
-    monkeypatch.setattr(Term, "commit", in_part)
+    monkeypatch.setattr(Term, "commit", commit_partly)
 
 
 @pytest.mark.parametrize(
@@ -73,14 +73,14 @@ def fall_between_writes(monkeypatch, draw):
 def test_no_mix_of_operations_breaks_a_minimum_or_overlaps_what_stops_first(
     simulate, monkeypatch, seed
 ):
-    sim, draw = simulate(HOSTS), random.Random(seed)
+    sim, rng = simulate(HOSTS), random.Random(seed)
     sim.behave("slow", healthy_after=3)
     sim.behave("bad", healthy_after=inf)
     sim.behave("missing", pullable=False)
-    sim.apply(*(definition(name, draw, "v1") for name in SERVICES))
+    sim.apply(*(definition(name, rng, "v1") for name in SERVICES))
     sim.run()
 
-    def promises_hold():
+    def guarantees_hold():
         for name, keys in SERVICES.items():
             assert sim.healthy(name) >= keys["min_available"], name
         assert max(Counter(index for index, _ in sim.placed("db")).values()) == 1
@@ -90,20 +90,20 @@ def test_no_mix_of_operations_breaks_a_minimum_or_overlaps_what_stops_first(
             used.update(host for _, host in sim.placed(name) * size)
         assert max(used.values()) <= 8
 
-    sim.invariants.append(promises_hold)
+    sim.invariants.append(guarantees_hold)
     if seed % 2:
-        fall_between_writes(monkeypatch, draw)
+        fail_between_writes(monkeypatch, rng)
     for _ in range(30):
         with suppress(BadInput, Blocked):
-            disturb(sim, draw)
-        for _ in range(draw.randrange(4)):
+            random_event(sim, rng)
+        for _ in range(rng.randrange(4)):
             sim.turn()
-        sim.now += draw.choice([0, 0, 1, 2, 20])
+        sim.now += rng.choice([0, 0, 1, 2, 20])
     monkeypatch.undo()
     for host in HOSTS:
         sim.operator.uncordon(host)
     sim.run(4)
-    sim.apply(*(definition(name, draw, "last") for name in SERVICES))
+    sim.apply(*(definition(name, rng, "last") for name in SERVICES))
     sim.run(80, tick=4)
     for name, keys in SERVICES.items():
         assert sim.images(name) == ["last"] * keys["instances"]

@@ -1,4 +1,4 @@
-"""Rolling updates, judged by what the runtimes run."""
+"""Rolling updates, checked by what the runtimes run."""
 
 from collections import Counter
 from math import inf
@@ -19,7 +19,7 @@ def web(image="v1", instances=3, keys=None, **policy):
     return service | {"update_config": policy} | (keys or {})
 
 
-def running(sim, *services):
+def deploy_and_watch(sim, *services):
     sim.apply(*services)
     sim.run()
     return sim.watch_healthy("web")
@@ -27,7 +27,7 @@ def running(sim, *services):
 
 def test_a_batch_is_replaced_at_once(sim):
     sim.behave("v2", healthy_after=10)
-    healthy = running(sim, web(instances=6, parallelism=3))
+    healthy = deploy_and_watch(sim, web(instances=6, parallelism=3))
     sim.apply(web("v2", 6, parallelism=3))
     sim.run(5)
     assert Counter(sim.images("web")) == {"v1": 3, "v2": 3}
@@ -36,10 +36,10 @@ def test_a_batch_is_replaced_at_once(sim):
     assert sim.jobs() == [("rollout", "done")]
 
 
-def test_the_minimum_narrows_a_batch(sim):
+def test_min_available_makes_a_batch_smaller(sim):
     sim.behave("v2", healthy_after=5)
     keys = {"min_available": "75%"}
-    healthy = running(sim, web(instances=6, keys=keys))
+    healthy = deploy_and_watch(sim, web(instances=6, keys=keys))
     sim.apply(web("v2", 6, keys, parallelism=0, order="stop-first"))
     sim.run(60)
     assert (sim.images("web"), min(healthy)) == (["v2"] * 6, 5)
@@ -50,7 +50,7 @@ def test_the_minimum_narrows_a_batch(sim):
 )
 def test_starting_first_costs_no_availability_and_keeps_the_hosts(sim, change):
     sim.behave("v2", healthy_after=10)
-    healthy = running(sim, web())
+    healthy = deploy_and_watch(sim, web())
     before = sim.placed("web")
     sim.apply(change)
     for _ in range(10):
@@ -60,8 +60,8 @@ def test_starting_first_costs_no_availability_and_keeps_the_hosts(sim, change):
     assert (sim.placed("web"), len(sim.starts("web"))) == (before, 6)
 
 
-def test_the_next_waits_for_the_monitor_and_the_delay(sim):
-    running(sim, web())
+def test_the_next_instance_waits_for_the_monitor_time_and_the_delay(sim):
+    deploy_and_watch(sim, web())
     sim.apply(web("v2", monitor="10s", delay="5s", order="start-first"))
     sim.run(60)
     assert sim.starts("web")[3:] == [3, 18, 33]
@@ -74,7 +74,7 @@ def test_ten_updates_keep_the_spread(simulate, keys, skew):
     roomy = "ports" not in keys
     sim = simulate([host(name, memory=11 * G) for name in ("abc" if roomy else "abcdef")])
     keys = keys | {"spread": [{"label": "host"} | skew]}
-    running(sim, web(instances=5, keys=keys))
+    deploy_and_watch(sim, web(instances=5, keys=keys))
     for number in range(2, 12):
         sim.apply(web(f"v{number}", 5, keys, order="start-first"))
         sim.run(8)
@@ -88,7 +88,7 @@ def test_ten_updates_keep_the_spread(simulate, keys, skew):
 def test_with_no_room_to_start_first_it_stops_first_and_says_so(simulate):
     sim = simulate("ab")
     keys = {"max_per_host": 1, "min_available": 1}
-    healthy = running(sim, web(instances=2, keys=keys))
+    healthy = deploy_and_watch(sim, web(instances=2, keys=keys))
     change = web("v2", 2, keys, order="start-first")
     (warning,) = plan_report(sim.snapshot(), definitions(change), False, sim.now)["warnings"]
     assert warning.startswith("default.web stops first, as no host can start it first")
@@ -101,7 +101,7 @@ def test_with_no_room_to_start_first_it_stops_first_and_says_so(simulate):
 def test_an_update_that_may_neither_start_nor_stop_first_is_refused(simulate, order):
     sim = simulate("ab")
     keys = {"max_per_host": 1, "min_available": 2}
-    running(sim, web(instances=2, keys=keys, order=order))
+    deploy_and_watch(sim, web(instances=2, keys=keys, order=order))
     before, change = sim.snapshot().services, web("v2", 2, keys, order=order)
     assert len(plan_report(sim.snapshot(), definitions(change), False, sim.now)["blocked"]) == 2
     with pytest.raises(Blocked, match="must keep 2 available"):
@@ -111,8 +111,8 @@ def test_an_update_that_may_neither_start_nor_stop_first_is_refused(simulate, or
     assert sim.snapshot().services == before
 
 
-def test_copies_that_share_a_volume_overlap_only_when_asked_to(sim):
-    running(sim, web(instances=1, keys={"volumes": ["data:/data"]}))
+def test_containers_that_share_a_volume_overlap_only_when_asked_to(sim):
+    deploy_and_watch(sim, web(instances=1, keys={"volumes": ["data:/data"]}))
     with pytest.raises(Blocked):
         sim.apply(web("v2", 1, {"volumes": ["data:/data"], "min_available": 1}))
 
@@ -129,7 +129,7 @@ FAULTS = {
 @pytest.mark.parametrize(("order", "least"), [("start-first", 3), ("stop-first", 2)])
 def test_a_failed_update_is_rolled_back(sim, fault, order, least):
     sim.behave("bad", **FAULTS[fault])
-    healthy = running(sim, web())
+    healthy = deploy_and_watch(sim, web())
     sim.apply(web("bad", keys={"memory": "2G"}, order=order, monitor=5, failure_action="rollback"))
     sim.run(2)
     sim.change_leader()
@@ -172,8 +172,8 @@ def test_a_migration_does_not_run_while_its_database_is_being_updated(sim):
     assert sim.jobs() == [("rollout", "done")] * 2
 
 
-def test_a_deadline_rolls_back_what_finds_no_room(sim):
-    running(sim, web())
+def test_an_update_that_finds_no_room_is_rolled_back_at_its_deadline(sim):
+    deploy_and_watch(sim, web())
     sim.apply(web("v2", keys={"requires": "disk = ssd"}, deadline=20, failure_action="rollback"))
     sim.run(19)
     assert sim.services()["web"]["version"] == 2
@@ -183,16 +183,16 @@ def test_a_deadline_rolls_back_what_finds_no_room(sim):
 
 def test_a_slow_update_that_progresses_meets_its_deadline(sim):
     sim.behave("v2", healthy_after=15)
-    running(sim, web())
+    deploy_and_watch(sim, web())
     sim.apply(web("v2", deadline=20, failure_action="rollback"))
     sim.run(60)
     assert sim.images("web") == ["v2"] * 3
 
 
-def test_a_rollback_passes_over_a_version_that_never_worked(sim):
+def test_a_rollback_skips_a_version_that_never_worked(sim):
     for image in ("bad", "worse"):
         sim.behave(image, healthy_after=inf)
-    running(sim, web(instances=1))
+    deploy_and_watch(sim, web(instances=1))
     sim.apply(web("bad", 1))
     sim.run(40)
     assert "health check failed" in sim.services()["web"]["stalled"]
@@ -203,7 +203,7 @@ def test_a_rollback_passes_over_a_version_that_never_worked(sim):
 
 
 def test_a_rollback_that_fails_too_is_not_rolled_back(sim):
-    running(sim, web(failure_action="rollback"))
+    deploy_and_watch(sim, web(failure_action="rollback"))
     sim.behave("bad", healthy_after=inf)
     sim.apply(web("bad", failure_action="rollback"))
     sim.run(5)
@@ -212,9 +212,9 @@ def test_a_rollback_that_fails_too_is_not_rolled_back(sim):
     assert sim.services()["web"]["version"] == 3
 
 
-def test_a_crash_loop_that_flickers_ready_does_not_let_the_update_run_on(sim):
+def test_a_crash_loop_that_is_briefly_ready_does_not_let_the_update_continue(sim):
     sim.behave("bad", exits_after=3)
-    running(sim, {"name": "web", "instances": 9})
+    deploy_and_watch(sim, {"name": "web", "instances": 9})
     sim.apply({"name": "web", "image": "bad", "instances": 9})
     sim.run(120)
     assert sim.images("web").count("web") == 6
@@ -226,7 +226,7 @@ def test_a_crash_loop_that_flickers_ready_does_not_let_the_update_run_on(sim):
 )
 def test_failures_may_be_tolerated_down_to_the_minimum(sim, policy, left):
     sim.behave("bad", exits_after=0)
-    running(sim, web(instances=4))
+    deploy_and_watch(sim, web(instances=4))
     sim.apply(web("bad", 4, {"min_available": 1}, order="stop-first", **policy))
     sim.run(60)
     assert sim.healthy("web") == left
@@ -258,7 +258,7 @@ def test_history_and_rollback_walk_back_through_versions(sim):
     assert sim.images("web") == ["v3"] * 2
 
 
-def test_a_service_made_again_has_no_history(sim):
+def test_a_recreated_service_has_no_history(sim):
     for image in ("v1", "v2", "v3"):
         sim.apply(web(image))
     sim.operator.command("remove", ["web"])
@@ -271,7 +271,7 @@ def test_a_successor_that_overlaps_takes_over_from_a_lost_host(simulate):
     sim = simulate("ab")
     sim.behave("v2", healthy_after=100)
     keys = {"ports": ["80:80"], "healthcheck": CHECK | {"start_period": 200}}
-    running(sim, web(instances=1, keys=keys))
+    deploy_and_watch(sim, web(instances=1, keys=keys))
     sim.apply(web("v2", 1, keys, order="start-first"))
     sim.run()
     sim.kill_agent("a")
@@ -282,18 +282,18 @@ def test_a_successor_that_overlaps_takes_over_from_a_lost_host(simulate):
 
 def test_a_crash_loop_stays_stalled_for_one_reason(sim):
     sim.behave("bad", exits_after=2, exit_code=3)
-    running(sim, web())
+    deploy_and_watch(sim, web())
     sim.apply(web("bad", monitor=5))
     sim.run()
-    told = set()
-    sim.invariants.append(lambda: told.add(sim.services()["web"]["stalled"]))
+    messages = set()
+    sim.invariants.append(lambda: messages.add(sim.services()["web"]["stalled"]))
     sim.run(12)
-    assert told == {"web/0 on a: exited with code 3"}
+    assert messages == {"web/0 on a: exited with code 3"}
 
 
 def test_a_per_host_update_that_could_never_begin_is_refused(sim):
     keys = {"min_available": "100%", "ports": ["80:80"]}
-    running(sim, web("v1", "per-host", keys))
+    deploy_and_watch(sim, web("v1", "per-host", keys))
     with pytest.raises(Blocked, match="must keep 3 available"):
         sim.apply(web("v2", "per-host", keys))
     sim.apply(web("v2", "per-host", {"min_available": "100%"}))
@@ -301,10 +301,10 @@ def test_a_per_host_update_that_could_never_begin_is_refused(sim):
     assert sim.images("web") == ["v2"] * 3
 
 
-def test_a_stalled_update_stops_no_copy_whose_successor_was_already_waiting(sim):
+def test_a_stalled_update_stops_no_instance_whose_successor_was_already_waiting(sim):
     sim.behave("bad", exits_after=0)
     sim.runtimes["b"].behaviours = {}
-    running(sim, web())
+    deploy_and_watch(sim, web())
     sim.runtimes["b"].behave("bad", pullable=False)
     sim.apply(web("bad", parallelism=2))
     sim.run(2)
@@ -313,28 +313,28 @@ def test_a_stalled_update_stops_no_copy_whose_successor_was_already_waiting(sim)
     assert sim.healthy("web") == 2
 
 
-def test_a_leader_that_falls_while_superseding_an_update_leaves_no_job_open(sim, monkeypatch):
+def test_a_leader_that_fails_while_superseding_an_update_leaves_no_job_open(sim, monkeypatch):
     sim.behave("v2", healthy_after=inf)
-    running(sim, web())
-    running(sim, web("v2", failure_action="rollback"))
+    deploy_and_watch(sim, web())
+    deploy_and_watch(sim, web("v2", failure_action="rollback"))
     commit = Term.commit
 
-    def until_the_job(term, batch):
+    def fail_after_job_write(term, batch):
         if not any(is_job := [op.key.startswith(layout.JOBS) for op in batch]):
             return commit(term, batch)
         monkeypatch.undo()
         commit(term, batch[: 1 + is_job.index(True)])
         raise Deposed
 
-    monkeypatch.setattr(Term, "commit", until_the_job)
+    monkeypatch.setattr(Term, "commit", fail_after_job_write)
     sim.run(40)
     assert Term.commit is commit
     assert sim.jobs() == [("rollout", "failed"), ("rollback", "done")]
 
 
-def test_a_rollback_has_a_pace_of_its_own_that_later_updates_do_not_inherit(sim):
+def test_a_rollback_has_its_own_policy_that_later_updates_do_not_inherit(sim):
     keys = {"rollback_config": {"parallelism": 0, "order": "start-first"}}
-    running(sim, web(keys=keys))
+    deploy_and_watch(sim, web(keys=keys))
     sim.apply(web("v2", keys=keys))
     sim.run(10)
     sim.behave("v1", healthy_after=10)
@@ -348,8 +348,8 @@ def test_a_rollback_has_a_pace_of_its_own_that_later_updates_do_not_inherit(sim)
     assert (len(sim.images("web")), sim.healthy("web")) == (3, 2)
 
 
-def test_those_that_wait_their_turn_name_the_delay(sim):
-    running(sim, web())
+def test_instances_that_wait_for_their_turn_name_the_delay(sim):
+    deploy_and_watch(sim, web())
     sim.apply(web("v2", monitor=5, delay=20))
     sim.run(5)
     assert sim.ps("web")[-1]["reason"] == "to be replaced once web/0 has been ready for 25 s"

@@ -21,27 +21,21 @@ def paired(name="db", gigabytes=4, **keys):
 
 
 def pairs(sim, name="db"):
-    """The primary's host and the standby's, for each index."""
-    own = [
-        assignment
-        for assignment in sim.snapshot().assignments()
-        if assignment.service == f"default.{name}"
+    """Returns the primary's host and the standby's host for each index."""
+    assignments = [
+        each for each in sim.snapshot().assignments() if each.service == f"default.{name}"
     ]
-    standbys = {
-        assignment.index: assignment.host for assignment in own if assignment.goal == "standby"
-    }
-    running = sorted(
-        (assignment.index, assignment.host) for assignment in own if assignment.goal == "run"
-    )
+    standbys = {each.index: each.host for each in assignments if each.goal == "standby"}
+    running = sorted((each.index, each.host) for each in assignments if each.goal == "run")
     return [(primary, standbys.get(index)) for index, primary in running]
 
 
-def held(sim):
+def reserved_gigabytes(sim):
     rows = Views(sim.snapshot()).hosts()
     return {row["name"]: row["held_for_standbys"]["memory"] // G for row in rows}
 
 
-def lose(sim, name):
+def lose_host(sim, name):
     sim.kill_agent(name)
     sim.run(80, tick=10)
 
@@ -54,10 +48,10 @@ def pair(sim):
     return sim
 
 
-def test_the_secondary_has_the_image_and_the_room_and_runs_nothing(pair):
+def test_the_standby_has_the_image_and_the_room_and_runs_nothing(pair):
     assert pair.placed("db") == [(0, "a")]
     assert [name for name in "abc" if "db" in pair.runtimes[name].images] == ["a", "b"]
-    assert held(pair) == {"a": 0, "b": 4, "c": 0}
+    assert reserved_gigabytes(pair) == {"a": 0, "b": 4, "c": 0}
     shown = {(row["host"], row["state"], bool(row["container"])) for row in pair.ps("db")}
     assert shown == {("a", "running", True), ("b", "standby", False)}
     summary = pair.services()["db"]
@@ -79,19 +73,19 @@ def test_a_pair_is_placed_together_or_not_at_all(simulate):
     assert pairs(sim) == [("a", "c")]
 
 
-def test_the_two_are_in_different_zones_or_else_racks(simulate):
+def test_a_primary_and_its_standby_are_in_different_zones_or_else_racks(simulate):
     places = {"a": "11", "b": "11", "c": "12", "d": "23"}
     sim = simulate([host(n, labels={"zone": z, "rack": r}) for n, (z, r) in places.items()])
     sim.apply(paired())
     sim.run()
     assert pairs(sim) == [("a", "d")]
-    lose(sim, "d")
+    lose_host(sim, "d")
     assert pairs(sim) == [("a", "c")]
 
 
 @pytest.fixture
 def sharing(simulate):
-    """The standbys of a and of b, both on c."""
+    """A cluster in which the primaries on a and b both have their standby on c."""
     sim = simulate()
     sim.apply(paired("one", 6), paired("two", 6, requires="name != c"))
     sim.apply(paired("one", 6, requires="name != b"), paired("two", 6, requires="name != a"))
@@ -103,21 +97,24 @@ def sharing(simulate):
 
 
 def test_standbys_of_different_primaries_share_room(sharing):
-    assert held(sharing)["c"] == 6
+    assert reserved_gigabytes(sharing)["c"] == 6
 
 
 def test_standbys_of_one_primary_do_not_share_room(simulate):
     sim = simulate([host("a", memory=16 * G), "b"])
     sim.apply(paired(gigabytes=3, instances=3, strategy="pack", requires="name = a or name = b"))
     sim.run()
-    standing = Counter(pairs(sim))
-    assert held(sim) == {"a": 3 * standing["b", "a"], "b": 3 * standing["a", "b"]}
-    assert standing.total() == 2
+    pair_counts = Counter(pairs(sim))
+    assert reserved_gigabytes(sim) == {
+        "a": 3 * pair_counts["b", "a"],
+        "b": 3 * pair_counts["a", "b"],
+    }
+    assert pair_counts.total() == 2
 
 
 @pytest.mark.parametrize("new_leader", [True, False])
 def test_a_standby_whose_shared_room_was_taken_finds_another_host(sharing, new_leader):
-    lose(sharing, "a")
+    lose_host(sharing, "a")
     if new_leader:
         sharing.change_leader()
     sharing.run()
@@ -127,7 +124,7 @@ def test_a_standby_whose_shared_room_was_taken_finds_another_host(sharing, new_l
     assert (pairs(sharing, "one"), pairs(sharing, "two")) == ([("c", "d")], [("b", "d")])
 
 
-def test_the_secondary_takes_over_and_a_new_one_is_chosen(pair):
+def test_the_standby_takes_over_and_a_new_one_is_chosen(pair):
     pair.kill_agent("a")
     pair.run(30, tick=10)
     assert pairs(pair) == [("a", "b")]
@@ -139,33 +136,33 @@ def test_the_secondary_takes_over_and_a_new_one_is_chosen(pair):
     assert (pair.placed("db"), pairs(pair)) == ([(0, "b")], [("b", "c")])
 
 
-def test_a_lost_secondary_is_replaced_and_the_primary_runs_on(pair):
+def test_a_lost_standby_is_replaced_and_the_primary_keeps_running(pair):
     before = pair.containers("db")
-    lose(pair, "b")
+    lose_host(pair, "b")
     assert pairs(pair) == [("a", "c")]
-    lose(pair, "c")
+    lose_host(pair, "c")
     assert (pairs(pair), pair.containers("db")) == ([("a", None)], before)
     assert "it needs a standby" in pair.ps("db")[0]["reason"]
 
 
-def test_with_both_lost_it_is_placed_like_any_other(pair):
+def test_an_instance_that_loses_both_hosts_is_placed_like_any_other(pair):
     pair.operator.configure({"brake-hosts": 0})
     pair.kill_agent("b")
-    lose(pair, "a")
+    lose_host(pair, "a")
     assert pairs(pair) == [("c", None)]
 
 
 @pytest.mark.parametrize("order", ["start-first", "stop-first"])
-def test_an_update_reaches_the_secondary(pair, order):
+def test_an_update_reaches_the_standby(pair, order):
     pair.apply(paired(image="db2", update_config={"order": order}))
     pair.run(30)
-    ((primary, secondary),) = pairs(pair)
-    assert primary != secondary
-    assert "db2" in pair.runtimes[secondary].images
+    ((primary, standby_host),) = pairs(pair)
+    assert primary != standby_host
+    assert "db2" in pair.runtimes[standby_host].images
     assert pair.services()["db"]["settled"]
 
 
-def test_standbys_follow_the_count_the_state_and_the_key(pair):
+def test_standbys_follow_the_count_the_state_and_the_standby_setting(pair):
     def standbys_after(*_):
         pair.run(12)
         return sum(assignment.goal == "standby" for assignment in pair.snapshot().assignments())
@@ -192,14 +189,12 @@ def test_draining_either_host_leaves_a_pair_on_the_others(pair, name):
 def test_a_rescheduled_primary_is_paired_again(pair, target):
     pair.operator.reschedule("db", 0, target, dry_run=False)
     pair.run(30)
-    (standby,) = (
-        assignment for assignment in pair.snapshot().assignments() if assignment.goal == "standby"
-    )
+    (standby,) = (each for each in pair.snapshot().assignments() if each.goal == "standby")
     assert pair.placed("db") == [(0, target)]
     assert primary_of(standby) == target != standby.host
 
 
-def test_a_standby_leaves_a_host_that_a_sibling_has_closed_to_it(simulate):
+def test_a_standby_leaves_a_host_that_another_instance_has_filled(simulate):
     sim = simulate()
     sim.apply(paired(gigabytes=1, instances=2, max_per_host=1))
     sim.run()
@@ -216,7 +211,7 @@ def test_a_standby_must_reach_the_disk_unless_that_is_disposable(sim, shared, di
     sim.run(12)
     if shared or disposable:
         assert pairs(sim) == [("a", "b")]
-        lose(sim, "a")
+        lose_host(sim, "a")
         assert pairs(sim) == [("b", "c")]
     else:
         assert pairs(sim) == []
@@ -233,9 +228,9 @@ def test_a_snapshot_and_a_plan_keep_the_pair(pair, tmp_path):
     assert [row["held_for_standbys"]["memory"] for row in Views(snapshot).hosts()] == [0, 4 * G, 0]
 
 
-def disturb(sim, draw):
-    number, name = draw.randrange(5), draw.choice("abcde")
-    match draw.randrange(9):
+def random_event(sim, rng):
+    number, name = rng.randrange(5), rng.choice("abcde")
+    match rng.randrange(9):
         case 0 if name in sim.workers:
             sim.kill_agent(name)
         case 1:
@@ -247,7 +242,7 @@ def disturb(sim, draw):
         case 4:
             sim.operator.uncordon(name)
         case _:
-            keys = {"instances": draw.randrange(4), "image": f"v{draw.randrange(2)}"}
+            keys = {"instances": rng.randrange(4), "image": f"v{rng.randrange(2)}"}
             sim.apply(paired(f"s{number}", 1 + number % 3, standby=number > 0, **keys))
     sim.run(0)
     sim.run(120, tick=30)
@@ -256,28 +251,30 @@ def disturb(sim, draw):
 @pytest.mark.parametrize(
     "seed", [*range(2), *(pytest.param(n, marks=pytest.mark.full) for n in range(2, 25))]
 )
-def test_every_host_can_take_over_from_any_one_primary_or_it_is_said(simulate, seed):
-    sim, draw = simulate("abcde"), random.Random(seed)
+def test_every_standby_has_room_to_take_over_or_a_reason_says_why_not(simulate, seed):
+    sim, rng = simulate("abcde"), random.Random(seed)
     for _ in range(25):
-        disturb(sim, draw)
+        random_event(sim, rng)
         snapshot, needed = sim.snapshot(), Counter()
         assignments = [
-            assignment
-            for assignment in snapshot.assignments()
-            if snapshot.hosts[assignment.host].reachable
+            each for each in snapshot.assignments() if snapshot.hosts[each.host].reachable
         ]
         size = {key: service.memory for key, service in snapshot.services.items()}
         waiting = snapshot.waiting.items()
-        told = {
+        explained = {
             (k, i) for k, own in waiting for w in own for i in w.indexes() if "standby" in w.reason
         }
-        paired_slots = {(c.service, c.index): c.host for c in assignments if c.goal == "standby"}
+        paired_slots = {
+            (each.service, each.index): each.host for each in assignments if each.goal == "standby"
+        }
         for assignment in (assignment for assignment in assignments if assignment.goal == "run"):
             slot = assignment.service, assignment.index
-            if snapshot.services[assignment.service].standby and slot not in told:
+            if snapshot.services[assignment.service].standby and slot not in explained:
                 assert paired_slots[slot] != assignment.host
                 needed[paired_slots[slot], assignment.host] += size[assignment.service]
         for (name, _), amount in needed.items():
-            used = sum(size[c.service] for c in assignments if c.host == name and c.takes_room)
+            used = sum(
+                size[each.service] for each in assignments if each.host == name and each.takes_room
+            )
             assert used + amount <= 8 * G
         assert plan(snapshot, sim.now).actions == []

@@ -1,4 +1,4 @@
-"""An update costs one instance at most, whatever else happens meanwhile."""
+"""An update takes down at most one instance, whatever else happens meanwhile."""
 
 from math import inf
 
@@ -14,7 +14,7 @@ def ready(sim):
     return sim.services()["web"]["ready"]
 
 
-def test_copies_that_became_ready_while_an_image_was_fetched_are_replaced_in_turn(sim):
+def test_instances_that_became_ready_during_an_image_pull_are_replaced_in_turn(sim):
     sim.behave("web", healthy_after=inf)
     sim.behave("bad", pullable=False)
     sim.apply(WEB)
@@ -29,7 +29,7 @@ def test_copies_that_became_ready_while_an_image_was_fetched_are_replaced_in_tur
     assert ready(sim) == 2
 
 
-def test_a_blip_on_the_bad_copys_host_does_not_let_the_update_run_on(sim):
+def test_a_short_outage_of_the_host_of_a_bad_instance_does_not_let_the_update_continue(sim):
     sim.behave("bad", healthy_after=inf)
     sim.apply(WEB)
     sim.run()
@@ -55,19 +55,19 @@ def test_a_service_changed_while_paused_is_replaced_in_turn_when_resumed(sim):
     assert ready(sim) == 2
 
 
-def test_a_fresh_start_stops_every_old_copy_before_any_new_one_runs(sim):
+def test_a_restart_of_all_instances_stops_every_old_one_before_any_new_one_runs(sim):
     sim.apply(ZK | {"instances": 2})
     sim.run()
     old = set(sim.containers())
     mixed = []
-    sim.invariants.append(lambda: mixed.append(len({c in old for c in sim.containers()}) > 1))
+    sim.invariants.append(lambda: mixed.append(len({each in old for each in sim.containers()}) > 1))
     sim.operator.scale("zk", 3)
     sim.run()
     assert not any(mixed)
     assert len(set(sim.containers()) - old) == 3
 
 
-def test_a_fresh_start_keeps_its_room_while_a_slow_host_stops(simulate):
+def test_a_restart_of_all_instances_keeps_its_room_while_a_slow_host_stops(simulate):
     sim = simulate([host(name, memory=2 * G) for name in "ab"])
     sim.apply(ZK | {"instances": 4}, {"name": "junk", "instances": 2})
     sim.run()
@@ -81,7 +81,7 @@ def test_a_fresh_start_keeps_its_room_while_a_slow_host_stops(simulate):
     assert (len(sim.placed("zk")), len(sim.placed("junk"))) == (3, 1)
 
 
-def test_a_fresh_start_stops_nothing_until_the_image_is_there(sim):
+def test_a_restart_of_all_instances_stops_nothing_until_the_image_is_pulled(sim):
     sim.behave("missing", pullable=False)
     sim.apply(ZK | {"instances": 2})
     sim.run()
@@ -91,7 +91,7 @@ def test_a_fresh_start_stops_nothing_until_the_image_is_there(sim):
     assert sim.containers() == before
 
 
-def test_instance_zero_is_not_given_up_where_the_others_restart_for_it(sim):
+def test_scaling_down_keeps_instance_zero_if_the_others_would_restart_for_it(sim):
     sim.apply(
         ZK
         | {
@@ -109,18 +109,18 @@ def test_instance_zero_is_not_given_up_where_the_others_restart_for_it(sim):
     assert [index for index, _ in sim.placed("zk")] == [0, 1]
 
 
-def test_going_back_to_a_revision_as_it_is_swept_stores_it_again(sim, monkeypatch):
-    for number in range(1, 13):  # until the first has left the history
+def test_applying_a_revision_just_as_it_is_deleted_stores_it_again(sim, monkeypatch):
+    for number in range(1, 13):  # This pushes the first version out of the history.
         sim.apply({"name": "web", "image": f"v{number}"})
         sim.run()
     commit = sim.store.commit
 
-    def sweep_first(operations):
+    def clean_up_first(operations):
         monkeypatch.undo()
         sim.run(300, tick=100)
         commit(operations)
 
-    monkeypatch.setattr(sim.store, "commit", sweep_first)
+    monkeypatch.setattr(sim.store, "commit", clean_up_first)
     sim.apply({"name": "web", "image": "v1"})
     sim.run()
     assert (sim.services()["web"]["image"], len(sim.starts("web"))) == ("v1", 13)
@@ -133,8 +133,8 @@ def test_going_back_to_a_revision_as_it_is_swept_stores_it_again(sim, monkeypatc
         ({"memory": "9G"}, "overfills 1 host"),
     ],
 )
-def test_a_change_that_moves_nothing_is_warned_of(sim, change, warning):
+def test_a_change_that_moves_nothing_gives_a_warning(sim, change, warning):
     sim.apply({"name": "web"})
     sim.run()
-    (given,) = sim.apply({"name": "web"} | change)["warnings"]
-    assert warning in given
+    (actual,) = sim.apply({"name": "web"} | change)["warnings"]
+    assert warning in actual

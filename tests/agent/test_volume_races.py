@@ -20,15 +20,15 @@ def rename(sim, name, **keys):
     return sim.apply(DB | {"name": name} | keys, prune=True)
 
 
-def start_unheard(sim, **keys):
-    """The container runs on b, whose report is held up. Returns its mounts and b's connection."""
+def start_unreported(sim, **keys):
+    """Starts the container on b, and delays b's report. Returns its mounts and b's connection."""
     connection = sim.workers["b"][0].store
 
-    def hold_up_reports():
+    def delay_reports():
         connection.is_cut = bool(sim.containers("db"))
 
     sim.operator.cordon("a")
-    sim.invariants.append(hold_up_reports)
+    sim.invariants.append(delay_reports)
     sim.apply(DB | keys)
     sim.run(3)
     sim.invariants.pop()
@@ -39,7 +39,7 @@ def start_unheard(sim, **keys):
 
 
 def test_a_rename_keeps_an_image_volume_that_was_not_on_record_yet(sim):
-    mounts, connection = start_unheard(sim)
+    mounts, connection = start_unreported(sim)
     rename(sim, "pg")
     sim.run(3)
     connection.is_cut = False
@@ -48,8 +48,8 @@ def test_a_rename_keeps_an_image_volume_that_was_not_on_record_yet(sim):
 
 
 @pytest.mark.parametrize("order", ["stop-first", "start-first"])
-def test_a_move_is_called_off_when_its_instance_turns_out_to_have_data(sim, order):
-    mounts, connection = start_unheard(sim, update_config={"order": order})
+def test_a_move_is_cancelled_when_its_instance_turns_out_to_have_data(sim, order):
+    mounts, connection = start_unreported(sim, update_config={"order": order})
     sim.drain("b")
     sim.run(3)
     connection.is_cut = False

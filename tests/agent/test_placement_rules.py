@@ -1,4 +1,4 @@
-"""The placement rules through updates, scaling and lost hosts, on the virtual clock."""
+"""The placement rules hold through updates, scaling and lost hosts, on a virtual clock."""
 
 import random
 from collections import Counter
@@ -11,7 +11,7 @@ from serviced_sched.planning.planner import plan
 from tests.support.builders import host, where
 
 HOSTS = [host(n, labels={"zone": n}, devices=(Device("gpu0", "gpu"),)) for n in "abc"]
-STORES = [
+DATASTORES = [
     {"name": "ssd", "path": "/ssd", "size": "2G"},
     {"name": "nfs", "path": "/nfs", "size": "6G", "shared": True},
 ]
@@ -22,9 +22,9 @@ def disk(store):
     return {"volumes": [volume]}
 
 
-# Each leaves three instances no room to spare.
+# Under each rule, three instances leave no room to spare.
 RULES = {
-    "card": {"devices": [{"kind": "gpu"}]},
+    "gpu": {"devices": [{"kind": "gpu"}]},
     "local": disk("ssd"),
     "shared": disk("nfs") | {"on_disconnect": "replace"},
     "apart": {"anti_affinity": {"service": "apart", "per": "zone"}},
@@ -40,17 +40,17 @@ def sim(simulate):
 
 
 def apply(sim, name, instances=3, **fields):
-    sim.apply({"name": name, "instances": instances} | RULES[name] | fields, datastores=STORES)
+    sim.apply({"name": name, "instances": instances} | RULES[name] | fields, datastores=DATASTORES)
 
 
-def lose(sim, name):
+def lose_host(sim, name):
     sim.kill_agent(name)
     sim.runtimes[name].down = True
     sim.run(80, tick=5)
 
 
 @pytest.mark.parametrize("name", RULES)
-def test_an_old_copy_does_not_block_its_successor(sim, name):
+def test_an_old_instance_does_not_block_its_successor(sim, name):
     apply(sim, name)
     sim.run(5)
     before, old = sim.placed(name), set(sim.containers(name))
@@ -72,10 +72,10 @@ def test_scaling_down_gives_back_the_room_to_scale_up(sim, name):
 
 
 @pytest.mark.parametrize("name", RULES)
-def test_a_lost_hosts_instances_move_only_as_the_rules_allow(sim, name):
+def test_instances_of_a_lost_host_move_only_as_the_rules_allow(sim, name):
     apply(sim, name)
     sim.run(5)
-    lose(sim, "a")
+    lose_host(sim, "a")
     expected = {"shared": [1, 2], "even": [1, 2], "joined": [3]}.get(name, [1, 1])
     assert sorted(Counter(home for _, home in sim.placed(name)).values()) == expected
     sim.runtimes["a"].down = False
@@ -87,23 +87,23 @@ def test_a_lost_hosts_instances_move_only_as_the_rules_allow(sim, name):
 def test_an_instance_waits_for_its_local_disk_though_another_host_has_room(sim):
     apply(sim, "local", 1)
     sim.run(5)
-    lose(sim, "a")
+    lose_host(sim, "a")
     assert sim.placed("local") == []
     assert sim.snapshot().waiting["default.local"][0].reason.startswith("its data is on a")
 
 
-def test_an_affine_pair_is_updated_in_place_and_moves_together(sim):
+def test_a_pair_with_an_affinity_is_updated_in_place_and_moves_together(sim):
     for version in "12":
         web = {"name": "web", "image": f"web{version}", "affinity": "db"}
         sim.apply(web, {"name": "db", "image": f"db{version}"})
         sim.run(10)
     assert sim.placed("web") == sim.placed("db") == [(0, "a")]
     assert len(sim.starts("web")) == len(sim.starts("db")) == 2
-    lose(sim, "a")
+    lose_host(sim, "a")
     assert sim.placed("web") == sim.placed("db") == [(0, "b")]
 
 
-def test_a_host_starts_only_so_many_at_once(simulate):
+def test_a_host_starts_a_limited_number_of_instances_at_once(simulate):
     sim = simulate("a")
     sim.behave("web", healthy_after=5)
     web = {"name": "web", "instances": 5, "healthcheck": {"test": "true", "interval": "1s"}}
@@ -120,24 +120,22 @@ def test_a_limit_per_cycle_only_delays(sim):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_a_warm_planner_does_what_a_fresh_one_promised(sim, seed):
-    draw = random.Random(seed)
+def test_a_long_running_planner_does_what_a_new_one_predicted(sim, seed):
+    rng = random.Random(seed)
 
-    def no_card_runs_twice():
+    def no_gpu_is_used_twice():
         for document in sim.snapshot().host_assignments.values():
-            assert (
-                sum(bool(claimed_devices(c.claims)) for c in document.assignments if c.is_active)
-                <= 1
-            )
+            active = (each for each in document.assignments if each.is_active)
+            assert sum(bool(claimed_devices(each.claims)) for each in active) <= 1
 
-    sim.invariants.append(no_card_runs_twice)
+    sim.invariants.append(no_gpu_is_used_twice)
     sim.run(0)
-    names = draw.sample(list(RULES), 4)
+    names = rng.sample(list(RULES), 4)
     for _ in range(8):
-        image, memory = f"image{draw.randrange(2)}", draw.choice(["1G", "2G"])
-        apply(sim, draw.choice(names), draw.randrange(5), image=image, memory=memory)
-        promised = preview(sim.snapshot(), sim.now).outcome
+        image, memory = f"image{rng.randrange(2)}", rng.choice(["1G", "2G"])
+        apply(sim, rng.choice(names), rng.randrange(5), image=image, memory=memory)
+        predicted = preview(sim.snapshot(), sim.now).outcome
         sim.run(15)
         assert plan(sim.snapshot(), sim.now).actions == []
         for name in names:
-            assert sim.placed(name) == list(where(promised, name).items())
+            assert sim.placed(name) == list(where(predicted, name).items())

@@ -20,23 +20,23 @@ def freeze(sim):
     return sim.operator.add_filter(Filter("", "pause"))
 
 
-def stalled(sim, new):
+def stall_by_crashing(sim, new):
     sim.behave("v2", exits_after=0, exit_code=1)
     sim.apply(new)
 
 
-def out_of_time(sim, new):
+def stall_by_deadline(sim, new):
     sim.behave("v2", healthy_after=10**6)
     sim.apply(new | {"healthcheck": {"test": "true", "start_period": "1h"}})
     sim.run(700, tick=50)
 
 
-def paused(sim, new):
+def pause_update(sim, new):
     freeze(sim)
     sim.apply(new)
 
 
-def queued(sim, new):
+def queue_update(sim, new):
     sim.apply({"name": "other", "image": "v1"})
     sim.run()
     sim.behave("bad", pullable=False)
@@ -44,7 +44,7 @@ def queued(sim, new):
     sim.queueing(after=[f"{first}:done"]).apply(definitions(new))
 
 
-def cancelled(sim, new):
+def cancel_update(sim, new):
     rule = freeze(sim)
     (job,) = sim.apply(new)["jobs"]
     sim.operator.cancel(job)
@@ -52,44 +52,55 @@ def cancelled(sim, new):
     sim.operator.remove_filter(rule["id"])
 
 
-def rejected(sim, new):
-    paused(sim, new)
+def reject_update(sim, new):
+    pause_update(sim, new)
     sim.operator.add_filter(Filter("", "reject", priority=-1))
 
 
-HELD = [stalled, out_of_time, paused, queued, cancelled, rejected]
+WAYS_TO_BLOCK = [
+    stall_by_crashing,
+    stall_by_deadline,
+    pause_update,
+    queue_update,
+    cancel_update,
+    reject_update,
+]
 
 
-def started(sim, since):
-    """The images of the copies that were assigned since that snapshot."""
+def new_images(sim, since):
+    """Returns the images of web's assignments that are not in the snapshot `since`."""
     now = sim.snapshot()
     new = {assignment.id: assignment for assignment in now.assignments()}
     for assignment in since.assignments():
         new.pop(assignment.id, None)
     with sim.cache.current() as cache:
-        return [cache.tasks[c.revision].image for c in new.values() if c.service.endswith(".web")]
+        return [
+            cache.tasks[each.revision].image
+            for each in new.values()
+            if each.service.endswith(".web")
+        ]
 
 
-@pytest.mark.parametrize("hold", HELD)
-def test_scaling_up(sim, hold):
+@pytest.mark.parametrize("block_update", WAYS_TO_BLOCK)
+def test_scaling_up_starts_the_old_version(sim, block_update):
     sim.apply(web("v1"))
     sim.run(10)
-    hold(sim, web("v2"))
+    block_update(sim, web("v2"))
     sim.run(20)
     before = sim.snapshot()
     for count in (3, 4):
         sim.operator.scale("web", count)
         sim.run(10)
-    assert started(sim, before) == ["v1", "v1"]
+    assert new_images(sim, before) == ["v1", "v1"]
 
 
 @pytest.mark.parametrize("standby", [False, True])
-@pytest.mark.parametrize("hold", HELD)
-def test_a_repair(simulate, hold, standby):
+@pytest.mark.parametrize("block_update", WAYS_TO_BLOCK)
+def test_a_repair_starts_the_old_version(simulate, block_update, standby):
     sim = simulate("abcd")
     sim.apply(web("v1", standby=standby))
     sim.run(10)
-    hold(sim, web("v2", standby=standby))
+    block_update(sim, web("v2", standby=standby))
     sim.run(20)
     _, lost = sim.placed("web")[-1]
     sim.kill_agent(lost)
@@ -99,7 +110,7 @@ def test_a_repair(simulate, hold, standby):
     assert [(row["ready"], row["outdated"]) for row in rows] == [(True, True)]
 
 
-def test_a_drain_does_not_get_round_a_freeze(sim):
+def test_a_drain_does_not_bypass_a_freeze(sim):
     sim.apply(web("v1"))
     sim.run(10)
     sim.operator.add_filter(Filter("", "pause", "kind = rollout"))
@@ -110,16 +121,14 @@ def test_a_drain_does_not_get_round_a_freeze(sim):
     assert sim.images("web") == ["v1", "v1"]
 
 
-def test_the_old_version_s_port_is_claimed_and_the_update_then_goes_on(simulate):
+def test_the_port_of_the_old_version_is_claimed_and_the_update_later_continues(simulate):
     sim = simulate("ab")
     sim.apply(web("v1", instances=1, ports=["80:80"]))
     sim.run(10)
     rule = freeze(sim)
     sim.apply(web("v2", instances=3, ports=["81:80"]))
     sim.run(10)
-    assert [assignment.claims for assignment in sim.snapshot().assignments()] == [
-        ("port:80/tcp",)
-    ] * 2
+    assert [each.claims for each in sim.snapshot().assignments()] == [("port:80/tcp",)] * 2
     assert "port 80" in sim.ps("web")[-1]["reason"]
     sim.operator.remove_filter(rule["id"])
     sim.add_host(host("c"))
@@ -136,7 +145,7 @@ def test_a_running_update_starts_the_new_version(sim):
     assert [row["outdated"] for row in sim.ps("web") if row["index"] == 2] == [False]
 
 
-def test_the_old_version_outlasts_the_history_and_its_last_instance(sim):
+def test_the_old_version_is_kept_beyond_the_history_limit_and_with_no_instance_left(sim):
     sim.apply(web("v1"))
     sim.run(10)
     freeze(sim)
@@ -159,13 +168,13 @@ def test_a_version_that_was_cancelled_halfway_has_not_rolled_out(sim):
     sim.run(20)
     sim.operator.cancel(job)
     sim.run()
-    paused(sim, web("v3", instances=4))
+    pause_update(sim, web("v3", instances=4))
     sim.run(10)
     assert sim.images("web") == ["v1", "v1", "v2", "v2"]
 
 
 @pytest.mark.parametrize("row", ["scale-during-stall", "freeze"])
-def test_the_reported_files(sim, row):
+def test_scaling_up_starts_the_old_version_for_the_saved_fault_files(sim, row):
     document = yaml.safe_load((FAULTS / f"{row}.yaml").read_text())
     (service,) = document["services"]
     sim.apply(service | {"image": "v1"}, app=document["app"])
@@ -179,7 +188,7 @@ def test_the_reported_files(sim, row):
     before = sim.snapshot()
     sim.operator.scale("web", service.get("instances", 1) + 2)
     sim.run(10)
-    assert started(sim, before) == ["v1", "v1"]
+    assert new_images(sim, before) == ["v1", "v1"]
 
 
 def test_an_automatic_rollback_over_quota_is_reported(sim):

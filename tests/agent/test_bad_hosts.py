@@ -1,3 +1,5 @@
+"""An instance that fails to start is retried elsewhere, and a broken host is avoided."""
+
 import json
 
 import pytest
@@ -23,7 +25,7 @@ def broken(sim, monkeypatch):
     return sim
 
 
-def states(sim):
+def host_states(sim):
     return [row["state"] for row in Views(sim.snapshot()).hosts()]
 
 
@@ -35,26 +37,26 @@ def states(sim):
         {"volumes": [{"source": "d", "target": "/d", "per_instance": True}]},
     ],
 )
-def test_what_will_not_start_goes_elsewhere_and_the_host_is_avoided(broken, keys):
+def test_an_instance_that_fails_to_start_moves_and_its_host_is_avoided(broken, keys):
     broken.apply({"name": "web", "instances": 3} | keys)
     broken.run(15)
     assert broken.services()["web"]["ready"] == 3
-    assert states(broken) == ["ready", "ready", "avoided"]
+    assert host_states(broken) == ["ready", "ready", "avoided"]
     assert "c is avoided" in str(explanation(broken.snapshot(), "web", 0)["hosts"][-1])
     broken.apply({"name": "next"})
     broken.run(1)
     assert len(broken.placed("next")) == 1
 
 
-def test_it_is_tried_again_at_ever_longer_intervals_until_something_starts(broken, monkeypatch):
+def test_a_host_is_avoided_for_longer_each_time_until_something_starts_there(broken, monkeypatch):
     for number, pause in enumerate((60, 120)):
         broken.apply({"name": f"web{number}"})
         broken.run(10)
         broken.change_leader()
         broken.run(pause - 10, tick=10)
-        assert states(broken)[2] == "avoided"
+        assert host_states(broken)[2] == "avoided"
         broken.run(10)
-        assert states(broken)[2] == "ready"
+        assert host_states(broken)[2] == "ready"
     monkeypatch.undo()
     broken.apply({"name": "last"})
     broken.run()
@@ -63,7 +65,7 @@ def test_it_is_tried_again_at_ever_longer_intervals_until_something_starts(broke
 
 
 @pytest.mark.parametrize("fault", [{"pullable": False}, {"startable": False}, {"exits_after": 0}])
-def test_a_bad_image_gets_no_host_blamed_and_stops_wandering(sim, fault):
+def test_a_bad_image_gets_no_host_avoided_and_is_moved_only_twice(sim, fault):
     sim.behave("bad", **fault)
     sim.apply({"name": "bad", "instances": 6})
     sim.run(400, tick=2)
@@ -74,7 +76,7 @@ def test_a_bad_image_gets_no_host_blamed_and_stops_wandering(sim, fault):
     assert not [event for event in sim.events() if event.kind == "avoided"]
 
 
-def test_one_services_trouble_on_a_host_where_others_run_is_not_the_hosts(simulate, monkeypatch):
+def test_one_failing_service_does_not_get_a_working_host_avoided(simulate, monkeypatch):
     sim = simulate("ab")
     sim.apply({"name": "old", "host": "a", "memory": 0})
     sim.run(200, tick=50)
@@ -88,25 +90,23 @@ def test_one_services_trouble_on_a_host_where_others_run_is_not_the_hosts(simula
     monkeypatch.setattr(sim.runtimes["a"], "start", fail_some)
     sim.apply({"name": "picky", "strategy": "pack", "instances": 2})
     sim.run(15)
-    assert (sim.services()["picky"]["ready"], states(sim)) == (2, ["ready"] * 2)
+    assert (sim.services()["picky"]["ready"], host_states(sim)) == (2, ["ready"] * 2)
     sim.apply({"name": "second", "image": "picky"})
     sim.run(15)
-    assert states(sim)[0] == "avoided"
+    assert host_states(sim)[0] == "avoided"
 
 
-def test_an_instance_stays_with_its_data_or_its_pin(sim):
+def test_an_instance_with_data_or_a_pin_is_not_moved(sim):
     sim.apply({"name": "db", "volumes": ["data:/data"]}, {"name": "pinned", "host": "c"})
     sim.run()
     before = [(assignment.host, assignment.serial) for assignment in sim.snapshot().assignments()]
     for name in ("db", "pinned"):
         sim.behave(name, exits_after=0)
     sim.run(60)
-    assert [
-        (assignment.host, assignment.serial) for assignment in sim.snapshot().assignments()
-    ] == before
+    assert [(each.host, each.serial) for each in sim.snapshot().assignments()] == before
 
 
-def test_a_snapshot_file_keeps_all_that_the_planner_goes_by(broken, tmp_path):
+def test_a_snapshot_file_keeps_everything_that_the_planner_uses(broken, tmp_path):
     path = tmp_path / "snapshot.json"
     broken.apply({"name": "web", "instances": 3, "on_disconnect": "stop"})
     for _ in range(8):
@@ -114,12 +114,8 @@ def test_a_snapshot_file_keeps_all_that_the_planner_goes_by(broken, tmp_path):
         snapshot = broken.snapshot()
         path.write_text(json.dumps(snapshot_document(snapshot, broken.now)))
         read = load_snapshot(path)[0]
-        assert {replace(assignment, claims=()) for assignment in read.assignments()} == set(
-            snapshot.assignments()
-        )
-        assert all(
-            read.report(assignment) == snapshot.report(assignment)
-            for assignment in snapshot.assignments()
-        )
+        without_claims = {replace(each, claims=()) for each in read.assignments()}
+        assert without_claims == set(snapshot.assignments())
+        assert all(read.report(each) == snapshot.report(each) for each in snapshot.assignments())
         assert read.avoided_until("c") == snapshot.avoided_until("c")
     assert snapshot.avoided_until("c")

@@ -1,4 +1,4 @@
-"""What counts against a new version, and when there is no point in waiting for one."""
+"""What counts as a failure of a new version, and when waiting for a service is pointless."""
 
 from pathlib import Path
 
@@ -10,13 +10,13 @@ from serviced_sched.formats.native.read import parse_definitions
 FAULTS = Path(__file__).parents[1] / "data/faults"
 
 
-def release(sim, image, **keys):
-    """With the defaults of a file."""
+def deploy(sim, image, **keys):
+    """Applies this image with the defaults of a definition file."""
     web = {"name": "web", "image": image} | keys
     sim.operator.apply(parse_definitions({"services": [web]}), False)
 
 
-def test_a_release_that_crashes_after_four_seconds_is_rolled_back(sim, monkeypatch):
+def test_a_version_that_crashes_after_four_seconds_is_rolled_back(sim, monkeypatch):
     def apply():
         sim.operator.apply(load_definitions([FAULTS / "crashing-release.yaml"])[0], False)
 
@@ -34,9 +34,9 @@ def test_a_release_that_crashes_after_four_seconds_is_rolled_back(sim, monkeypat
 
 
 def test_a_late_crash_counts_for_as_long_as_the_update_lasts(sim):
-    release(sim, "v1", instances=9)
+    deploy(sim, "v1", instances=9)
     sim.run(10)
-    release(sim, "v2", instances=9)
+    deploy(sim, "v2", instances=9)
     sim.run(20)
     runtime = sim.runtimes["a"]
     runtime.crash(next(ref for at, ref in runtime.starts if at > sim.now - 21))
@@ -51,11 +51,11 @@ def test_a_late_crash_counts_for_as_long_as_the_update_lasts(sim):
 
 
 @pytest.mark.parametrize("fault", ["reboot", "daemon", "killed while away"])
-def test_a_hosts_fault_does_not_count_against_the_version(sim, fault):
+def test_a_host_fault_does_not_count_against_the_version(sim, fault):
     keys = {"instances": 3, "update_config": {"failure_action": "rollback"}}
-    release(sim, "v1", **keys)
+    deploy(sim, "v1", **keys)
     sim.run(10)
-    release(sim, "v2", **keys)
+    deploy(sim, "v2", **keys)
     sim.run(3)
     runtime = sim.runtimes["a"]
     assert runtime.images_running("web") == ["v2"]
@@ -72,14 +72,14 @@ def test_a_hosts_fault_does_not_count_against_the_version(sim, fault):
     assert (sim.images("web"), sim.jobs()) == (["v2"] * 3, [("rollout", "done")])
 
 
-def test_a_stall_is_no_failure_while_a_rollback_is_to_follow(sim):
+def test_a_stall_is_not_a_failure_if_a_rollback_will_follow(sim):
     keys = {"update_config": {"failure_action": "rollback"}}
     sim.behave("bad", exits_after=2, exit_code=1)
-    release(sim, "v1", **keys)
+    deploy(sim, "v1", **keys)
     sim.run(5)
     failures = set()
     sim.invariants.append(lambda: failures.add(sim.services()["web"]["failure"]))
-    release(sim, "bad", **keys)
+    deploy(sim, "bad", **keys)
     sim.run(20)
     assert (failures, sim.images("web")) == ({None}, ["v1"])
 
@@ -87,14 +87,14 @@ def test_a_stall_is_no_failure_while_a_rollback_is_to_follow(sim):
 def test_a_first_deploy_has_failed_once_it_keeps_crashing(simulate):
     sim = simulate("a")
     sim.behave("bad", exits_after=0.1, exit_code=2)
-    release(sim, "bad")
+    deploy(sim, "bad")
     sim.run(8)
     assert sim.services()["web"]["failure"] is None
     sim.run(20)
     assert sim.services()["web"]["failure"] == "web/0: exited with code 2"
 
 
-def test_a_service_behind_a_failed_migration_names_it(sim):
+def test_a_service_that_waits_for_a_failed_migration_names_it(sim):
     sim.behave("migrate", exits_after=1, exit_code=3)
     migrate = {"name": "migrate", "one_shot": True, "restart_policy": {"condition": "none"}}
     sim.apply(migrate, {"name": "web", "depends_on": ["migrate"]})

@@ -1,4 +1,4 @@
-"""A service and those that have an affinity to it, when its place changes."""
+"""When a service moves, the services that have an affinity to it follow."""
 
 from pathlib import Path
 
@@ -34,7 +34,7 @@ def test_new_affinities_move_the_target_and_then_its_follower(simulate, how):
 
 @pytest.mark.parametrize("how", ["restart", "rebalance"])
 @pytest.mark.parametrize("rule", [{"host": "a"}, {"requires": "name = a"}, {"anti_affinity": "x"}])
-def test_followers_do_not_hold_a_service_where_its_own_rules_forbid(simulate, how, rule):
+def test_followers_do_not_keep_a_service_on_a_host_that_its_own_rules_forbid(simulate, how, rule):
     sim = simulate("ab")
     others = {"name": "x", "host": "b"}, {"name": "web", "instances": 2, "affinity": "redis"}
     for keys in ({"host": "b"}, rule):

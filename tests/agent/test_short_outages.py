@@ -1,4 +1,4 @@
-"""A host that is away for less than its grace costs no container, whatever is under way."""
+"""A host outage shorter than the grace period costs no container, whatever is under way."""
 
 from itertools import product
 from typing import NamedTuple
@@ -10,9 +10,9 @@ from tests.support.simulation import Simulation
 
 WEB = {"name": "web", "instances": 2, "memory": "1G"}
 WEB |= {"healthcheck": {"test": "true", "interval": "1s", "start_period": "60s"}}
-FIRST = {"update_config": {"order": "start-first"}}
-LAST = {"update_config": {"order": "stop-first"}}
-HASTY = {"update_config": {"order": "start-first", "deadline": "8s"}}
+START_FIRST = {"update_config": {"order": "start-first"}}
+STOP_FIRST = {"update_config": {"order": "stop-first"}}
+SHORT_DEADLINE = {"update_config": {"order": "start-first", "deadline": "8s"}}
 TOGETHER = {"change_options": ["restartAllOnInstanceChanged"]}
 BIG = {"name": "big", "memory": "4G", "priority": 90}
 
@@ -29,26 +29,29 @@ def reschedule(sim):
     sim.operator.reschedule("web", 0, "", False)
 
 
-def newcomer(means):
-    return lambda sim: sim.apply(BIG, pools=[{"name": "default", means: True}])
+def add_big_service(pool_option):
+    return lambda sim: sim.apply(BIG, pools=[{"name": "default", pool_option: True}])
 
 
 CHANGES = {
-    "start-first": (FIRST, update(**FIRST)),
+    "start-first": (START_FIRST, update(**START_FIRST)),
     "stop-first": ({}, update()),
-    "per-host": (FIRST | {"instances": "per-host"}, update(**FIRST, instances="per-host")),
-    "standby": (FIRST | {"standby": True}, update(**FIRST, standby=True)),
+    "per-host": (
+        START_FIRST | {"instances": "per-host"},
+        update(**START_FIRST, instances="per-host"),
+    ),
+    "standby": (START_FIRST | {"standby": True}, update(**START_FIRST, standby=True)),
     "gang": ({"gang": True}, update(gang=True)),
     "wait": ({"on_disconnect": "wait"}, drain),
     "drain": ({}, drain),
-    "drain with a deadline": (HASTY, drain),
+    "drain with a deadline": (SHORT_DEADLINE, drain),
     "reschedule": ({}, reschedule),
-    "reschedule with a deadline": (HASTY, reschedule),
+    "reschedule with a deadline": (SHORT_DEADLINE, reschedule),
     "update together": (TOGETHER, update(**TOGETHER)),
-    "drain together": (TOGETHER | LAST, drain),
+    "drain together": (TOGETHER | STOP_FIRST, drain),
     "scale together": (TOGETHER, lambda sim: sim.operator.scale("web", 3)),
-    "preempt": ({"instances": 3}, newcomer("preempt")),
-    "make room": ({"instances": 6}, newcomer("make_room")),
+    "preempt": ({"instances": 3}, add_big_service("preempt")),
+    "make room": ({"instances": 6}, add_big_service("make_room")),
 }
 
 
@@ -56,12 +59,15 @@ class Outcome(NamedTuple):
     starts: int
     removals: int
     images: list[str]
-    newcomers: int
+    big_instances: int
     jobs: set[str]
 
 
-def churn(folder, keys, change, away="", turns=0):
-    """What a change costs and comes to, if the hosts `away` vanish so many `turns` into it."""
+def run_change(folder, keys, change, away="", turns=0):
+    """Makes a change, and returns its cost and result.
+
+    The hosts in `away` vanish for a short time, `turns` turns after the change begins.
+    """
     folder.mkdir()
     sim = Simulation(folder, [host(name, memory=4 * G) for name in "abc"])
     sim.behave("web", healthy_after=2)
@@ -110,22 +116,22 @@ def churn(folder, keys, change, away="", turns=0):
         ("make room", "c", 3),
     ],
 )
-def test_a_blip_at_a_delicate_moment_changes_nothing(tmp_path, name, away, turns):
-    calm = churn(tmp_path / "calm", *CHANGES[name])
-    assert calm.removals > 0
-    assert calm.jobs <= {"done"}
-    assert churn(tmp_path / "blip", *CHANGES[name], away, turns) == calm
+def test_a_short_outage_at_a_critical_moment_changes_nothing(tmp_path, name, away, turns):
+    expected = run_change(tmp_path / "normal", *CHANGES[name])
+    assert expected.removals > 0
+    assert expected.jobs <= {"done"}
+    assert run_change(tmp_path / "outage", *CHANGES[name], away, turns) == expected
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", CHANGES)
-def test_a_blip_at_any_moment_changes_nothing(tmp_path, name):
-    calm = churn(tmp_path / "calm", *CHANGES[name])
-    assert calm.removals > 0
-    assert calm.jobs <= {"done"}
+def test_a_short_outage_at_any_moment_changes_nothing(tmp_path, name):
+    expected = run_change(tmp_path / "normal", *CHANGES[name])
+    assert expected.removals > 0
+    assert expected.jobs <= {"done"}
     for away, turns in product(("a", "b", "c", "abc"), range(1, 8)):
-        outcome = churn(tmp_path / f"{away}{turns}", *CHANGES[name], away, turns)
-        assert outcome == calm, f"{away} away after {turns} turns"
+        outcome = run_change(tmp_path / f"{away}{turns}", *CHANGES[name], away, turns)
+        assert outcome == expected, f"{away} away after {turns} turns"
 
 
 def test_a_successor_whose_host_is_lost_is_started_elsewhere(tmp_path):
@@ -145,20 +151,21 @@ def test_a_successor_whose_host_is_lost_is_started_elsewhere(tmp_path):
     sim.database.close()
 
 
-def test_a_joint_restart_starts_no_successor_beside_a_copy_that_has_yet_to_hear_of_it(simulate):
+def test_a_restart_of_all_instances_waits_for_an_old_one_whose_host_is_cut_off(simulate):
     sim = simulate("a")
     sim.apply({"name": "zk"} | TOGETHER)
     sim.run()
     sim.operator.scale("zk", 2)
     sim.leader.step(sim.scheduler.cluster)
-    for _ in range(3):  # it fetches the image, and reports so
+    for _ in range(3):  # The worker fetches the image, and reports that.
         sim.workers["a"][1].step(sim.now)
     assert [row["state"] for row in sim.ps()] == ["running", "prepared", "prepared"]
     sim.cut("a")
     sim.run()
-    assert [
-        assignment.goal for assignment in sim.snapshot().assignments() if not assignment.index
-    ] == ["stop", "follow"]
+    assert [each.goal for each in sim.snapshot().assignments() if not each.index] == [
+        "stop",
+        "follow",
+    ]
     sim.heal("a")
     sim.run()
     assert sim.placed("zk") == [(0, "a"), (1, "a")]

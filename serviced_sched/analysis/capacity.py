@@ -22,9 +22,14 @@ from serviced_sched.placement.table import Mask
 from serviced_sched.planning import standbys
 from serviced_sched.planning.place import find_hosts
 from serviced_sched.planning.redundancy.bounds import at_risk
-from serviced_sched.planning.redundancy.losses import check_label, losing, loss_name, size_of
+from serviced_sched.planning.redundancy.losses import (
+    check_label,
+    loss_name,
+    simulate_loss,
+    total_memory,
+)
 from serviced_sched.planning.redundancy.solved_losses import SolvedLosses
-from serviced_sched.planning.repair import bounded
+from serviced_sched.planning.repair import bounded_search
 from serviced_sched.planning.state import PlanState
 
 _MAX_GUARDED_HOSTS = 64  # in a larger pool, the guard's other choices are too dear to follow
@@ -137,7 +142,7 @@ class _Growth:
         new = Assignment(service.key, number, host, number, service.revision)
         assignments = [replace(new, claims=ledger.claims(request, host))]
         if service.standby:
-            if not (others := standbys.secondary(ledger, request, host).hosts):
+            if not (others := standbys.find_standby_host(ledger, request, host).hosts):
                 return False
             claims = (*ledger.claims(request, others[0]), primary_claim(host))
             assignments.append(replace(new, host=others[0], goal="standby", claims=claims))
@@ -202,7 +207,7 @@ def _first_stuck(state: PlanState, service: Service, labels: list[str]) -> Loss 
     for label in labels:
         codes = state.ledger.table.domains(label).codes
         unsure, precedents = at_risk(state, codes, service.pool), SolvedLosses(state)
-        for code in sorted(unsure, key=lambda code: -size_of(state.ledger, unsure[code])):
+        for code in sorted(unsure, key=lambda code: -total_memory(state.ledger, unsure[code])):
             if _is_stuck(state, codes == code, unsure[code], precedents):
                 return label, code
     return None
@@ -211,10 +216,10 @@ def _first_stuck(state: PlanState, service: Service, labels: list[str]) -> Loss 
 def _is_stuck(
     state: PlanState, gone: Mask, assignments: list[Assignment], precedents: SolvedLosses
 ) -> bool:
-    if precedents.cover(gone, assignments):
+    if precedents.covers(gone, assignments):
         return False
-    with losing(state, gone, assignments) as (requests, tied):
+    with simulate_loss(state, gone, assignments) as (requests, tied):
         if tied:
             return True
-        precedents.add(found := bounded(state.ledger, requests))
-    return bool(found.left)
+        precedents.add(found := bounded_search(state.ledger, requests))
+    return bool(found.unplaced)

@@ -15,7 +15,7 @@ from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning.planner import Plan, Planner
 from serviced_sched.planning.replace import steps
 from serviced_sched.planning.replace.budget import Budget, is_serving
-from serviced_sched.planning.replace.successors import for_update
+from serviced_sched.planning.replace.successors import successor_for_update
 from serviced_sched.planning.slots import slots_of
 from serviced_sched.planning.state import PlanState
 
@@ -90,7 +90,7 @@ def fast_forward(state: PlanState, service: Service, *, alone: bool) -> None:
         pairs = []
         while rest and len(pairs) < budget.batch:
             old = rest.popleft()
-            found = for_update(state, service, old, budget)
+            found = successor_for_update(state, service, old, budget)
             reason = steps.why_outdated(service, old)
             if isinstance(found, Reason) or steps.assign_successor(
                 state, budget, old, found, reason
@@ -100,7 +100,7 @@ def fast_forward(state: PlanState, service: Service, *, alone: bool) -> None:
 
 
 def _disturbs_nobody(state: PlanState, service: Service, old: Assignment, budget: Budget) -> bool:
-    found = for_update(state, service, old, budget)
+    found = successor_for_update(state, service, old, budget)
     if isinstance(found, Reason) or found.warning:
         return False
     return found.assignment.goal == "follow" and _takes_its_place(old, found.assignment)

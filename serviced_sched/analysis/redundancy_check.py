@@ -27,19 +27,24 @@ from serviced_sched.placement.select import Choice, why_unplaced
 from serviced_sched.placement.table import HostTable, Mask
 from serviced_sched.planning import repair, standbys
 from serviced_sched.planning.host_loss import grace_of
-from serviced_sched.planning.place import dry_run, occupy
-from serviced_sched.planning.redundancy.backtrack import Work, decide, improve
+from serviced_sched.planning.place import assign_placements, dry_run
+from serviced_sched.planning.redundancy.backtrack import WorkLimit, decide, improve
 from serviced_sched.planning.redundancy.bounds import at_risk
 from serviced_sched.planning.redundancy.greedy import (
     Arrangement,
-    accepted,
+    accepted_rows,
     alternatives,
-    arrangement,
-    greedily,
-    kinds_of,
-    options,
+    arrange_greedily,
+    group_by_kind,
+    make_arrangement,
+    request_with_room,
 )
-from serviced_sched.planning.redundancy.losses import check_label, is_owed, losing, lost_assignment
+from serviced_sched.planning.redundancy.losses import (
+    check_label,
+    is_replaced_when_lost,
+    lost_assignment,
+    simulate_loss,
+)
 from serviced_sched.planning.redundancy.solved_losses import SolvedLosses
 from serviced_sched.planning.slots import SlotReasons, demand, slots_of
 from serviced_sched.planning.start_order import sort_services
@@ -80,17 +85,17 @@ def check(
         warnings.append(f"no loss includes the {counted(outside, 'host')} with no label {label}")
     precedents = SolvedLosses(state)
     for code, assignments in at_risk(state, domains.codes).items():
-        if precedents.cover(gone := domains.codes == code, assignments):
+        if precedents.covers(gone := domains.codes == code, assignments):
             continue
-        with losing(state, gone, assignments) as (requests, tied):
-            precedents.add(best := greedily(state.ledger, requests))
-        if tied or best.left:
+        with simulate_loss(state, gone, assignments) as (requests, tied):
+            precedents.add(best := arrange_greedily(state.ledger, requests))
+        if tied or best.unplaced:
             cases[str(domains.values[code])] = _Case(gone, assignments, tied, best)
     _decide(state, cases, time.monotonic() + time_limit)
     failures = {
         name: _failure(state, name, case)
         for name, case in cases.items()
-        if case.tied or case.best.left
+        if case.tied or case.best.unplaced
     }
     blockers, codes = Blockers(state, schedulers), set(domains.codes.tolist()) - {0}
     active = {assignment.service for assignment in snapshot.assignments() if assignment.is_active}
@@ -158,7 +163,7 @@ def prove(
         return best
     batches = [
         Batch(_relaxed(kind[0]), False, [request.index for request in kind])
-        for kind in kinds_of(requests)
+        for kind in group_by_kind(requests)
     ]
     try:
         suggestions, most = fit(ledger, batches, deadline)
@@ -166,9 +171,9 @@ def prove(
         if not is_last:
             return best
     else:
-        found = arrangement(requests, _replay(ledger, requests, suggestions))
-        least = max(best.least, len(requests) - most)
-        best = min(best, found, key=lambda each: len(each.left))._replace(least=least)
+        found = make_arrangement(requests, _replay(ledger, requests, suggestions))
+        least = max(best.min_unplaced, len(requests) - most)
+        best = min(best, found, key=lambda each: len(each.unplaced))._replace(min_unplaced=least)
     return decide(ledger, requests, best, lambda _: time.monotonic() < deadline)
 
 
@@ -219,16 +224,16 @@ def settle(state: PlanState, now: float) -> Iterator[str]:
         yield f"not counted: {counted(len(surplus), 'surplus instance')} that the leader would stop"
     keys = {assignment.service for name in down for assignment in ledger.assignments_on(name)}
     for service in sort_services(state, keys & state.snapshot.services.keys()):
-        for slot in slots_of(state, service).values() if is_owed(service) else ():
+        for slot in slots_of(state, service).values() if is_replaced_when_lost(service) else ():
             if slot.active not in blocked:
                 standbys.take_over(state, service, slot)
     if keys:
-        placements = repair.repair(state, table.lost, repair.bounded).placements
+        placements = repair.plan_repair(state, table.lost, repair.bounded_search).placements
         placements = [
             placement for placement in placements if placement.request.replaces not in blocked
         ]
         for placement in placements:
-            occupy(state, [placement])
+            assign_placements(state, [placement])
         if placements:
             yield f"{_AS_PLACED}: {counted(len(placements), 'instance')} on hosts that are down"
     placed = pending = 0
@@ -236,7 +241,7 @@ def settle(state: PlanState, now: float) -> Iterator[str]:
         wanted = demand(state, service, slots_of(state, service)).vacancies
         vacancies = [vacancy for vacancy in wanted if not vacancy.lost]
         picks = dry_run(state, service, vacancies, SlotReasons())
-        occupy(state, picks)
+        assign_placements(state, picks)
         placed, pending = placed + len(picks), pending + len(vacancies) - len(picks)
     if placed:
         yield f"{_AS_PLACED}: {counted(placed, 'instance')} not yet placed"
@@ -250,21 +255,21 @@ def settle(state: PlanState, now: float) -> Iterator[str]:
 def exact_repair(
     state: PlanState, gone: Mask, time_limit: float, *, takeovers: bool = True
 ) -> repair.Repair:
-    """As `repair.repair`, with the solver for what the search leaves open."""
+    """As `repair.plan_repair`, with the solver for what the search leaves open."""
     deadline = time.monotonic() + time_limit
 
     def find(ledger: Ledger, requests: Sequence[PlacementRequest]) -> Arrangement:
-        best = repair.bounded(ledger, requests)
+        best = repair.bounded_search(ledger, requests)
         return best if best.is_decided else prove(ledger, requests, best, deadline)
 
-    return repair.repair(state, gone, find, takeovers=takeovers)
+    return repair.plan_repair(state, gone, find, takeovers=takeovers)
 
 
 def solve_repairs(snapshot: Snapshot, time_limit: float) -> tuple[Suggestion, ...]:
     """For every host that is down, whether or not its grace has ended."""
     state = PlanState(snapshot)
     found = exact_repair(state, ~state.ledger.table.reachable, time_limit)
-    return () if found.is_usual else repair.suggestions(found.placements)
+    return () if found.is_usual else repair.to_suggestions(found.placements)
 
 
 def _relaxed(request: PlacementRequest) -> PlacementRequest:
@@ -290,14 +295,14 @@ def _replay(
             while before < len(placements):
                 before = len(placements)
                 for each in (s for s in due if (s.service, s.index) in waiting):
-                    asking, _ = options(ledger, waiting[each.service, each.index])
+                    asking, _ = request_with_room(ledger, waiting[each.service, each.index])
                     claims = claims_if_allowed(ledger, asking, each.host, each.claims)
-                    rows = accepted(ledger, asking, [ledger.table.row[each.host]])
+                    rows = accepted_rows(ledger, asking, [ledger.table.row[each.host]])
                     if claims is not None and list(rows):
                         trial.place(asking, each.host, claims)
                         del waiting[each.service, each.index]
                         placements.append(Placement(asking, each.host, claims))
-        return placements + greedily(ledger, list(waiting.values())).placements
+        return placements + arrange_greedily(ledger, list(waiting.values())).placements
 
 
 def _blocked(name: str, found: dict[Assignment, Blocker], lack: Failure | None) -> Failure:
@@ -329,9 +334,9 @@ def _decide(state: PlanState, cases: dict[str, _Case], deadline: float) -> None:
             if (left := deadline - time.monotonic()) <= 0:
                 return
             case, ledger = cases[name], state.ledger
-            with losing(state, case.gone, case.assignments) as (requests, _):
+            with simulate_loss(state, case.gone, case.assignments) as (requests, _):
                 if stage in ("search", "count"):
-                    best = improve(ledger, requests, case.best, Work())
+                    best = improve(ledger, requests, case.best, WorkLimit())
                 else:
                     share = left / (len(names) - number) if stage == "share" else left
                     until = time.monotonic() + share
@@ -341,11 +346,11 @@ def _decide(state: PlanState, cases: dict[str, _Case], deadline: float) -> None:
 
 def _failure(state: PlanState, name: str, case: _Case) -> Failure:
     ledger, reasons = state.ledger, dict(list(case.tied.items())[:MAX_NAMED])
-    if named := case.best.left[: MAX_NAMED - len(reasons)]:
-        with losing(state, case.gone, ()), ledger.trial() as trial:
+    if named := case.best.unplaced[: MAX_NAMED - len(reasons)]:
+        with simulate_loss(state, case.gone, ()), ledger.trial() as trial:
             trial.place_all(case.best.placements)
             for request in named:
-                asking, room = options(ledger, request)
+                asking, room = request_with_room(ledger, request)
                 is_gang = asking.service.gang and room.any()
                 why = (
                     "its gang would not fit"
@@ -353,7 +358,7 @@ def _failure(state: PlanState, name: str, case: _Case) -> Failure:
                     else why_unplaced(ledger, asking, Choice([]))
                 )
                 reasons[lost_assignment(request)] = why
-    unplaced = len(case.tied) + len(case.best.left)
+    unplaced = len(case.tied) + len(case.best.unplaced)
     return Failure(name, "stuck" if case.is_decided else "unknown", unplaced, reasons)
 
 

@@ -16,7 +16,7 @@ from serviced_sched.model.report import UP_AND_READY, HostReport
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.placement.table import Mask
 from serviced_sched.planning.host_loss import may_still_run
-from serviced_sched.planning.redundancy.losses import is_owed
+from serviced_sched.planning.redundancy.losses import is_replaced_when_lost
 from serviced_sched.planning.start_order import LEVEL_TIMEOUT, Gates
 from serviced_sched.planning.state import PlanState
 
@@ -46,7 +46,7 @@ class Blockers:
             of_pool = by_pool.get(state.snapshot.hosts[host].pool)
             for assignment in ledger.assignments_on(host):
                 service = ledger.service(assignment.service)
-                if not (assignment.is_active and is_owed(service)):
+                if not (assignment.is_active and is_replaced_when_lost(service)):
                     continue
                 blocker = of_pool or self._of_instance(service, assignment, gone)
                 if blocker and state.snapshot.report(assignment).phase != "completed":

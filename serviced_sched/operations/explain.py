@@ -15,7 +15,7 @@ from serviced_sched.operations.operation import ClusterView, query
 from serviced_sched.operations.service_lookup import find_service
 from serviced_sched.operations.visibility import resolve_name
 from serviced_sched.placement.explain import compare_host, explain_hosts, find_gang_fix
-from serviced_sched.planning.preemption.make_room import offer
+from serviced_sched.planning.preemption.make_room import find_offer
 from serviced_sched.planning.state import PlanState
 
 
@@ -47,7 +47,7 @@ def explain(cluster: ClusterView, request: ExplainRequest) -> api.Explanation:
 
     in_slot = [assignment for assignment in assignments if assignment.index == index]
     placed = None if index in vacancies else min(in_slot, key=lambda each: each.is_successor)
-    only_host, why_not_elsewhere = state.home(service, index), "does not hold its data"
+    only_host, why_not_elsewhere = state.tied_host(service, index), "does not hold its data"
     if service.instances == PER_HOST:
         only_host = placed.host if placed else vacancies[index].host
         why_not_elsewhere = "is not the host that this instance is for"
@@ -107,7 +107,7 @@ def _find_ways_to_make_room(
     state: PlanState, service: Service, index: int
 ) -> tuple[api.MakeRoomOption | None, api.PreemptOption | None]:
     """Returns how moving other instances, or preempting them, would make room for this one."""
-    if not (found := offer(state, service, index)):
+    if not (found := find_offer(state, service, index)):
         return None, None
     make_room = None
     preempt: api.PreemptOption | None = None

@@ -10,7 +10,7 @@ from serviced_sched.model.report import AssignmentReport
 from serviced_sched.model.service import Service
 from serviced_sched.planning.permits import is_restarting
 from serviced_sched.planning.replace.budget import Budget, is_serving
-from serviced_sched.planning.replace.successors import for_move, may_overlap
+from serviced_sched.planning.replace.successors import may_overlap, successor_for_move
 from serviced_sched.planning.slots import Slot, is_current
 from serviced_sched.planning.state import PlanState
 
@@ -70,11 +70,11 @@ def update_backoffs(state: PlanState) -> bool:
     when its back-off has passed.
     """
     before = state.changes
-    for host, backoff in sorted(state.suspicions.items()):
+    for host, backoff in sorted(state.backoffs.items()):
         if _has_started_something(state, host, backoff.since):
-            state.suspect(host, None)
+            state.set_backoff(host, None)
         elif backoff.until and not 0 < backoff.until - state.now <= MAX_BACKOFF:
-            state.suspect(host, replace(backoff, until=0.0))
+            state.set_backoff(host, replace(backoff, until=0.0))
     return state.changes != before
 
 
@@ -87,7 +87,7 @@ def _move(state: PlanState, service: Service, old: Assignment, budget: Budget) -
     untried = state.ledger.table.column(lambda host: host.name not in old.tried) > 0
     with state.ledger.trial() as trial:
         trial.restrict(untried)
-        found = for_move(state, movable, old, budget)
+        found = successor_for_move(state, movable, old, budget)
     if isinstance(found, Reason):
         return False
     # If it is safe, the new instance starts without waiting for the old one to stop, because a
@@ -108,7 +108,7 @@ def _record_host_failure(state: PlanState, host: str, moved: Assignment) -> None
     """
     if host not in state.snapshot.hosts:
         return
-    before = state.suspicions.get(host, HostBackoff())
+    before = state.backoffs.get(host, HostBackoff())
     if before.until or _has_started_something(state, host, state.now - _RECENT_START):
         return
     after = replace(before, service=moved.service, since=state.now)
@@ -116,7 +116,7 @@ def _record_host_failure(state: PlanState, host: str, moved: Assignment) -> None
     if before.strikes or before.service not in ("", moved.service) or not is_busy:
         duration = min(FIRST_BACKOFF * 2 ** min(before.strikes, 30), MAX_BACKOFF)
         after = replace(after, strikes=before.strikes + 1, until=state.now + duration)
-    state.suspect(host, after)
+    state.set_backoff(host, after)
 
 
 def _has_started_something(state: PlanState, host: str, since: float) -> bool:

@@ -38,7 +38,7 @@ _FEW_HOSTS = 32  # of so many, each is tried
 _MAX_OBJECTIONS = 4  # among more, before each further one rules out the less likely half
 
 
-def fill(
+def fill_vacancies(
     state: PlanState,
     dispatch: DispatchLimiter,
     service: Service,
@@ -64,7 +64,7 @@ def fill(
         if service.gang
         else _find_placements(state, service, due, refusals)
     ):
-        occupy(state, placements, together=together)
+        assign_placements(state, placements, together=together)
     refused = refusals.by_slot()
     placed = allowed - len(refused)
     if due and due[-1].slot in refused and not _is_tied(state, service, due[-1]):
@@ -110,7 +110,7 @@ def request_for(state: PlanState, service: Service, vacancy: Vacancy) -> Placeme
 def vacancy_for(state: PlanState, request: PlacementRequest) -> Vacancy:
     """Returns the vacancy of a request's slot. Disposable data does not tie a slot to its host."""
     service, index = request.service, request.index
-    host = request.only_host if service.instances == PER_HOST else state.home(service, index)
+    host = request.only_host if service.instances == PER_HOST else state.tied_host(service, index)
     return Vacancy(index, host, request.replaces)
 
 
@@ -118,7 +118,9 @@ def could_fill(state: PlanState, service: Service, vacancies: Iterable[Vacancy])
     return bool(dry_run(state, service, [v for v in vacancies if not v.behind], SlotReasons()))
 
 
-def occupy(state: PlanState, placements: Iterable[Placement], *, together: bool = False) -> None:
+def assign_placements(
+    state: PlanState, placements: Iterable[Placement], *, together: bool = False
+) -> None:
     is_paced = any(pool.starting_per_host for pool in state.snapshot.pools.values())
     for service, same in groupby(placements, attrgetter("request.service")):
         run = list(same)
@@ -167,7 +169,7 @@ def why_no_host(state: PlanState, request: PlacementRequest, choice: Choice) -> 
     return Reason("strategy_failed" if has_strategy_failed else "no_room", text)
 
 
-def leaves_data(state: PlanState, service: Service, index: int, host: str) -> str:
+def left_data_warning(state: PlanState, service: Service, index: int, host: str) -> str:
     """A warning for an instance that is to start away from its data; otherwise empty."""
     if not (left := state.ledger.volumes.left_behind(service, index, host)):
         return ""
@@ -274,7 +276,9 @@ def _objection(
     state: PlanState, request: PlacementRequest, hosts: list[str], leaving: Assignment | None
 ) -> Reason | None:
     needs_standby = request.service.standby and not leaving
-    if needs_standby and (why := standbys.secondary(state.ledger, request, hosts[0]).failure):
+    if needs_standby and (
+        why := standbys.find_standby_host(state.ledger, request, hosts[0]).failure
+    ):
         return Reason(
             "no_room", f"{hosts[0]} could run it, but no host could be its standby: {why}"
         )
@@ -318,7 +322,7 @@ def _start(
     ]
     if service.disposable_data:
         actions = [
-            replace(a, warning=leaves_data(state, service, a.index, a.host)) for a in actions
+            replace(a, warning=left_data_warning(state, service, a.index, a.host)) for a in actions
         ]
     state.assign_all(assignments, actions)
     for old in filter(None, lost):

@@ -15,8 +15,8 @@ from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.planning import bad_hosts, host_loss, repair, standbys, volumes
 from serviced_sched.planning.builds import BuildRecorder
 from serviced_sched.planning.jobs.registry import step_jobs
-from serviced_sched.planning.preemption.make_room import Round, make_room
-from serviced_sched.planning.proposals import Adopted, adopt, contested, openings
+from serviced_sched.planning.preemption.make_room import SearchRound, make_room
+from serviced_sched.planning.proposals import Adopted, adopt, contested_services, due_requests
 from serviced_sched.planning.queue.admission import admit
 from serviced_sched.planning.rate_limits import NEXT_CYCLE, DispatchLimiter
 from serviced_sched.planning.reconcile import is_at_rest, is_stuck, is_up_to_date, reconcile
@@ -78,7 +78,7 @@ class Planner:
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.state = PlanState(snapshot)
-        self._dispatch, self._room_round = DispatchLimiter(self.state), Round()
+        self._dispatch, self._room_round = DispatchLimiter(self.state), SearchRound()
         self._up_to_date = [k for k, s in snapshot.services.items() if is_up_to_date(self.state, s)]
         self._unsettled = snapshot.services.keys() - self._up_to_date
         self._builds = BuildRecorder(self.state)
@@ -101,7 +101,7 @@ class Planner:
     def set_report(self, host: str, report: HostReport) -> None:
         self.state.set_report(host, report)
         self._builds.notice_report(host, report)
-        if host not in self.state.stumbling:
+        if host not in self.state.hosts_needing_leader:
             return
         for serial, reported in report.assignments.items():
             assignment = (
@@ -133,7 +133,7 @@ class Planner:
                 state.set_lost(host.name, False)
             self._recheck_services_on(host.name)
         self._absent = dict(sorted(self._absent.items()))
-        self._unsettled |= state.host_bound
+        self._unsettled |= state.host_dependent
 
     def remove_hosts(self, names: Collection[str]) -> None:
         """Removes hosts that have left, and that have no assignment and no volume record."""
@@ -142,7 +142,7 @@ class Planner:
         self.state.remove_host(*names)
         for name in names:
             self._absent.pop(name, None)
-        self._unsettled |= self.state.host_bound
+        self._unsettled |= self.state.host_dependent
 
     def set_job(self, job: Job) -> None:
         self.state.jobs.set_job(job)
@@ -158,11 +158,11 @@ class Planner:
         self._mark_lost_hosts()
         services = sort_services(self.state, self._unsettled)
         self._activate_standbys(services)
-        return openings(self.state, services)
+        return due_requests(self.state, services)
 
     def contested(self, step: Plan) -> frozenset[str]:
         """Returns the services of which a solver might place more than the last step did."""
-        return contested(self.state, step.actions, step.unfilled, step.refused)
+        return contested_services(self.state, step.actions, step.unfilled, step.refused)
 
     def step(self, now: float, held: Collection[str] = ()) -> Plan:
         """Plans one step. The vacancies of the `held` services are left for a solver."""
@@ -171,10 +171,12 @@ class Planner:
         lost = self._mark_lost_hosts()
         builds = self._builds.step()
         if bad_hosts.update_backoffs(state):
-            self._unsettled |= state.host_bound
+            self._unsettled |= state.host_dependent
         # A newly reported volume of an image may make a standby useless.
         if state.unread_storage:
-            self._unsettled.update(k for k in state.host_bound if state.ledger.service(k).standby)
+            self._unsettled.update(
+                k for k in state.host_dependent if state.ledger.service(k).standby
+            )
         handled = volumes.update_records(state)
         gates = Gates(state)
         self._dispatch.begin_cycle()
@@ -201,7 +203,7 @@ class Planner:
                 self._unsettled.remove(service.key)
                 if service.state == "removed":
                     removed.append(service.key)
-        reconciled = state.recorded
+        reconciled = state.action_count
         waiting_services = [
             version_to_start(state, state.ledger.service(key)) for key in waiting if key in reasons
         ]
@@ -263,8 +265,8 @@ class Planner:
             del self._absent[name]
             for assignment in self.state.ledger.assignments_on(name):
                 self.state.forget(assignment, f"{name} was removed")
-        for name in sorted(self.state.suspicions.keys() & removed):
-            self.state.suspect(name, None)
+        for name in sorted(self.state.backoffs.keys() & removed):
+            self.state.set_backoff(name, None)
         return removed
 
     def _mark_lost_hosts(self) -> list[str]:
@@ -272,13 +274,13 @@ class Planner:
         state = self.state
         for host in self._absent.values():
             if host.is_removed:
-                state.give_up_data(host.name)
+                state.forget_host_data(host.name)
         lost = [host.name for host in host_loss.find_newly_lost(state, self._absent.values())]
         for name in lost:
             state.set_lost(name, True)
             self._recheck_services_on(name)
         if lost:  # A takeover uses room that other standbys shared.
-            self._unsettled |= state.host_bound
+            self._unsettled |= state.host_dependent
         return lost
 
     def _recheck_services_on(self, host: str) -> None:

@@ -1,7 +1,8 @@
 """The planner's side of working with a solver.
 
-`contested` tells whether a solver might place more instances than the last step did, `openings`
-lists what it may place, and `adopt` checks its suggestions against every rule and places them.
+`contested_services` tells whether a solver might place more instances than the last step did,
+`due_requests` lists what it may place, and `adopt` checks its suggestions against every rule and
+places them.
 """
 
 from collections import Counter, defaultdict, deque
@@ -21,7 +22,7 @@ from serviced_sched.placement.feasibility import (
     why_unpredictable,
 )
 from serviced_sched.placement.request import Placement, PlacementRequest
-from serviced_sched.planning.place import could_fill, occupy, vacancy_for
+from serviced_sched.planning.place import assign_placements, could_fill, vacancy_for
 from serviced_sched.planning.rate_limits import DispatchLimiter
 from serviced_sched.planning.reconcile import prepare_vacancies
 from serviced_sched.planning.redundancy import guard
@@ -43,7 +44,7 @@ class Adopted(NamedTuple):
     full: frozenset[str] = frozenset()  # pools whose dispatch limits have left some for later
 
 
-def openings(
+def due_requests(
     state: PlanState, services: Sequence[Service], suggested: frozenset[str] = frozenset()
 ) -> list[PlacementRequest]:
     """Returns a request for each vacancy whose turn has come.
@@ -74,7 +75,7 @@ def adopt(state: PlanState, dispatch: DispatchLimiter, services: Sequence[Servic
         for each in proposal.suggestions
         if each.host in ledger.table.row
     }
-    due = openings(state, services, frozenset(key for key, _ in offered)) if offered else []
+    due = due_requests(state, services, frozenset(key for key, _ in offered)) if offered else []
     sizes = Counter(request.service.key for request in due)
     passed_over = [each for each in due if slot_key(each) not in offered]
     positions = {key: number for number, key in enumerate(offered)}
@@ -97,7 +98,7 @@ def adopt(state: PlanState, dispatch: DispatchLimiter, services: Sequence[Servic
         candidates = [each for each in candidates if each.request.service.priority >= floor]
         rehearsed = _rehearse(state, candidates, sizes)
     now, later = _within_limits(dispatch, [candidate for candidate, _ in rehearsed], sizes)
-    occupy(
+    assign_placements(
         state,
         (placement for _, placement in (_rehearse(state, now, sizes) if later else rehearsed)),
     )
@@ -130,7 +131,7 @@ def is_tractable(pairs: int, instances: int, seconds: float) -> bool:
     return pairs <= _PAIRS_PER_SECOND * seconds and instances <= _MAX_INSTANCES
 
 
-def contested(
+def contested_services(
     state: PlanState, actions: Sequence[Action], unfilled: Sequence[str], refused: Sequence[str]
 ) -> frozenset[str]:
     """The services whose placements are worth deciding together. Ask just after the step."""

@@ -18,10 +18,10 @@ from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.placement.usage.shared_mounts import common_mounts
 from serviced_sched.planning import bad_hosts, host_loss, permits, standbys
 from serviced_sched.planning.host_loss import is_gone
-from serviced_sched.planning.place import could_fill, fill
+from serviced_sched.planning.place import could_fill, fill_vacancies
 from serviced_sched.planning.rate_limits import DispatchLimiter
 from serviced_sched.planning.replace import rollout, steps
-from serviced_sched.planning.replace.successors import Successor, stopping_first
+from serviced_sched.planning.replace.successors import Successor, stop_first_successor
 from serviced_sched.planning.slots import (
     Demand,
     Slot,
@@ -189,7 +189,7 @@ def is_at_rest(state: PlanState, service: Service) -> bool:
             or assignment.permit
             or (assignment.supervision is not supervision and assignment.supervision != supervision)
             or (
-                assignment.host in state.stumbling
+                assignment.host in state.hosts_needing_leader
                 and permits.awaits_leader(service, state.snapshot.report(assignment))
             )
         ):
@@ -367,7 +367,7 @@ def _reconcile_running(
             bad_hosts.retry_on_other_hosts(state, service, slots_of(state, service).values())
     vacancies = _find_due_vacancies(state, gates, service, wanted, gate or hold, reasons)
     before_filling = state.changes
-    fill(state, dispatch, starting, vacancies, reasons, together=bool(option))
+    fill_vacancies(state, dispatch, starting, vacancies, reasons, together=bool(option))
     # Instances of the old version do not count as progress of the update.
     if starting is not service:
         changes += state.changes - before_filling
@@ -423,7 +423,7 @@ def _replace_all(state: PlanState, service: Service, slots: dict[int, Slot], why
         if slot.active and state.in_contact(slot.active):
             if slot.successor:
                 state.stop(slot.successor, why)
-            if isinstance(found := stopping_first(state, service, slot.active), Successor):
+            if isinstance(found := stop_first_successor(state, service, slot.active), Successor):
                 new = replace(found.assignment, marks=("together",))
                 state.assign(new, "replace", why, slot.active.host)
 

@@ -146,7 +146,7 @@ def _counted_demand(
             blocker: Assignment | None = lost[index]
         else:
             blocker = next(iter(slots[index].stopping) if index in slots else leaving, None)
-        home = state.home(service, index) if has_volumes else None
+        home = state.tied_host(service, index) if has_volumes else None
         vacancies.append(Vacancy(index, home, lost.get(index), blocker))
     return Demand(surplus[::-1], vacancies)
 
@@ -193,7 +193,7 @@ def _per_host_demand(state: PlanState, service: Service, slots: dict[int, Slot])
     vacancies = []
     for host in sorted(in_scope - served):
         if table.reachable[table.row[host]] and not table.cordoned[table.row[host]]:
-            index = state.homed_on(service, host)
+            index = state.first_index_with_data_on(service, host)
             if index is None or (index in slots and host not in stopping):
                 index = next(free)
             vacancies.append(Vacancy(index, host, behind=stopping.get(host)))

@@ -18,7 +18,9 @@ from serviced_sched.planning.state import PlanState
 _MAX_ASKED = 8  # hosts, should a strategy decline the best
 
 
-def secondary(ledger: Ledger, request: PlacementRequest, primary: str, kept: str = "") -> Choice:
+def find_standby_host(
+    ledger: Ledger, request: PlacementRequest, primary: str, kept: str = ""
+) -> Choice:
     """A host that could take the instance if `primary` were lost. Ask without that instance."""
     table, gone = ledger.table, ledger.table.only(primary)
     service, request = request.service, _away_from(ledger, request.on_host(None), primary)
@@ -71,7 +73,7 @@ def reconcile_standby(state: PlanState, service: Service, slot: Slot) -> Reason 
         return None
     if "displacing" in primary.marks:  # a standby now might take the room that its moves need
         return None
-    if home := state.home(service, slot.index):
+    if home := state.tied_host(service, slot.index):
         if old:
             state.forget(old, f"its data is on {home}")
         return Reason("tied", f"it can have no standby, as its data is only on {home}")
@@ -82,7 +84,7 @@ def reconcile_standby(state: PlanState, service: Service, slot: Slot) -> Reason 
     with state.ledger.trial() as trial:
         trial.remove([primary, *filter(None, [old])])
         request = _for_standby(state.ledger, service, slot.index, primary.host)
-        choice = secondary(state.ledger, request, primary.host, old.host if old else "")
+        choice = find_standby_host(state.ledger, request, primary.host, old.host if old else "")
         if old and is_sound and choice.hosts == [old.host]:
             return None
         if choice.hosts:

@@ -38,7 +38,7 @@ def _find_blocked_update(state: PlanState, service: Service) -> Job | None:
                 job if any(state.snapshot.report(assignment).ready for assignment in old) else None
             )
         return None if status.state == "running" and not status.stalled else job
-    if not (job := state.jobs.called_off(service)):
+    if not (job := state.jobs.blocking_update(service)):
         return None
     assignments = [
         each for each in state.ledger.unordered_assignments(service.key) if each.is_active

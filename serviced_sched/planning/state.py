@@ -4,7 +4,7 @@ Every edit of an assignment's goal is recorded as an action.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from msgspec.structs import replace
@@ -13,7 +13,6 @@ from serviced_sched.model import volumes_format_1
 from serviced_sched.model.action import Action, ActionKind
 from serviced_sched.model.assignment import Assignment, Goal, HostAssignments, HostBackoff
 from serviced_sched.model.host import Host
-from serviced_sched.model.job import AUTOMATIC, Job, JobState, JobStatus, job_number
 from serviced_sched.model.report import HostReport
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.model.snapshot import Snapshot
@@ -21,6 +20,7 @@ from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.planning.cache import Cache
 from serviced_sched.planning.handover import interim_documents
+from serviced_sched.planning.job_index import JobIndex
 from serviced_sched.planning.network.addresses import Addressing
 
 _NO_DOCUMENT = HostAssignments()
@@ -41,14 +41,16 @@ class PlanState:
         self._edit_cache = 0, Cache()
         self.lost = {name for name in snapshot.hosts if snapshot.is_lost(name)}
         # Hosts on which some copy has had a false start.
-        self.stumbling = {host for host, report in snapshot.reports.items() if report.needs_leader}
-        self.suspicions = {
+        self.hosts_needing_leader = {
+            host for host, report in snapshot.reports.items() if report.needs_leader
+        }
+        self.backoffs = {
             host: document.suspicion
             for host, document in snapshot.host_assignments.items()
             if document.suspicion and host in snapshot.hosts
         }
         self.levels: dict[str, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
-        self.host_bound: set[str] = set()  # services that a change of any host may concern
+        self.host_dependent: set[str] = set()  # services that a change of any host may concern
         self.removed: dict[str, set[str]] = {}  # by app: the keys of its removed services
         # Hosts whose workers have said something of their volumes that is not yet on record.
         self.unread_storage = {host for host, r in snapshot.reports.items() if _has_news(r)}
@@ -86,7 +88,7 @@ class PlanState:
     def set_service(self, key: str, service: Service | None) -> None:
         if old := self.snapshot.services.get(key):
             self.levels[old.app][old.start_level].discard(key)
-            self.host_bound.discard(key)
+            self.host_dependent.discard(key)
             self.removed.get(old.app, set()).discard(key)
         if service:
             self._index(key, service)
@@ -97,7 +99,11 @@ class PlanState:
 
     def set_report(self, host: str, report: HostReport) -> None:
         self.ledger.set_report(host, report)
-        (self.stumbling.add if report.needs_leader else self.stumbling.discard)(host)
+        (
+            self.hosts_needing_leader.add
+            if report.needs_leader
+            else self.hosts_needing_leader.discard
+        )(host)
         if _has_news(report):
             self.unread_storage.add(host)
 
@@ -115,7 +121,7 @@ class PlanState:
             if (report := self.snapshot.reports.get(host.name)) and _has_news(report):
                 self.unread_storage.add(host.name)
             if document.suspicion:
-                self.suspicions[host.name] = document.suspicion
+                self.backoffs[host.name] = document.suspicion
             if self.snapshot.is_lost(host.name):
                 self.lost.add(host.name)
             elif document.lost:
@@ -127,7 +133,7 @@ class PlanState:
         self.ledger.remove_host(*names)
         for name in names:
             self.lost.discard(name)
-            self.suspicions.pop(name, None)
+            self.backoffs.pop(name, None)
             self._edited.discard(name)
             self._addressing.forget_host(name)
         self._notice_hosts(())
@@ -154,21 +160,21 @@ class PlanState:
         self._edited.add(host)
         self.changes += 1
 
-    def suspect(self, host: str, suspicion: HostBackoff | None) -> None:
-        self.suspicions.pop(host, None)
+    def set_backoff(self, host: str, suspicion: HostBackoff | None) -> None:
+        self.backoffs.pop(host, None)
         if suspicion:
-            self.suspicions[host] = suspicion
+            self.backoffs[host] = suspicion
         self._edited.add(host)
         self._mark_closed(host)
 
     def _mark_closed(self, host: str) -> None:
-        suspicion = self.suspicions.get(host)
+        suspicion = self.backoffs.get(host)
         is_closed = self.snapshot.hosts[host].cordon or (suspicion and suspicion.until)
         self.ledger.table.cordoned[self.ledger.table.row[host]] = bool(is_closed)
         self.step_cache.clear()
         self.changes += 1
 
-    def give_up_data(self, host: str) -> None:
+    def forget_host_data(self, host: str) -> None:
         """For a host that is gone for good. What is on shared storage outlives it."""
         volumes = self.ledger.volumes
         heir = next((h.name for h in self.ledger.table.hosts if not h.is_removed), None)
@@ -205,11 +211,11 @@ class PlanState:
         volumes = self.ledger.volumes
         return volumes.last_host(service, index) if volumes.may_have_data(service) else None
 
-    def home(self, service: Service, index: int) -> str | None:
+    def tied_host(self, service: Service, index: int) -> str | None:
         """The host that a slot is tied to by its data."""
         return None if service.disposable_data else self.last_host(service, index)
 
-    def homed_on(self, service: Service, host: str) -> int | None:
+    def first_index_with_data_on(self, service: Service, host: str) -> int | None:
         """The lowest index whose data is on a host."""
         volumes = self.ledger.volumes
         records = volumes.on_host(host) if volumes.may_have_data(service) else ()
@@ -313,7 +319,7 @@ class PlanState:
             self.set_goal(assignment, "stop", "stop", reason)
 
     @property
-    def recorded(self) -> int:
+    def action_count(self) -> int:
         """How many actions are waiting to be taken."""
         return len(self._actions)
 
@@ -351,7 +357,7 @@ class PlanState:
     def _index(self, key: str, service: Service) -> None:
         self.levels[service.app][service.start_level].add(key)
         if service.standby or service.instances == PER_HOST:
-            self.host_bound.add(key)
+            self.host_dependent.add(key)
         if service.state == "removed":
             self.removed.setdefault(service.app, set()).add(key)
 
@@ -368,7 +374,7 @@ class PlanState:
             lost=host in self.lost,
             disks=volumes_format_1.disks_of(volumes) if is_upgrading else (),
             pulse=self.snapshot.pulse(host) if host in self.lost else 0,
-            suspicion=self.suspicions.get(host),
+            suspicion=self.backoffs.get(host),
         )
 
     def _enter(self, assignments: Sequence[Assignment]) -> None:
@@ -394,110 +400,6 @@ class PlanState:
         self._edited.add(action.host)
         self.changes += 1
         self._actions.append(action)
-
-
-class JobIndex:
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
-        self._open: dict[str, Job] = {}
-        self._updates: dict[str, dict[str, Job]] = {}  # the open ones of each service
-        self._last_ended: dict[str, Job] = {}  # of each service's updates
-        self._wanted: set[tuple[str, int | None]] | None = None
-        self._running: list[Job] | None = None  # asked for once for each copy on the move
-        self._submitted: list[Job] = []
-        self._revised: dict[str, JobStatus] = {}
-        own = (job_number(name) for name in snapshot.jobs if name.startswith(AUTOMATIC))
-        self._last_number = max(own, default=0)
-        for job in sorted(snapshot.jobs.values(), key=lambda job: snapshot.status(job).ended or 0):
-            self.set_job(job)
-            if job.is_update and job.id not in self._open:
-                self._last_ended[job.service] = job
-
-    def set_job(self, job: Job) -> None:
-        self._snapshot.jobs[job.id] = job
-        if self.status(job).is_open:
-            self._open[job.id] = job
-            if job.is_update:
-                self._updates.setdefault(job.service, {})[job.id] = job
-            self._wanted = self._running = None
-
-    def submit(self, job: Job, now: float) -> Job:
-        """A job of the leader's own."""
-        self._last_number += 1
-        job = replace(job, id=f"{AUTOMATIC}{self._last_number}", submitted=now)
-        self._submitted.append(job)
-        self.set_job(job)
-        return job
-
-    def status(self, job: Job) -> JobStatus:
-        return self._snapshot.status(job)
-
-    def open(self) -> list[Job]:
-        """In the order of arrival."""
-        return sorted(self._open.values(), key=lambda job: job.arrival)
-
-    def running(self) -> list[Job]:
-        if self._running is None:
-            self._running = [job for job in self.open() if self.status(job).state == "running"]
-        return self._running
-
-    def update_of(self, service: str) -> Job | None:
-        return next(iter(self.updates_of(service)), None)
-
-    def updates_of(self, service: str) -> list[Job]:
-        """Several only between a command and the step that notices it."""
-        return list(self._updates.get(service, {}).values())
-
-    def is_updating(self, service: str) -> bool:
-        return any(self.status(job).state == "running" for job in self.updates_of(service))
-
-    def called_off(self, service: Service) -> Job | None:
-        job = self._last_ended.get(service.key)
-        return job if job and self._snapshot.blocks_updates(job) else None
-
-    def wants_moved(self, assignment: Assignment) -> bool:
-        if self._wanted is None:
-            self._wanted = set(self._to_move())
-        return (assignment.host, assignment.serial) in self._wanted or (
-            assignment.host,
-            None,
-        ) in self._wanted
-
-    def start(self, job: Job, now: float) -> None:
-        admitted = self.status(job).admitted or now
-        self.revise(
-            job, state="running", waits_for="", admitted=admitted, started=now, progressed=now
-        )
-
-    def revise(self, job: Job, **changes: Any) -> None:
-        before = self.status(job)
-        if (status := replace(before, **changes)) != before:
-            self._snapshot.progress[job.id] = self._revised[job.id] = status
-            if (status.state, status.skipped) != (before.state, before.skipped):
-                self._wanted = self._running = None
-
-    def close(self, job: Job, state: JobState, message: str, now: float) -> None:
-        self.revise(
-            job, state=state, message=message, ended=now, stalled=False, idle=False, waits_for=""
-        )
-        del self._open[job.id]
-        if job.is_update:
-            self._last_ended[job.service] = self._updates[job.service].pop(job.id)
-            if not self._updates[job.service]:
-                del self._updates[job.service]
-
-    def take_edits(self) -> tuple[list[Job], dict[str, JobStatus]]:
-        edits = self._submitted, self._revised
-        self._submitted, self._revised = [], {}
-        return edits
-
-    def _to_move(self) -> Iterator[tuple[str, int | None]]:
-        for job in self.running():
-            if job.traits.empties_host:
-                yield job.host, None
-                continue
-            skipped = self.status(job).skipped
-            yield from ((m.source, m.serial) for n, m in enumerate(job.moves) if n not in skipped)
 
 
 def _has_news(report: HostReport) -> bool:

@@ -15,10 +15,10 @@ from serviced_sched.model.service import Affinity, Spread
 from serviced_sched.model.storage import Datastore
 from serviced_sched.model.task import Port, Task, Volume
 from serviced_sched.planning.planner import plan
-from serviced_sched.planning.redundancy.backtrack import Work, decide, improve
+from serviced_sched.planning.redundancy.backtrack import WorkLimit, decide, improve
 from serviced_sched.planning.redundancy.bounds import at_risk
-from serviced_sched.planning.redundancy.greedy import Arrangement, options
-from serviced_sched.planning.redundancy.losses import losing
+from serviced_sched.planning.redundancy.greedy import Arrangement, request_with_room
+from serviced_sched.planning.redundancy.losses import simulate_loss
 from serviced_sched.planning.state import PlanState
 from tests.support.builders import G, cluster, definitions, host, service
 from tests.support.losses import STUCK, fewest_stuck, ganeti, settled_cluster, sized
@@ -192,9 +192,9 @@ def test_a_loss_too_large_for_the_solver_is_searched(monkeypatch):
 def test_a_search_may_go_deeper_than_python_recurses_and_leaves_no_trace(work, left):
     state = PlanState(cluster("ab", [service("web", 1200, cpu=0, memory=0)], {"web": "a" * 1200}))
     table = state.ledger.table
-    with losing(state, table.instances > 0) as (needs, _):
-        found = decide(state.ledger, needs, Arrangement([], needs), Work(work))
-    assert (len(found.left), found.is_decided) == (left, not left)
+    with simulate_loss(state, table.instances > 0) as (needs, _):
+        found = decide(state.ledger, needs, Arrangement([], needs), WorkLimit(work))
+    assert (len(found.unplaced), found.is_decided) == (left, not left)
     assert table.instances.tolist() == [1200, 0]
 
 
@@ -233,7 +233,7 @@ def compare_with_brute_force(seeds, make=random_cluster):
                 if not stuck:
                     assert pending_without(snapshot, *gone) == [], case
                 # Each exact method must do by itself, with no greedy pass before it.
-                with losing(state, mask) as (needs, tied):
+                with simulate_loss(state, mask) as (needs, tied):
                     nothing = Arrangement([], needs)
                     solved = prove(ledger, needs, nothing, time.monotonic() + 60)
                     searched = improve(ledger, needs, nothing, lambda _: True)
@@ -288,14 +288,17 @@ def test_an_instance_that_is_not_in_doubt_fits_however_badly_the_others_are_plac
         codes = table.domains(draw.choice(["host", "zone"])).codes
         unsure = at_risk(state, codes)
         for code in set(codes.tolist()):
-            with losing(state, codes == code) as (needs, _):
+            with simulate_loss(state, codes == code) as (needs, _):
                 for last in (need for need in needs if need.replaces not in unsure.get(code, ())):
                     with ledger.trial() as trial:
                         for need in (n for n in draw.sample(needs, len(needs)) if n is not last):
-                            wanted, room = options(ledger, last)[1], options(ledger, need)[1]
+                            wanted, room = (
+                                request_with_room(ledger, last)[1],
+                                request_with_room(ledger, need)[1],
+                            )
                             if rows := room.nonzero()[0].tolist():
                                 worst = min(rows, key=lambda row: wanted[row] or 2**60)
                                 trial.place(need, table.names[worst])
-                        assert options(ledger, last)[1].any(), (seed, last.replaces)
+                        assert request_with_room(ledger, last)[1].any(), (seed, last.replaces)
                     cleared += 1
     assert cleared > 200

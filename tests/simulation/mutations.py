@@ -35,7 +35,9 @@ def _one_by_one(*arguments, commits=commit.commits):
 def _blame_at_once(state, service, slots):
     for assignment in state.ledger.assignments_of(service.key):
         if bad_hosts.fails_to_start(state.snapshot.report(assignment)):
-            state.suspect(assignment.host, HostBackoff(service.key, state.now, 1, state.now + 60))
+            state.set_backoff(
+                assignment.host, HostBackoff(service.key, state.now, 1, state.now + 60)
+            )
 
 
 def _never(*_):

@@ -29,7 +29,7 @@ class PlanMaker(Controller):
     def step(self, now: float) -> None:
         view, writer = self.leader.view, self.leader.writer
         self.leader.metrics.end_phase("read")
-        backoffs = dict(view.state.suspicions)
+        backoffs = dict(view.state.backoffs)
         view.planner, plan = self._optimizer.step(view.planner, now)
         writer.events += events.of_plan(plan, now)
         writer.events += events.of_backoffs(backoffs, plan, now)

@@ -20,7 +20,7 @@ from serviced_sched.placement.usage.volumes import VolumeChange
 from serviced_sched.planning import standbys
 from serviced_sched.planning.redundancy import guard
 from serviced_sched.planning.replace.budget import Budget, is_serving
-from serviced_sched.planning.replace.successors import for_move, why_tied
+from serviced_sched.planning.replace.successors import successor_for_move, why_tied
 from serviced_sched.planning.slots import has_completed, is_current, slots_of
 from serviced_sched.planning.state import PlanState
 
@@ -105,7 +105,7 @@ class TrialPlan:
         searches = guard.count_searches(state)
         with ledger.trial() as trial:
             trial.restrict(allowed)
-            found = for_move(state, service, old, self._budgets[service.key], target)
+            found = successor_for_move(state, service, old, self._budgets[service.key], target)
         self._charge(service, guard.count_searches(state) - searches)
         if isinstance(found, Reason):
             return False
@@ -202,7 +202,7 @@ class TrialPlan:
     def _paired(self, service: Service, standby: Assignment, primary: str) -> Assignment | None:
         """The standby that the leader would give it after the move."""
         request = self.ledger.request(service, standby.index)
-        hosts = standbys.secondary(self.ledger, request, primary, standby.host).hosts
+        hosts = standbys.find_standby_host(self.ledger, request, primary, standby.host).hosts
         if not hosts:
             return None
         claims = (*self.ledger.claims(request, hosts[0]), primary_claim(primary))

@@ -7,9 +7,9 @@ from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.operations.listings.index import ListingIndex, SlotSummary
 from serviced_sched.operations.listings.instances import Instance, iter_instances
+from serviced_sched.planning.job_index import JobIndex
 from serviced_sched.planning.permits import is_to_be_restarted
 from serviced_sched.planning.replace.rollout import way_back
-from serviced_sched.planning.state import JobIndex
 
 # With the back-off, this many failures take about 15 s. That gives a database time to start before
 # an app that needs it counts as failed.

@@ -10,7 +10,7 @@ from serviced_sched.operations.listings.failures import describe_failure, find_c
 from serviced_sched.operations.listings.index import ListingIndex, SlotSummary
 from serviced_sched.operations.listings.instances import Instance, iter_instances
 from serviced_sched.operations.listings.query import Page, Paging, Selection
-from serviced_sched.planning.state import JobIndex
+from serviced_sched.planning.job_index import JobIndex
 
 
 def list_services(

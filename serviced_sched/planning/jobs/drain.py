@@ -17,7 +17,7 @@ from serviced_sched.planning.replace.budget import (
 )
 from serviced_sched.planning.replace.moves import MAX_LISTED, Mover, is_finished
 from serviced_sched.planning.replace.successors import (
-    for_move,
+    successor_for_move,
     why_tied,
     why_unreachable,
 )
@@ -172,7 +172,9 @@ def _avoid_failed_host(state: PlanState, job: Job, old: Assignment, new: Assignm
         trial.remove([new])
         trial.restrict(untried)
         budget = Budget(state, service, slots_of(state, service).values())
-        if isinstance(for_move(state, service, old, budget, ignore_soft=job.ignore_soft), Reason):
+        if isinstance(
+            successor_for_move(state, service, old, budget, ignore_soft=job.ignore_soft), Reason
+        ):
             return False
     state.jobs.revise(job, shunned=avoided | {old.service: hosts})
     return True

@@ -31,7 +31,7 @@ class Offer(NamedTuple):
     preempting: EvictionPlan | None
 
 
-def offer(state: PlanState, service: Service, index: int) -> Offer | None:
+def find_offer(state: PlanState, service: Service, index: int) -> Offer | None:
     """What could be done for a pending slot, whatever its pool allows. None if it needs no room."""
     # The store has only the text of the leader's reason, so the gates are asked again.
     groups = _due(state, service, find_due_slots(state, service))
@@ -48,7 +48,7 @@ def offer(state: PlanState, service: Service, index: int) -> Offer | None:
 
 
 @dataclass
-class Round:
+class SearchRound:
     """A search that found nothing sits out until all have had a turn and something has changed."""
 
     circumstances: Hashable = None  # as the round began
@@ -59,7 +59,7 @@ class Round:
 
 def make_room(
     state: PlanState,
-    turns: Round,
+    turns: SearchRound,
     services: Sequence[Service],
     reasons: Mapping[str, SlotReasons],
 ) -> dict[str, SlotReasons]:
@@ -82,12 +82,12 @@ def make_room(
 
 
 class _Step:
-    def __init__(self, state: PlanState, turns: Round) -> None:
+    def __init__(self, state: PlanState, turns: SearchRound) -> None:
         self._state, self._round = state, turns
         self._has_begun, self._work = False, 0
         self._searches: tuple[int, Candidates, Evacuation] | None = None
         # What has just been placed may yet be placed otherwise, by the solver.
-        turns.deferred = state.recorded > 0 and not turns.deferred
+        turns.deferred = state.action_count > 0 and not turns.deferred
 
     @property
     def scene(self) -> Candidates:

@@ -28,9 +28,9 @@ from serviced_sched.planning.preemption.candidates import (
     EvictionPlan,
 )
 from serviced_sched.planning.replace.budget import Budget
-from serviced_sched.planning.replace.successors import Successor, for_move, why_tied
+from serviced_sched.planning.replace.successors import Successor, successor_for_move, why_tied
 from serviced_sched.planning.slots import slots_of
-from serviced_sched.planning.standbys import secondary
+from serviced_sched.planning.standbys import find_standby_host
 
 _MAX_MOVES = 16  # for one instance
 _MAX_CHAINED = 4  # in all, where a destination must itself be cleared
@@ -266,7 +266,9 @@ class Evacuation:
             self._scene.work += CHOOSE
             with self._ledger.trial() as trial:
                 trial.restrict(allowed)
-                found = for_move(self._state, service, old, self._budgets[service.key], target)
+                found = successor_for_move(
+                    self._state, service, old, self._budgets[service.key], target
+                )
             if not isinstance(found, Successor) or self._would_hang(found.assignment):
                 return
             allowed[self._table.row[found.assignment.host]] = False
@@ -298,7 +300,7 @@ class Evacuation:
         ]
         with self._ledger.trial() as trial:
             trial.remove(own)
-            return bool(secondary(self._ledger, PlacementRequest(service), host).hosts)
+            return bool(find_standby_host(self._ledger, PlacementRequest(service), host).hosts)
 
     def _sets(
         self,

@@ -51,7 +51,7 @@ def holders_of(state: PlanState, service: Service) -> list[Assignment]:
     ]
 
 
-def advance(
+def start_if_it_fits(
     state: PlanState, service: Service, assignment: Assignment, reasons: SlotReasons
 ) -> None:
     """Start a holder once it really fits. A gang's wait for each other."""

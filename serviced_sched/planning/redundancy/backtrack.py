@@ -13,15 +13,15 @@ from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.request import Placement, PlacementRequest
 from serviced_sched.planning.redundancy.greedy import (
     Arrangement,
-    accepted,
-    arrangement,
-    by_fit,
-    by_totals,
+    accepted_rows,
+    arrange_greedily,
     depends_on_order,
-    greedily,
+    group_by_kind,
     kind_of,
-    kinds_of,
-    options,
+    make_arrangement,
+    request_with_room,
+    rows_by_fit,
+    unplaced_by_totals,
 )
 
 WORK = 4000  # questions to the rules, for one loss
@@ -32,10 +32,10 @@ Allowance = Callable[[int], bool]  # takes some work, and says whether there was
 _Branch: TypeAlias = Generator["Arrangement | _Branch", None, None]
 
 
-class Work:
+class WorkLimit:
     """An allowance that is counted, so that the outcome does not depend on a clock."""
 
-    def __init__(self, amount: int = WORK, shared: "Work | None" = None) -> None:
+    def __init__(self, amount: int = WORK, shared: "WorkLimit | None" = None) -> None:
         self._left, self._shared = amount, shared
 
     def __call__(self, amount: int) -> bool:
@@ -46,7 +46,7 @@ class Work:
 def arrange(
     ledger: Ledger, requests: Sequence[PlacementRequest], allowance: Allowance
 ) -> Arrangement:
-    return improve(ledger, requests, greedily(ledger, requests), allowance)
+    return improve(ledger, requests, arrange_greedily(ledger, requests), allowance)
 
 
 def improve(
@@ -72,8 +72,8 @@ def _tightened(
     ledger: Ledger, requests: Sequence[PlacementRequest], best: Arrangement, allowance: Allowance
 ) -> Arrangement:
     """One that meets the bound, or else the same with a higher bound."""
-    found = _Search(ledger, requests, best.least, allowance).run()
-    return (found or best)._replace(least=best.least + (not found))
+    found = _Search(ledger, requests, best.min_unplaced, allowance).run()
+    return (found or best)._replace(min_unplaced=best.min_unplaced + (not found))
 
 
 class _Spent(Exception):
@@ -102,7 +102,7 @@ class _Search:
 
     def run(self) -> Arrangement | None:
         """Depth first, on a stack of its own, since it goes one deeper for each instance."""
-        stack = [self._extend(kinds_of(self._requests), 0)]
+        stack = [self._extend(group_by_kind(self._requests), 0)]
         try:
             while stack:
                 step = next(stack[-1], None)
@@ -120,8 +120,8 @@ class _Search:
     def _extend(self, kinds: list[list[PlacementRequest]], skipped: int) -> _Branch:
         ledger, kinds = self._ledger, [kind for kind in kinds if kind]
         if skipped + sum(map(len, kinds)) <= self._spare:
-            found = arrangement(self._requests, self._placements)
-            if len(found.left) <= self._spare:
+            found = make_arrangement(self._requests, self._placements)
+            if len(found.unplaced) <= self._spare:
                 yield found
         if not kinds or skipped > self._spare:
             return
@@ -131,10 +131,10 @@ class _Search:
         # Where order does not matter, it is enough to branch on the one with the fewest hosts.
         for number in turns if self._ordered else turns[:1]:
             request, *others = kinds[number]
-            asking, room = options(ledger, request)
+            asking, room = request_with_room(ledger, request)
             rest = [*kinds[:number], others, *kinds[number + 1 :]]
-            rows = by_fit(ledger, asking.service, room, tightest=True)
-            for row in accepted(ledger, asking, rows):
+            rows = rows_by_fit(ledger, asking.service, room, tightest=True)
+            for row in accepted_rows(ledger, asking, rows):
                 for claims in _claims(ledger, asking, row):
                     placement = Placement(asking, ledger.table.names[row], claims)
                     yield from self._after(kind_of(request), placement, rest, skipped)
@@ -144,14 +144,14 @@ class _Search:
     def _turns(self, kinds: list[list[PlacementRequest]], skipped: int) -> list[int]:
         """The kinds, those with the fewest hosts first; none if too many must be left out."""
         ledger = self._ledger
-        rooms = [options(ledger, kind[0])[1] for kind in kinds]
+        rooms = [request_with_room(ledger, kind[0])[1] for kind in kinds]
         hosts = ledger.table.is_open if self._ordered else np.logical_or.reduce(rooms)
         short = sum(
             max(len(kind) - int(room.sum()), 0)
             for kind, room in zip(kinds, rooms, strict=True)
             if kind[0].replaces not in self._ordered
         )
-        if skipped + max(short, by_totals(ledger, kinds, hosts)) > self._spare:
+        if skipped + max(short, unplaced_by_totals(ledger, kinds, hosts)) > self._spare:
             return []
         return sorted(range(len(kinds)), key=lambda n: (np.count_nonzero(rooms[n]), rooms[n].sum()))
 

@@ -20,7 +20,7 @@ from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.placement.rules.interface import Rule
 from serviced_sched.placement.table import Mask, Vector
-from serviced_sched.planning.redundancy.losses import is_owed
+from serviced_sched.planning.redundancy.losses import is_replaced_when_lost
 from serviced_sched.planning.state import PlanState
 
 _MAX_CELLS = 100_000  # of losses by the groups of a spread
@@ -228,7 +228,9 @@ def _families(members: list[_Member], key: Callable[[_Member], Hashable]) -> lis
 
 
 def _profiles(ledger: Ledger) -> dict[str, _Profile]:
-    services = list(filter(is_owed, map(ledger.service, sorted(ledger.snapshot.services))))
+    services = list(
+        filter(is_replaced_when_lost, map(ledger.service, sorted(ledger.snapshot.services)))
+    )
     closed = {rule: rule.count_closed_hosts(services) for rule in ledger.complex_rules}
     pools = defaultdict[str, list[Service]](list)
     for service in services:

@@ -25,20 +25,20 @@ _MANY = 500  # kinds, of which one pass is enough to show that the totals fall s
 
 class Arrangement(NamedTuple):
     placements: list[Placement]  # in an order that the rules allow
-    left: list[PlacementRequest]
-    least: int = 0  # no arrangement leaves fewer
+    unplaced: list[PlacementRequest]
+    min_unplaced: int = 0  # no arrangement leaves fewer
 
     @property
     def is_decided(self) -> bool:
         """Whether it is known if all of them fit."""
-        return not self.left or self.least > 0
+        return not self.unplaced or self.min_unplaced > 0
 
     @property
     def is_best(self) -> bool:
-        return len(self.left) <= self.least
+        return len(self.unplaced) <= self.min_unplaced
 
 
-def arrangement(
+def make_arrangement(
     requests: Sequence[PlacementRequest], placements: Iterable[Placement], least: int = 0
 ) -> Arrangement:
     """A gang that falls short gives its placements up."""
@@ -58,7 +58,7 @@ def kind_of(request: PlacementRequest) -> object:
     return request.replaces if request.disks else request.service.key
 
 
-def kinds_of(requests: Iterable[PlacementRequest]) -> list[list[PlacementRequest]]:
+def group_by_kind(requests: Iterable[PlacementRequest]) -> list[list[PlacementRequest]]:
     kinds: dict[object, list[PlacementRequest]] = defaultdict(list)
     for request in requests:
         kinds[kind_of(request)].append(request)
@@ -72,7 +72,7 @@ def alternatives(request: PlacementRequest) -> tuple[PlacementRequest, ...]:
     return (request,)
 
 
-def options(ledger: Ledger, request: PlacementRequest) -> tuple[PlacementRequest, Vector]:
+def request_with_room(ledger: Ledger, request: PlacementRequest) -> tuple[PlacementRequest, Vector]:
     """Returns the first of its alternatives that has room now, and each host's room for it."""
     for asking in alternatives(request):
         room = offered_room(ledger, asking)
@@ -83,7 +83,7 @@ def options(ledger: Ledger, request: PlacementRequest) -> tuple[PlacementRequest
     return asking, room
 
 
-def accepted(ledger: Ledger, request: PlacementRequest, rows: Iterable[int]) -> Iterator[int]:
+def accepted_rows(ledger: Ledger, request: PlacementRequest, rows: Iterable[int]) -> Iterator[int]:
     """Yields the rows that its strategy accepts. One that may refuse is asked about each."""
     if ledger.traits(request.service).accepts_any_host:
         return iter(rows)
@@ -102,7 +102,7 @@ def depends_on_order(ledger: Ledger, request: PlacementRequest) -> bool:
     )
 
 
-def by_fit(ledger: Ledger, service: Service, room: Vector, *, tightest: bool) -> Vector:
+def rows_by_fit(ledger: Ledger, service: Service, room: Vector, *, tightest: bool) -> Vector:
     """The rows that have room."""
     table, rows = ledger.table, np.flatnonzero(room)
     spare = np.zeros(len(rows))
@@ -113,22 +113,24 @@ def by_fit(ledger: Ledger, service: Service, room: Vector, *, tightest: bool) ->
     return ordered
 
 
-def greedily(ledger: Ledger, requests: Sequence[PlacementRequest]) -> Arrangement:
+def arrange_greedily(ledger: Ledger, requests: Sequence[PlacementRequest]) -> Arrangement:
     """The largest go first; then again, with those that were left out ahead of them."""
     table = ledger.table
     memory, cpu = np.maximum(resources.total_free(table, table.is_open), 1).tolist()
-    kinds = kinds_of(requests)
+    kinds = group_by_kind(requests)
     kinds.sort(key=lambda kind: -kind[0].service.cpu / cpu - kind[0].service.memory / memory)
-    best = last = arrangement(requests, _one_pass(ledger, kinds, tightest=True))
-    if best.left:
-        best = best._replace(least=lower_bound(ledger, kinds, best.left))
+    best = last = make_arrangement(requests, _one_pass(ledger, kinds, tightest=True))
+    if best.unplaced:
+        best = best._replace(min_unplaced=lower_bound(ledger, kinds, best.unplaced))
     for number in range(1, _TRIES):
         if best.is_best or (best.is_decided and len(kinds) > _MANY):
             break
-        left = {request.replaces for request in last.left}
+        left = {request.replaces for request in last.unplaced}
         kinds.sort(key=lambda kind: kind[-1].replaces not in left)
-        last = arrangement(requests, _one_pass(ledger, kinds, tightest=number % 2 == 0), best.least)
-        best = min(best, last, key=lambda each: len(each.left))
+        last = make_arrangement(
+            requests, _one_pass(ledger, kinds, tightest=number % 2 == 0), best.min_unplaced
+        )
+        best = min(best, last, key=lambda each: len(each.unplaced))
     return best
 
 
@@ -137,7 +139,7 @@ def lower_bound(
 ) -> int:
     """How many must be left out: by the totals, or as they would not fit even if alone."""
     alone = 0
-    for kind in kinds_of(suspects):
+    for kind in group_by_kind(suspects):
         if not why_unpredictable(ledger, kind[0].service):
             key = kind[0].service.key
             whole = kind if kind[0].disks else _diskless_kind(kinds, key)
@@ -145,14 +147,14 @@ def lower_bound(
             alone += max(len(whole) - room, 0)
             if len(kinds) > _MANY:
                 break
-    return max(alone, by_totals(ledger, kinds, ledger.table.is_open))
+    return max(alone, unplaced_by_totals(ledger, kinds, ledger.table.is_open))
 
 
 def _diskless_kind(kinds: list[list[PlacementRequest]], key: str) -> list[PlacementRequest]:
     return next(k for k in kinds if k[0].service.key == key and not k[0].disks)
 
 
-def by_totals(ledger: Ledger, kinds: list[list[PlacementRequest]], hosts: Mask) -> int:
+def unplaced_by_totals(ledger: Ledger, kinds: list[list[PlacementRequest]], hosts: Mask) -> int:
     """How many are left when the smallest have used up what is free on these hosts."""
     table, short = ledger.table, 0
     services = [
@@ -178,11 +180,11 @@ def _one_pass(
     with ledger.trial() as trial:
 
         def place_some(queue: list[PlacementRequest], *, enter: bool = True) -> bool:
-            asking, room = options(ledger, queue[-1])
+            asking, room = request_with_room(ledger, queue[-1])
             steady = len(queue) > 1 and _is_steady(ledger, asking.service)
             fills, before = steady and (tightest or not enter), len(queue)
-            rows = by_fit(ledger, asking.service, room, tightest=tightest)
-            for row in accepted(ledger, asking, rows):
+            rows = rows_by_fit(ledger, asking.service, room, tightest=tightest)
+            for row in accepted_rows(ledger, asking, rows):
                 host = ledger.table.names[row]
                 for number in range(min(room[row], len(queue)) if fills else 1):
                     if enter or not number:

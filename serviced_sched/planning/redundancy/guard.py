@@ -12,10 +12,10 @@ from serviced_sched.placement.ledger import Ledger, Trial
 from serviced_sched.placement.request import Placement
 from serviced_sched.placement.table import Mask, Vector, per_domain
 from serviced_sched.planning import standbys
-from serviced_sched.planning.redundancy.backtrack import WORK, Work, arrange
+from serviced_sched.planning.redundancy.backtrack import WORK, WorkLimit, arrange
 from serviced_sched.planning.redundancy.bounds import at_risk
 from serviced_sched.planning.redundancy.greedy import Arrangement
-from serviced_sched.planning.redundancy.losses import losing, loss_name, size_of
+from serviced_sched.planning.redundancy.losses import loss_name, simulate_loss, total_memory
 from serviced_sched.planning.redundancy.solved_losses import SolvedLosses
 from serviced_sched.planning.state import PlanState
 
@@ -84,14 +84,14 @@ def _first_worse(
     leaving: Assignment | None,
 ) -> tuple[int, Arrangement] | None:
     """A loss that would strand more than it does without the new copies."""
-    ledger, work, precedents = state.ledger, Work(_WORK), SolvedLosses(state)
-    sizes = {code: size_of(ledger, assignments) for code, assignments in unsure.items()}
+    ledger, work, precedents = state.ledger, WorkLimit(_WORK), SolvedLosses(state)
+    sizes = {code: total_memory(ledger, assignments) for code, assignments in unsure.items()}
     for code in sorted(unsure, key=lambda code: (code != own, -sizes[code])):
         gone = codes == code
-        if precedents.cover(gone, unsure[code]):
+        if precedents.covers(gone, unsure[code]):
             continue
         precedents.add(after := _outcome(state, gone, unsure[code], work))
-        if not after.left:
+        if not after.unplaced:
             continue
         stayed = [assignment for assignment in unsure[code] if assignment not in new]
         stayed += [leaving] if leaving and gone[ledger.table.row[leaving.host]] else []
@@ -99,20 +99,20 @@ def _first_worse(
             trial.remove(new)
             trial.add([leaving] if leaving else [])
             before = _outcome(state, gone, stayed, work)
-        if len(after.left) > len(before.left):
+        if len(after.unplaced) > len(before.unplaced):
             return code, after
     return None
 
 
 def _outcome(
-    state: PlanState, gone: Mask, assignments: list[Assignment], work: Work
+    state: PlanState, gone: Mask, assignments: list[Assignment], work: WorkLimit
 ) -> Arrangement:
-    with losing(state, gone, assignments) as displaced:
-        return arrange(state.ledger, displaced.requests, Work(WORK, work))
+    with simulate_loss(state, gone, assignments) as displaced:
+        return arrange(state.ledger, displaced.requests, WorkLimit(WORK, work))
 
 
 def _refusal(pool: str, host: str, loss: str, after: Arrangement) -> str:
-    stuck = counted(len(after.left), "instance")
+    stuck = counted(len(after.unplaced), "instance")
     verb = "would" if after.is_decided else "might"
     return (
         f"{host} has room, but pool {pool} requires redundancy, "
@@ -135,7 +135,7 @@ def _add_with_standbys(
         service, index = request.service, leaving.index if leaving else serial
         primary = Assignment(service.key, index, host, serial, service.revision)
         if service.standby:
-            for other in standbys.secondary(ledger, request, host).hosts:
+            for other in standbys.find_standby_host(ledger, request, host).hosts:
                 held = (*ledger.claims(request, other), primary_claim(host))
                 serial = ledger.temporary_serial()
                 add(replace(primary, host=other, serial=serial, goal="standby", claims=held))

@@ -45,18 +45,18 @@ def loss_name(label: str, value: object) -> str:
     return str(value) if label == BY_HOST else f"{label} {value}"
 
 
-def size_of(ledger: Ledger, assignments: Collection[Assignment]) -> int:
+def total_memory(ledger: Ledger, assignments: Collection[Assignment]) -> int:
     """For trying first the losses that are likeliest to be stuck."""
     return sum(ledger.service(assignment.service).memory for assignment in assignments)
 
 
-def is_owed(service: Service) -> bool:
+def is_replaced_when_lost(service: Service) -> bool:
     """Whether a lost instance of it is replaced. One with no record has no revision."""
     return service.state == "running" and service.instances != PER_HOST and bool(service.revision)
 
 
 @contextmanager
-def losing(
+def simulate_loss(
     state: PlanState,
     gone: Mask,
     only: Collection[Assignment] | None = None,
@@ -107,7 +107,7 @@ def _orphans(ledger: Ledger, assignments: list[Assignment], hosts: set[str]) -> 
     found: dict[tuple[str, int], Assignment] = {}
     moving: dict[str, set[int]] = {}
     for assignment in assignments:
-        if (assignment.is_active or assignment.is_successor) and is_owed(
+        if (assignment.is_active or assignment.is_successor) and is_replaced_when_lost(
             ledger.service(assignment.service)
         ):
             if assignment.service not in moving:

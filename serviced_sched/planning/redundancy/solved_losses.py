@@ -20,7 +20,7 @@ class SolvedLosses:
         self._state, self._row = state, state.ledger.table.row
         self._known: list[tuple[Counter[Hashable], list[int]]] = []
 
-    def cover(self, gone: Mask, assignments: Iterable[Assignment]) -> bool:
+    def covers(self, gone: Mask, assignments: Iterable[Assignment]) -> bool:
         """Whether as many such instances were placed before, on hosts that this loss leaves."""
         counts = self._count(assignments)
         if assured_total(self._state, counts.total()) < counts.total():

@@ -14,8 +14,8 @@ from serviced_sched.planning.replace.budget import (
     is_serving,
 )
 from serviced_sched.planning.replace.successors import (
-    for_move,
     may_overlap,
+    successor_for_move,
     why_tied,
 )
 from serviced_sched.planning.slots import Slot, is_current, slots_of
@@ -65,7 +65,9 @@ class Mover:
         if waits := why_wait(may_overlap(state, service)):
             return waits
         for target in targets:
-            found = for_move(state, service, old, budget, target, ignore_soft=job.ignore_soft)
+            found = successor_for_move(
+                state, service, old, budget, target, ignore_soft=job.ignore_soft
+            )
             if not isinstance(found, Reason):
                 break
         if isinstance(found, Reason):

@@ -14,7 +14,7 @@ from serviced_sched.model.units import counted
 from serviced_sched.planning import versions
 from serviced_sched.planning.quotas import growth_over_quota
 from serviced_sched.planning.replace.budget import Budget, describe_failure, is_stable, policy_of
-from serviced_sched.planning.replace.successors import for_update
+from serviced_sched.planning.replace.successors import successor_for_update
 from serviced_sched.planning.slots import demand, is_current, slots_of
 from serviced_sched.planning.state import PlanState
 
@@ -26,7 +26,7 @@ def sync_update_job(state: PlanState, service: Service) -> None:
     matching = (job for job in jobs if is_up and job.aims_at(service))
     # A cancelled update may have been requested again, so an uncancelled job is preferred.
     job = min(matching, key=lambda job: job.cancelled, default=None)
-    if not job and service.state == "running" and not index.called_off(service):
+    if not job and service.state == "running" and not index.blocking_update(service):
         assignments = _old_assignments(state, service)
         job = (
             index.submit(build_update_job(state.snapshot, service, assignments, jobs), state.now)
@@ -113,7 +113,7 @@ def why_update_waits(state: PlanState, service: Service) -> Reason | None:
     if job := state.jobs.update_of(service.key):
         waits = state.jobs.status(job).waits_for
         return Reason("gated", f"{job.kind} {job.id} waits for {waits}") if waits else None
-    if job := state.jobs.called_off(service):
+    if job := state.jobs.blocking_update(service):
         ended = state.jobs.status(job).state
         return Reason("gated", f"{job.kind} {job.id} was {ended}; apply again, or roll back")
     return None
@@ -206,7 +206,9 @@ def impossible(state: PlanState, service: Service) -> Iterator[str]:
         budget = Budget(state, service, slots_of(state, service).values())
         budget.ready = budget.wanted
         old = {assignment.host: assignment for assignment in _old_assignments(state, service)}
-        found = [(each, for_update(state, service, each, budget)) for each in old.values()]
+        found = [
+            (each, successor_for_update(state, service, each, budget)) for each in old.values()
+        ]
     yield from (
         f"{service.name}/{each.index}: {why}" for each, why in found if isinstance(why, Reason)
     )

@@ -22,7 +22,7 @@ from serviced_sched.planning.replace.budget import (
     policy_of,
     stops_first_for_data,
 )
-from serviced_sched.planning.replace.successors import Successor, for_update, may_overlap
+from serviced_sched.planning.replace.successors import Successor, may_overlap, successor_for_update
 from serviced_sched.planning.slots import Slot, SlotReasons, is_current
 from serviced_sched.planning.start_version import version_to_start
 from serviced_sched.planning.state import PlanState
@@ -75,7 +75,7 @@ def _start(state: PlanState, service: Service, new: Assignment, reasons: SlotRea
     elif why := why_not_start(state, new.host):
         reasons.add(why, [new.index])
     elif "displacing" in new.marks:
-        reservations.advance(state, service, new, reasons)
+        reservations.start_if_it_fits(state, service, new, reasons)
     else:
         state.set_goal(new, "run", "promote", "its turn has come")
 
@@ -159,8 +159,8 @@ def begin_replacements(
         if blocking_index is not None and not skips_queue:
             waiting.append(assignment.index)
             continue
-        cache_key = assignment.host, state.home(service, assignment.index), assignment.claims
-        found = refused.get(cache_key) or for_update(state, service, assignment, budget)
+        cache_key = assignment.host, state.tied_host(service, assignment.index), assignment.claims
+        found = refused.get(cache_key) or successor_for_update(state, service, assignment, budget)
         if isinstance(found, Reason):
             refused[cache_key] = found
             reasons.add(found.with_prefix("cannot be replaced: "), [assignment.index])

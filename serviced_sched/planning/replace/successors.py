@@ -16,7 +16,7 @@ from serviced_sched.placement.request import Placement, PlacementRequest
 from serviced_sched.placement.rules.interface import LoadRule, Rule
 from serviced_sched.placement.select import Choice
 from serviced_sched.placement.table import Mask
-from serviced_sched.planning.place import find_hosts, leaves_data, why_no_host
+from serviced_sched.planning.place import find_hosts, left_data_warning, why_no_host
 from serviced_sched.planning.redundancy import guard
 from serviced_sched.planning.replace.budget import (
     Budget,
@@ -41,7 +41,7 @@ def may_overlap(state: PlanState, service: Service) -> bool:
     return order != "stop-first"
 
 
-def for_update(
+def successor_for_update(
     state: PlanState, service: Service, old: Assignment, budget: Budget
 ) -> Successor | Reason:
     """On the same host if that still suits. Returns why not, if no host does."""
@@ -50,11 +50,11 @@ def for_update(
         policy_of(state, service).order == "auto" and may_stop
     )
     if needless or not may_overlap(state, service):
-        return stopping_first(state, service, old) if may_stop else _short(service, budget)
+        return stop_first_successor(state, service, old) if may_stop else _short(service, budget)
     first = _nearby(state, service, old, overlap=True, keep_spread=True)
     if isinstance(first, Successor):
         return first
-    if may_stop and isinstance(found := stopping_first(state, service, old), Successor):
+    if may_stop and isinstance(found := stop_first_successor(state, service, old), Successor):
         return _warning(found, f"stops first, as no host can start it first: {first}")
     found = _nearby(state, service, old, overlap=True)
     if isinstance(found, Reason) and not may_stop:
@@ -62,7 +62,7 @@ def for_update(
     return found
 
 
-def stopping_first(state: PlanState, service: Service, old: Assignment) -> Successor | Reason:
+def stop_first_successor(state: PlanState, service: Service, old: Assignment) -> Successor | Reason:
     return _nearby(state, service, old, overlap=False)
 
 
@@ -77,7 +77,7 @@ def why_tied(state: PlanState, old: Assignment, asking: Service | None = None) -
         return Reason("tied", "its service is per-host")
     if service.host == old.host:
         return Reason("tied", describe_pin(old.host))
-    if state.home(service, old.index) == old.host:
+    if state.tied_host(service, old.index) == old.host:
         return Reason("tied", describe_data_host(old.host))
     if service.state != "running":
         return Reason("tied", f"its service is {service.state}")
@@ -90,7 +90,7 @@ def why_unreachable(state: PlanState, assignment: Assignment) -> Reason | None:
     return Reason("unreachable", f"{assignment.host} does not answer")
 
 
-def for_move(
+def successor_for_move(
     state: PlanState,
     service: Service,
     old: Assignment,
@@ -136,7 +136,7 @@ def _nearby(
     state: PlanState, service: Service, old: Assignment, *, overlap: bool, keep_spread: bool = False
 ) -> Successor | Reason:
     ledger = state.ledger
-    only = old.host if service.instances == PER_HOST else state.home(service, old.index)
+    only = old.host if service.instances == PER_HOST else state.tied_host(service, old.index)
     request = ledger.request(service, old.index)
     with ledger.trial() as trial:
         _make_way(state, trial, service, old, overlap)
@@ -160,7 +160,7 @@ def _nearby(
             choice = ask(None)
         if not choice.hosts:
             return why_no_host(state, request.on_host(only), choice)
-    left = leaves_data(state, service, old.index, choice.hosts[0])
+    left = left_data_warning(state, service, old.index, choice.hosts[0])
     return Successor(_copy(state, request, old, choice, overlap), left)
 
 
@@ -187,7 +187,7 @@ def _elsewhere(
                 why = why_no_host(state, lenient, choice)
                 continue
             waivers = _waivers(state, request, old, choice.hosts[0], guarded)
-        left = leaves_data(state, service, old.index, choice.hosts[0])
+        left = left_data_warning(state, service, old.index, choice.hosts[0])
         return Successor(_copy(state, request, old, choice, overlap), left, waivers)
     return why
 

@@ -1,0 +1,115 @@
+"""Keeps track of the open jobs, and records the planner's changes to them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec.structs import replace
+
+from serviced_sched.model.assignment import Assignment
+from serviced_sched.model.job import AUTOMATIC, Job, JobState, JobStatus, job_number
+from serviced_sched.model.service import Service
+from serviced_sched.model.snapshot import Snapshot
+
+
+class JobIndex:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+        self._open: dict[str, Job] = {}
+        self._updates: dict[str, dict[str, Job]] = {}  # the open ones of each service
+        self._last_ended: dict[str, Job] = {}  # of each service's updates
+        self._wanted: set[tuple[str, int | None]] | None = None
+        self._running: list[Job] | None = None  # asked for once for each copy on the move
+        self._submitted: list[Job] = []
+        self._revised: dict[str, JobStatus] = {}
+        own = (job_number(name) for name in snapshot.jobs if name.startswith(AUTOMATIC))
+        self._last_number = max(own, default=0)
+        for job in sorted(snapshot.jobs.values(), key=lambda job: snapshot.status(job).ended or 0):
+            self.set_job(job)
+            if job.is_update and job.id not in self._open:
+                self._last_ended[job.service] = job
+
+    def set_job(self, job: Job) -> None:
+        self._snapshot.jobs[job.id] = job
+        if self.status(job).is_open:
+            self._open[job.id] = job
+            if job.is_update:
+                self._updates.setdefault(job.service, {})[job.id] = job
+            self._wanted = self._running = None
+
+    def submit(self, job: Job, now: float) -> Job:
+        """A job of the leader's own."""
+        self._last_number += 1
+        job = replace(job, id=f"{AUTOMATIC}{self._last_number}", submitted=now)
+        self._submitted.append(job)
+        self.set_job(job)
+        return job
+
+    def status(self, job: Job) -> JobStatus:
+        return self._snapshot.status(job)
+
+    def open(self) -> list[Job]:
+        """In the order of arrival."""
+        return sorted(self._open.values(), key=lambda job: job.arrival)
+
+    def running(self) -> list[Job]:
+        if self._running is None:
+            self._running = [job for job in self.open() if self.status(job).state == "running"]
+        return self._running
+
+    def update_of(self, service: str) -> Job | None:
+        return next(iter(self.updates_of(service)), None)
+
+    def updates_of(self, service: str) -> list[Job]:
+        """Several only between a command and the step that notices it."""
+        return list(self._updates.get(service, {}).values())
+
+    def is_updating(self, service: str) -> bool:
+        return any(self.status(job).state == "running" for job in self.updates_of(service))
+
+    def blocking_update(self, service: Service) -> Job | None:
+        job = self._last_ended.get(service.key)
+        return job if job and self._snapshot.blocks_updates(job) else None
+
+    def wants_moved(self, assignment: Assignment) -> bool:
+        if self._wanted is None:
+            self._wanted = set(self._to_move())
+        return (assignment.host, assignment.serial) in self._wanted or (
+            assignment.host,
+            None,
+        ) in self._wanted
+
+    def start(self, job: Job, now: float) -> None:
+        admitted = self.status(job).admitted or now
+        self.revise(
+            job, state="running", waits_for="", admitted=admitted, started=now, progressed=now
+        )
+
+    def revise(self, job: Job, **changes: Any) -> None:
+        before = self.status(job)
+        if (status := replace(before, **changes)) != before:
+            self._snapshot.progress[job.id] = self._revised[job.id] = status
+            if (status.state, status.skipped) != (before.state, before.skipped):
+                self._wanted = self._running = None
+
+    def close(self, job: Job, state: JobState, message: str, now: float) -> None:
+        self.revise(
+            job, state=state, message=message, ended=now, stalled=False, idle=False, waits_for=""
+        )
+        del self._open[job.id]
+        if job.is_update:
+            self._last_ended[job.service] = self._updates[job.service].pop(job.id)
+            if not self._updates[job.service]:
+                del self._updates[job.service]
+
+    def take_edits(self) -> tuple[list[Job], dict[str, JobStatus]]:
+        edits = self._submitted, self._revised
+        self._submitted, self._revised = [], {}
+        return edits
+
+    def _to_move(self) -> Iterator[tuple[str, int | None]]:
+        for job in self.running():
+            if job.traits.empties_host:
+                yield job.host, None
+                continue
+            skipped = self.status(job).skipped
+            yield from ((m.source, m.serial) for n, m in enumerate(job.moves) if n not in skipped)

@@ -115,7 +115,7 @@ def _find_ways_to_make_room(
         host = next(s.host for s in found.moving.placements if s.request.index == index)
         make_room = _make_room_option(state, service, host, found.moving.moves)
     elif found.why_no_moves:
-        make_room = _make_room_option(state, service, None, (), found.why_no_moves)
+        make_room = _make_room_option(state, service, None, (), found.why_no_moves.text)
     if eviction := found.preempting:
         preempt = {
             "host": next(s.host for s in eviction.placements if s.request.index == index),

@@ -8,7 +8,10 @@ Result = TypeVar("Result")
 
 
 class Cache:
-    """Holds one result for each function or class, so a module declares the types of its own."""
+    """Holds one result for each function or class.
+
+    The key is whatever makes the result, so each module declares the types of its own results.
+    """
 
     def __init__(self) -> None:
         self._results: dict[Callable[..., Any], Any] = {}
@@ -16,7 +19,7 @@ class Cache:
     def get(
         self, make: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
     ) -> Result:
-        """Returns the result of the first call of `make`. The arguments are no part of the key."""
+        """Returns the result of the first call of `make`. The arguments are not part of the key."""
         if make not in self._results:
             self._results[make] = make(*args, **kwargs)
         result: Result = self._results[make]

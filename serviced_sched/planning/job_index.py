@@ -12,17 +12,20 @@ from serviced_sched.model.snapshot import Snapshot
 
 
 class JobIndex:
+    """Finds open jobs quickly. `take_edits` returns the new jobs and statuses to store."""
+
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
         self._open: dict[str, Job] = {}
-        self._updates: dict[str, dict[str, Job]] = {}  # the open ones of each service
-        self._last_ended: dict[str, Job] = {}  # of each service's updates
-        self._wanted: set[tuple[str, int | None]] | None = None
-        self._running: list[Job] | None = None  # asked for once for each copy on the move
+        self._updates: dict[str, dict[str, Job]] = {}  # These are each service's open updates.
+        self._last_ended: dict[str, Job] = {}  # This is each service's last finished update.
+        self._moving: set[tuple[str, int | None]] | None = None
+        # This is cached, because it is read once for each instance that is moving.
+        self._running: list[Job] | None = None
         self._submitted: list[Job] = []
         self._revised: dict[str, JobStatus] = {}
-        own = (job_number(name) for name in snapshot.jobs if name.startswith(AUTOMATIC))
-        self._last_number = max(own, default=0)
+        numbers = (job_number(name) for name in snapshot.jobs if name.startswith(AUTOMATIC))
+        self._last_number = max(numbers, default=0)
         for job in sorted(snapshot.jobs.values(), key=lambda job: snapshot.status(job).ended or 0):
             self.set_job(job)
             if job.is_update and job.id not in self._open:
@@ -34,10 +37,10 @@ class JobIndex:
             self._open[job.id] = job
             if job.is_update:
                 self._updates.setdefault(job.service, {})[job.id] = job
-            self._wanted = self._running = None
+            self._moving = self._running = None
 
     def submit(self, job: Job, now: float) -> Job:
-        """A job of the leader's own."""
+        """Adds a job that the leader creates itself, and gives it an id."""
         self._last_number += 1
         job = replace(job, id=f"{AUTOMATIC}{self._last_number}", submitted=now)
         self._submitted.append(job)
@@ -48,7 +51,7 @@ class JobIndex:
         return self._snapshot.status(job)
 
     def open(self) -> list[Job]:
-        """In the order of arrival."""
+        """Returns the open jobs, in the order of their arrival."""
         return sorted(self._open.values(), key=lambda job: job.arrival)
 
     def running(self) -> list[Job]:
@@ -60,23 +63,26 @@ class JobIndex:
         return next(iter(self.updates_of(service)), None)
 
     def updates_of(self, service: str) -> list[Job]:
-        """Several only between a command and the step that notices it."""
+        """Returns a service's open updates.
+
+        There is more than one only between a command and the step that notices it.
+        """
         return list(self._updates.get(service, {}).values())
 
     def is_updating(self, service: str) -> bool:
         return any(self.status(job).state == "running" for job in self.updates_of(service))
 
     def blocking_update(self, service: Service) -> Job | None:
+        """Returns the service's last update, if it ended in a way that blocks further updates."""
         job = self._last_ended.get(service.key)
         return job if job and self._snapshot.blocks_updates(job) else None
 
     def wants_moved(self, assignment: Assignment) -> bool:
-        if self._wanted is None:
-            self._wanted = set(self._to_move())
-        return (assignment.host, assignment.serial) in self._wanted or (
-            assignment.host,
-            None,
-        ) in self._wanted
+        """Returns whether a running job is to move the assignment."""
+        if self._moving is None:
+            self._moving = set(self._find_moves())
+        host = assignment.host
+        return (host, assignment.serial) in self._moving or (host, None) in self._moving
 
     def start(self, job: Job, now: float) -> None:
         admitted = self.status(job).admitted or now
@@ -89,7 +95,7 @@ class JobIndex:
         if (status := replace(before, **changes)) != before:
             self._snapshot.progress[job.id] = self._revised[job.id] = status
             if (status.state, status.skipped) != (before.state, before.skipped):
-                self._wanted = self._running = None
+                self._moving = self._running = None
 
     def close(self, job: Job, state: JobState, message: str, now: float) -> None:
         self.revise(
@@ -106,7 +112,8 @@ class JobIndex:
         self._submitted, self._revised = [], {}
         return edits
 
-    def _to_move(self) -> Iterator[tuple[str, int | None]]:
+    def _find_moves(self) -> Iterator[tuple[str, int | None]]:
+        """Yields a host and a serial for each move. None stands for all serials of the host."""
         for job in self.running():
             if job.traits.empties_host:
                 yield job.host, None

@@ -1,6 +1,7 @@
 """Finds hosts for vacant slots, and assigns the slots to them.
 
-If the first members of a gang leave no room for the rest, a small search tries other arrangements.
+The service's strategy chooses among the hosts that the rules allow. Two more tests may then reject
+its choice: the pool's required redundancy, and room for a standby.
 """
 
 from collections.abc import Generator, Iterable, Iterator, Sequence
@@ -15,27 +16,22 @@ from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.reasons import Reason
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.model.units import format_list
-from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.pending_reasons import describe_data_host
 from serviced_sched.placement.request import NO_DISKS, Placement, PlacementRequest
 from serviced_sched.placement.rules.interface import Rule
 from serviced_sched.placement.select import Choice, choose, why_unplaced
 from serviced_sched.planning import standbys
+from serviced_sched.planning.gang_search import arrange_gang
 from serviced_sched.planning.rate_limits import NEXT_CYCLE, DispatchLimiter, why_not_start
 from serviced_sched.planning.redundancy import guard
 from serviced_sched.planning.slots import Slot, SlotReasons, Vacancy, has_completed
 from serviced_sched.planning.state import PlanState
 
-# A gang that does not fit is tried again at every step, so the search has to stay small.
-_MAX_GANG_MEMBERS = 16
-_MAX_GANG_TRIES = 200
-
 _WHY_ARRANGED = "it leaves room for the rest of its gang"
 
-_MemberHost = tuple[int, str]  # a member's position, and its host
-
-_FEW_HOSTS = 32  # of so many, each is tried
-_MAX_OBJECTIONS = 4  # among more, before each further one rules out the less likely half
+_FEW_HOSTS = 32  # With up to this many hosts, each one is tried.
+# With more hosts, from this many objections on, each one rules out the less likely half.
+_MAX_OBJECTIONS = 4
 
 
 def fill_vacancies(
@@ -47,14 +43,18 @@ def fill_vacancies(
     *,
     together: bool = False,
 ) -> None:
-    """With `together`, the new copies are held for a joint start."""
+    """Assigns the vacancies to hosts, as far as the dispatch limits allow.
+
+    Adds to `reasons` why any slot stays vacant. With `together`, the new assignments are held so
+    that they can start at the same time.
+    """
     if not vacancies:
         return
-    sitting_out = {} if together else dispatch.skipped_slots(service)
-    why_not = {v.slot: sitting_out[v.slot] for v in vacancies if v.slot in sitting_out}
-    if service.gang and why_not:
-        why_not = dict.fromkeys((v.slot for v in vacancies), min(why_not.values(), key=str))
-    untried = [vacancy for vacancy in vacancies if vacancy.slot not in why_not]
+    skipped_slots = {} if together else dispatch.skipped_slots(service)
+    skipped = {v.slot: skipped_slots[v.slot] for v in vacancies if v.slot in skipped_slots}
+    if service.gang and skipped:
+        skipped = dict.fromkeys((v.slot for v in vacancies), min(skipped.values(), key=str))
+    untried = [vacancy for vacancy in vacancies if vacancy.slot not in skipped]
     allowed = len(untried) if together else dispatch.allowance(service, len(untried))
     if allowed < len(untried):
         untried.sort(key=lambda v: (not _is_tied(state, service, v), not v.lost))
@@ -68,11 +68,11 @@ def fill_vacancies(
     refused = refusals.by_slot()
     placed = allowed - len(refused)
     if due and due[-1].slot in refused and not _is_tied(state, service, due[-1]):
-        # The rest would ask for just the same.
+        # The remaining slots make the same request, so they would be refused too.
         refused |= dict.fromkeys((vacancy.slot for vacancy in later), refused[due[-1].slot])
         later = []
     dispatch.record_turn(service, allowed, placed, refused, len(later))
-    for index, why in sorted((why_not | refused).items()):
+    for index, why in sorted((skipped | refused).items()):
         reasons.add(why, [index])
     reasons.add(NEXT_CYCLE, (vacancy.slot for vacancy in later))
 
@@ -80,7 +80,10 @@ def fill_vacancies(
 def dry_run(
     state: PlanState, service: Service, vacancies: Sequence[Vacancy], reasons: SlotReasons
 ) -> list[Placement]:
-    """Those that would be placed. Of a gang that is all or none, and then `reasons` says why."""
+    """Returns the placements that would be made, and adds the refusals to `reasons`.
+
+    A gang gets placements for all of its members or for none.
+    """
     ledger, refused, placements = state.ledger, SlotReasons(), []
     with ledger.trial() as trial:
         for batch in _find_placements(state, service, vacancies, refused):
@@ -89,7 +92,7 @@ def dry_run(
     if not service.gang or len(placements) == len(vacancies):
         return placements
     members = [request_for(state, service, vacancy) for vacancy in vacancies]
-    hosts = _arrange_gang(ledger, service, members) if placements else []
+    hosts = arrange_gang(ledger, service, members) if placements else []
     arranged = [Placement(members[n], host, why=_WHY_ARRANGED) for n, host in hosts]
     new = [each for each in arranged if not each.request.replaces]
     if arranged and not (new and guard.objection_to(state, new)):
@@ -121,13 +124,14 @@ def could_fill(state: PlanState, service: Service, vacancies: Iterable[Vacancy])
 def assign_placements(
     state: PlanState, placements: Iterable[Placement], *, together: bool = False
 ) -> None:
+    """Creates an assignment for each placement."""
     is_paced = any(pool.starting_per_host for pool in state.snapshot.pools.values())
     for service, same in groupby(placements, attrgetter("request.service")):
         run = list(same)
-        # In these cases one's copy depends on those before it.
+        # In these cases each assignment depends on the ones before it.
         one_by_one = is_paced or service.standby or state.ledger.may_claim(service)
         for batch in ([each] for each in run) if one_by_one else [run]:
-            _start(state, service, batch, together)
+            _assign_batch(state, service, batch, together)
 
 
 def find_hosts(
@@ -138,11 +142,15 @@ def find_hosts(
     guarded: bool = False,
     leaving: Assignment | None = None,
 ) -> Choice:
-    """`guarded` is for all but repairs. It keeps required redundancy, and room for a standby."""
+    """Chooses hosts for up to `count` instances.
+
+    Set `guarded` for everything except repairs. The choice then keeps the pool's required
+    redundancy, and leaves room for a standby. For a move, `leaving` is the old assignment.
+    """
     ledger, service, only = state.ledger, request.service, request.only_host
     if guarded and (service.standby or state.snapshot.pool(service.pool).redundancy):
-        return _vetted(state, request, count, leaving)
-    if only and service.instances == PER_HOST:  # there is nothing for a strategy to choose
+        return _find_guarded_hosts(state, request, count, leaving)
+    if only and service.instances == PER_HOST:  # A strategy has nothing to choose here.
         has_room = ledger.room(request)[ledger.table.row[only]]
         return Choice([only], "", ["one per host"]) if has_room else Choice([])
     choice = choose(ledger, request, count)
@@ -165,80 +173,30 @@ def why_no_host(state: PlanState, request: PlacementRequest, choice: Choice) -> 
     )
     if only and service.instances != PER_HOST:
         text = describe_data_host(only, text)
-    has_strategy_failed = choice.failure and not isinstance(choice, _Vetoed)
+    has_strategy_failed = choice.failure and not isinstance(choice, _RejectedChoice)
     return Reason("strategy_failed" if has_strategy_failed else "no_room", text)
 
 
 def left_data_warning(state: PlanState, service: Service, index: int, host: str) -> str:
-    """A warning for an instance that is to start away from its data; otherwise empty."""
+    """Returns a warning if an instance would start without its data, or else ""."""
     if not (left := state.ledger.volumes.left_behind(service, index, host)):
         return ""
     names = format_list([str(stored.record.id) for stored in left])
     return f"leaves the data of {names} behind on {left[0].host}, and starts without it"
 
 
-class _GangSearch:
-    def __init__(self, ledger: Ledger, members: Sequence[PlacementRequest]) -> None:
-        self._ledger, self._members = ledger, members
-        asked = [(member.disks, member.quota_slot, member.only_host) for member in members]
-        self._kinds = list(map(asked.index, asked))  # members that ask the same are one kind
-        self._seen: set[tuple[_MemberHost, ...]] = set()
-        self._tries = 0
-
-    def extend(self, chosen: list[_MemberHost]) -> list[_MemberHost] | None:
-        if len(chosen) == len(self._members):
-            return chosen
-        placed = {position for position, _ in chosen}
-        waiting = (p for p in reversed(range(len(self._members))) if p not in placed)
-        for position in sorted({self._kinds[p]: p for p in waiting}.values()):
-            for host in self._hosts(chosen, position):
-                with self._ledger.trial() as trial:
-                    trial.place(self._members[position], host)
-                    if found := self.extend([*chosen, (position, host)]):
-                        return found
-        return None
-
-    def _hosts(self, chosen: list[_MemberHost], position: int) -> Iterator[str]:
-        ledger, request = self._ledger, self._members[position]
-        table, room, only = ledger.table, ledger.room(request), request.only_host
-        if only is None and (room * ~table.burst).any() and table.burst.any():
-            first = choose(ledger, request, 1).hosts
-            if not (first and table.burst[table.row[first[0]]]):
-                room = room * ~table.burst
-        for row in [table.row[only]] if only else np.flatnonzero(room).tolist():
-            host = table.names[row]
-            state = tuple(sorted((self._kinds[p], h) for p, h in [*chosen, (position, host)]))
-            if self._tries >= _MAX_GANG_TRIES:
-                return
-            if room[row] and state not in self._seen:
-                self._tries += 1
-                if choose(ledger, request.on_host(host), 1).hosts:
-                    self._seen.add(state)
-                    yield host
+class _RejectedChoice(Choice):
+    """A choice whose `failure` is about redundancy or a standby, and not about the strategy."""
 
 
-class _Vetoed(Choice):
-    """A choice whose `failure` comes from the need for redundancy or a standby."""
-
-
-def _arrange_gang(
-    ledger: Ledger, service: Service, members: Sequence[PlacementRequest]
-) -> list[_MemberHost]:
-    """In the order in which to place them; empty if no way was found."""
-    steady = [rule for rule in ledger.rules if rule.is_steady(service)]
-    if len(members) > _MAX_GANG_MEMBERS or len(steady) == len(ledger.rules):
-        return []  # under steady rules alone, no choice takes more room than another
-    if ledger.room(PlacementRequest(service), steady).sum() < len(members):
-        return []
-    return _GangSearch(ledger, members).extend([]) or []
-
-
-def _vetted(
+def _find_guarded_hosts(
     state: PlanState, request: PlacementRequest, count: int, leaving: Assignment | None
 ) -> Choice:
-    """These tests are too dear to put to every host, so they are put to the winners.
+    """Chooses hosts that keep the required redundancy and leave room for a standby.
 
-    That is done for many at once while they pass, and for one at a time when they do not.
+    These tests are too expensive to run on every host, so they run only on the hosts that the
+    strategy picks. Hosts are tested in large batches while they pass, and one at a time when they
+    do not.
     """
     ledger, service, hosts, reasons = state.ledger, request.service, list[str](), list[str]()
     allowed, objections = np.ones(len(ledger.table), bool), list[Reason]()
@@ -249,13 +207,14 @@ def _vetted(
                 limited.restrict(allowed)
                 wanted = 1 if service.standby else min(size, count - len(hosts))
                 choice = find_hosts(state, request, wanted)
-            if not choice.hosts and is_stale:  # what barred an earlier instance may not bar this
+            # A host that was ruled out for an earlier instance may suit this one.
+            if not choice.hosts and is_stale:
                 allowed[:], objections, is_stale = True, [], False
             elif not choice.hosts:
                 if objections and not choice.failure:
-                    return _Vetoed(hosts, objections[0].text, reasons)
+                    return _RejectedChoice(hosts, objections[0].text, reasons)
                 return Choice(hosts, choice.failure, reasons)
-            elif not (why := _objection(state, request, choice.hosts, leaving)):
+            elif not (why := _find_objection(state, request, choice.hosts, leaving)):
                 for host in choice.hosts:
                     trial.place(request, host)
                 hosts, reasons = hosts + choice.hosts, [*reasons, *choice.reasons]
@@ -272,7 +231,7 @@ def _vetted(
     return Choice(hosts, "", reasons)
 
 
-def _objection(
+def _find_objection(
     state: PlanState, request: PlacementRequest, hosts: list[str], leaving: Assignment | None
 ) -> Reason | None:
     needs_standby = request.service.standby and not leaving
@@ -282,16 +241,16 @@ def _objection(
         return Reason(
             "no_room", f"{hosts[0]} could run it, but no host could be its standby: {why}"
         )
-    why = guard.objection_to(state, [Placement(request, host) for host in hosts], leaving)
-    return Reason("no_room", why) if why else None
+    return guard.objection_to(state, [Placement(request, host) for host in hosts], leaving)
 
 
 def _is_tied(state: PlanState, service: Service, vacancy: Vacancy) -> bool:
+    """Returns whether a slot needs one particular host, or already has disks."""
     only = vacancy.host or state.last_host(service, vacancy.slot)
     return bool(only or state.ledger.volumes.disks_of_slot(service.key, vacancy.slot))
 
 
-def _start(
+def _assign_batch(
     state: PlanState, service: Service, placements: Sequence[Placement], together: bool
 ) -> None:
     lost = [each.request.replaces for each in placements]
@@ -327,59 +286,63 @@ def _start(
     state.assign_all(assignments, actions)
     for old in filter(None, lost):
         state.forget(old, f"{old.host} is lost")
-    if service.standby and not lost[0]:  # at once, before another takes its room
-        own = [
-            c
-            for c in state.ledger.unordered_assignments(service.key)
-            if c.index == assignments[0].index
+    # Assign the standby at once, before another service takes its room.
+    if service.standby and not lost[0]:
+        in_slot = [
+            each
+            for each in state.ledger.unordered_assignments(service.key)
+            if each.index == assignments[0].index
         ]
-        if len(own) == 1:
-            standbys.reconcile_standby(state, service, Slot(assignments[0].index, own[0]))
+        if len(in_slot) == 1:
+            standbys.reconcile_standby(state, service, Slot(assignments[0].index, in_slot[0]))
 
 
 def _find_placements(
     state: PlanState, service: Service, vacancies: Sequence[Vacancy], reasons: SlotReasons
 ) -> Iterator[list[Placement]]:
-    """Each batch must be entered in the ledger before the next is asked for."""
+    """Yields batches of placements. Add each to the ledger before asking for the next."""
 
     def place(
-        asking: PlacementRequest, group: list[Vacancy]
+        request: PlacementRequest, group: list[Vacancy]
     ) -> Generator[list[Placement], None, tuple[list[Vacancy], Choice]]:
-        """`asking` is the request of the group's first slot, which stands for all of them."""
-        choice = find_hosts(state, asking, len(group), guarded=not asking.replaces)
-        requests = [asking]
-        if len(choice.hosts) > 1:  # such slots have no disks and no host of their own
-            quota = asking.quota_slot
+        """Yields placements for a group, and returns the rest of it with the choice.
+
+        `request` is that of the group's first slot, and stands for all of them.
+        """
+        choice = find_hosts(state, request, len(group), guarded=not request.replaces)
+        requests = [request]
+        if len(choice.hosts) > 1:  # Slots in a group have no disks and no required host.
+            quota = request.quota_slot
             requests = [
                 PlacementRequest(service, NO_DISKS, quota, None, v.slot, v.lost) for v in group
             ]
         yield list(map(Placement, requests, choice.hosts, repeat(None), choice.reasons))
         return group[len(choice.hosts) :], choice
 
-    # Slots that have data or want one host go first, so that their siblings do not take the room.
+    # Slots that have data or need one host go first, so that other slots do not take their room.
     anywhere, may_have_data = [], state.ledger.volumes.may_have_data(service)
     for vacancy in vacancies:
         if not (vacancy.host or may_have_data):
             anywhere.append(vacancy)
             continue
         only = vacancy.host or state.last_host(service, vacancy.slot)
-        asking = state.ledger.request(service, vacancy.slot, only, vacancy.lost)
-        if only is None and not asking.disks:
+        request = state.ledger.request(service, vacancy.slot, only, vacancy.lost)
+        if only is None and not request.disks:
             anywhere.append(vacancy)
             continue
-        left, choice = yield from place(asking, [vacancy])
+        left, choice = yield from place(request, [vacancy])
         if left and service.disposable_data and not vacancy.host:
             anywhere.append(vacancy)
         elif left:
-            reasons.add(why_no_host(state, asking, choice), [vacancy.slot])
+            reasons.add(why_no_host(state, request, choice), [vacancy.slot])
     for is_repair in (True, False):
         left = [vacancy for vacancy in anywhere if (vacancy.lost is None) != is_repair]
         size = 1 if service.standby else len(left)
         while left:
             index, quota = left[0].slot, state.ledger.quotas.slot_kind(service, left[0].slot)
-            asking = PlacementRequest(service, NO_DISKS, quota, None, index, left[0].lost)
-            unplaced, choice = yield from place(asking, left[:size])
+            request = PlacementRequest(service, NO_DISKS, quota, None, index, left[0].lost)
+            unplaced, choice = yield from place(request, left[:size])
             left = unplaced + left[size:]
             if unplaced:
-                reasons.add(why_no_host(state, asking, choice), (v.slot for v in left))
+                reasons.add(why_no_host(state, request, choice), (v.slot for v in left))
                 break

@@ -1,8 +1,8 @@
 """The planner's side of working with a solver.
 
-`contested_services` tells whether a solver might place more instances than the last step did,
-`due_requests` lists what it may place, and `adopt` checks its suggestions against every rule and
-places them.
+`contested_services` tells whether a solver might place more instances than the last step did.
+`due_requests` lists what the solver may place. `adopt` checks the solver's suggestions against
+every rule, and places those that pass.
 """
 
 from collections import Counter, defaultdict, deque
@@ -33,78 +33,81 @@ from serviced_sched.planning.state import PlanState
 
 _WHY = "chosen by the solver, with the other pending instances"
 
-LEADER_BUDGET = 2.0  # seconds for which the leader holds placements back for the solver
-REPAIR_BUDGET = DEFAULT_TIME_LIMIT + 2.0  # as long as `check` had to make its promise, and more
+LEADER_BUDGET = 2.0  # The leader delays placements for this many seconds while the solver runs.
+# A repair gets more time than `check` had, so that it can find what `check` found.
+REPAIR_BUDGET = DEFAULT_TIME_LIMIT + 2.0
 _PAIRS_PER_SECOND = 5_000
-_MAX_INSTANCES = 5_000  # a proposal is stored in one commit
+_MAX_INSTANCES = 5_000  # A proposal must fit in one commit.
 
 
 class Adopted(NamedTuple):
-    pools: frozenset[str] = frozenset()  # in which a suggestion was placed
-    full: frozenset[str] = frozenset()  # pools whose dispatch limits have left some for later
+    pools: frozenset[str] = frozenset()  # A suggestion was placed in each of these pools.
+    # The dispatch limits of these pools left some suggestions for later.
+    full: frozenset[str] = frozenset()
 
 
 def due_requests(
     state: PlanState, services: Sequence[Service], suggested: frozenset[str] = frozenset()
 ) -> list[PlacementRequest]:
-    """Returns a request for each vacancy whose turn has come.
+    """Returns a request for each vacancy that may be filled now.
 
-    Nothing is placed, so a level that is about to start is taken to hold up the later ones.
+    This places nothing, so it assumes that a start level that is about to start blocks the later
+    levels.
     """
     gates, found = Gates(state), list[PlacementRequest]()
-    starting: dict[str, int] = {}  # each app's earliest such level
+    starting: dict[str, int] = {}  # This maps each app to its first level that is about to start.
     for service in services:
         vacancies = prepare_vacancies(state, gates, service)
         if service.app in starting and level_rank(service.start_level) > starting[service.app]:
             continue
         starting_version = version_to_start(state, service)
-        found += (_request(state, starting_version, vacancy) for vacancy in vacancies)
-        levelled = vacancies and service.start_level
-        if levelled and (service.key in suggested or could_fill(state, service, vacancies)):
+        found += (_make_request(state, starting_version, vacancy) for vacancy in vacancies)
+        has_level = vacancies and service.start_level
+        if has_level and (service.key in suggested or could_fill(state, service, vacancies)):
             starting[service.app] = service.start_level
     return found
 
 
 def adopt(state: PlanState, dispatch: DispatchLimiter, services: Sequence[Service]) -> Adopted:
-    """Leaves the suggestions whose turn is yet to come."""
+    """Places the suggestions that pass the rules, and keeps those that are not due yet."""
     proposals, ledger = state.snapshot.proposals, state.ledger
     live = sorted((p for p in proposals.values() if p.expires > state.now), key=lambda p: p.expires)
     offered = {
-        _key(ledger.service(each.service), each.index, each.host): each
+        _slot_key(ledger.service(each.service), each.index, each.host): each
         for proposal in live
         for each in proposal.suggestions
         if each.host in ledger.table.row
     }
     due = due_requests(state, services, frozenset(key for key, _ in offered)) if offered else []
     sizes = Counter(request.service.key for request in due)
-    passed_over = [each for each in due if slot_key(each) not in offered]
+    missed = [each for each in due if slot_key(each) not in offered]
     positions = {key: number for number, key in enumerate(offered)}
     candidates = [
         _Candidate(each, offered.pop(slot_key(each)), positions[slot_key(each)])
         for each in due
         if slot_key(each) in offered
     ]
-    rehearsed = _rehearse(state, candidates, sizes)
-    if barred := _endangered(state, [placement for _, placement in rehearsed]):
+    passed = _dry_run(state, candidates, sizes)
+    if refused_pools := _pools_losing_redundancy(state, [placement for _, placement in passed]):
         candidates = [
             each
             for each in candidates
-            if each.request.replaces or each.request.service.pool not in barred
+            if each.request.replaces or each.request.service.pool not in refused_pools
         ]
-        rehearsed = _rehearse(state, candidates, sizes)
+        passed = _dry_run(state, candidates, sizes)
     if (
-        floor := _outranking(state, passed_over, [placement for _, placement in rehearsed])
+        min_priority := _missed_priority(state, missed, [placement for _, placement in passed])
     ) is not None:
-        candidates = [each for each in candidates if each.request.service.priority >= floor]
-        rehearsed = _rehearse(state, candidates, sizes)
-    now, later = _within_limits(dispatch, [candidate for candidate, _ in rehearsed], sizes)
+        candidates = [each for each in candidates if each.request.service.priority >= min_priority]
+        passed = _dry_run(state, candidates, sizes)
+    now, later = _split_by_limits(dispatch, [candidate for candidate, _ in passed], sizes)
     assign_placements(
         state,
-        (placement for _, placement in (_rehearse(state, now, sizes) if later else rehearsed)),
+        (placement for _, placement in (_dry_run(state, now, sizes) if later else passed)),
     )
 
     vacant = {
-        _key(service, vacancy.slot, vacancy.host)
+        _slot_key(service, vacancy.slot, vacancy.host)
         for service in services
         if offered and service.state == "running"
         for vacancy in demand(state, service, slots_of(state, service)).vacancies
@@ -123,42 +126,52 @@ def adopt(state: PlanState, dispatch: DispatchLimiter, services: Sequence[Servic
 
 def slot_key(request: PlacementRequest) -> tuple[str, int | str | None]:
     """Returns what identifies a request's slot from one step to the next."""
-    return _key(request.service, request.index, request.only_host)
+    return _slot_key(request.service, request.index, request.only_host)
 
 
 def is_tractable(pairs: int, instances: int, seconds: float) -> bool:
-    """`pairs` are of a service and a host of its pool."""
+    """Returns whether a problem is small enough for the solver.
+
+    `pairs` counts each combination of a service and a host of its pool.
+    """
     return pairs <= _PAIRS_PER_SECOND * seconds and instances <= _MAX_INSTANCES
 
 
 def contested_services(
     state: PlanState, actions: Sequence[Action], unfilled: Sequence[str], refused: Sequence[str]
 ) -> frozenset[str]:
-    """The services whose placements are worth deciding together. Ask just after the step."""
+    """Returns the services that the solver should place together.
+
+    Call it right after the step.
+    """
     ledger = state.ledger
     if is_repair_open(state, actions):
         return state.undecided
     starts = {(a.service, a.index, a.host) for a in actions if refused and a.kind == "start"}
     started = Counter(key for key, _, _ in starts)
-    suspects = []
+    refused_services = []
     for service in map(ledger.service, refused if starts else ()):
         rivals = (key for key in started if key != service.key)
         if any(ledger.service(key).pool == service.pool for key in rivals):
             vacancies = demand(state, service, slots_of(state, service)).vacancies
             needed = len(vacancies) if service.gang else 1
-            if not why_unpredictable(ledger, service) and _totals_hold(state, service, needed):
-                suspects.append((service, vacancies))
-    if not suspects:
+            if not why_unpredictable(ledger, service) and _totals_fit(state, service, needed):
+                refused_services.append((service, vacancies))
+    if not refused_services:
         return frozenset()
     assignments = (assignment for key in started for assignment in ledger.assignments_of(key))
     with ledger.trial() as trial:
-        trial.remove([c for c in assignments if (c.service, c.index, c.host) in starts])
-        pools = {s.pool for s, left in suspects if _had_room(state, s, left, started[s.key])}
+        trial.remove(
+            [each for each in assignments if (each.service, each.index, each.host) in starts]
+        )
+        pools = {
+            s.pool for s, left in refused_services if _had_room(state, s, left, started[s.key])
+        }
     involved = [s for s in map(ledger.service, {*started, *unfilled}) if s.pool in pools]
     hosts = Counter(host.pool for host in ledger.table.hosts)
     if not is_tractable(sum(hosts[s.pool] for s in involved), len(starts), LEADER_BUDGET):
         return frozenset()
-    # While a level is held back, the later ones must not overtake it.
+    # While a start level waits for the solver, the later levels must wait too.
     return frozenset(service.key for service in involved) | {
         key
         for service in involved
@@ -169,7 +182,7 @@ def contested_services(
 
 
 def is_repair_open(state: PlanState, actions: Sequence[Action]) -> bool:
-    """Whether the step began a repair that the solver might yet complete."""
+    """Returns whether the step began a repair that the solver might still complete."""
     undecided = state.undecided
     return bool(undecided) and any(a.kind == "start" and a.service in undecided for a in actions)
 
@@ -177,30 +190,33 @@ def is_repair_open(state: PlanState, actions: Sequence[Action]) -> bool:
 class _Candidate(NamedTuple):
     request: PlacementRequest
     suggestion: Suggestion
-    position: int  # in its proposal
+    position: int  # This is the suggestion's position in its proposal.
 
 
-def _key(service: Service, index: int, host: str | None) -> tuple[str, int | str | None]:
-    """A per-host service numbers its vacancies afresh in each step."""
+def _slot_key(service: Service, index: int, host: str | None) -> tuple[str, int | str | None]:
+    """Identifies a slot. A per-host service uses the host, as its indexes change in each step."""
     return service.key, host if service.instances == PER_HOST else index
 
 
-def _request(state: PlanState, service: Service, vacancy: Vacancy) -> PlacementRequest:
-    """An instance gives up its disposable data if it has no chance of returning to it."""
+def _make_request(state: PlanState, service: Service, vacancy: Vacancy) -> PlacementRequest:
+    """Returns a vacancy's request. It drops disposable data that it could never return to."""
     ledger, only = state.ledger, vacancy.host or state.last_host(service, vacancy.slot)
     request = ledger.request(service, vacancy.slot, only, vacancy.lost)
     if service.disposable_data and not vacancy.host and (only or request.disks):
-        # Spread and affinity need hold only in the end, so they rule nothing out yet.
+        # Spread and affinity only have to hold at the end, so they rule out no host yet.
         room = room_under(ledger, request, (r for r in ledger.rules if r.applies_during_overlap))
         if not (room[ledger.table.row[only]] if only else room.any()):
             return PlacementRequest(service, index=vacancy.slot, replaces=vacancy.lost)
     return request
 
 
-def _rehearse(
+def _dry_run(
     state: PlanState, candidates: list[_Candidate], sizes: Counter[str]
 ) -> list[tuple[_Candidate, Placement]]:
-    """Those that the rules allow, in an order that they allow, less any gang that falls short."""
+    """Returns the candidates that the rules allow, in an order that the rules allow.
+
+    A gang is left out unless all of its members pass.
+    """
     while True:
         passed = _in_allowed_order(state, candidates)
         if len(passed) < len(candidates):
@@ -216,8 +232,8 @@ def _rehearse(
         candidates = [each for each in candidates if each.suggestion.service not in short]
 
 
-def _endangered(state: PlanState, placements: list[Placement]) -> set[str]:
-    """The pools whose required redundancy is against these, repairs apart."""
+def _pools_losing_redundancy(state: PlanState, placements: list[Placement]) -> set[str]:
+    """Returns the pools whose required redundancy forbids these placements. Repairs always pass."""
     arrivals: dict[str, list[Placement]] = defaultdict(list)
     with state.ledger.trial() as trial:
         for placement in placements:
@@ -225,15 +241,18 @@ def _endangered(state: PlanState, placements: list[Placement]) -> set[str]:
                 trial.place_all([placement])
             else:
                 arrivals[placement.request.service.pool].append(placement)
-        return {pool for pool, own in arrivals.items() if guard.objection_to(state, own)}
+        return {pool for pool, in_pool in arrivals.items() if guard.objection_to(state, in_pool)}
 
 
-def _outranking(
-    state: PlanState, passed_over: list[PlacementRequest], placements: list[Placement]
+def _missed_priority(
+    state: PlanState, missed: list[PlacementRequest], placements: list[Placement]
 ) -> int | None:
-    """The highest priority that came after the proposal, and whose room it must not take."""
+    """Returns the highest priority that the proposal missed and must leave room for.
+
+    Such a service became pending after the proposal was made.
+    """
     vacancies: dict[str, list[Vacancy]] = defaultdict(list)
-    for each in passed_over:
+    for each in missed:
         vacancies[each.service.key].append(vacancy_for(state, each))
     lower = sorted(placements, key=lambda placement: placement.request.service.priority)
     with state.ledger.trial() as trial:
@@ -248,17 +267,20 @@ def _outranking(
 def _in_allowed_order(
     state: PlanState, candidates: list[_Candidate]
 ) -> list[tuple[_Candidate, Placement]]:
-    """Spread and affinity may refuse now what they allow after others, so it goes in rounds."""
+    """Returns the candidates that pass, trying them in rounds.
+
+    Spread and affinity may refuse a candidate now, and allow it after others are placed.
+    """
     ledger, passed = state.ledger, list[tuple[_Candidate, Placement]]()
 
-    def turn(each: _Candidate) -> tuple[bool, bool]:
-        """What depends on usage goes first, and what needs no room goes last."""
+    def sort_key(each: _Candidate) -> tuple[bool, bool]:
+        """Sorts services that depend on usage first, and those that need no room last."""
         return each.request.service.oversubscribe, not why_unpredictable(
             ledger, each.request.service
         )
 
     queues: dict[tuple[str, str], deque[_Candidate]] = defaultdict(deque)
-    for each in sorted(candidates, key=turn):
+    for each in sorted(candidates, key=sort_key):
         if each.request.only_host in (None, each.suggestion.host):
             queues[each.suggestion.service, each.suggestion.host].append(each)
     with ledger.trial() as trial:
@@ -279,7 +301,10 @@ def _in_allowed_order(
 def _in_given_order(
     state: PlanState, candidates: list[_Candidate]
 ) -> list[tuple[_Candidate, Placement]]:
-    """A search through the rules may have found the one order that they allow."""
+    """Returns the candidates that pass in the order of their proposal.
+
+    The search that made the proposal may have found the only order that the rules allow.
+    """
     passed = []
     with state.ledger.trial() as trial:
         for each in sorted(candidates, key=lambda each: each.position):
@@ -291,10 +316,13 @@ def _in_given_order(
     return passed
 
 
-def _within_limits(
+def _split_by_limits(
     dispatch: DispatchLimiter, candidates: list[_Candidate], sizes: Counter[str]
 ) -> tuple[list[_Candidate], list[_Candidate]]:
-    """Those for this cycle, and the rest. A gang is counted whole, at its first member."""
+    """Splits the candidates into those for this cycle and those for later.
+
+    A whole gang counts against the limits at its first member.
+    """
     now, later, gangs, full = list[_Candidate](), list[_Candidate](), set(), set()
     for each in candidates:
         service = each.request.service
@@ -312,7 +340,8 @@ def _within_limits(
     return now, later
 
 
-def _totals_hold(state: PlanState, service: Service, count: int) -> bool:
+def _totals_fit(state: PlanState, service: Service, count: int) -> bool:
+    """Returns whether the pool's free memory, CPU and devices add up to `count` instances."""
     ledger, table = state.ledger, state.ledger.table
     hosts = table.is_open & table.in_pool(service.pool)
     return resources.totals_fit(table, hosts, count * resources.size(service)) and all(
@@ -323,7 +352,8 @@ def _totals_hold(state: PlanState, service: Service, count: int) -> bool:
 
 
 def _had_room(state: PlanState, service: Service, left: list[Vacancy], placed: int) -> bool:
-    # The step's disks are on record by now, so they cannot be thought away.
+    """Returns whether a service's vacancies had room before the step placed anything."""
+    # The step's disks are already recorded and a trial cannot remove them, so ignore disks.
     unsized = tuple(volume for volume in service.task.volumes if not volume.size)
     diskless = replace(service, task=replace(service.task, volumes=unsized))
     room = most_room(state.ledger, PlacementRequest(diskless))

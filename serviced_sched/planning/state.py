@@ -1,6 +1,7 @@
 """The cluster and its open jobs, as the planner sees and edits them.
 
-Every edit of an assignment's goal is recorded as an action.
+The planner makes every edit through `PlanState`, which records each change of an assignment's goal
+as an action. `take_edits` then returns the actions and the host documents to store.
 """
 
 from collections import defaultdict
@@ -33,14 +34,16 @@ class PlanState:
         self.jobs = JobIndex(self.snapshot)
         self._addressing = Addressing(self.ledger)
         self.now = 0.0
-        self.changes = 0  # counts every edit, so that a search need not be repeated without one
-        self.rollbacks: list[Service] = []  # for the leader to store
-        self.interim: dict[str, HostAssignments] = {}  # to store before the last edits' documents
-        self.step_cache = Cache()  # holds until the step ends or a service changes
-        self.undecided: frozenset[str] = frozenset()  # services whose repair calls for the solver
+        self.changes = 0  # This counts the edits, so that a search is repeated only after one.
+        self.rollbacks: list[Service] = []  # The leader must store these.
+        # The leader stores these before the documents from the last `take_edits`.
+        self.interim: dict[str, HostAssignments] = {}
+        self.step_cache = Cache()  # This is cleared when the step ends or a service changes.
+        # The repair of these services needs the solver.
+        self.undecided: frozenset[str] = frozenset()
         self._edit_cache = 0, Cache()
         self.lost = {name for name in snapshot.hosts if snapshot.is_lost(name)}
-        # Hosts on which some copy has had a false start.
+        # These hosts report an instance that may need a retry on another host, or a permit.
         self.hosts_needing_leader = {
             host for host, report in snapshot.reports.items() if report.needs_leader
         }
@@ -50,19 +53,23 @@ class PlanState:
             if document.suspicion and host in snapshot.hosts
         }
         self.levels: dict[str, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
-        self.host_dependent: set[str] = set()  # services that a change of any host may concern
-        self.removed: dict[str, set[str]] = {}  # by app: the keys of its removed services
-        # Hosts whose workers have said something of their volumes that is not yet on record.
-        self.unread_storage = {host for host, r in snapshot.reports.items() if _has_news(r)}
+        self.host_dependent: set[str] = set()  # A change to any host may affect these services.
+        # This maps each app to the keys of its removed services.
+        self.removed: dict[str, set[str]] = {}
+        # The workers of these hosts have reported volume changes that are not recorded yet.
+        self.unread_storage = {
+            host for host, r in snapshot.reports.items() if _has_volume_changes(r)
+        }
         for key, service in snapshot.services.items():
-            self._index(key, service)
+            self._index_service(key, service)
 
         self._actions: list[Action] = []
         self._edited: set[str] = set()
         self._next_serial = {
             host: doc.next_serial for host, doc in snapshot.host_assignments.items()
         }
-        # What runs outranks the records: a move's two documents may be written apart.
+        # Running instances override the volume records, because the two host documents of a move
+        # may be written at different times.
         for service in (s for s in snapshot.services.values() if s.task.volumes):
             for assignment in self.ledger.assignments_of(service.key):
                 if assignment.is_active and assignment.revision == service.revision:
@@ -80,7 +87,7 @@ class PlanState:
 
     @property
     def edit_cache(self) -> Cache:
-        """Holds what searches have found since the last edit."""
+        """Returns the cache of what searches have found since the last edit."""
         if self._edit_cache[0] != self.changes:
             self._edit_cache = self.changes, Cache()
         return self._edit_cache[1]
@@ -91,7 +98,7 @@ class PlanState:
             self.host_dependent.discard(key)
             self.removed.get(old.app, set()).discard(key)
         if service:
-            self._index(key, service)
+            self._index_service(key, service)
         self.ledger.set_service(key, service)
         self._addressing.notice_service(key)
         self.step_cache.clear()
@@ -104,21 +111,21 @@ class PlanState:
             if report.needs_leader
             else self.hosts_needing_leader.discard
         )(host)
-        if _has_news(report):
+        if _has_volume_changes(report):
             self.unread_storage.add(host)
 
     def set_host(self, host: Host) -> None:
-        """One that differs from its predecessor in nothing but its condition."""
+        """Updates a host of which only the condition has changed."""
         self.ledger.set_host(host)
         self._addressing.notice_host(host.name)
-        self._mark_closed(host.name)
+        self._update_cordon(host.name)
 
     def add_host(self, *hosts: Host) -> None:
-        """A host that returns under an earlier name may still have a document."""
+        """Adds hosts. A host that returns under an earlier name may still have a document."""
         self.ledger.add_host(*hosts)
         for host in hosts:
             document = self.snapshot.host_assignments.get(host.name, _NO_DOCUMENT)
-            if (report := self.snapshot.reports.get(host.name)) and _has_news(report):
+            if (report := self.snapshot.reports.get(host.name)) and _has_volume_changes(report):
                 self.unread_storage.add(host.name)
             if document.suspicion:
                 self.backoffs[host.name] = document.suspicion
@@ -126,7 +133,7 @@ class PlanState:
                 self.lost.add(host.name)
             elif document.lost:
                 self.set_lost(host.name, False)
-        self._notice_hosts(hosts)
+        self._after_host_change(hosts)
 
     def remove_host(self, *names: str) -> None:
         """Removes hosts that have no assignment and no volume record."""
@@ -136,19 +143,19 @@ class PlanState:
             self.backoffs.pop(name, None)
             self._edited.discard(name)
             self._addressing.forget_host(name)
-        self._notice_hosts(())
+        self._after_host_change(())
 
     def resize_host(self, *hosts: Host) -> None:
-        """Updates hosts that differ in more than their condition."""
+        """Updates hosts of which more than the condition has changed."""
         self.ledger.resize_host(*hosts)
-        self._notice_hosts(hosts)
+        self._after_host_change(hosts)
 
-    def _notice_hosts(self, hosts: Sequence[Host]) -> None:
+    def _after_host_change(self, hosts: Sequence[Host]) -> None:
         if self._addressing.is_outdated:
             self._addressing = Addressing(self.ledger)
         for host in hosts:
             self._addressing.notice_host(host.name)
-            self._mark_closed(host.name)
+            self._update_cordon(host.name)
         for assignment in self._addressing.with_ingress_claims():
             self.amend(assignment)
         self.step_cache.clear()
@@ -160,63 +167,72 @@ class PlanState:
         self._edited.add(host)
         self.changes += 1
 
-    def set_backoff(self, host: str, suspicion: HostBackoff | None) -> None:
+    def set_backoff(self, host: str, backoff: HostBackoff | None) -> None:
         self.backoffs.pop(host, None)
-        if suspicion:
-            self.backoffs[host] = suspicion
+        if backoff:
+            self.backoffs[host] = backoff
         self._edited.add(host)
-        self._mark_closed(host)
+        self._update_cordon(host)
 
-    def _mark_closed(self, host: str) -> None:
-        suspicion = self.backoffs.get(host)
-        is_closed = self.snapshot.hosts[host].cordon or (suspicion and suspicion.until)
+    def _update_cordon(self, host: str) -> None:
+        backoff = self.backoffs.get(host)
+        is_closed = self.snapshot.hosts[host].cordon or (backoff and backoff.until)
         self.ledger.table.cordoned[self.ledger.table.row[host]] = bool(is_closed)
         self.step_cache.clear()
         self.changes += 1
 
     def forget_host_data(self, host: str) -> None:
-        """For a host that is gone for good. What is on shared storage outlives it."""
+        """Erases the volume records of a host that is gone permanently.
+
+        Volumes on shared storage still exist, so their records move to another host.
+        """
         volumes = self.ledger.volumes
-        heir = next((h.name for h in self.ledger.table.hosts if not h.is_removed), None)
+        other_host = next((h.name for h in self.ledger.table.hosts if not h.is_removed), None)
         for record in volumes.on_host(host):
             volumes.erase(host, record.id)
-            if heir and not volumes.is_local(record):
-                volumes.put(heir, replace(record, mount_point=""))
+            if other_host and not volumes.is_local(record):
+                volumes.put(other_host, replace(record, mount_point=""))
         self.note_volume_changes()
         self._edited.add(host)
 
     def note_volume_changes(self) -> None:
-        """Call it after changing `ledger.volumes`, so that the hosts' documents are written."""
+        """Marks the hosts whose volumes changed. Call it after changing `ledger.volumes`."""
         if changes := self.ledger.volumes.take_changes():
             self._edited.update(change.host for change in changes)
             self.step_cache.clear()
             self.changes += 1
 
     def in_contact(self, assignment: Assignment) -> bool:
-        """Whether its worker can act on it."""
+        """Returns whether the assignment's worker can act on it."""
         reachable = self.snapshot.hosts[assignment.host].reachable
         return reachable and self.snapshot.report(assignment).phase != "unknown"
 
     def in_grace(self, host: str) -> bool:
-        """Absent but not given up. It may be a mere blip, for which nothing is to be undone."""
+        """Returns whether a host is unreachable but not yet marked as lost.
+
+        The outage may be brief, so the planner should not undo anything because of it.
+        """
         known = self.snapshot.hosts.get(host)
         return known is not None and not known.reachable and host not in self.lost
 
     def is_expected(self, assignment: Assignment) -> bool:
-        """Whether it is in contact, or may be again before its grace ends."""
+        """Returns whether the worker is in contact, or may return within its grace period."""
         return self.in_contact(assignment) or self.in_grace(assignment.host)
 
     def last_host(self, service: Service, index: int) -> str | None:
-        """The host that holds a slot's data. Data on shared storage is on none."""
+        """Returns the host that holds a slot's data, or None if the data is on no one host.
+
+        Data on shared storage is on no host.
+        """
         volumes = self.ledger.volumes
         return volumes.last_host(service, index) if volumes.may_have_data(service) else None
 
     def tied_host(self, service: Service, index: int) -> str | None:
-        """The host that a slot is tied to by its data."""
+        """Returns the host that a slot cannot leave because its data is there."""
         return None if service.disposable_data else self.last_host(service, index)
 
     def first_index_with_data_on(self, service: Service, host: str) -> int | None:
-        """The lowest index whose data is on a host."""
+        """Returns the lowest index of the service whose data is on a host."""
         volumes = self.ledger.volumes
         records = volumes.on_host(host) if volumes.may_have_data(service) else ()
         users = (user for record in records for user in record.users)
@@ -225,13 +241,16 @@ class PlanState:
     def new_assignment(
         self, request: PlacementRequest, host: str, goal: Goal, why: str
     ) -> Assignment:
-        """With the claims that it can have now. `assign` enters it."""
+        """Returns an assignment with the claims that it can have now. `assign` adds it."""
         return self.new_assignments(request, goal, [(request.index, host, why)])[0]
 
     def new_assignments(
         self, request: PlacementRequest, goal: Goal, places: Iterable[tuple[int, str, str]]
     ) -> list[Assignment]:
-        """One for each index, host and reason. Their claims take no account of each other."""
+        """Returns an assignment for each index, host and reason in `places`.
+
+        The claims of each one are chosen as if the others did not exist.
+        """
         service = request.service
         key, revision, restarts = service.key, service.revision, service.restarts
         claims, lease, since = self.ledger.claims, self.snapshot.lease, int(self.now)
@@ -240,12 +259,12 @@ class PlanState:
         for index, host, why in places:
             serial = serials.get(host) or self._next_serial.get(host, 1)
             serials[host] = serial + 1
-            own = claims(request, host) if has_claims else ()
+            claimed = claims(request, host) if has_claims else ()
             term = lease(service, host) if is_leased else 0.0
             place = key, index, host, serial
             assignments.append(
                 Assignment(
-                    *place, revision, restarts, goal, since, own, (), why, term, (), supervision
+                    *place, revision, restarts, goal, since, claimed, (), why, term, (), supervision
                 )
             )
         if service.reported_build:
@@ -274,10 +293,10 @@ class PlanState:
         self.assign_all([assignment], [action])
 
     def assign_all(self, assignments: Sequence[Assignment], actions: Sequence[Action]) -> None:
-        """New copies of one service, each with its action."""
+        """Adds new assignments of one service, and records the action of each."""
         serials = {assignment.host: assignment.serial + 1 for assignment in assignments}
         self._next_serial |= serials
-        self._enter(assignments)
+        self._add_to_ledger(assignments)
         self._edited.update(serials)
         self.changes += len(actions)
         self._actions += actions
@@ -285,14 +304,14 @@ class PlanState:
     def set_goal(self, assignment: Assignment, goal: Goal, kind: ActionKind, reason: str) -> None:
         self.ledger.remove(assignment)
         has_run = self.snapshot.report(assignment).phase in ("running", "paused")
-        if has_run and (service := self._with_volumes(assignment)):
+        if has_run and (service := self._version_with_data(assignment)):
             self.ledger.volumes.confirm(service, assignment)
         marks = () if kind == "promote" or has_run else assignment.marks
-        self._enter([replace(assignment, goal=goal, since=int(self.now), marks=marks)])
+        self._add_to_ledger([replace(assignment, goal=goal, since=int(self.now), marks=marks)])
         self._record(Action(kind, assignment.service, assignment.index, assignment.host, reason))
 
     def amend(self, assignment: Assignment) -> None:
-        """Change a copy's notes, which is no action."""
+        """Replaces the details of an assignment, without recording an action."""
         before = self.ledger.find_assignment(assignment.host, assignment.serial)
         assert before
         self.ledger.remove(before)
@@ -301,7 +320,7 @@ class PlanState:
 
     def forget(self, assignment: Assignment, reason: str) -> None:
         self.ledger.remove(assignment)
-        if (service := self._with_volumes(assignment)) and assignment.goal != "standby":
+        if (service := self._version_with_data(assignment)) and assignment.goal != "standby":
             report = self.snapshot.report(assignment)
             if report.container:
                 self.ledger.volumes.confirm(service, assignment)
@@ -320,15 +339,15 @@ class PlanState:
 
     @property
     def action_count(self) -> int:
-        """How many actions are waiting to be taken."""
+        """Returns how many actions were recorded since the last `take_edits`."""
         return len(self._actions)
 
     def take_edits(self) -> tuple[list[Action], dict[str, HostAssignments]]:
-        """The actions since the last call, and the new document of each host that changed."""
-        documents = {host: self._document(host) for host in sorted(self._edited)}
+        """Returns the actions since the last call, and the new document of each changed host."""
+        documents = {host: self._build_document(host) for host in sorted(self._edited)}
         self.interim = interim_documents(self.ledger, self.snapshot.host_assignments, documents)
         if self._addressing.is_needed:
-            self._give_addresses(documents)
+            self._assign_addresses(documents)
         for host, first in self.interim.items():
             documents[host] = replace(documents[host], generation=first.generation + 1)
         self.snapshot.host_assignments.update(documents)
@@ -336,8 +355,8 @@ class PlanState:
         actions, self._actions, self._edited = self._actions, [], set()
         return actions, documents
 
-    def _give_addresses(self, documents: dict[str, HostAssignments]) -> None:
-        """Adds the documents that change in nothing but their subnets."""
+    def _assign_addresses(self, documents: dict[str, HostAssignments]) -> None:
+        """Sets the subnets in `documents`, and adds the hosts where only the subnets change."""
         addressing, stored = self._addressing, self.snapshot.host_assignments
         for host in sorted(addressing.begin_step() | documents.keys()):
             if first := self.interim.get(host):
@@ -347,21 +366,21 @@ class PlanState:
             if document := documents.get(host):
                 subnets = addressing.subnets(host, document.assignments)
                 documents[host] = replace(document, subnets=subnets)
-            elif host in stored:  # any other has no copies, and so needs no document
+            elif host in stored:  # Any other host has no assignments, so it needs no document.
                 subnets = addressing.subnets(host, self.ledger.assignments_on(host))
                 if subnets != stored.get(host, _NO_DOCUMENT).subnets:
-                    documents[host] = replace(self._document(host), subnets=subnets)
+                    documents[host] = replace(self._build_document(host), subnets=subnets)
         if addressing.end_step():
             self.changes += 1
 
-    def _index(self, key: str, service: Service) -> None:
+    def _index_service(self, key: str, service: Service) -> None:
         self.levels[service.app][service.start_level].add(key)
         if service.standby or service.instances == PER_HOST:
             self.host_dependent.add(key)
         if service.state == "removed":
             self.removed.setdefault(service.app, set()).add(key)
 
-    def _document(self, host: str) -> HostAssignments:
+    def _build_document(self, host: str) -> HostAssignments:
         old = self.snapshot.host_assignments.get(host, _NO_DOCUMENT)
         volumes, is_upgrading = self.ledger.volumes.on_host(host), self.snapshot.format == 1
         return replace(
@@ -377,10 +396,10 @@ class PlanState:
             suspicion=self.backoffs.get(host),
         )
 
-    def _enter(self, assignments: Sequence[Assignment]) -> None:
-        """Of one service and revision."""
+    def _add_to_ledger(self, assignments: Sequence[Assignment]) -> None:
+        """Adds assignments of one service and revision to the ledger."""
         self.ledger.count(assignments, 1)
-        if not (service := self._with_volumes(assignments[0])):
+        if not (service := self._version_with_data(assignments[0])):
             return
         for assignment in assignments:
             if assignment.goal == "run":
@@ -389,8 +408,8 @@ class PlanState:
                 self.ledger.volumes.reserve(service, assignment)
         self.note_volume_changes()
 
-    def _with_volumes(self, assignment: Assignment) -> Service | None:
-        """The version of its service that a copy runs, if that may have data."""
+    def _version_with_data(self, assignment: Assignment) -> Service | None:
+        """Returns the version of the service that an assignment runs, if it may have data."""
         service = self.snapshot.services.get(assignment.service)
         if not service or not self.ledger.volumes.may_have_data(service):
             return None
@@ -402,5 +421,5 @@ class PlanState:
         self._actions.append(action)
 
 
-def _has_news(report: HostReport) -> bool:
+def _has_volume_changes(report: HostReport) -> bool:
     return report.storage is not None and bool(report.storage.used or report.storage.removals)

@@ -1,4 +1,4 @@
-"""A warm planner follows hosts that join, leave and change, and decides as a new one would."""
+"""A running planner follows hosts that join, leave and change, and decides like a new one."""
 
 from random import Random
 
@@ -16,7 +16,7 @@ from tests.support.random_clusters import granted_cluster, networked_cluster, ra
 
 
 def settle(planner):
-    """Steps against workers that always succeed, and returns all that was decided."""
+    """Runs the planner with workers that always succeed, and returns all its decisions."""
     actions, waiting, snapshot = [], {}, planner.state.snapshot
     for _ in range(60):
         step = planner.step(0)
@@ -43,7 +43,7 @@ def rooms(ledger):
 
 
 def change_hosts(planner, draw, make):
-    """Returns which kind of change it made."""
+    """Makes a random change to the hosts, and returns which kind it was."""
     snapshot = planner.state.snapshot
     old, model = (
         draw.choice(list(snapshot.hosts.values())),

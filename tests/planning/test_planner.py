@@ -1,3 +1,5 @@
+"""Tests the planner's basic decisions: scaling, replacing, lost hosts and start levels."""
+
 import pytest
 from msgspec.structs import replace
 
@@ -16,7 +18,7 @@ def steps(snapshot, now=0):
     return [(a.kind, a.index, a.host) for a in preview(snapshot, now).actions]
 
 
-def test_planning_changes_nothing_and_repeats_itself():
+def test_planning_leaves_the_snapshot_unchanged_and_is_deterministic():
     snapshot = cluster("abc", [service("web", 5)], {"web": "a"})
     before = snapshot.fork()
     assert plan(snapshot, 5) == plan(snapshot, 5)
@@ -24,7 +26,7 @@ def test_planning_changes_nothing_and_repeats_itself():
     assert snapshot == before
 
 
-def test_a_placement_is_a_fact_even_where_it_breaks_a_rule():
+def test_an_existing_assignment_stays_even_if_it_breaks_a_rule():
     wrong = service("web", 2, memory=6 * G, host="b", strategy="require-separate")
     assert steps(cluster("ab", [wrong], {"web": "aa"})) == []
 
@@ -48,13 +50,13 @@ def test_room_that_a_stop_frees_is_used_once_it_is_confirmed():
 
 
 @pytest.mark.parametrize("change", [{"strategy": "pack"}, {"memory": 2 * G}, {"priority": 9}])
-def test_only_a_change_to_what_runs_replaces_a_copy(change):
+def test_only_a_change_to_the_task_replaces_an_instance(change):
     snapshot = cluster("ab", [service("web", 2)], {"web": "ab"})
     redefine(snapshot, "web", **change)
     assert steps(snapshot) == []
 
 
-def test_a_replacement_inherits_the_room_and_port_of_the_copy_that_it_replaces():
+def test_a_replacement_inherits_the_room_and_port_of_the_old_instance():
     ports = (Port(80, 80),)
     snapshot = cluster(
         "ab", [service("web", 2, Task(image="v1", ports=ports), memory=8 * G)], {"web": "ab"}
@@ -63,14 +65,14 @@ def test_a_replacement_inherits_the_room_and_port_of_the_copy_that_it_replaces()
     assert steps(snapshot) == [("replace", 0, "a"), ("replace", 1, "b")]
 
 
-def test_a_replacement_moves_when_its_host_no_longer_suits():
+def test_a_replacement_moves_when_it_no_longer_fits_on_its_host():
     snapshot = cluster(["a", host("b", memory=16 * G)], [service("web")], {"web": "a"})
     redefine(snapshot, "web", task=V2, memory=12 * G)
     (action,) = preview(snapshot, 0).actions
     assert (action.kind, action.previous_host, action.host) == ("replace", "a", "b")
 
 
-def test_a_copy_is_not_stopped_for_a_successor_that_fits_nowhere():
+def test_an_instance_is_not_stopped_for_a_successor_that_fits_nowhere():
     snapshot = cluster("a", [service("web")], {"web": "a"})
     redefine(snapshot, "web", task=V2, memory=9 * G)
     result = preview(snapshot, 0)
@@ -88,18 +90,20 @@ def test_restarting_obeys_a_new_pin_and_a_new_strategy():
     assert (where(result, "pinned"), spread(result, "web")) == ({0: "b"}, {"a": 1, "b": 1})
 
 
-def losing_a(services, placed, others="b", **keywords):
+def with_host_a_unreachable(services, placed, others="b", **keywords):
     return cluster([host("a", unreachable_since=100), *others], services, placed, **keywords)
 
 
-def test_an_unreachable_host_keeps_its_instances_for_the_grace_of_its_pool():
-    snapshot = losing_a([service("web")], {"web": "a"}, pools=[Pool("default", grace=30)])
+def test_an_unreachable_host_keeps_its_instances_for_the_grace_period():
+    snapshot = with_host_a_unreachable(
+        [service("web")], {"web": "a"}, pools=[Pool("default", grace=30)]
+    )
     assert steps(snapshot, now=129.9) == []
     assert steps(snapshot, now=130) == [("start", 0, "b")]
 
 
 def test_an_unreachable_host_blocks_no_other_work():
-    snapshot = losing_a([service("web", 2), service("new")], {"web": "ab"})
+    snapshot = with_host_a_unreachable([service("web", 2), service("new")], {"web": "ab"})
     redefine(snapshot, "web", task=V2, instances=3)
     assert sorted(steps(snapshot, now=101)) == [
         ("replace", 1, "b"),
@@ -109,7 +113,7 @@ def test_an_unreachable_host_blocks_no_other_work():
 
 
 def test_an_instance_with_a_named_volume_waits_for_its_host():
-    result = preview(losing_a([service("db", task=WITH_DATA)], {"db": "a"}), 1000)
+    result = preview(with_host_a_unreachable([service("db", task=WITH_DATA)], {"db": "a"}), 1000)
     assert result.actions == []
     assert reasons(result.outcome, "db")[0].startswith("its data is on a, but a is unreachable")
 
@@ -117,25 +121,27 @@ def test_an_instance_with_a_named_volume_waits_for_its_host():
 def test_disposable_data_and_shared_mounts_do_not_tie_an_instance():
     bound = Task(image="web", volumes=(Volume("bind", "/srv", "/srv", shared=True),))
     services = [service("db", task=WITH_DATA, disposable_data=True), service("web", task=bound)]
-    result = preview(losing_a(services, {"db": "a", "web": "a"}), 1000).outcome
+    result = preview(with_host_a_unreachable(services, {"db": "a", "web": "a"}), 1000).outcome
     assert (where(result, "db"), where(result, "web")) == ({0: "b"}, {0: "b"})
     (left,) = result.host_assignments["a"].volumes
     assert (left.id.name, left.users) == ("data", ())
 
 
-def test_scaling_down_gives_up_a_lost_copy_before_a_live_one():
-    assert steps(losing_a([service("web", 1)], {"web": "ab"}), 1000) == [("stop", 0, "a")]
+def test_scaling_down_stops_a_lost_instance_before_a_live_one():
+    assert steps(with_host_a_unreachable([service("web", 1)], {"web": "ab"}), 1000) == [
+        ("stop", 0, "a")
+    ]
 
 
-def test_of_two_copies_in_a_slot_the_one_that_serves_is_kept():
+def test_of_two_assignments_in_a_slot_the_one_that_serves_is_kept():
     snapshot = cluster("ab", [service("web")], {"web": "b"})
     (original,) = snapshot.assignments()
-    twin = replace(original, host="a", since=50)
-    snapshot.host_assignments["a"] = HostAssignments(next_serial=2, assignments=(twin,))
+    duplicate = replace(original, host="a", since=50)
+    snapshot.host_assignments["a"] = HostAssignments(next_serial=2, assignments=(duplicate,))
     assert steps(snapshot) == [("stop", 0, "a")]
 
 
-def test_copies_of_a_service_whose_record_cannot_be_read_are_left_alone():
+def test_instances_of_a_service_whose_record_cannot_be_read_are_left_alone():
     snapshot = cluster("a", [service("web"), service("new")], {"web": "a"})
     del snapshot.services["default.web"]
     assert where(preview(snapshot, 0).outcome, "web") == {0: "a"}
@@ -148,13 +154,15 @@ def test_a_per_host_service_wants_one_instance_on_each_eligible_host():
     assert list(reasons(result, "log").values()) == ["b lacks 1G of the 1G of memory needed"]
 
 
-def test_becoming_per_host_keeps_one_copy_where_there_were_several():
+def test_becoming_per_host_keeps_one_instance_where_there_were_several():
     snapshot = cluster("ab", [service("log", "per-host")], {"log": "aa"})
     assert spread(preview(snapshot, 0).outcome, "log") == {"a": 1, "b": 1}
 
 
 def test_a_per_host_instance_is_not_placed_elsewhere_when_its_host_is_lost():
-    result = preview(losing_a([service("log", "per-host")], {"log": "ab"}), 1000).outcome
+    result = preview(
+        with_host_a_unreachable([service("log", "per-host")], {"log": "ab"}), 1000
+    ).outcome
     assert (where(result, "log"), reasons(result, "log")) == ({0: "a", 1: "b"}, {})
 
 
@@ -173,14 +181,16 @@ def stops_and_starts(snapshot):
         (ON_CHANGE, 3, "bb", (2, 3)),
         (ON_CHANGE, 1, "bb", (2, 1)),
         (ON_CHANGE, 2, "ba", (1, 2)),
-        (ON_CHANGE, 9, "bb", (2, 8)),  # once, though the ninth never fits
+        (ON_CHANGE, 9, "bb", (2, 8)),  # They restart only once, although the ninth never fits.
         (ON_ZERO, 2, "ab", (1, 2)),
         (ON_ZERO, 2, "ba", (0, 1)),
         (ON_ZERO + ON_CHANGE, 3, "bb", (0, 1)),
     ],
 )
-def test_change_options_start_all_instances_afresh(options, instances, placed, expected):
-    snapshot = losing_a([service("zk", instances, change_options=options)], {"zk": placed})
+def test_change_options_restart_all_instances(options, instances, placed, expected):
+    snapshot = with_host_a_unreachable(
+        [service("zk", instances, change_options=options)], {"zk": placed}
+    )
     assert stops_and_starts(snapshot) == expected
 
 

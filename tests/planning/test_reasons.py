@@ -19,7 +19,8 @@ from tests.support.operations import explanation
 
 NOW = 1000.0
 SEEDS = range(24)
-# A search for any phrase misses the first. A search for "waiting" wrongly finds the second.
+# Code that looks for a phrase misses it in the first wording. Code that looks for "waiting" wrongly
+# finds it in the second.
 WORDINGS = {
     "backwards": lambda text: text[::-1],
     "all alike": lambda _: "waiting for something",
@@ -33,7 +34,7 @@ def reword(monkeypatch, wording):
 
 
 def busy_cluster(draw):
-    """Has dependencies, large services that may preempt, rate limits, and several jobs."""
+    """Returns a cluster with dependencies, services that may preempt, rate limits and jobs."""
     small = [service(f"s{n}", draw.randint(3, 4), memory=draw.randint(1, 2) * G) for n in range(4)]
     snapshot = preview(cluster("abcd", small), NOW).outcome
     snapshot.waiting = {}
@@ -64,7 +65,7 @@ def busy_cluster(draw):
 
 
 def decisions(snapshot):
-    """Returns all that the planner decides until the cluster is at rest, without any text."""
+    """Returns all that the planner decides until the cluster is stable, without any text."""
     planner = Planner(snapshot.fork())
     contested = planner.contested(planner.step(NOW))
     result = preview(snapshot.fork(), NOW)

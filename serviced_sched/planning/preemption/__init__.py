@@ -1,1 +1,1 @@
-"""Making room for an instance by moving or stopping others."""
+"""Makes room for an instance by moving or stopping other instances."""

@@ -1,4 +1,9 @@
-"""The least work of lower priority whose stopping lets an instance fit."""
+"""Searches for the instances of lower priority to stop, so that a pending instance fits.
+
+The best set of victims has the lowest priorities, then the least memory, and then the least CPU. On
+each host, the search removes all possible victims, and puts back each one that still leaves room.
+It then backtracks to look for a cheaper set, until its work limit is reached.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -14,32 +19,45 @@ from serviced_sched.planning.preemption.candidates import Candidates, EvictionPl
 from serviced_sched.planning.replace.budget import Budget, is_serving
 from serviced_sched.planning.slots import slots_of
 
-_MAX_WORK = 100_000  # for one instance
-_MAX_WORK_PER_HOST = 10_000  # on bettering its first answer
+_MAX_WORK = 100_000  # This is the limit for one pending instance.
+_MAX_WORK_PER_HOST = 10_000  # This limits the work to improve on a host's first answer.
 
-Unit = tuple[Assignment, ...]  # what is stopped together: one copy, or a whole gang
+Unit = tuple[Assignment, ...]  # A unit is stopped together: it is one instance, or a whole gang.
 
 
-class _Loss(NamedTuple):
-    """Compared in order, so any number of a low priority are less than one of a higher."""
+class _Cost(NamedTuple):
+    """What stopping some victims costs.
 
-    priorities: tuple[int, ...]  # falling
+    The fields are compared in order, so any number of victims of a low priority cost less than one
+    of a higher priority.
+    """
+
+    priorities: tuple[int, ...]  # The highest comes first.
     memory: int
     cpu: int
 
 
-class _Standing(NamedTuple):
-    settled: set[Assignment]  # those that are neither being replaced nor replacing another
-    spare: int  # how many that serve may be stopped
+class _Stoppable(NamedTuple):
+    """Which of a service's instances may be stopped, and how many."""
+
+    settled: set[Assignment]  # These neither replace another assignment nor are being replaced.
+    spare: int  # This many serving instances may be stopped.
 
 
-def find_victims(scene: Candidates, requests: Sequence[PlacementRequest]) -> EvictionPlan | None:
-    """For all of them or none. Ask with the copies that are leaving out of the ledger."""
+def find_victims(
+    candidates: Candidates, requests: Sequence[PlacementRequest]
+) -> EvictionPlan | None:
+    """Returns victims that make room for all of the requests, or None.
+
+    The assignments that are already leaving must not be in the ledger.
+    """
     placements, victims = list[Placement](), list[Assignment]()
-    with scene.ledger.trial() as trial:
+    with candidates.ledger.trial() as trial:
         for request in requests:
-            search = _Search(scene, request)
-            placement = scene.find_placement(request, request.only_host) if requests[1:] else None
+            search = _Search(candidates, request)
+            placement = (
+                candidates.find_placement(request, request.only_host) if requests[1:] else None
+            )
             if not (placement := placement or search.run()):
                 return None
             trial.remove(search.victims)
@@ -50,97 +68,104 @@ def find_victims(scene: Candidates, requests: Sequence[PlacementRequest]) -> Evi
 
 
 class _Search:
-    def __init__(self, scene: Candidates, request: PlacementRequest) -> None:
-        self._scene, self._ledger, self._request = scene, scene.ledger, request
-        self._standings: dict[str, _Standing] = {}
-        self._until = 0
-        self._least: _Loss | None = None
+    def __init__(self, candidates: Candidates, request: PlacementRequest) -> None:
+        self._candidates, self._ledger, self._request = candidates, candidates.ledger, request
+        self._stoppable_by_service: dict[str, _Stoppable] = {}
+        self._work_limit = 0
+        self._best_cost: _Cost | None = None
         self._placement: Placement | None = None
         self.victims: Unit = ()
 
     def run(self) -> Placement | None:
-        """Hosts are tried in the order of the lowest priority that could free enough there."""
-        scene, service = self._scene, self._request.service
-        priorities = np.array([each.priority for each in scene.crowd.services], np.int64)
-        lower, limit = priorities < service.priority, scene.work + _MAX_WORK
+        """Tries the hosts, first those where the lowest priorities could free enough room."""
+        candidates, service = self._candidates, self._request.service
+        priorities = np.array([each.priority for each in candidates.occupancy.services], np.int64)
+        lower, limit = priorities < service.priority, candidates.work + _MAX_WORK
         if not lower.any():
             return None
-        untried = scene.scope(self._request)
-        untried &= (scene.lack(service) <= scene.freed_by(lower)).all(axis=0)
+        untried = candidates.scope(self._request)
+        untried &= (candidates.shortfall(service) <= candidates.freed_by(lower)).all(axis=0)
         for level in np.unique(priorities[lower]).tolist():
-            if not untried.any() or (self._least and self._least.priorities[0] < level):
+            if not untried.any() or (self._best_cost and self._best_cost.priorities[0] < level):
                 break
-            for host in scene.nearest(service, untried, scene.freed_by(priorities <= level)):
-                if scene.work >= limit:
+            for host in candidates.closest_to_fitting(
+                service, untried, candidates.freed_by(priorities <= level)
+            ):
+                if candidates.work >= limit:
                     return self._placement
-                untried[scene.table.row[host]] = False
-                self._try(host)
+                untried[candidates.table.row[host]] = False
+                self._try_host(host)
         return self._placement
 
-    def _try(self, host: str) -> None:
-        scene = self._scene
-        units, rules = self._units(host), scene.refusing(self._request, host)
+    def _try_host(self, host: str) -> None:
+        candidates = self._candidates
+        units, rules = self._find_units(host), candidates.refusing_rules(self._request, host)
         with self._ledger.trial() as trial:
             trial.remove([assignment for unit in units for assignment in unit])
-            if rules and not scene.refusing(self._request, host):
-                self._until = scene.work + _MAX_WORK_PER_HOST
-                self._spare(host, rules, units, ())
+            if rules and not candidates.refusing_rules(self._request, host):
+                self._work_limit = candidates.work + _MAX_WORK_PER_HOST
+                self._minimize_victims(host, rules, units, ())
 
-    def _spare(self, host: str, rules: list[Rule], units: list[Unit], victims: Unit) -> None:
-        """Put back each unit that leaves room; then see if stopping it would have spared more."""
-        scene, spared = self._scene, []
+    def _minimize_victims(
+        self, host: str, rules: list[Rule], units: list[Unit], victims: Unit
+    ) -> None:
+        """Puts back each unit that leaves room, then checks if stopping it would cost less."""
+        candidates, spared = self._candidates, []
         for position, unit in enumerate(units):
             for assignment in unit:
                 self._ledger.add(assignment)
-            if not scene.refusing(self._request, host, rules):
+            if not candidates.refusing_rules(self._request, host, rules):
                 spared.append((position, victims))
                 continue
             for assignment in unit:
                 self._ledger.remove(assignment)
-            if not self._is_less(victims := victims + unit):
+            if not self._is_cheaper(victims := victims + unit):
                 break
         else:
-            if victims and (placement := scene.find_placement(self._request, host)):
-                self._least, self._placement, self.victims = self._loss(victims), placement, victims
+            if victims and (placement := candidates.find_placement(self._request, host)):
+                self._best_cost = self._cost(victims)
+                self._placement, self.victims = placement, victims
         for position, before in reversed(spared):
             for assignment in units[position]:
                 self._ledger.remove(assignment)
-            if scene.work < self._until and self._is_less(instead := before + units[position]):
-                self._spare(host, rules, units[position + 1 :], instead)
+            if candidates.work < self._work_limit and self._is_cheaper(
+                instead := before + units[position]
+            ):
+                self._minimize_victims(host, rules, units[position + 1 :], instead)
 
-    def _is_less(self, victims: Unit) -> bool:
-        return self._least is None or self._loss(victims) < self._least
+    def _is_cheaper(self, victims: Unit) -> bool:
+        return self._best_cost is None or self._cost(victims) < self._best_cost
 
-    def _loss(self, victims: Unit) -> _Loss:
+    def _cost(self, victims: Unit) -> _Cost:
         services = [self._ledger.service(assignment.service) for assignment in victims]
-        self._scene.work += len(services)
-        return _Loss(
+        self._candidates.work += len(services)
+        return _Cost(
             tuple(sorted((each.priority for each in services), reverse=True)),
             sum(each.memory for each in services),
             sum(each.cpu for each in services),
         )
 
-    def _units(self, host: str) -> list[Unit]:
-        """Any of them may be stopped together. Those that are best spared come first."""
-        state, units, serving = self._scene.state, list[Unit](), Counter[str]()
-        assignments = self._scene.in_the_way(self._request.service, host)
+    def _find_units(self, host: str) -> list[Unit]:
+        """Returns units that may all be stopped together. Those best kept running come first."""
+        state, units, serving = self._candidates.state, list[Unit](), Counter[str]()
+        assignments = self._candidates.in_the_way(self._request.service, host)
         gangs = set()
         for assignment in sorted(assignments, key=lambda assignment: -assignment.index):
             service = self._ledger.service(assignment.service)
             is_known = assignment.service in state.snapshot.services
             if not is_known or service.held or service.priority >= self._request.service.priority:
                 continue
-            standing = self._standing(service)
-            if assignment not in standing.settled or assignment.service in gangs:
+            stoppable = self._stoppable(service)
+            if assignment not in stoppable.settled or assignment.service in gangs:
                 continue
             unit: Unit = (assignment,)
             if service.gang:
                 gangs.add(assignment.service)
                 members = self._ledger.assignments_of(assignment.service)
                 unit = tuple(each for each in members if each.is_active or each.is_successor)
-            cost = sum(is_serving(state, each) for each in unit)
-            serving[assignment.service] += cost
-            if not cost or serving[assignment.service] <= standing.spare:
+            serving_count = sum(is_serving(state, each) for each in unit)
+            serving[assignment.service] += serving_count
+            if not serving_count or serving[assignment.service] <= stoppable.spare:
                 units.append(unit)
 
         def order(unit: Unit) -> tuple[int, ...]:
@@ -150,15 +175,17 @@ class _Search:
 
         return sorted(units, key=order)
 
-    def _standing(self, service: Service) -> _Standing:
-        if service.key not in self._standings:
-            state = self._scene.state
+    def _stoppable(self, service: Service) -> _Stoppable:
+        if service.key not in self._stoppable_by_service:
+            state = self._candidates.state
             slots = slots_of(state, service).values()
-            self._scene.work += 2 * len(slots)
+            self._candidates.work += 2 * len(slots)
             budget = Budget(state, service, slots)
             alone = (slot.occupant for slot in slots if not (slot.active and slot.successor))
             settled = {
                 assignment for assignment in alone if assignment and state.in_contact(assignment)
             }
-            self._standings[service.key] = _Standing(settled, budget.ready - budget.minimum)
-        return self._standings[service.key]
+            self._stoppable_by_service[service.key] = _Stoppable(
+                settled, budget.ready - budget.minimum
+            )
+        return self._stoppable_by_service[service.key]

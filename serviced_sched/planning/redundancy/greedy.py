@@ -1,4 +1,9 @@
-"""Hosts for the instances of one loss, found greedily. The rules allow every placement."""
+"""Searches greedily for hosts for all the instances of one loss.
+
+A pass places the largest instances first, each on the host with the least room to spare. If some
+stay unplaced, further passes put those first, and alternate between the fullest and the emptiest
+hosts. The rules check every placement. A lower bound tells when no search could do better.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,18 +24,21 @@ from serviced_sched.placement.request import Placement, PlacementRequest
 from serviced_sched.placement.select import choose
 from serviced_sched.placement.table import Mask, Vector
 
-_TRIES = 4
-_MANY = 500  # kinds, of which one pass is enough to show that the totals fall short
+_MAX_PASSES = 4
+# With more kinds than this, one pass is enough once it is known that not all fit.
+_MANY_KINDS = 500
 
 
 class Arrangement(NamedTuple):
-    placements: list[Placement]  # in an order that the rules allow
+    """The result of a search for hosts."""
+
+    placements: list[Placement]  # They are in an order that the rules allow.
     unplaced: list[PlacementRequest]
-    min_unplaced: int = 0  # no arrangement leaves fewer
+    min_unplaced: int = 0  # No arrangement leaves fewer instances unplaced.
 
     @property
     def is_decided(self) -> bool:
-        """Whether it is known if all of them fit."""
+        """Returns whether it is known if all the instances fit."""
         return not self.unplaced or self.min_unplaced > 0
 
     @property
@@ -39,22 +47,28 @@ class Arrangement(NamedTuple):
 
 
 def make_arrangement(
-    requests: Sequence[PlacementRequest], placements: Iterable[Placement], least: int = 0
+    requests: Sequence[PlacementRequest], placements: Iterable[Placement], min_unplaced: int = 0
 ) -> Arrangement:
-    """A gang that falls short gives its placements up."""
+    """Returns the arrangement with these placements, without those of incomplete gangs."""
     placements = list(placements)
     taken = {placement.request.replaces for placement in placements}
-    short = {n.service.key for n in requests if n.service.gang and n.replaces not in taken}
-    left = [
+    short = {
+        each.service.key for each in requests if each.service.gang and each.replaces not in taken
+    }
+    unplaced = [
         request
         for request in requests
         if request.replaces not in taken or request.service.key in short
     ]
-    return Arrangement([s for s in placements if s.request.service.key not in short], left, least)
+    return Arrangement(
+        [each for each in placements if each.request.service.key not in short],
+        unplaced,
+        min_unplaced,
+    )
 
 
 def kind_of(request: PlacementRequest) -> object:
-    """Requests of one kind are interchangeable."""
+    """Returns a key that is equal for requests that are interchangeable."""
     return request.replaces if request.disks else request.service.key
 
 
@@ -73,18 +87,18 @@ def alternatives(request: PlacementRequest) -> tuple[PlacementRequest, ...]:
 
 
 def request_with_room(ledger: Ledger, request: PlacementRequest) -> tuple[PlacementRequest, Vector]:
-    """Returns the first of its alternatives that has room now, and each host's room for it."""
-    for asking in alternatives(request):
-        room = offered_room(ledger, asking)
-        if not ledger.traits(asking.service).accepts_any_host:
+    """Returns the first of a request's alternatives that has room now, and each host's room."""
+    for variant in alternatives(request):
+        room = offered_room(ledger, variant)
+        if not ledger.traits(variant.service).accepts_any_host:
             room = np.minimum(room, 1)
         if room.any():
             break
-    return asking, room
+    return variant, room
 
 
 def accepted_rows(ledger: Ledger, request: PlacementRequest, rows: Iterable[int]) -> Iterator[int]:
-    """Yields the rows that its strategy accepts. One that may refuse is asked about each."""
+    """Yields the rows that the strategy accepts. A strategy that may refuse is asked about each."""
     if ledger.traits(request.service).accepts_any_host:
         return iter(rows)
     names = ledger.table.names
@@ -92,7 +106,7 @@ def accepted_rows(ledger: Ledger, request: PlacementRequest, rows: Iterable[int]
 
 
 def depends_on_order(ledger: Ledger, request: PlacementRequest) -> bool:
-    """Whether placing another first could give it a host that it does not have now."""
+    """Returns whether placing another instance first could open a host for this request."""
     service = request.service
     return bool(
         why_unpredictable(ledger, service)
@@ -103,7 +117,7 @@ def depends_on_order(ledger: Ledger, request: PlacementRequest) -> bool:
 
 
 def rows_by_fit(ledger: Ledger, service: Service, room: Vector, *, tightest: bool) -> Vector:
-    """The rows that have room."""
+    """Returns the rows that have room: the fullest first if `tightest`, else the emptiest."""
     table, rows = ledger.table, np.flatnonzero(room)
     spare = np.zeros(len(rows))
     for free, asked in ((table.free_cpu, service.cpu), (table.free_memory, service.memory)):
@@ -114,19 +128,19 @@ def rows_by_fit(ledger: Ledger, service: Service, room: Vector, *, tightest: boo
 
 
 def arrange_greedily(ledger: Ledger, requests: Sequence[PlacementRequest]) -> Arrangement:
-    """The largest go first; then again, with those that were left out ahead of them."""
+    """Places the largest first, then tries again with the unplaced ones first."""
     table = ledger.table
     memory, cpu = np.maximum(resources.total_free(table, table.is_open), 1).tolist()
     kinds = group_by_kind(requests)
     kinds.sort(key=lambda kind: -kind[0].service.cpu / cpu - kind[0].service.memory / memory)
     best = last = make_arrangement(requests, _one_pass(ledger, kinds, tightest=True))
     if best.unplaced:
-        best = best._replace(min_unplaced=lower_bound(ledger, kinds, best.unplaced))
-    for number in range(1, _TRIES):
-        if best.is_best or (best.is_decided and len(kinds) > _MANY):
+        best = best._replace(min_unplaced=_lower_bound(ledger, kinds, best.unplaced))
+    for number in range(1, _MAX_PASSES):
+        if best.is_best or (best.is_decided and len(kinds) > _MANY_KINDS):
             break
-        left = {request.replaces for request in last.unplaced}
-        kinds.sort(key=lambda kind: kind[-1].replaces not in left)
+        unplaced = {request.replaces for request in last.unplaced}
+        kinds.sort(key=lambda kind: kind[-1].replaces not in unplaced)
         last = make_arrangement(
             requests, _one_pass(ledger, kinds, tightest=number % 2 == 0), best.min_unplaced
         )
@@ -134,18 +148,21 @@ def arrange_greedily(ledger: Ledger, requests: Sequence[PlacementRequest]) -> Ar
     return best
 
 
-def lower_bound(
-    ledger: Ledger, kinds: list[list[PlacementRequest]], suspects: Sequence[PlacementRequest]
+def _lower_bound(
+    ledger: Ledger, kinds: list[list[PlacementRequest]], unplaced: Sequence[PlacementRequest]
 ) -> int:
-    """How many must be left out: by the totals, or as they would not fit even if alone."""
+    """Returns how many instances must stay unplaced.
+
+    They must if the total room is too small, or if they would not fit even without the other kinds.
+    """
     alone = 0
-    for kind in group_by_kind(suspects):
+    for kind in group_by_kind(unplaced):
         if not why_unpredictable(ledger, kind[0].service):
             key = kind[0].service.key
             whole = kind if kind[0].disks else _diskless_kind(kinds, key)
-            room = sum(int(most_room(ledger, asking).sum()) for asking in alternatives(kind[0]))
+            room = sum(int(most_room(ledger, variant).sum()) for variant in alternatives(kind[0]))
             alone += max(len(whole) - room, 0)
-            if len(kinds) > _MANY:
+            if len(kinds) > _MANY_KINDS:
                 break
     return max(alone, unplaced_by_totals(ledger, kinds, ledger.table.is_open))
 
@@ -155,7 +172,7 @@ def _diskless_kind(kinds: list[list[PlacementRequest]], key: str) -> list[Placem
 
 
 def unplaced_by_totals(ledger: Ledger, kinds: list[list[PlacementRequest]], hosts: Mask) -> int:
-    """How many are left when the smallest have used up what is free on these hosts."""
+    """Returns how many instances remain once the smallest have used up these hosts' free room."""
     table, short = ledger.table, 0
     services = [
         request.service for kind in kinds for request in kind if not request.service.oversubscribe
@@ -173,27 +190,29 @@ def unplaced_by_totals(ledger: Ledger, kinds: list[list[PlacementRequest]], host
 def _one_pass(
     ledger: Ledger, kinds: list[list[PlacementRequest]], *, tightest: bool
 ) -> list[Placement]:
-    """In rounds, as spread and affinity may allow later what they refuse now."""
+    """Places the kinds in rounds, as spread and affinity may allow later what they refuse now."""
     placements: list[Placement] = []
     queues = [kind[::-1] for kind in kinds]
-    last = queues.pop() if queues and _can_be_counted(ledger, kinds) else []
+    last = queues.pop() if queues and _last_kind_can_skip_ledger(ledger, kinds) else []
     with ledger.trial() as trial:
 
-        def place_some(queue: list[PlacementRequest], *, enter: bool = True) -> bool:
-            asking, room = request_with_room(ledger, queue[-1])
-            steady = len(queue) > 1 and _is_steady(ledger, asking.service)
-            fills, before = steady and (tightest or not enter), len(queue)
-            rows = rows_by_fit(ledger, asking.service, room, tightest=tightest)
-            for row in accepted_rows(ledger, asking, rows):
+        def place_some(queue: list[PlacementRequest], *, add_to_ledger: bool = True) -> bool:
+            variant, room = request_with_room(ledger, queue[-1])
+            steady = len(queue) > 1 and _is_steady(ledger, variant.service)
+            fills, before = steady and (tightest or not add_to_ledger), len(queue)
+            rows = rows_by_fit(ledger, variant.service, room, tightest=tightest)
+            for row in accepted_rows(ledger, variant, rows):
                 host = ledger.table.names[row]
                 for number in range(min(room[row], len(queue)) if fills else 1):
-                    if enter or not number:
-                        claims = ledger.claims(asking, host)
-                    if enter:
-                        trial.place(asking, host, claims)
-                    # A request with disks is a kind by itself, so `asking` is for its own slot.
+                    if add_to_ledger or not number:
+                        claims = ledger.claims(variant, host)
+                    if add_to_ledger:
+                        trial.place(variant, host, claims)
+                    # A request with disks is a kind by itself, so `variant` is for its own slot.
                     request = queue.pop()
-                    placements.append(Placement(asking if request.disks else request, host, claims))
+                    placements.append(
+                        Placement(variant if request.disks else request, host, claims)
+                    )
                 if not (steady and queue):
                     break
             return len(queue) < before
@@ -206,7 +225,7 @@ def _one_pass(
                     pass
             queues = [queue for queue in queues if queue and depends_on_order(ledger, queue[-1])]
         if last:
-            place_some(last, enter=False)
+            place_some(last, add_to_ledger=False)
     return placements
 
 
@@ -214,8 +233,11 @@ def _is_steady(ledger: Ledger, service: Service) -> bool:
     return all(rule.is_steady(service) for rule in ledger.rules)
 
 
-def _can_be_counted(ledger: Ledger, kinds: list[list[PlacementRequest]]) -> bool:
-    """Whether the last kind can do without entries in the ledger, which are most of the cost."""
+def _last_kind_can_skip_ledger(ledger: Ledger, kinds: list[list[PlacementRequest]]) -> bool:
+    """Returns whether the last kind can be placed without adding it to the ledger.
+
+    Adding to the ledger is most of the cost of a pass.
+    """
     service = kinds[-1][0].service
     if len(kinds[-1]) < 2 or service.task.devices or not _is_steady(ledger, service):
         return False

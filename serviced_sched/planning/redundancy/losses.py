@@ -1,4 +1,4 @@
-"""What can be lost at once, and what the cluster then owes a new host."""
+"""Simulates the loss of some hosts, and lists the instances that then need a new host."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -23,8 +23,8 @@ from serviced_sched.planning.state import PlanState
 class Displaced(NamedTuple):
     """The instances that a loss leaves without a host."""
 
-    requests: list[PlacementRequest]  # each names the assignment that it `replaces`
-    tied: dict[Assignment, str]  # why each can go nowhere else
+    requests: list[PlacementRequest]  # Each names the assignment that it `replaces`.
+    tied: dict[Assignment, str]  # These cannot move to another host. The value says why.
 
 
 def lost_assignment(request: PlacementRequest) -> Assignment:
@@ -33,6 +33,7 @@ def lost_assignment(request: PlacementRequest) -> Assignment:
 
 
 def check_label(table: HostTable, label: str) -> None:
+    """Raises `BadInput` unless the hosts can be grouped into losses by this label."""
     if label != BY_HOST and label not in table.label_names:
         known = [BY_HOST, *sorted(table.label_names)]
         hint = did_you_mean(label, known) or f"; choose from {', '.join(known[:10])}"
@@ -46,12 +47,15 @@ def loss_name(label: str, value: object) -> str:
 
 
 def total_memory(ledger: Ledger, assignments: Collection[Assignment]) -> int:
-    """For trying first the losses that are likeliest to be stuck."""
+    """Returns the memory of some assignments. The largest losses are the likeliest to fail."""
     return sum(ledger.service(assignment.service).memory for assignment in assignments)
 
 
 def is_replaced_when_lost(service: Service) -> bool:
-    """Whether a lost instance of it is replaced. One with no record has no revision."""
+    """Returns whether the planner replaces a lost instance of a service.
+
+    A service whose record is missing has no revision, and is not replaced.
+    """
     return service.state == "running" and service.instances != PER_HOST and bool(service.revision)
 
 
@@ -63,9 +67,9 @@ def simulate_loss(
     *,
     takeovers: bool = True,
 ) -> Iterator[Displaced]:
-    """The ledger as it is once the leader has given these hosts up, and standbys have taken over.
+    """Shows the ledger as it is once these hosts are lost and standbys have taken over.
 
-    `only` limits the copies that are reported, unless placing the others could help them.
+    `only` limits which assignments are reported, unless placing the others could help them.
     """
     ledger, table = state.ledger, state.ledger.table
     rows = np.flatnonzero(gone).tolist()
@@ -75,14 +79,18 @@ def simulate_loss(
     ]
     with ledger.trial() as trial:
         trial.lose_hosts(gone)
-        paired = [c for c in assignments if takeovers and ledger.service(c.service).standby]
-        saved = _take_over(ledger, _orphans(ledger, paired, hosts), trial)
+        paired = [
+            each for each in assignments if takeovers and ledger.service(each.service).standby
+        ]
+        taken_over = _take_over(ledger, _emptied_slots(ledger, paired, hosts), trial)
         is_whole = only is None or any(
             _may_rely_on_others(ledger, assignment) for assignment in only
         )
         wanted = assignments if is_whole else only or ()
         displaced = Displaced([], {})
-        for assignment in _orphans(ledger, [each for each in wanted if each not in saved], hosts):
+        for assignment in _emptied_slots(
+            ledger, [each for each in wanted if each not in taken_over], hosts
+        ):
             if request := _repair_request(state, assignment):
                 displaced.requests.append(request)
             elif ledger.service(assignment.service).host == assignment.host:
@@ -97,13 +105,21 @@ def simulate_loss(
 
 
 def _may_rely_on_others(ledger: Ledger, assignment: Assignment) -> bool:
-    """As one does that wants a busy host, or that may burst only once the rest are full."""
+    """Returns whether placing other instances could open a host for this one.
+
+    For example, it may want a busy host, or may use a burst host only once the others are full.
+    """
     service = ledger.service(assignment.service)
     return bool(why_unpredictable(ledger, service) or (service.burst and ledger.table.burst.any()))
 
 
-def _orphans(ledger: Ledger, assignments: list[Assignment], hosts: set[str]) -> list[Assignment]:
-    """One for each slot that is left empty. A slot that is moving needs only one of its hosts."""
+def _emptied_slots(
+    ledger: Ledger, assignments: list[Assignment], hosts: set[str]
+) -> list[Assignment]:
+    """Returns one assignment for each slot that the loss leaves empty.
+
+    A slot that is moving stays filled if one of its two hosts survives.
+    """
     found: dict[tuple[str, int], Assignment] = {}
     moving: dict[str, set[int]] = {}
     for assignment in assignments:
@@ -111,13 +127,14 @@ def _orphans(ledger: Ledger, assignments: list[Assignment], hosts: set[str]) -> 
             ledger.service(assignment.service)
         ):
             if assignment.service not in moving:
-                moving[assignment.service] = _kept_elsewhere(ledger, assignment.service, hosts)
+                moving[assignment.service] = _surviving_indexes(ledger, assignment.service, hosts)
             if assignment.index not in moving[assignment.service]:
                 found.setdefault((assignment.service, assignment.index), assignment)
     return list(found.values())
 
 
-def _kept_elsewhere(ledger: Ledger, key: str, hosts: set[str]) -> set[int]:
+def _surviving_indexes(ledger: Ledger, key: str, hosts: set[str]) -> set[int]:
+    """Returns the indexes of a service that have an assignment on a surviving host."""
     table = ledger.table
     others = (
         assignment for assignment in ledger.assignments_of(key) if assignment.host not in hosts
@@ -127,29 +144,31 @@ def _kept_elsewhere(ledger: Ledger, key: str, hosts: set[str]) -> set[int]:
 
 
 def _take_over(ledger: Ledger, primaries: list[Assignment], trial: Trial) -> set[Assignment]:
-    """Returns the copies that are replaced so, until the trial ends."""
+    """Lets standbys take over until the trial ends, and returns the replaced assignments."""
 
-    def turn(assignment: Assignment) -> tuple[int, int, str, int]:
+    def sort_key(assignment: Assignment) -> tuple[int, int, str, int]:
         service = ledger.service(assignment.service)
         return -service.priority, service.order, assignment.service, assignment.index
 
     pairs = [
-        (old, spare)
-        for old in sorted(primaries, key=turn)
-        for spare in ledger.assignments_of(old.service)
-        if spare.goal == "standby" and spare.index == old.index
+        (old, standby_assignment)
+        for old in sorted(primaries, key=sort_key)
+        for standby_assignment in ledger.assignments_of(old.service)
+        if standby_assignment.goal == "standby" and standby_assignment.index == old.index
     ]
-    saved = set()
-    for old, spare in pairs:
+    taken_over = set()
+    for old, standby_assignment in pairs:
         service = ledger.service(old.service)
         with ledger.trial() as check:
-            check.remove([old, spare])
-            if old in saved or not can_take_over(ledger, service, spare):
+            check.remove([old, standby_assignment])
+            if old in taken_over or not can_take_over(ledger, service, standby_assignment):
                 continue
-        trial.remove([spare])
-        trial.place(ledger.request(service, old.index), spare.host, spare.claims)
-        saved.add(old)
-    return saved
+        trial.remove([standby_assignment])
+        trial.place(
+            ledger.request(service, old.index), standby_assignment.host, standby_assignment.claims
+        )
+        taken_over.add(old)
+    return taken_over
 
 
 def _repair_request(state: PlanState, assignment: Assignment) -> PlacementRequest | None:
@@ -160,10 +179,10 @@ def _repair_request(state: PlanState, assignment: Assignment) -> PlacementReques
     request = PlacementRequest(service, index=assignment.index, replaces=assignment)
     if not ledger.volumes.may_have_data(service):
         return request
-    # By its claims as well, since the disks of a copy that is only being tried are not on record.
+    # Read the claims too, because the disks of a trial assignment are not recorded.
     disks = {
-        v: DiskPlace(c.datastore, assignment.host)
-        for v, c in claimed_disks(assignment.claims).items()
+        volume: DiskPlace(claim.datastore, assignment.host)
+        for volume, claim in claimed_disks(assignment.claims).items()
     }
     disks |= ledger.volumes.disks_of_slot(assignment.service, assignment.index)
     stores = state.snapshot.datastores

@@ -1,4 +1,7 @@
-"""Where a copy's successor goes, and whether it starts before the old one stops."""
+"""Chooses a host for a successor, and whether it starts before the old instance stops.
+
+A successor is the assignment that replaces another one in the same slot, in an update or a move.
+"""
 
 from itertools import product
 from typing import NamedTuple
@@ -29,12 +32,13 @@ from serviced_sched.planning.state import PlanState
 
 
 class Successor(NamedTuple):
-    assignment: Assignment  # not assigned yet
+    assignment: Assignment  # It is not in the ledger yet.
     warning: str = ""
     waivers: tuple[str, ...] = ()
 
 
 def may_overlap(state: PlanState, service: Service) -> bool:
+    """Returns whether a successor may run while the instance that it replaces still runs."""
     order = policy_of(state, service).order
     if service.is_exclusive or service.task.one_shot or stops_first_for_data(state, service):
         return False
@@ -44,31 +48,36 @@ def may_overlap(state: PlanState, service: Service) -> bool:
 def successor_for_update(
     state: PlanState, service: Service, old: Assignment, budget: Budget
 ) -> Successor | Reason:
-    """On the same host if that still suits. Returns why not, if no host does."""
+    """Returns a successor, on the same host if possible, or the reason why no host fits."""
     may_stop = budget.may_stop(old)
-    needless = is_out_of_service(state, old) or (
+    skips_overlap = is_out_of_service(state, old) or (
         policy_of(state, service).order == "auto" and may_stop
     )
-    if needless or not may_overlap(state, service):
-        return stop_first_successor(state, service, old) if may_stop else _short(service, budget)
-    first = _nearby(state, service, old, overlap=True, keep_spread=True)
+    if skips_overlap or not may_overlap(state, service):
+        if not may_stop:
+            return _too_few_ready(service, budget)
+        return stop_first_successor(state, service, old)
+    first = _prefer_same_host(state, service, old, overlap=True, keep_spread=True)
     if isinstance(first, Successor):
         return first
     if may_stop and isinstance(found := stop_first_successor(state, service, old), Successor):
-        return _warning(found, f"stops first, as no host can start it first: {first}")
-    found = _nearby(state, service, old, overlap=True)
+        return _with_warning(found, f"stops first, as no host can start it first: {first}")
+    found = _prefer_same_host(state, service, old, overlap=True)
     if isinstance(found, Reason) and not may_stop:
-        return found.with_prefix(f"{_short(service, budget)}, and no host can start it first: ")
+        return found.with_prefix(
+            f"{_too_few_ready(service, budget)}, and no host can start it first: "
+        )
     return found
 
 
 def stop_first_successor(state: PlanState, service: Service, old: Assignment) -> Successor | Reason:
-    return _nearby(state, service, old, overlap=False)
+    """Returns a successor that starts after `old` stops, on the same host if possible."""
+    return _prefer_same_host(state, service, old, overlap=False)
 
 
-def why_tied(state: PlanState, old: Assignment, asking: Service | None = None) -> Reason | None:
-    """Why it cannot leave its host, whatever room there is elsewhere."""
-    service = asking or state.snapshot.services.get(old.service)
+def why_tied(state: PlanState, old: Assignment, version: Service | None = None) -> Reason | None:
+    """Returns why an instance cannot leave its host, even if other hosts have room."""
+    service = version or state.snapshot.services.get(old.service)
     if not service:
         return Reason("tied", "its service's record cannot be read")
     if service.held and service.state == "running":
@@ -99,7 +108,7 @@ def successor_for_move(
     *,
     ignore_soft: bool = False,
 ) -> Successor | Reason:
-    """On `target`, or on any other host. Returns why not, if there is none."""
+    """Returns a successor on `target` or on any other host, or the reason why there is none."""
     if old.revision != service.revision:
         service = version_to_start(state, service)
     if why := why_tied(state, old, service):
@@ -108,40 +117,44 @@ def successor_for_move(
     if target and target not in table.row:
         return Reason("no_room", f"{target} is not in the cluster")
     allowed = ~table.only(old.host) & (table.only(target) if target else True)
-    ways = [True] * (may_overlap(state, service) and not is_out_of_service(state, old))
-    ways += [False] * budget.may_stop(old)
+    overlaps = [True] if may_overlap(state, service) and not is_out_of_service(state, old) else []
+    if budget.may_stop(old):
+        overlaps.append(False)
     waivable = product((False, True), repeat=2) if ignore_soft else [(False, False)]
-    why = _short(service, budget)
-    for (unguarded, any_cpu), overlap in product(waivable, ways):
-        found = _elsewhere(state, service, old, allowed, overlap, not unguarded, any_cpu)
+    why = _too_few_ready(service, budget)
+    for (unguarded, any_cpu), overlap in product(waivable, overlaps):
+        found = _on_other_host(state, service, old, allowed, overlap, not unguarded, any_cpu)
         if isinstance(found, Reason):
             why = found
         elif overlap or is_out_of_service(state, old) or budget.ready > 1:
             return found
         else:
-            return _warning(found, "stops first, so none is available while it moves")
+            return _with_warning(found, "stops first, so none is available while it moves")
     return why
 
 
-def _warning(found: Successor, text: str) -> Successor:
+def _with_warning(found: Successor, text: str) -> Successor:
     return found._replace(warning="; ".join(filter(None, (found.warning, text))))
 
 
-def _short(service: Service, budget: Budget) -> Reason:
+def _too_few_ready(service: Service, budget: Budget) -> Reason:
     text = f"{service.name} must keep {budget.minimum} available and has {budget.ready} ready"
     return Reason("min_available", text)
 
 
-def _nearby(
+def _prefer_same_host(
     state: PlanState, service: Service, old: Assignment, *, overlap: bool, keep_spread: bool = False
 ) -> Successor | Reason:
+    """Returns a successor on the old host if that fits, and otherwise on another host."""
     ledger = state.ledger
     only = old.host if service.instances == PER_HOST else state.tied_host(service, old.index)
     request = ledger.request(service, old.index)
     with ledger.trial() as trial:
-        _make_way(state, trial, service, old, overlap)
+        _remove_old(state, trial, service, old, overlap)
         if keep_spread:
-            trial.restrict(_no_worse(state, service, old), "would make its spread worse")
+            trial.restrict(
+                _hosts_keeping_spread(state, service, old), "would make its spread worse"
+            )
 
         def ask(host: str | None) -> Choice:
             return find_hosts(
@@ -156,15 +169,16 @@ def _nearby(
                 staying.stay_on(old.host)
                 choice = stay if (stay := ask(old.host)).hosts else choice
         if not choice.hosts and not only and request.disks and service.disposable_data:
-            request = PlacementRequest(service, index=old.index)  # only now is its data given up
+            # Leaving the data behind is the last resort.
+            request = PlacementRequest(service, index=old.index)
             choice = ask(None)
         if not choice.hosts:
             return why_no_host(state, request.on_host(only), choice)
-    left = left_data_warning(state, service, old.index, choice.hosts[0])
-    return Successor(_copy(state, request, old, choice, overlap), left)
+    warning = left_data_warning(state, service, old.index, choice.hosts[0])
+    return Successor(_new_assignment(state, request, old, choice, overlap), warning)
 
 
-def _elsewhere(
+def _on_other_host(
     state: PlanState,
     service: Service,
     old: Assignment,
@@ -173,6 +187,7 @@ def _elsewhere(
     guarded: bool,
     any_cpu: bool,
 ) -> Successor | Reason:
+    """Returns a successor on one of the `allowed` hosts. With `any_cpu`, CPU is ignored."""
     ledger = state.ledger
     requests = [ledger.request(service, old.index)]
     if requests[0].disks and service.disposable_data:
@@ -181,21 +196,21 @@ def _elsewhere(
         lenient = replace(request, service=replace(service, cpu=0)) if any_cpu else request
         with ledger.trial() as trial:
             trial.restrict(allowed)
-            _make_way(state, trial, lenient.service, old, overlap)
+            _remove_old(state, trial, lenient.service, old, overlap)
             choice = find_hosts(state, lenient, 1, guarded=guarded, leaving=old)
             if not choice.hosts:
                 why = why_no_host(state, lenient, choice)
                 continue
-            waivers = _waivers(state, request, old, choice.hosts[0], guarded)
-        left = left_data_warning(state, service, old.index, choice.hosts[0])
-        return Successor(_copy(state, request, old, choice, overlap), left, waivers)
+            waivers = _find_waivers(state, request, old, choice.hosts[0], guarded)
+        warning = left_data_warning(state, service, old.index, choice.hosts[0])
+        return Successor(_new_assignment(state, request, old, choice, overlap), warning, waivers)
     return why
 
 
-def _waivers(
+def _find_waivers(
     state: PlanState, request: PlacementRequest, old: Assignment, host: str, guarded: bool
 ) -> tuple[str, ...]:
-    """Returns what the move goes against. CPU is the only load that may have been ignored."""
+    """Returns the soft limits that a move breaks. CPU is the only load that it may ignore."""
     row = state.ledger.table.row[host]
     broken = [
         rule.refusal(request, row)
@@ -203,16 +218,16 @@ def _waivers(
         if isinstance(rule, LoadRule) and (room := rule.room(request)) is not None and not room[row]
     ]
     if not guarded and (why := guard.objection_to(state, [Placement(request, host)], old)):
-        broken.append(why)
+        broken.append(why.text)
     return tuple(broken)
 
 
-def _make_way(
+def _remove_old(
     state: PlanState, trial: Trial, service: Service, old: Assignment, overlap: bool
 ) -> None:
-    """Takes the old assignment out, as the rules judge the outcome.
+    """Removes the old assignment in a trial, since the rules check the final state.
 
-    A successor that overlaps with it must also fit while it is still there.
+    A successor that overlaps with the old instance must also fit while that still runs.
     """
     ledger = state.ledger
     trial.remove(ledger.standbys_of(service, old.index))
@@ -221,14 +236,15 @@ def _make_way(
         return
     request = ledger.request(service, old.index)
     rules = [r for r in ledger.rules if r.applies_to_running and r.applies_during_overlap]
-    beside = room_under(ledger, request, rules) > 0
+    fits_beside_old = room_under(ledger, request, rules) > 0
     trial.remove([old])
-    # Hosts that would refuse it anyway are left to the rules to explain.
-    beside |= room_under(ledger, request, rules) == 0
-    trial.restrict(beside, "cannot take it while the old one runs")
+    # Do not restrict hosts that refuse it anyway, so that the rules give their own reasons.
+    fits_beside_old |= room_under(ledger, request, rules) == 0
+    trial.restrict(fits_beside_old, "cannot take it while the old one runs")
 
 
-def _no_worse(state: PlanState, service: Service, old: Assignment) -> Mask:
+def _hosts_keeping_spread(state: PlanState, service: Service, old: Assignment) -> Mask:
+    """Returns the hosts where the service's spread would be no worse than on the old host."""
     ledger = state.ledger
     rules = ledger.rules_with(Rule.spread_costs)
     costs = [cost for rule in rules for cost in rule.spread_costs(service)]
@@ -240,14 +256,13 @@ def _no_worse(state: PlanState, service: Service, old: Assignment) -> Mask:
     return mask
 
 
-def _copy(
+def _new_assignment(
     state: PlanState, request: PlacementRequest, old: Assignment, choice: Choice, overlap: bool
 ) -> Assignment:
     host = choice.hosts[0]
     goal: Goal = "overlap" if overlap else "follow" if host == old.host else "hold"
     why = old.why if host == old.host else choice.reasons[0]
     with state.ledger.trial() as trial:
-        trial.remove(
-            [*state.ledger.standbys_of(request.service, old.index), *[old] * (not overlap)]
-        )
+        standbys = state.ledger.standbys_of(request.service, old.index)
+        trial.remove(standbys if overlap else [*standbys, old])
         return state.new_assignment(request, host, goal, why)

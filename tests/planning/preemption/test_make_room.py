@@ -1,4 +1,4 @@
-"""The searches for room, on snapshots."""
+"""Tests the searches for moves and for victims, on snapshots."""
 
 import random
 from itertools import combinations
@@ -33,21 +33,22 @@ def sized(name, gigabytes, instances=1, **fields):
 
 
 def outcome(snapshot):
-    """What `plan` would move and stop, and where everything ends."""
+    """Returns what `plan` would move and stop, and the final state of the cluster."""
     result = preview(snapshot, 0)
     names = [(a, a.service.removeprefix("default.")) for a in result.actions]
     moves = [(name, a.previous_host, a.host) for a, name in names if a.kind == "replace"]
     return moves, sorted(name for a, name in names if a.kind == "stop"), result.outcome
 
 
-def split(pools=(), **fields):
+def fragmented_cluster(pools=(), **fields):
+    """Returns a cluster whose free memory is split over two hosts, so `big` fits on neither."""
     services = [sized("x", 2, **fields), sized("y", 2, **fields), sized("big", 3, priority=1)]
     return cluster(hosts(a=4, b=4), services, {"x": "a", "y": "b"}, pools)
 
 
 def test_a_pool_that_does_not_allow_it_is_only_offered_moves_and_victims():
-    assert plan(split(), 0).actions == []
-    report = explanation(split(), "big", None)
+    assert plan(fragmented_cluster(), 0).actions == []
+    report = explanation(fragmented_cluster(), "big", None)
     slot = {"app": "default", "service": "x", "index": 0}
     move = slot | {"from": "a", "to": "b"}
     assert report["make_room"] == {"host": "a", "moves": [move], "allowed": False, "reason": None}
@@ -55,7 +56,7 @@ def test_a_pool_that_does_not_allow_it_is_only_offered_moves_and_victims():
 
 
 def test_moving_comes_before_preempting():
-    moves, stopped, after = outcome(split(BOTH))
+    moves, stopped, after = outcome(fragmented_cluster(BOTH))
     assert (moves, stopped, where(after, "big")) == ([("x", "a", "b")], [], {0: "a"})
 
 
@@ -70,27 +71,27 @@ def test_moving_comes_before_preempting():
         ),
     ],
 )
-def test_what_is_tied_stays_and_is_named(fields, why):
-    snapshot = split(MOVING, **fields)
+def test_an_instance_that_cannot_move_stays_and_is_named_in_the_reason(fields, why):
+    snapshot = fragmented_cluster(MOVING, **fields)
     assert plan(snapshot, 0).actions == []
     reason = explanation(snapshot, "big", None)["make_room"]["reason"]
     assert f"default.x/0 cannot move, as {why}" in reason
 
 
-def test_a_destination_is_cleared_first():
+def test_the_target_of_a_move_is_cleared_first():
     services = [sized("x", 3), sized("y", 2), sized("big", 5)]
     snapshot = cluster(hosts(a=5, b=4, c=2), services, {"x": "a", "y": "b"}, MOVING)
     moves, _, after = outcome(snapshot)
     assert (moves, where(after, "big")) == ([("y", "b", "c"), ("x", "a", "b")], {0: "a"})
 
 
-def test_many_small_ones_make_way_for_a_large_one():
+def test_many_small_instances_move_for_a_large_one():
     services = [sized("x", 1, 24), sized("big", 24)]
     moves, _, after = outcome(cluster(hosts(a=24, b=24), services, {"x": "ab" * 12}, MOVING))
     assert (len(moves), where(after, "big")) == (12, {0: "a"})
 
 
-def test_shares_of_cards_are_gathered_to_free_a_whole_one():
+def test_gpu_shares_are_moved_together_to_free_a_whole_gpu():
     def using(share):
         return Task(image="gpu", devices=(DeviceRequest(kind="gpu", share=share),))
 
@@ -100,7 +101,7 @@ def test_shares_of_cards_are_gathered_to_free_a_whole_one():
     assert (moves, where(after, "whole")) == ([("half", "a", "b")], {0: "a"})
 
 
-def test_a_rival_elsewhere_in_the_zone_is_moved_out_of_it():
+def test_an_instance_is_moved_out_of_the_zone_for_anti_affinity():
     machines = [host(name, labels={"zone": zone}) for name, zone in zip("abc", "112", strict=True)]
     shy = service("shy", host="a", anti_affinity=(Affinity("x", per="zone"),))
     moves, _, after = outcome(cluster(machines, [service("x"), shy], {"x": "b"}, MOVING))
@@ -108,10 +109,10 @@ def test_a_rival_elsewhere_in_the_zone_is_moved_out_of_it():
 
 
 @pytest.mark.parametrize(
-    ("pools", "gang", "wanted", "placed", "shifted"),
+    ("pools", "gang", "wanted", "placed", "evicted"),
     [
         (MOVING, False, 3, 2, 2),
-        (PREEMPTING, False, 4, 3, 4),  # two more go once the first two are back elsewhere
+        (PREEMPTING, False, 4, 3, 4),  # Two more are preempted once the first two run elsewhere.
         *(
             (pools, True, *case)
             for pools in (MOVING, PREEMPTING)
@@ -119,34 +120,36 @@ def test_a_rival_elsewhere_in_the_zone_is_moved_out_of_it():
         ),
     ],
 )
-def test_several_get_room_and_a_gang_only_as_a_whole(pools, gang, wanted, placed, shifted):
+def test_several_instances_get_room_and_a_gang_gets_it_only_as_a_whole(
+    pools, gang, wanted, placed, evicted
+):
     services = [sized("x", 2, 4, min_available=2), sized("big", 3, wanted, gang=gang, priority=1)]
     moves, stopped, after = outcome(
         cluster(hosts(a=4, b=4, c=4, d=4), services, {"x": "abcd"}, pools)
     )
     assert len(where(after, "big")) == placed
     assert len(where(after, "x")) >= 2
-    assert len(moves + stopped) == shifted
+    assert len(moves + stopped) == evicted
 
 
-def test_nothing_is_done_for_one_whose_turn_has_not_come():
-    snapshot = split(BOTH)
+def test_no_room_is_made_for_a_service_that_is_held_back_or_gated():
+    snapshot = fragmented_cluster(BOTH)
     assert Planner(snapshot).step(0, held={"default.big"}).actions == []
     snapshot.services["default.big"] = replace(snapshot.services["default.big"], depends_on=("z",))
     assert plan(snapshot, 0).actions == []
 
 
-def test_nothing_is_done_where_a_stopping_copy_will_leave_room():
-    snapshot = split(BOTH)
+def test_no_room_is_made_if_a_stopping_instance_will_free_enough():
+    snapshot = fragmented_cluster(BOTH)
     snapshot.services["default.y"] = replace(snapshot.services["default.y"], state="stopped")
     planner = Planner(snapshot)
     assert [a.service for _ in range(3) for a in planner.step(0).actions] == ["default.y"]
 
 
-def test_a_fruitless_search_is_not_repeated_until_something_changes(monkeypatch):
-    searches, find = [], make_room.Evacuation.find
-    monkeypatch.setattr(make_room.Evacuation, "find", lambda *a: searches.append(a) or find(*a))
-    planner = Planner(split(MOVING, movable=False))
+def test_a_failed_search_is_not_repeated_until_something_changes(monkeypatch):
+    searches, find = [], make_room.MoveSearch.find
+    monkeypatch.setattr(make_room.MoveSearch, "find", lambda *a: searches.append(a) or find(*a))
+    planner = Planner(fragmented_cluster(MOVING, movable=False))
     for now in range(5):
         planner.step(now)
     assert len(searches) == 1
@@ -154,7 +157,7 @@ def test_a_fruitless_search_is_not_repeated_until_something_changes(monkeypatch)
     assert planner.step(5).jobs
 
 
-def test_a_gang_is_preempted_whole_and_only_if_that_is_least():
+def test_a_gang_is_preempted_whole_and_only_if_that_is_cheapest():
     services = [sized("gang", 2, 3, gang=True), sized("one", 1, 2), sized("high", 2, priority=1)]
     placed = {"gang": "abc", "one": "aa"}
     assert outcome(cluster(hosts(a=4, b=2, c=2), services, placed, PREEMPTING))[1] == ["one"] * 2
@@ -163,8 +166,8 @@ def test_a_gang_is_preempted_whole_and_only_if_that_is_least():
     assert (stopped, where(after, "gang")) == (["gang"] * 3, {})
 
 
-def crowded(draw):
-    """Instances as {service: host}, and one more that fits nowhere."""
+def crowded_cluster(draw):
+    """Returns hosts, services, the host of each service, and a new service that fits nowhere."""
     while True:
         machines = [host(n, memory=draw.randint(4, 8) * G, cpu=6000) for n in "abcd"]
         services, placed = [], {}
@@ -193,7 +196,10 @@ def fits(new, machine, services, placed):
 
 
 def fewest_moves(machines, services, placed, new, most=3):
-    """Each moves at most once, and none onto the host that is held for the newcomer."""
+    """Finds the fewest moves by brute force.
+
+    Each instance moves at most once, and never to the host that is reserved for the new instance.
+    """
     states = {(goal.name, tuple(placed.items())) for goal in machines}
     by_name = {machine.name: machine for machine in machines}
     for moves in range(1, most + 1):
@@ -214,7 +220,7 @@ def fewest_moves(machines, services, placed, new, most=3):
 def test_the_moves_are_as_few_as_brute_force_finds(seeds):
     seen = set()
     for seed in seeds:
-        machines, services, placed, new = crowded(random.Random(seed))
+        machines, services, placed, new = crowded_cluster(random.Random(seed))
         moves, _, after = outcome(cluster(machines, [*services, new], placed, MOVING))
         fewest = fewest_moves(machines, services, placed, new)
         assert (len(moves) if 0 < len(moves) <= 3 else None) == fewest, seed
@@ -223,14 +229,14 @@ def test_the_moves_are_as_few_as_brute_force_finds(seeds):
     assert seen >= {None, 1, 2}
 
 
-def test_the_victims_are_the_least_that_brute_force_finds():
+def test_the_victims_are_as_cheap_as_brute_force_finds():
     def loss(victims):
         priorities = sorted((each.priority for each in victims), reverse=True)
         return priorities, sum(each.memory for each in victims), sum(each.cpu for each in victims)
 
     sizes = set()
     for seed in range(150):
-        machines, services, placed, new = crowded(random.Random(seed))
+        machines, services, placed, new = crowded_cluster(random.Random(seed))
         lower = [each for each in services if each.priority < new.priority]
         enough = [
             loss(victims)
@@ -259,7 +265,7 @@ def test_room_is_made_only_where_required_redundancy_survives_it():
 @pytest.mark.parametrize(
     "seeds", [[*range(15), 301], pytest.param(range(15, 600), marks=pytest.mark.full)]
 )
-def test_under_any_rules_what_is_begun_is_finished(seeds):
+def test_making_room_always_finishes_in_random_clusters(seeds):
     begun = 0
     for seed in seeds:
         draw = random.Random(seed)
@@ -269,8 +275,8 @@ def test_under_any_rules_what_is_begun_is_finished(seeds):
             snapshot.pools[name] = replace(snapshot.pool(name), **allowed)
         result = preview(snapshot, 0)
         after = result.outcome
-        own = [after.status(job) for job in after.jobs.values() if job.kind == "make-room"]
-        assert all(status.state == "done" for status in own), (seed, own)
+        statuses = [after.status(job) for job in after.jobs.values() if job.kind == "make-room"]
+        assert all(status.state == "done" for status in statuses), (seed, statuses)
         assert not any("displacing" in assignment.marks for assignment in after.assignments()), seed
         held = [a for a in result.actions if a.reason.startswith(tuple(ROOM_PREFIXES.values()))]
         assert len(held) == len(set(held)), seed

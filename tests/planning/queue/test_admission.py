@@ -1,4 +1,4 @@
-"""The queue's choice of jobs, as a pure function."""
+"""Tests the pure function that chooses which queued jobs start."""
 
 import random
 
@@ -11,7 +11,7 @@ from serviced_sched.planning.queue.locks import Lock, Locks
 
 
 def entry(name, *locks, state="queued", stalled=False, kind="rollout", **job):
-    """An upper-case service is locked exclusively; `*` is the cluster."""
+    """Returns an entry. An upper-case service is locked exclusively, and `*` is the cluster."""
     held = [
         Lock("cluster", "", True) if each == "*" else Lock("service", each.lower(), each.isupper())
         for each in locks
@@ -27,30 +27,30 @@ def decide(*entries, slots=2, predictive=True, filters=(), ended=None, now=0):
 
 
 def states(*entries, **keys):
-    return {name: verdict.state for name, verdict in decide(*entries, **keys).items()}
+    return {name: admission.state for name, admission in decide(*entries, **keys).items()}
 
 
 BUSY = entry(1, "A", state="running"), entry(2, "A"), entry(3, "B")
 
 
-def test_a_job_that_would_collide_gives_way():
+def test_a_job_whose_lock_is_taken_lets_a_later_job_go_first():
     assert states(*BUSY) == {2: "queued", 3: "running"}
 
 
-def test_in_arrival_order_it_holds_a_slot_while_it_waits():
+def test_in_arrival_order_a_waiting_job_holds_a_slot():
     assert decide(*BUSY, predictive=False) == {
         2: ("waiting", "rollout 1, which holds service a"),
         3: ("queued", "a slot: max-running-jobs is 2"),
     }
 
 
-def test_jobs_picked_in_one_round_are_weighed_against_each_other():
+def test_jobs_picked_in_one_round_count_against_each_others_locks():
     assert states(entry(1, "A"), entry(2, "A"), entry(3, "B"))[3] == "running"
 
 
 @pytest.mark.parametrize(("age", "first"), [(0.7, 3), (0.8, 2), (1, 2), (9, 2)])
-def test_age_wears_contention_down(age, first):
-    """It weighs 4 against 1, so it wins once it is three quarters of the way."""
+def test_an_old_job_goes_first_even_if_its_lock_is_taken(age, first):
+    """The weights are 4 and 1, so the older job wins after three quarters of `AGEING`."""
     now = age * AGEING_TIME
     found = states(*BUSY[:2], entry(3, "B", submitted=now), now=now)
     assert [name for name, state in found.items() if state != "queued"] == [first]
@@ -76,7 +76,7 @@ def test_shared_locks_run_together_but_do_not_overtake_an_exclusive_one():
     assert found[3] == ("waiting", "rollout 2, which is ahead of it for service a")
 
 
-def test_a_stalled_job_and_those_behind_it_keep_nobody_else_out():
+def test_a_stalled_job_and_those_behind_it_block_no_other_job():
     stuck = entry(1, "A", state="running", stalled=True), entry(2, "*", state="waiting")
     assert decide(*stuck, entry(3, "B"), slots=1) == {
         2: ("waiting", "rollout 1, which has stalled and holds the cluster"),
@@ -111,7 +111,7 @@ def test_a_dependency_must_end_as_it_was_asked_to(ended, accepted, state):
     assert states(entry(2, after=(Dependency("1", accepted),)), ended={"1": ended}) == {2: state}
 
 
-def test_a_reason_may_name_buckets():
+def test_a_reason_may_name_rate_limits():
     reasons = [
         "rate-limit:1:db",
         "rate-limit:2:x; rate-limit:1:db",
@@ -119,7 +119,7 @@ def test_a_reason_may_name_buckets():
         "rate-limit:0:db",
     ]
     found = decide(*(entry(n, reason=why) for n, why in enumerate(reasons)), slots=9)
-    assert {n for n, verdict in found.items() if verdict.state == "queued"} == {1}
+    assert {n for n, admission in found.items() if admission.state == "queued"} == {1}
     assert found[1].why == "its turn under rate-limit:1:db, which allows 1 job at once"
 
 
@@ -134,7 +134,7 @@ def test_an_old_job_under_two_limits_keeps_its_place_in_each():
     assert states(entry(1, stalled=True, **first), both, later, now=AGEING_TIME)[3] == "running"
 
 
-def test_the_first_filter_that_holds_decides():
+def test_the_first_filter_that_matches_decides():
     filters = [
         Filter("1", "pause", "new = yes", watermark=(1, 0)),
         Filter("2", "accept", "reason = hotfix*", priority=-1),

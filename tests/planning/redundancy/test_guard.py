@@ -1,3 +1,5 @@
+"""Tests which placements a pool that requires redundancy refuses."""
+
 import random
 
 import pytest
@@ -16,54 +18,59 @@ from tests.support.losses import STUCK, ganeti, sized
 BY_HOST = Pool("default", redundancy="host")
 
 
-def requiring(snapshot, *services):
+def require_redundancy(snapshot, *services):
     snapshot.pools["default"] = BY_HOST
     snapshot.services |= {each.key: replace(each, order=99) for each in services}
     return snapshot
 
 
-def stuck(snapshot, label="host"):
+def failed_losses(snapshot, label="host"):
     return [failure.lose for failure in check(snapshot, 0, label, 60).failures]
 
 
 @pytest.mark.parametrize("strategy", ["balance", "pack"])
-def test_it_fills_a_pool_as_far_as_one_loss_allows_and_names_that_loss(strategy):
-    after = preview(requiring(cluster("abc"), service("web", 30, strategy=strategy)), 0).outcome
-    assert (len(where(after, "web")), stuck(after)) == (16, [])
+def test_a_pool_fills_as_far_as_one_loss_allows_and_the_reason_names_that_loss(strategy):
+    after = preview(
+        require_redundancy(cluster("abc"), service("web", 30, strategy=strategy)), 0
+    ).outcome
+    assert (len(where(after, "web")), failed_losses(after)) == (16, [])
     assert "requires redundancy, and losing" in reasons(after, "web")[16]
     assert "would then leave 1 instance stuck" in reasons(after, "web")[16]
 
 
-def test_it_keeps_a_zone_to_spare():
+def test_a_pool_keeps_enough_room_to_lose_a_zone():
     hosts = [host(name, labels={"zone": zone}) for name, zone in zip("abcd", "xxyz", strict=True)]
     pools = [Pool("default", redundancy="zone")]
     after = preview(cluster(hosts, [service("web", 30)], pools=pools), 0).outcome
-    assert stuck(after, "zone") == ["x"]  # it has the room, but the brake would hold the repair
+    # There is enough room, but the brake would block the repair.
+    assert failed_losses(after, "zone") == ["x"]
     after.settings = Settings(brake_share=0.6)
-    assert (len(where(after, "web")), stuck(after, "zone")) == (16, [])
+    assert (len(where(after, "web")), failed_losses(after, "zone")) == (16, [])
     assert "losing zone x" in reasons(after, "web")[16]
 
 
 def test_a_repair_is_never_refused():
-    snapshot = requiring(sized({"a": 8, "b": 8}, {"a": [4], "b": [4]}))
+    snapshot = require_redundancy(sized({"a": 8, "b": 8}, {"a": [4], "b": [4]}))
     snapshot.hosts["a"] = replace(snapshot.hosts["a"], unreachable_since=-999)
     assert where(preview(snapshot, 0).outcome, "a0") == {0: "b"}
 
 
-def test_a_pool_that_has_lost_redundancy_takes_what_makes_it_no_worse():
+def test_a_pool_without_redundancy_accepts_what_makes_it_no_worse():
     snapshot = sized({"a": 32, "b": 8, "c": 8}, {"a": [10]})
-    after = preview(requiring(snapshot, service("web", 3), service("big", memory=9 * G)), 0).outcome
+    after = preview(
+        require_redundancy(snapshot, service("web", 3), service("big", memory=9 * G)), 0
+    ).outcome
     assert (len(where(after, "web")), where(after, "big")) == (3, {})
 
 
-def test_what_can_never_move_is_not_protected_but_uses_room():
+def test_a_pinned_instance_is_not_protected_but_uses_room():
     pinned = service("pin", 8, host="b")
-    after = preview(requiring(sized({"a": 8, "b": 8}, {"a": [5]}), pinned), 0).outcome
+    after = preview(require_redundancy(sized({"a": 8, "b": 8}, {"a": [5]}), pinned), 0).outcome
     assert spread(after, "pin") == {"b": 3}
 
 
 def test_pack_finds_the_one_harmless_host_among_many_fuller_ones():
-    # Each x is the only spare host of a service that runs on a y, so it has no room to give.
+    # Each x is the only spare host of a service that runs on a y, so its room must stay free.
     hosts = [
         host(f"{kind}{n}", memory=(8 if kind == "x" else 7) * G, labels={"pair": str(n)})
         for kind in "xy"
@@ -73,34 +80,34 @@ def test_pack_finds_the_one_harmless_host_among_many_fuller_ones():
     services += [service(f"p{n}", host=f"x{n}") for n in range(40)]
     placed = {f"{name}{n}": [f"{at}{n}"] for name, at in ("sy", "px") for n in range(40)}
     snapshot = cluster([*hosts, "z"], services, placed)
-    after = preview(requiring(snapshot, service("new", strategy="pack")), 0).outcome
+    after = preview(require_redundancy(snapshot, service("new", strategy="pack")), 0).outcome
     assert where(after, "new") == {0: "z"}
 
 
-def test_a_move_that_would_lose_it_is_refused_unless_that_is_waived():
-    snapshot = requiring(sized({"a": 8, "b": 8, "c": 8}, {"a": [5], "b": [5]}))
+def test_a_move_that_would_lose_redundancy_is_refused_unless_that_is_waived():
+    snapshot = require_redundancy(sized({"a": 8, "b": 8, "c": 8}, {"a": [5], "b": [5]}))
     [blocked] = moves.plan_drain(snapshot, "a", 0).blocked
     assert "requires redundancy" in blocked.reason
     [move] = moves.plan_drain(snapshot, "a", 0, ignore_soft=True).moves
     assert (move.host, len(move.waivers)) == ("c", 1)
 
 
-def test_a_solvers_proposal_obeys_it():
-    snapshot = requiring(cluster("ab"), service("web", 4, memory=4 * G))
+def test_a_solvers_proposal_must_keep_redundancy():
+    snapshot = require_redundancy(cluster("ab"), service("web", 4, memory=4 * G))
     assert len(where(optimize(snapshot, 0, 30).preview.outcome, "web")) == 2
     suggestions = tuple(Suggestion("default.web", n, name) for n, name in enumerate("aabb"))
     snapshot.proposals["saved"] = Proposal(suggestions, 100)
     assert len(where(preview(snapshot, 0).outcome, "web")) == 2
 
 
-def test_it_refuses_only_what_check_would_fail_and_all_of_that():
+def test_the_guard_refuses_exactly_what_check_would_fail():
     refused = 0
     for seed in range(12):
         draw = random.Random(seed)
         hosts = [host(name, memory=draw.randint(6, 12) * G) for name in "abcd"]
         services = [service(f"s{n}", memory=draw.randint(1, 5) * G) for n in range(12)]
         after = preview(cluster(hosts, services, pools=[BY_HOST]), 0).outcome
-        assert stuck(after) == []
+        assert failed_losses(after) == []
         homes = {each.name: list(where(after, each.name).values()) for each in services}
         kept = [each for each in services if homes[each.name]]
         placed = {each.name: homes[each.name] for each in kept}
@@ -109,7 +116,9 @@ def test_it_refuses_only_what_check_would_fail_and_all_of_that():
                 used = sum(other.memory for other in kept if homes[other.name] == [target.name])
                 if used + each.memory <= target.memory:
                     refused += 1
-                    assert stuck(cluster(hosts, [*kept, each], placed | {each.name: [target.name]}))
+                    assert failed_losses(
+                        cluster(hosts, [*kept, each], placed | {each.name: [target.name]})
+                    )
     assert refused > 20
 
 

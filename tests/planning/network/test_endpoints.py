@@ -1,4 +1,4 @@
-"""Which of a service's instances get traffic."""
+"""Tests which of a service's instances get traffic."""
 
 import pytest
 from msgspec.structs import replace
@@ -12,7 +12,7 @@ from tests.support.builders import cluster, networked_host, service
 RUNNING = AssignmentReport("running", on_network=True)
 READY = replace(RUNNING, ready=True, ready_at=1.0)
 ABSENT = {"unreachable_since": 0.0}
-# Each kind of instance: its report, its host's condition, its goal, and whether its host is lost.
+# Each kind has a report, a host condition, a goal, and whether its host is lost.
 KINDS = {
     "ready": (READY, {}, "run", False),
     "overlapping": (READY, {}, "overlap", False),
@@ -50,12 +50,10 @@ def members(kinds, task=None, goal=None):
             document, assignments=(assignment,), lost=lost
         )
         snapshot.reports[each.name] = HostReport({1: report})
-    assignments, given = (
-        list(snapshot.assignments()),
-        {each.name: {1: "10.0.0.2"} for each in hosts},
-    )
+    assignments = list(snapshot.assignments())
+    addresses = {each.name: {1: "10.0.0.2"} for each in hosts}
     tasks = endpoints.tasks_of(snapshot, "default.web", assignments)
-    return endpoints.endpoints_of(snapshot, "default.web", assignments, tasks, given).members
+    return endpoints.endpoints_of(snapshot, "default.web", assignments, tasks, addresses).members
 
 
 @pytest.mark.parametrize("tier", range(len(TIERS)))
@@ -67,11 +65,11 @@ def test_only_the_first_tier_that_has_an_instance_serves(tier):
 
 
 @pytest.mark.parametrize("goal", ["hold", "follow", "standby"])
-def test_a_dormant_copy_is_no_member(goal):
+def test_a_dormant_assignment_is_not_a_member(goal):
     assert members(["ready"], goal=goal) == ()
 
 
-def test_a_host_name_is_filled_in_for_each_instance_and_left_out_if_it_is_no_name():
+def test_a_hostname_is_filled_in_for_each_instance_and_left_out_if_invalid():
     def names(hostname):
         task = Task(image="x", container=ContainerOptions(hostname=hostname), templated=True)
         return [member.names for member in members(["ready", "ready"], task)]

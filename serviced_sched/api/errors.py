@@ -1,4 +1,4 @@
-"""Every failure, in one JSON shape."""
+"""Turns every error into a JSON response of the same shape."""
 
 import json
 
@@ -18,33 +18,35 @@ from serviced_sched.model.errors import HTTP_STATUS, BadInput, Denied, Problem, 
 
 def install(app: FastAPI) -> None:
     for kind in (SchedulerError, RequestValidationError, HTTPException, Exception):
-        app.add_exception_handler(kind, _refuse)
+        app.add_exception_handler(kind, _handle_error)
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
+async def _handle_error(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
-        faults = error.errors()
-        shown = [Problem(f["msg"], format_path(f["loc"])) for f in faults[:MAX_PROBLEMS]]
-        error = combine_problems(shown, len(faults))
+        details = error.errors()
+        shown = [
+            Problem(detail["msg"], format_path(detail["loc"])) for detail in details[:MAX_PROBLEMS]
+        ]
+        error = combine_problems(shown, len(details))
     if isinstance(error, HTTPException):
         message = f"{request.method} {request.url.path}: {error.detail}; see /openapi.json"
-        return _response(error.status_code, message, (), dict(error.headers or {}))
+        return _error_response(error.status_code, message, (), dict(error.headers or {}))
     for kind, status in HTTP_STATUS.items():
         if isinstance(error, kind):
             problems = error.problems if isinstance(error, BadInput) else ()
             headers = {"WWW-Authenticate": "Bearer"} if kind is Denied else {}
-            return _response(status, str(error), problems, headers)
-    return _response(500, "the agent failed to handle this request; its log says why", (), {})
+            return _error_response(status, str(error), problems, headers)
+    return _error_response(500, "the agent failed to handle this request; its log says why", (), {})
 
 
-def _response(
+def _error_response(
     status: int, message: str, problems: tuple[Problem, ...], headers: dict[str, str]
 ) -> Response:
     body: api.ErrorBody = {
         "error": "\n".join(shorten(line) for line in message.split("\n")),
         "problems": [_problem_row(problem) for problem in problems],
     }
-    # As ASCII, since a message may quote text that UTF-8 cannot hold.
+    # json.dumps writes ASCII, which matters when a message quotes text that UTF-8 cannot encode.
     return Response(json.dumps(body), status, headers, media_type="application/json")
 
 

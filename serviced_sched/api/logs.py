@@ -1,4 +1,4 @@
-"""Logs. Only a host's own worker can read them, so any other agent relays the request."""
+"""Serves logs. Only a host's own worker can read them, so other agents relay the request to it."""
 
 import logging
 import math
@@ -16,7 +16,7 @@ from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from serviced_sched.agent.agent import Agent
-from serviced_sched.api.auth import Bearer, TheToken, ThisAgent, authenticate, require_agent
+from serviced_sched.api.auth import Bearer, CallerToken, ThisAgent, authenticate, require_agent
 from serviced_sched.api.openapi import text_answer
 from serviced_sched.api.routing import allow, operator_router
 from serviced_sched.model.access import ADMIN, Token
@@ -36,7 +36,7 @@ _for_operators = operator_router()
 _CONNECT_TIMEOUT = 5.0
 _TOKEN_CHECK_INTERVAL = 2.0
 _Chunks = AsyncGenerator[bytes, None]
-_Tail = Annotated[int | None, Query(ge=0, le=10**9, description="Only the last so many lines")]
+_Tail = Annotated[int | None, Query(ge=0, le=10**9, description="Only the last N lines")]
 _AssignmentId = Annotated[str, Path(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}-[0-9]{1,18}$")]
 
 
@@ -49,24 +49,26 @@ _AssignmentId = Annotated[str, Path(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}-[
 async def logs(
     request: Request,
     agent: ThisAgent,
-    token: TheToken,
+    token: CallerToken,
     bearer: Bearer,
     id: _AssignmentId,
     tail: _Tail = None,
     follow: bool = False,
 ) -> StreamingResponse:
-    """The output of one copy, named by its `id`."""
+    """Returns the output of the container or process with this `id`."""
     host, _, serial = id.rpartition("-")
     if token.apps:
         cluster = request.app.state.operations.view(token)
         await anyio.to_thread.run_sync(check_instance_visible, cluster, id)
-    is_welcome = partial(_is_welcome, agent, token, bearer)
+    is_token_valid = partial(_is_token_valid, agent, token, bearer)
     if host == agent.settings.name:
-        return await _started(_read(agent, int(serial), tail, follow), is_welcome)
-    owner = await anyio.to_thread.run_sync(_fetch_member, agent, host)
+        return await _start_response(
+            _read_local_log(agent, int(serial), tail, follow), is_token_valid
+        )
+    worker = await anyio.to_thread.run_sync(_fetch_member, agent, host)
     query = {"follow": follow} | ({} if tail is None else {"tail": tail})
-    relayed = _relay(host, owner, f"/internal/logs/{serial}", query, agent.settings.ca_file)
-    return await _started(relayed, is_welcome)
+    relayed = _relay(host, worker, f"/internal/logs/{serial}", query, agent.settings.ca_file)
+    return await _start_response(relayed, is_token_valid)
 
 
 router.include_router(_for_operators)
@@ -78,22 +80,26 @@ router.include_router(_for_operators)
 async def own_logs(
     agent: ThisAgent, serial: int, tail: _Tail = None, follow: bool = False
 ) -> StreamingResponse:
-    return await _started(_read(agent, serial, tail, follow))
+    return await _start_response(_read_local_log(agent, serial, tail, follow))
 
 
 class _LogResponse(StreamingResponse):
-    def __init__(self, first: bytes, rest: _Chunks, is_welcome: Callable[[], bool]) -> None:
-        self._first, self._rest, self._is_welcome = first, rest, is_welcome
-        super().__init__(self._whole(), media_type="application/octet-stream")
+    def __init__(self, first: bytes, rest: _Chunks, is_token_valid: Callable[[], bool]) -> None:
+        self._first, self._rest, self._is_token_valid = first, rest, is_token_valid
+        super().__init__(self._all_chunks(), media_type="application/octet-stream")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             await super().__call__(scope, receive, send)
         finally:
-            await self._rest.aclose()  # or a reader who left would hold it until it is collected
+            # Otherwise the log would stay open until garbage collection when a reader disconnects.
+            await self._rest.aclose()
 
     async def stream_response(self, send: Send) -> None:
-        """It is too late for a status. A response that is left unfinished tells the reader."""
+        """Sends the chunks. After an error, it leaves the response unfinished.
+
+        The status has already been sent, so that is the only way to tell the reader.
+        """
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._watch_token, tasks.cancel_scope)
             try:
@@ -107,37 +113,39 @@ class _LogResponse(StreamingResponse):
         while True:
             await anyio.sleep(_TOKEN_CHECK_INTERVAL)
             if not await anyio.to_thread.run_sync(
-                self._is_welcome, abandon_on_cancel=True, limiter=thread
+                self._is_token_valid, abandon_on_cancel=True, limiter=thread
             ):
-                log.warning("a log was cut short: its token has ended, or cannot be checked")
+                log.warning(
+                    "a log was cut short: its token is no longer valid, or cannot be checked"
+                )
                 streaming.cancel()
                 return
 
-    async def _whole(self) -> AsyncIterator[bytes]:
+    async def _all_chunks(self) -> AsyncIterator[bytes]:
         yield self._first
         async for chunk in self._rest:
             yield chunk
 
 
-async def _started(
-    chunks: _Chunks, is_welcome: Callable[[], bool] = lambda: True
+async def _start_response(
+    chunks: _Chunks, is_token_valid: Callable[[], bool] = lambda: True
 ) -> StreamingResponse:
-    """Take the first chunk before answering, while a failure can still set the status."""
-    return _LogResponse(await anext(chunks, b""), chunks, is_welcome)
+    """Reads the first chunk before responding, while an error can still set the status."""
+    return _LogResponse(await anext(chunks, b""), chunks, is_token_valid)
 
 
-def _is_welcome(agent: Agent, token: Token, bearer: Bearer) -> bool:
+def _is_token_valid(agent: Agent, token: Token, bearer: Bearer) -> bool:
     try:
         authenticate(agent, bearer)
     except Denied:
         return False
-    except SchedulerError:  # only the schedulers' token cannot have been revoked meanwhile
+    except SchedulerError:  # Any token except the schedulers' own may have been revoked by now.
         return token.name == ADMIN
     return True
 
 
-async def _read(agent: Agent, serial: int, tail: int | None, follow: bool) -> _Chunks:
-    # Followers may be many and stay long, so they take no thread from other requests.
+async def _read_local_log(agent: Agent, serial: int, tail: int | None, follow: bool) -> _Chunks:
+    # Many readers may follow logs for a long time, so they must not use other requests' threads.
     threads = anyio.CapacityLimiter(math.inf)
     try:
         found = await anyio.to_thread.run_sync(agent.find_assignment, serial, limiter=threads)
@@ -160,45 +168,45 @@ def _fetch_member(agent: Agent, host: str) -> Member:
     if member := layout.fetch(agent.store, key, Member, "delete it, and restart that agent"):
         return member
     if not agent.store.read([layout.key(layout.HOSTS, host)]):
-        raise NotFound(f"no host named {host!r}; `ps -o json` gives each copy's id")
+        raise NotFound(f"no host named {host!r}; `ps -o json` gives each instance's id")
     raise Unreachable(f"host {host} is unreachable")
 
 
 async def _relay(
     host: str,
-    owner: Member,
+    worker: Member,
     path: str,
     query: dict[str, bool | int],
     ca_file: pathlib.Path | None,
 ) -> _Chunks:
-    advice = "start it with a --listen and --advertise that other agents can reach"
-    headers = {"Authorization": f"Bearer {owner.secret}"}
+    hint = "start it with a --listen and --advertise that other agents can reach"
+    headers = {"Authorization": f"Bearer {worker.secret}"}
     timeout = httpx.Timeout(_CONNECT_TIMEOUT, read=None)
     try:
         # Loading the certificates is slow, and would hold up every other request.
         verify: ssl.SSLContext | bool = False
-        if not owner.url.startswith("http:"):
+        if not worker.url.startswith("http:"):
             verify = await anyio.to_thread.run_sync(client_context, ca_file)
         async with (
             httpx.AsyncClient(
                 headers=headers, timeout=timeout, verify=verify, trust_env=False
             ) as client,
-            client.stream("GET", owner.url + path, params=query) as response,
+            client.stream("GET", worker.url + path, params=query) as response,
         ):
             if response.status_code in (httpx.codes.NOT_FOUND, httpx.codes.SERVICE_UNAVAILABLE):
                 await response.aread()
-                failure = NotFound if response.is_client_error else Unreachable
-                raise failure(response.json()["error"])
+                error_type = NotFound if response.is_client_error else Unreachable
+                raise error_type(response.json()["error"])
             if response.is_error:
-                raise Unreachable(f"what answers at {owner.url} is not agent {host}; {advice}")
+                raise Unreachable(f"what answers at {worker.url} is not agent {host}; {hint}")
             yield b""
             async for chunk in response.aiter_raw():
                 yield chunk
     except (httpx.HTTPError, ValueError, KeyError) as error:
-        if refusal := tls_error_behind(error):
-            name = httpx.URL(owner.url).host
+        if tls_error := tls_error_behind(error):
+            name = httpx.URL(worker.url).host
             problem, fix = explain_tls_error(
-                refusal, name, "the ca-file of the agent that was asked"
+                tls_error, name, "the ca-file of the agent that was asked"
             )
-            raise Unreachable(f"agent {host} at {owner.url} {problem}; {fix}") from error
-        raise Unreachable(f"agent {host} does not answer at {owner.url}; {advice}") from error
+            raise Unreachable(f"agent {host} at {worker.url} {problem}; {fix}") from error
+        raise Unreachable(f"agent {host} does not answer at {worker.url}; {hint}") from error

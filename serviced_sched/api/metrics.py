@@ -1,4 +1,4 @@
-"""`/metrics`. Only the leader describes the cluster, so a sum over all agents counts it once."""
+"""Serves `/metrics`. Only the leader reports on the cluster, so sums over agents count it once."""
 
 import time
 from collections import Counter, defaultdict
@@ -34,7 +34,7 @@ from serviced_sched.store.interface import StoreUnavailable
 router = APIRouter()
 
 MAX_POOLS = 20
-OTHER_POOLS = "(other)"  # not a valid name, so never a real pool's
+OTHER_POOLS = "(other)"  # This is not a valid name, so no real pool can have it.
 _HOST_STATES = (*HOST_STATES, "lost")
 _JOB_STATES = (*get_args(JobState), "stalled")
 _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
@@ -47,7 +47,7 @@ _TEXT_FORMAT = "text/plain; version=0.0.4; charset=utf-8"
     responses={200: text_answer("text/plain", "Prometheus's text format")},
 )
 def metrics(request: Request, agent: ThisAgent) -> Response:
-    """Prometheus metrics. The metrics token will do."""
+    """Returns Prometheus metrics. The metrics token is enough for this route."""
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
     registry.register(
@@ -72,69 +72,75 @@ class _AgentCollector:
             yield family
         if leading:
             with suppress(StoreUnavailable):
-                yield from self._of_store()
+                yield from self._store_metrics()
 
-    def _of_store(self) -> Iterator[Metric]:
+    def _store_metrics(self) -> Iterator[Metric]:
         with self._agent.cache.current(fresh=False) as cache:
             snapshot, corrupt = cache.snapshot.fork(), len(cache.corrupt)
             roles = [role for member in cache.agents.values() for role in member.roles]
-        yield _gauges("agents", "Live agents.", "role", _tally(roles, get_args(Role)))
+        yield _gauges("agents", "Live agents.", "role", _count_each(roles, get_args(Role)))
         yield _gauge("corrupt_records", "Stored records that cannot be read.", corrupt)
-        yield from of_cluster(snapshot, time.time(), self._views_factory)
+        yield from cluster_metrics(snapshot, time.time(), self._views_factory)
         if assessment := self._overviews.assessment(snapshot):
-            yield from of_redundancy(assessment)
+            yield from redundancy_metrics(assessment)
 
 
-def of_redundancy(assessment: api.AssessmentResult) -> Iterator[Metric]:
+def redundancy_metrics(assessment: api.AssessmentResult) -> Iterator[Metric]:
     failures = {BY_HOST: assessment["failures"], **assessment["labels"]}
-    redundant = {by: not own for by, own in failures.items()}
+    redundant = {by: not losses for by, losses in failures.items()}
     yield _gauges("redundant", "1 if any one such loss would be repaired.", "by", redundant)
-    verdicts = _tally((f["verdict"] for own in failures.values() for f in own), get_args(Verdict))
+    verdicts = _count_each(
+        (loss["verdict"] for losses in failures.values() for loss in losses), get_args(Verdict)
+    )
     yield _gauges("unrepaired_losses", "Losses that would not be repaired.", "verdict", verdicts)
     unreserved = assessment["unreserved"]
     yield _gauge("instances_unreserved", "Instances that reserve no memory.", unreserved)
 
 
-def of_cluster(
+def cluster_metrics(
     snapshot: Snapshot, now: float, views_factory: ViewsFactory | None = None
 ) -> Iterator[Metric]:
     index = (views_factory or ViewsFactory()).make_views(snapshot).index
     hosts, services = snapshot.hosts.values(), list(snapshot.services.values())
     counted, pending, _ = count_instances(index, services)
 
-    shown = (_host_state(*each, index.lost) for each in host_states(snapshot, hosts))
-    yield _gauges("hosts", "Hosts by state.", "state", _tally(shown, _HOST_STATES))
+    states_of_hosts = (_host_state(*each, index.lost) for each in host_states(snapshot, hosts))
+    yield _gauges("hosts", "Hosts by state.", "state", _count_each(states_of_hosts, _HOST_STATES))
     held = sum(len(brake.hosts) for brake in brakes(snapshot).values())
     yield _gauge("braked_hosts", "Absent hosts whose instances the brake keeps in place.", held)
     yield _gauge("store_restored", "1 while a restored store awaits release.", snapshot.restored)
-    run_states = _tally((service.state for service in services), get_args(RunState))
+    run_states = _count_each((service.state for service in services), get_args(RunState))
     yield _gauges("services", "Services by state.", "state", run_states)
     states = dict.fromkeys((*INSTANCE_STATES, "unhealthy"), 0) | counted
     yield _gauges("instances", "Instances by state.", "state", states)
     unhealthy = counted["unhealthy"]
     yield _gauge("instances_unhealthy", "Running instances that fail their check.", unhealthy)
     jobs = ("stalled" if job["stalled"] else job["state"] for job in jobs_report(snapshot))
-    yield _gauges("jobs", "Remembered jobs by state.", "state", _tally(jobs, _JOB_STATES))
+    yield _gauges("jobs", "Remembered jobs by state.", "state", _count_each(jobs, _JOB_STATES))
 
     since = (entry.since for key in pending for entry in snapshot.waiting.get(key, ()))
     age = max(0.0, now - min(since, default=now))
     yield _gauge("pending_age_seconds", "The longest that a service has had slots pending.", age)
-    yield from _reservations(snapshot, [host for host in hosts if host.reachable])
+    yield from _reservation_metrics(snapshot, [host for host in hosts if host.reachable])
 
 
 def _host_state(host: Host, state: str, lost: set[str]) -> str:
-    """A cordoned host may be switched off on purpose, so it never counts as down."""
+    """Returns the state to report. A cordoned host may be off on purpose, so it is never down."""
     if host.cordon and state != "draining":
         return "cordoned"
     return "lost" if host.name in lost else state
 
 
-def _reservations(snapshot: Snapshot, hosts: list[Host]) -> Iterator[Metric]:
+def _reservation_metrics(snapshot: Snapshot, hosts: list[Host]) -> Iterator[Metric]:
+    """Yields capacity and reservations by pool. Pools beyond the largest share one label."""
     sizes = Counter(host.pool for host in hosts)
-    named = set(sorted(sizes, key=lambda pool: (-sizes[pool], pool))[:MAX_POOLS])
+    largest_pools = set(sorted(sizes, key=lambda pool: (-sizes[pool], pool))[:MAX_POOLS])
     totals: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     for host, usage in zip(hosts, sum_usage(snapshot, hosts), strict=True):
-        pool, label = snapshot.pool(host.pool), host.pool if host.pool in named else OTHER_POOLS
+        pool, label = (
+            snapshot.pool(host.pool),
+            host.pool if host.pool in largest_pools else OTHER_POOLS,
+        )
         totals["capacity", "cpu"][label] += host.cpu_capacity(pool)
         totals["capacity", "memory"][label] += host.memory_capacity(pool)
         totals["reserved", "cpu"][label] += usage.cpu
@@ -146,7 +152,7 @@ def _reservations(snapshot: Snapshot, hosts: list[Host]) -> Iterator[Metric]:
             yield _gauges(f"{resource}_{part}_{unit}", description, "pool", amounts)
 
 
-def _tally(values: Iterable[str], possible: Iterable[str]) -> dict[str, int]:
+def _count_each(values: Iterable[str], possible: Iterable[str]) -> dict[str, int]:
     return dict.fromkeys(possible, 0) | Counter(values)
 
 

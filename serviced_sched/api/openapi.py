@@ -1,8 +1,8 @@
 """Describes the answers of the routes in the OpenAPI document.
 
-FastAPI would build a validator for each type in a route's `responses` as the agent starts, though
-none is ever used. So a route holds only a reference to its type, and the schemas are made when the
-document is first asked for.
+FastAPI would build a validator for each type in a route's `responses` when the agent starts, and
+never use it. So a route holds only a reference to its type, and the schemas are made on the first
+request for the document.
 """
 
 from typing import Any
@@ -16,7 +16,7 @@ from serviced_sched.model import api
 Responses = dict[int | str, dict[str, Any]]
 
 _JSON = "application/json"
-_TYPES: dict[str, Any] = {}  # by the reference that stands for each
+_TYPES: dict[str, Any] = {}  # the response types, by their references
 
 
 def json_answer(kind: Any, description: str = "Success") -> dict[str, Any]:
@@ -69,7 +69,7 @@ def _with_schemas(document: dict[str, Any]) -> dict[str, Any]:
     )
     for body in bodies:
         body["schema"] = schemas.get((body["schema"].get("$ref"), "validation"), body["schema"])
-    of_requests = document.setdefault("components", {}).setdefault("schemas", {})
-    assert of_requests.keys().isdisjoint(shared["$defs"]), "a body has the name of an answer"
-    document["components"]["schemas"] = dict(sorted((of_requests | shared["$defs"]).items()))
+    request_schemas = document.setdefault("components", {}).setdefault("schemas", {})
+    assert request_schemas.keys().isdisjoint(shared["$defs"]), "a body has the name of an answer"
+    document["components"]["schemas"] = dict(sorted((request_schemas | shared["$defs"]).items()))
     return document

@@ -13,10 +13,11 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from serviced_sched import __version__
 from serviced_sched.agent.agent import Agent
-from serviced_sched.api import errors, image_hosts, logs, metrics
-from serviced_sched.api.auth import ReadOnlyStore, ThisAgent
+from serviced_sched.api import errors, logs, metrics, worker_images
+from serviced_sched.api.auth import ThisAgent
 from serviced_sched.api.dashboard.overview import OverviewCache
 from serviced_sched.api.openapi import ERRORS, DescribedApp, Responses, json_answer
+from serviced_sched.api.read_only_store import ReadOnlyStore
 from serviced_sched.api.routes import (
     backups,
     cluster,
@@ -40,7 +41,7 @@ from serviced_sched.operations.operation import AgentContext
 from serviced_sched.operations.runner import Operations
 from serviced_sched.security.tls import renewing_context
 
-_LONGEST_HEAD = 64 * 1024
+_MAX_HEADER_BYTES = 64 * 1024
 _GROUPS = (
     services,
     cluster,
@@ -58,7 +59,7 @@ _GROUPS = (
     backups,
     logs,
     network,
-    image_hosts,
+    worker_images,
     metrics,
 )
 
@@ -93,7 +94,7 @@ def make_app(agent: Agent) -> FastAPI:
 
 
 def _context_of(agent: Agent) -> AgentContext:
-    finder = BuildFinder(agent.cache, partial(image_hosts.connect_to_workers, agent))
+    finder = BuildFinder(agent.cache, partial(worker_images.connect_to_workers, agent))
     return AgentContext(
         name=agent.settings.name,
         store_name=agent.store_name,
@@ -109,36 +110,36 @@ def _probe_answers(kind: type) -> Responses:
 
 
 async def healthz(agent: ThisAgent) -> JSONResponse:
-    """200 while the agent's loops turn, whatever the state of the store."""
-    return _verdict("alive", agent.is_alive)
+    """Returns 200 while the agent's loops are running, even if the store is down."""
+    return _probe_response("alive", agent.is_alive)
 
 
 async def readyz(agent: ThisAgent) -> JSONResponse:
-    """200 while the agent is in the cluster, as leader or not."""
-    return _verdict("ready", agent.is_ready)
+    """Returns 200 while the agent is a member of the cluster, whether or not it is the leader."""
+    return _probe_response("ready", agent.is_ready)
 
 
-def _verdict(name: str, holds: bool) -> JSONResponse:
-    return JSONResponse({name: holds}, 200 if holds else 503)
+def _probe_response(name: str, is_ok: bool) -> JSONResponse:
+    return JSONResponse({name: is_ok}, 200 if is_ok else 503)
 
 
-class _Protocol(HttpToolsProtocol):
-    """Its parser is the quick one, but would gather a stranger's headers without end."""
+class _HeaderLimitProtocol(HttpToolsProtocol):
+    """Adds a limit on headers to the fast httptools parser, which would buffer any amount."""
 
-    _unframed = 0  # bytes since the last part of a body, or the end of a request
+    _header_bytes = 0  # received since the last part of a body, or since the end of a request
 
     def data_received(self, data: bytes) -> None:
-        self._unframed += len(data)
+        self._header_bytes += len(data)
         super().data_received(data)
-        if self._unframed > _LONGEST_HEAD and not self.transport.is_closing():
+        if self._header_bytes > _MAX_HEADER_BYTES and not self.transport.is_closing():
             self.send_400_response("The request's headers are too long.")
 
     def on_body(self, body: bytes) -> None:
-        self._unframed = 0
+        self._header_bytes = 0
         super().on_body(body)
 
     def on_message_complete(self) -> None:
-        self._unframed = 0
+        self._header_bytes = 0
         super().on_message_complete()
 
 
@@ -149,7 +150,7 @@ class ApiServer:
         context = renewing_context(pair) if pair else None
         config = uvicorn.Config(
             make_app(agent),
-            http=_Protocol,
+            http=_HeaderLimitProtocol,
             loop="asyncio",
             ws="none",
             log_config=None,
@@ -157,7 +158,7 @@ class ApiServer:
             access_log=False,
             lifespan="off",
             timeout_graceful_shutdown=1,
-            timeout_keep_alive=30,  # longer than clients keep a connection for
+            timeout_keep_alive=30,  # longer than clients keep an idle connection
             ssl_context_factory=(lambda *_: context) if context else None,
         )
         self._server = uvicorn.Server(config)
@@ -167,5 +168,5 @@ class ApiServer:
         self._thread.start()
 
     def stop(self) -> None:
-        """Returns at once; requests under way get a moment to finish."""
+        """Asks the server to stop, and returns at once. Open requests get a moment to finish."""
         self._server.should_exit = True

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from serviced_sched.api.dashboard.overview import assessment
-from serviced_sched.api.metrics import of_redundancy
+from serviced_sched.api.dashboard.assessment import assess_cluster
+from serviced_sched.api.metrics import redundancy_metrics
 from serviced_sched.formats.load import load_snapshot
 from serviced_sched.model.cluster import Settings
 from serviced_sched.model.host import Cordon, Pool
@@ -35,7 +35,7 @@ def shop(db_hosts="b", **db):
 def metrics(snapshot):
     return {
         (sample.name.removeprefix("serviced_sched_"), *sample.labels.values()): sample.value
-        for family in of_redundancy(assessment(snapshot, 0))
+        for family in redundancy_metrics(assess_cluster(snapshot, 0))
         for sample in family.samples
     }
 

@@ -34,20 +34,20 @@ def http(cluster):
 
 @pytest.fixture
 def agent_urls(client):
-    """The scheduler's, then the two plain workers'."""
+    """The scheduler's URL, followed by those of the two agents that are only workers."""
     return [agent["url"] for agent in client.status()["agents"]]
 
 
 @pytest.fixture
-def bearer(cluster, client):
-    """Makes a token, and gives a client that bears it."""
+def client_with_token(cluster, client):
+    """Provides a function that creates a token, and returns a client that uses it."""
     with ExitStack() as clients:
 
         def make(role, *apps, server=None, **options):
             name = f"token-{next(_SERIALS)}"
             secret = client.create_token(name, role, apps=apps, **options)["token"]
-            made = clients.enter_context(Client(server or cluster.server, secret))
-            made.name, made.secret = name, secret
-            return made
+            new_client = clients.enter_context(Client(server or cluster.server, secret))
+            new_client.name, new_client.secret = name, secret
+            return new_client
 
         yield make

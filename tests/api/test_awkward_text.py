@@ -1,4 +1,4 @@
-"""Awkward text through the client and over plain HTTP, as far as the store's keys."""
+"""Sends invalid names and text through the client and over HTTP. None may reach a store key."""
 
 import json
 from urllib.parse import quote
@@ -8,8 +8,20 @@ import pytest
 from serviced_sched.client import BadInput, Client
 from tests.support.awkward import AWKWARD, HARMLESS, NOT_UTF8, NUL
 
-NOT_NAMES = (AWKWARD, "..", "../status", "a/b", "a%2Fb", "a?b", "-a", "a\n", NUL, NOT_UTF8, "Zoë")
-NAMED = {
+INVALID_NAMES = (
+    AWKWARD,
+    "..",
+    "../status",
+    "a/b",
+    "a%2Fb",
+    "a?b",
+    "-a",
+    "a\n",
+    NUL,
+    NOT_UTF8,
+    "Zoë",
+)
+CALLS_WITH_A_NAME = {
     "explain": lambda client, name: client.explain(name),
     "scale": lambda client, name: client.scale(name, 1),
     "history": lambda client, name: client.history(name),
@@ -36,16 +48,16 @@ _IDLE = {"name": "a", "command": "true", "instances": 0}
 _STORE = {"path": "/data", "size": "1G"}
 
 
-@pytest.mark.parametrize("call", NAMED)
-def test_what_is_not_a_name_reaches_no_other_route_and_no_key(client, call):
-    for name in NOT_NAMES:
+@pytest.mark.parametrize("call", CALLS_WITH_A_NAME)
+def test_an_invalid_name_reaches_no_other_route_and_no_store_key(client, call):
+    for name in INVALID_NAMES:
         with pytest.raises(BadInput) as refusal:
-            NAMED[call](client, name)
+            CALLS_WITH_A_NAME[call](client, name)
         assert "openapi.json" not in str(refusal.value), name  # the answer to an unknown route
 
 
 @pytest.mark.full
-def test_no_route_takes_such_a_name_from_its_path(http):
+def test_no_route_accepts_an_invalid_name_in_its_path(http):
     routes = http.get("/openapi.json").json()["paths"]
     asked = [(method, path) for path in routes if "{" in path for method in routes[path]]
     assert asked

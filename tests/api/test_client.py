@@ -21,7 +21,7 @@ from tests.support.waiting import until
 MANUAL = Path(__file__).parents[2] / "docs" / "api.md"
 
 
-def test_a_service_is_driven_from_apply_to_removal(client):
+def test_the_client_applies_scales_reads_and_removes_a_service(client):
     web = IDLE | {"name": "web", "command": "echo one; echo two; exec sleep 600"}
     cursor = client.events()["cursor"]
     client.apply({"app": "py", "services": [web]})

@@ -1,4 +1,4 @@
-"""What a token that is limited to one app sees of names that look like another app's service."""
+"""Tests what a token limited to one app sees of names that look like another app's service."""
 
 import pytest
 
@@ -10,7 +10,7 @@ HOST = "node1.prod"
 
 @pytest.fixture(scope="module")
 def shop(tmp_path_factory):
-    """Gives a caller of app `shop`. The host's name is also the key of another app's service."""
+    """Provides a caller for app `shop`. A host's name is also the key of another app's service."""
     with virtual_cluster(tmp_path_factory.mktemp("hidden")) as cluster:
         cluster.add_host(HOST)
         admin = Caller(cluster.request, [], ADMIN_TOKEN)
@@ -33,7 +33,7 @@ def test_a_host_keeps_its_name_although_another_app_has_a_service_with_that_key(
     assert shop.get("/services/{service}/explanation", service="web").json()["host"] == HOST
 
 
-def test_prose_still_hides_that_service(shop):
+def test_messages_still_hide_the_other_apps_service(shop):
     [pending] = shop.get("/instances", service="proxy").json()
     [group] = shop.get("/overview").json()["pending"]
     for reason in (pending["reason"], group["reason"]):

@@ -1,4 +1,4 @@
-"""What each kind of token may store and see, through real agents."""
+"""Tests what each kind of token may store and see, through real agents."""
 
 import json
 from itertools import count
@@ -34,7 +34,7 @@ _SERIALS = count(1)
 
 @pytest.fixture
 def apps(client):
-    """Two names, which are alike so that each would be suggested for the other."""
+    """Provides two app names, so similar that "did you mean" would suggest each for the other."""
     serial = next(_SERIALS)
     names = f"team{serial}a", f"team{serial}b"
     yield names
@@ -43,11 +43,11 @@ def apps(client):
         client.command("remove", *(f"{row['app']}.{row['service']}" for row in left))
 
 
-def file(app, *services):
+def app_file(app, *services):
     return {"app": app, "services": list(services)}
 
 
-def who_may(snapshot, records=(), deletions=()):
+def allowed_tokens(snapshot, records=(), deletions=()):
     allowed = []
     for name, token in TOKENS.items():
         try:
@@ -58,13 +58,13 @@ def who_may(snapshot, records=(), deletions=()):
     return allowed
 
 
-def from_on(least):
+def tokens_at_least(weakest):
     names = list(TOKENS)
-    return names[names.index(least) :]
+    return names[names.index(weakest) :]
 
 
 @pytest.mark.parametrize(
-    ("record", "least"),
+    ("record", "weakest"),
     [
         (Service("web", "shop"), "own"),
         (Service("web", "shop", priority=-5), "own"),
@@ -88,12 +88,12 @@ def from_on(least):
     ],
     ids=str,
 )
-def test_each_record_needs_its_role(record, least):
-    assert who_may(Snapshot(), [record]) == from_on(least)
+def test_each_record_needs_its_role(record, weakest):
+    assert allowed_tokens(Snapshot(), [record]) == tokens_at_least(weakest)
 
 
 @pytest.mark.parametrize(
-    ("key", "least"),
+    ("key", "weakest"),
     [
         ("secrets/shop.key", "own"),
         ("schedules/shop.nightly", "own"),
@@ -104,9 +104,9 @@ def test_each_record_needs_its_role(record, least):
         ),
     ],
 )
-def test_each_deletion_needs_its_role(key, least):
+def test_each_deletion_needs_its_role(key, weakest):
     snapshot = Snapshot(schedules={"shop.nightly": Schedule("shop.nightly", "stop", "shop")})
-    assert who_may(snapshot, deletions=[key]) == from_on(least)
+    assert allowed_tokens(snapshot, deletions=[key]) == tokens_at_least(weakest)
 
 
 @pytest.mark.parametrize(
@@ -124,46 +124,52 @@ def test_each_deletion_needs_its_role(key, least):
 )
 def test_root_on_a_host_needs_an_administrator_or_the_apps_grant(privilege, task):
     records = [Service("web", "shop", task)]
-    assert who_may(Snapshot(), records) == ["admin"]
-    for app, least in (("shop", "own"), ("*", "own"), ("blog", "admin")):
+    assert allowed_tokens(Snapshot(), records) == ["admin"]
+    for app, weakest in (("shop", "own"), ("*", "own"), ("blog", "admin")):
         granted = Snapshot(grants={app: Grant(app, privileges=(privilege,))})
-        assert who_may(granted, records) == from_on(least)
+        assert allowed_tokens(granted, records) == tokens_at_least(weakest)
     removed = Snapshot(services={"shop.web": Service("web", "shop", task, state="removed")})
-    assert who_may(removed, records) == ["admin"]
+    assert allowed_tokens(removed, records) == ["admin"]
 
 
-def test_an_operator_runs_what_an_administrator_applied_but_cannot_alter_it(client, bearer, apps):
-    app, operator = apps[0], bearer("operator", apps[0])
-    client.apply(file(app, MOUNTING))
+def test_an_operator_runs_what_an_administrator_applied_but_cannot_alter_it(
+    client, client_with_token, apps
+):
+    app, operator = apps[0], client_with_token("operator", apps[0])
+    client.apply(app_file(app, MOUNTING))
     operator.command("stop", "web")
     operator.scale("web", 1)
-    operator.apply(file(app, MOUNTING | {"memory": "1M"}))
+    operator.apply(app_file(app, MOUNTING | {"memory": "1M"}))
     operator.command("restart", "web")
-    altered = file(app, MOUNTING | {"command": "id"})
+    altered = app_file(app, MOUNTING | {"command": "id"})
     assert "would be refused" in operator.plan(altered)["warnings"][0]
     assert client.plan(altered)["warnings"] == []
     with pytest.raises(Forbidden, match="needs host-mounts"):
         operator.apply(altered)
-    operator.apply(file(app, WEB))
+    operator.apply(app_file(app, WEB))
     assert "host-mounts" in operator.rollback("web", dry_run=True)["warnings"][0]
     with pytest.raises(Forbidden, match="needs host-mounts"):
         operator.rollback("web")
 
 
-def test_a_privileged_services_volume_cannot_be_written_from_another(client, bearer, apps):
-    app, operator = apps[0], bearer("operator")
+def test_a_privileged_services_volume_cannot_be_written_from_another(
+    client, client_with_token, apps
+):
+    app, operator = apps[0], client_with_token("operator")
     privileged = WEB | {"volumes": ["/etc:/host", "code:/code"]}
-    client.apply(file(app, privileged))
-    operator.apply(file(app, WEB | {"name": "reader", "volumes": ["code:/code:ro"]}))
+    client.apply(app_file(app, privileged))
+    operator.apply(app_file(app, WEB | {"name": "reader", "volumes": ["code:/code:ro"]}))
     writer = WEB | {"name": "writer", "volumes": ["code:/code"]}
     with pytest.raises(Forbidden, match="would write volume code"):
-        operator.apply(file(app, privileged, writer))  # alone, it would be taken for a rename
+        operator.apply(app_file(app, privileged, writer))  # Alone, it would look like a rename.
 
 
-def test_a_limited_token_joins_another_apps_network_once_it_is_granted(client, bearer, apps):
-    (own, other), operator = apps, bearer("operator", apps[0])
-    client.apply(file(other, WEB))
-    joining = file(own, WEB | {"networks": {f"{other}_default": {"external": True}}})
+def test_a_limited_token_joins_another_apps_network_once_it_is_granted(
+    client, client_with_token, apps
+):
+    (own, other), operator = apps, client_with_token("operator", apps[0])
+    client.apply(app_file(other, WEB))
+    joining = app_file(own, WEB | {"networks": {f"{other}_default": {"external": True}}})
     assert "would be refused" in operator.plan(joining)["warnings"][0]
     with pytest.raises(Forbidden, match=f"would share network {other}_default"):
         operator.apply(joining)
@@ -172,30 +178,36 @@ def test_a_limited_token_joins_another_apps_network_once_it_is_granted(client, b
     (stored,) = (each for each in client.snapshot()["services"] if each["app"] == own)
     assert stored["networks"][f"{other}_default"]["owner"] == other
     assert [row["change"] for row in operator.apply(joining)["changes"]] == ["unchanged"]
-    operator.apply(file(own, WEB))
+    operator.apply(app_file(own, WEB))
     assert client.set_grant(own, networks=None)["networks"] == []
     with pytest.raises(Forbidden, match="would share network"):
         operator.rollback("web")
     client.remove_grant(own)
 
 
-def test_a_pool_in_a_file_is_refused_only_if_it_differs(client, bearer, apps):
-    app, operator, pool = apps[0], bearer("operator", apps[0]), {"name": apps[0], "grace": 5}
+def test_a_pool_in_a_file_is_refused_only_if_it_differs(client, client_with_token, apps):
+    app, operator, pool = (
+        apps[0],
+        client_with_token("operator", apps[0]),
+        {"name": apps[0], "grace": 5},
+    )
     client.apply({"pools": [pool]})
-    operator.apply(file(app, WEB) | {"pools": [pool]})
+    operator.apply(app_file(app, WEB) | {"pools": [pool]})
     with pytest.raises(Forbidden, match=f"pool {app} needs the role admin.*leave it out"):
-        operator.apply(file(app, WEB | {"name": "other"}) | {"pools": [pool | {"grace": 6}]})
+        operator.apply(app_file(app, WEB | {"name": "other"}) | {"pools": [pool | {"grace": 6}]})
     assert [row["service"] for row in operator.services()] == ["web"]
 
 
-def test_a_limited_token_cannot_reach_another_app_through_its_own_file(client, bearer, apps):
-    (own, other), operator = apps, bearer("operator", apps[0])
-    client.apply(file(other, WEB))
+def test_a_limited_token_cannot_reach_another_app_through_its_own_file(
+    client, client_with_token, apps
+):
+    (own, other), operator = apps, client_with_token("operator", apps[0])
+    client.apply(app_file(other, WEB))
     attempts = [
-        file(own, WEB | {"app": other}),
-        file(own, WEB) | {"apps": [other]},
-        file(own, WEB | {"anti_affinity": [{"service": f"{other}.web"}]}),
-        file(own, WEB | {"affinity": [{"tag": "db"}]}),
+        app_file(own, WEB | {"app": other}),
+        app_file(own, WEB) | {"apps": [other]},
+        app_file(own, WEB | {"anti_affinity": [{"service": f"{other}.web"}]}),
+        app_file(own, WEB | {"affinity": [{"tag": "db"}]}),
     ]
     for definitions in attempts:
         for call in (operator.plan, operator.apply):
@@ -203,34 +215,36 @@ def test_a_limited_token_cannot_reach_another_app_through_its_own_file(client, b
                 call(definitions, prune=True)
     for solver in ({"optimize": {}}, {"proposal": [{"service": "a.b", "index": 0, "host": "a"}]}):
         with pytest.raises(Forbidden, match="no app limit"):
-            operator.apply(file(own, WEB), **solver)
+            operator.apply(app_file(own, WEB), **solver)
     assert operator.services() == []
     assert client.services(app=other)[0]["state"] == "running"
 
 
-def test_a_refusal_points_at_the_wrong_app_key(bearer, apps):
+def test_the_error_says_that_an_app_key_is_outside_the_tokens_apps(client_with_token, apps):
     with pytest.raises(Forbidden, match="an `app` of the definitions lies outside"):
-        bearer("operator", apps[0]).apply(
-            file(apps[0], WEB, WEB | {"name": "stray", "app": "typo"})
+        client_with_token("operator", apps[0]).apply(
+            app_file(apps[0], WEB, WEB | {"name": "stray", "app": "typo"})
         )
 
 
-def test_a_limited_token_keeps_the_priority_and_terms_that_it_was_given(client, bearer, apps):
-    (own, other), operator = apps, bearer("operator", apps[0])
+def test_a_limited_token_may_keep_the_priority_and_affinity_that_an_administrator_set(
+    client, client_with_token, apps
+):
+    (own, other), operator = apps, client_with_token("operator", apps[0])
     favoured = WEB | {"priority": 5, "anti_affinity": [{"service": f"{other}.web"}]}
-    client.apply(file(own, favoured))
-    operator.apply(file(own, favoured | {"image": "newer"}))
+    client.apply(app_file(own, favoured))
+    operator.apply(app_file(own, favoured | {"image": "newer"}))
     with pytest.raises(Forbidden, match="priority"):
-        operator.apply(file(own, favoured | {"priority": 6}))
+        operator.apply(app_file(own, favoured | {"priority": 6}))
 
 
-def test_a_name_is_looked_up_among_the_tokens_apps_alone(client, bearer, apps):
-    (own, other), operator = apps, bearer("operator", apps[0])
-    client.apply(file(other, WEB, WEB | {"name": "ledger"}, WEB | {"name": "webs"}))
+def test_a_name_is_looked_up_only_in_the_tokens_apps(client, client_with_token, apps):
+    (own, other), operator = apps, client_with_token("operator", apps[0])
+    client.apply(app_file(other, WEB, WEB | {"name": "ledger"}, WEB | {"name": "webs"}))
     with pytest.raises(NotFound) as caught:
         operator.services(app=own)
     assert "did you mean" not in str(caught.value)
-    operator.apply(file(own, WEB))
+    operator.apply(app_file(own, WEB))
     assert operator.command("stop", "web")["changes"][0]["app"] == own
     assert operator.status()["services"] == {"stopped": 1}
 
@@ -243,26 +257,26 @@ def test_a_name_is_looked_up_among_the_tokens_apps_alone(client, bearer, apps):
     assert refusal(f"{other}.web") == refusal(f"{other}.absent") == refusal("absent.web")
     assert "did you mean" not in refusal("ledgers")[1]
     assert other not in refusal(f"{own}.ledger")[1]
-    hinted = operator.plan(file(own, WEB | {"affinity": [{"service": "ledger"}]}))["warnings"]
+    hinted = operator.plan(app_file(own, WEB | {"affinity": [{"service": "ledger"}]}))["warnings"]
     assert hinted == [f"{own}.web: there is no service ledger"]
 
 
-def test_a_reason_does_not_name_another_apps_instance(client, bearer, apps):
-    (own, other), viewer = apps, bearer("viewer", apps[0])
+def test_a_reason_does_not_name_another_apps_instance(client, client_with_token, apps):
+    (own, other), viewer = apps, client_with_token("viewer", apps[0])
     pinned = IDLE | {"name": "web", "host": "host-1"}
-    client.apply(file(other, pinned | {"anti_affinity": [{"service": f"{own}.web"}]}))
+    client.apply(app_file(other, pinned | {"anti_affinity": [{"service": f"{own}.web"}]}))
     until(lambda: client.instances(app=other)[0]["host"])
-    client.apply(file(own, pinned))
+    client.apply(app_file(own, pinned))
     until(lambda: f"{other}.web" in client.instances(app=own)[0]["reason"])
     for answer in (viewer.instances(), viewer.explain("web"), viewer.plan(), viewer.services()):
         assert "another app's service" in json.dumps(answer)
         assert other not in json.dumps(answer)
 
 
-def test_a_limited_token_orders_only_its_own_jobs(client, bearer, apps, http):
-    (own, other), operator = apps, bearer("operator", apps[0])
+def test_a_limited_token_controls_only_its_own_jobs(client, client_with_token, apps, http):
+    (own, other), operator = apps, client_with_token("operator", apps[0])
     for app in apps:
-        client.apply(file(app, IDLE | {"name": "web"}))
+        client.apply(app_file(app, IDLE | {"name": "web"}))
     until(lambda: all(client.instances(app=app)[0]["ready"] for app in apps))
     [theirs] = client.command("restart", app=other)["jobs"]
 

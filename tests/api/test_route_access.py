@@ -1,4 +1,4 @@
-"""Every route, with no token, a viewer's and another app's. A new route must be listed here."""
+"""Calls every route with no token, a viewer's token and another app's. List new routes here."""
 
 from typing import NamedTuple, get_args
 
@@ -18,19 +18,21 @@ DRY = {"dry_run": True}
 
 
 class Call(NamedTuple):
-    """What each gets. Wherever the route names something, it is APP's."""
+    """A request, and the status that each caller gets. Any name in the request belongs to APP."""
 
     viewer: int
-    other_app: int  # an operator's
+    other_app: int  # for an operator of another app
     body: dict | None = None
     query: dict | None = None
     anonymous: int = 401
-    shows_app: bool = False  # to the viewer; so there is something to hide from the other
+    shows_app: bool = (
+        False  # The viewer sees APP, so there is something to hide from the other app.
+    )
 
 
 OPEN = Call(200, 200, anonymous=200)
 FOR_ALL = Call(200, 200)
-SCREENED = Call(200, 200, shows_app=True)
+FILTERED = Call(200, 200, shows_app=True)
 VIEWER_ONLY = Call(200, 403)
 NEITHER = Call(403, 403)
 
@@ -39,12 +41,12 @@ def refused(**body):
     return NEITHER._replace(body=body)
 
 
-def rehearsed(**body):
+def dry_run_only(**body):
     return [refused(**body), Call(200, 403, body | DRY)]
 
 
 SELECTIONS = [
-    SCREENED,
+    FILTERED,
     Call(200, 403, query={"app": APP}),
     Call(200, 403, query={"service": SERVICE}),
 ]
@@ -54,7 +56,7 @@ EXPECTED = {
     "GET /metrics": [VIEWER_ONLY],
     "GET /v1/whoami": [FOR_ALL],
     "GET /v1/status": [FOR_ALL],
-    "GET /v1/overview": [SCREENED],
+    "GET /v1/overview": [FILTERED],
     "GET /v1/hosts": [FOR_ALL],
     "GET /v1/services": SELECTIONS,
     "GET /v1/instances": SELECTIONS,
@@ -66,28 +68,28 @@ EXPECTED = {
     "GET /v1/services/{service}/history": [VIEWER_ONLY],
     "GET /v1/network/paths": [VIEWER_ONLY],
     "GET /v1/snapshot": [VIEWER_ONLY],
-    "GET /v1/events": [SCREENED],
-    "POST /v1/plan": [SCREENED._replace(body={}), Call(200, 403, {"definitions": FILE})],
+    "GET /v1/events": [FILTERED],
+    "POST /v1/plan": [FILTERED._replace(body={}), Call(200, 403, {"definitions": FILE})],
     "POST /v1/apply": [refused(definitions=FILE), refused(definitions={"apps": [APP]}, prune=True)],
     "POST /v1/services/{service}/scale": [refused(instances=2)],
     "POST /v1/commands/{verb}": [refused(app=APP), refused(services=[SERVICE])],
-    "POST /v1/services/{service}/rollback": rehearsed(to=1),
-    "POST /v1/services/{service}/reschedule": rehearsed(index=0),
+    "POST /v1/services/{service}/rollback": dry_run_only(to=1),
+    "POST /v1/services/{service}/reschedule": dry_run_only(index=0),
     "POST /v1/hosts/{host}/cordon": [NEITHER],
     "POST /v1/hosts/{host}/uncordon": [NEITHER],
-    "POST /v1/hosts/{host}/drain": rehearsed(),
+    "POST /v1/hosts/{host}/drain": dry_run_only(),
     "POST /v1/hosts/{host}/remove": [refused(force=True), Call(412, 403, DRY)],  # it is alive
     "POST /v1/hosts/{host}/dead": [refused(), Call(412, 403, DRY)],
     "GET /v1/brake": [FOR_ALL],
-    "POST /v1/brake/release": rehearsed(),
+    "POST /v1/brake/release": dry_run_only(),
     "GET /v1/score": [VIEWER_ONLY],
-    "POST /v1/rebalance": rehearsed(),
+    "POST /v1/rebalance": dry_run_only(),
     "GET /v1/check": [VIEWER_ONLY],
     "GET /v1/capacity": [
         Call(200, 200, query={"memory": "1G"}),
         Call(200, 403, query={"service": SERVICE}),
     ],
-    "GET /v1/jobs": [SCREENED],
+    "GET /v1/jobs": [FILTERED],
     "GET /v1/jobs/{job}": [VIEWER_ONLY],
     "POST /v1/jobs/{job}/cancel": [NEITHER],
     "POST /v1/jobs/{job}/priority": [refused(priority="low")],
@@ -96,10 +98,10 @@ EXPECTED = {
     "POST /v1/filters/{filter}/remove": [NEITHER],
     "GET /v1/settings": [FOR_ALL],
     "POST /v1/settings": [refused(settings={"auto-rebalance": "yes"})],
-    "GET /v1/volumes": [SCREENED],
+    "GET /v1/volumes": [FILTERED],
     "POST /v1/volumes/adopt": [refused(name="data", app=APP)],
     "POST /v1/volumes/remove": [refused(name="data", app=APP), Call(403, 404, {"name": "data"})],
-    "GET /v1/schedules": [SCREENED],
+    "GET /v1/schedules": [FILTERED],
     "POST /v1/schedules": [
         refused(**NIGHTLY),
         refused(**NIGHTLY | {"app": None, "services": [SERVICE]}),
@@ -110,10 +112,10 @@ EXPECTED = {
     "GET /v1/tokens": [NEITHER],
     "POST /v1/tokens/{name}": [refused(role="admin")],
     "POST /v1/tokens/{name}/revoke": [NEITHER],
-    "GET /v1/grants": [SCREENED],
+    "GET /v1/grants": [FILTERED],
     "POST /v1/grants/{app}": [refused(privileges=["privileged"])],
     "POST /v1/grants/{app}/remove": [NEITHER],
-    "GET /v1/secrets": [SCREENED],
+    "GET /v1/secrets": [FILTERED],
     "POST /v1/secrets/rekey": [NEITHER],
     "POST /v1/secrets/{app}/{name}": [refused(value="changed")],
     "POST /v1/secrets/{app}/{name}/compare": [refused(value="guess")],
@@ -122,8 +124,8 @@ EXPECTED = {
 
 
 @pytest.fixture
-def targets(client):
-    """APP has one of everything. Gives the values for each parameter of a path."""
+def path_values(client):
+    """Gives APP one record of each kind, and provides the values for each parameter of a path."""
     client.set_secret(APP, "key", "value")
     client.set_grant(APP, instances=10)
     client.apply({"app": APP, "services": [IDLE | {"name": SERVICE, "volumes": ["data:/d"]}]})
@@ -131,12 +133,12 @@ def targets(client):
     until(lambda: client.services(app=APP)[0]["settled"])
     [job] = client.command("restart", app=APP)["jobs"]
     until(lambda: client.job(job)["state"] == "done" and client.services(app=APP)[0]["settled"])
-    [assignment] = client.instances(app=APP)
+    [instance] = client.instances(app=APP)
     yield {
         "service": [SERVICE, f"{APP}.{SERVICE}"],
         "verb": get_args(Verb),
-        "id": [assignment["id"]],
-        "host": [assignment["host"]],
+        "id": [instance["id"]],
+        "host": [instance["host"]],
         "job": [job],
         "filter": ["1"],
         "schedule": [f"{APP}.nightly"],
@@ -148,15 +150,15 @@ def targets(client):
     client.remove_grant(APP)
 
 
-def filled(path, targets):
+def fill_path(path, path_values):
     paths = [path]
-    for name, values in targets.items():
+    for name, values in path_values.items():
         paths = list({each.replace(f"{{{name}}}", value) for each in paths for value in values})
     return sorted(paths)
 
 
-def stored(client):
-    """What commands write, less what the leader may change meanwhile."""
+def stored_state(client):
+    """Returns what commands can write, except for what the leader may change in the meantime."""
     return {
         "commands' events": client.events()["cursor"].partition(".")[0],
         "services": client.services(app=APP),
@@ -172,31 +174,31 @@ def stored(client):
     }
 
 
-def test_every_route_is_classified(http):
+def test_every_route_is_listed_in_this_file(http):
     paths = http.get("/openapi.json").json()["paths"]
     assert {f"{method.upper()} {path}" for path in paths for method in paths[path]} == {*EXPECTED}
 
 
-def test_a_route_that_declares_nothing_is_the_administrators():
+def test_a_route_that_declares_no_access_needs_an_administrator():
     assert access_of(lambda: None) == Access("admin", per_app=False, viewer_dry_run=False)
 
 
 def test_no_route_lets_a_stranger_a_viewer_or_another_app_do_more_than_it_may(
-    client, agent_urls, bearer, targets
+    client, agent_urls, client_with_token, path_values
 ):
     secrets = {
         "anonymous": None,
-        "viewer": bearer("viewer").secret,
-        "other_app": bearer("operator", OTHER_APP).secret,
+        "viewer": client_with_token("viewer").secret,
+        "other_app": client_with_token("operator", OTHER_APP).secret,
     }
     requests = [
         (url, route.split()[0], path, call)
         for url in (agent_urls[0], agent_urls[-1])  # a scheduler, and a plain worker
         for route, calls in EXPECTED.items()
-        for path in filled(route.split()[1], targets)
+        for path in fill_path(route.split()[1], path_values)
         for call in calls
     ]
-    before, faults = stored(client), []
+    before, failures = stored_state(client), []
     with httpx.Client(trust_env=False, timeout=60) as http:
         for url, method, path, call in requests:
             for who, secret in secrets.items():
@@ -208,15 +210,15 @@ def test_no_route_lets_a_stranger_a_viewer_or_another_app_do_more_than_it_may(
                 text = response.text.replace(f"no service named '{SERVICE}'", "")
                 shown = APP in text or SERVICE in text
                 leaks = shown and who != "viewer"
-                idle = call.shows_app and who == "viewer" and not shown
-                if response.status_code != getattr(call, who) or leaks or idle:
-                    faults.append((who, method, path, response.status_code, text[:200]))
-    assert faults == []
-    assert stored(client) == before
+                shows_nothing = call.shows_app and who == "viewer" and not shown
+                if response.status_code != getattr(call, who) or leaks or shows_nothing:
+                    failures.append((who, method, path, response.status_code, text[:200]))
+    assert failures == []
+    assert stored_state(client) == before
 
 
-def test_an_apps_own_operator_may_use_its_secrets_and_schedules(client, bearer):
-    operator = bearer("operator", "giraffe")
+def test_an_apps_own_operator_may_use_its_secrets_and_schedules(client, client_with_token):
+    operator = client_with_token("operator", "giraffe")
     client.set_grant("giraffe", privileges=["process"])
     operator.set_secret("giraffe", "key", "value")
     operator.apply({"app": "giraffe", "services": [IDLE | {"name": "neck", "instances": 0}]})

@@ -1,3 +1,5 @@
+"""Tests what all routes have in common: tokens, malformed requests, errors and the manual."""
+
 import re
 import socket
 from pathlib import Path
@@ -53,7 +55,7 @@ def test_every_route_of_every_agent_needs_the_token(http, agent_urls, header):
                 assert anon.get(url + path).status_code == 200
 
 
-def test_a_stranger_is_refused_before_the_body_is_read(cluster):
+def test_a_caller_without_a_token_is_refused_before_the_body_is_read(cluster):
     url = httpx.URL(cluster.server)
     with socket.create_connection((url.host, url.port), timeout=30) as connection:
         connection.sendall(
@@ -66,7 +68,7 @@ def test_the_operators_token_does_not_open_the_agents_own_route(http):
     assert_refused(http.get("/internal/logs/1"), 401)
 
 
-def test_the_description_tells_the_truth_about_tokens_and_errors(http):
+def test_openapi_says_which_routes_need_a_token_and_can_return_errors(http):
     for _, path, operation in routes(http):
         assert ("security" in operation) == ("4XX" in operation["responses"]) == (path not in OPEN)
         assert "422" not in operation["responses"]
@@ -96,7 +98,7 @@ def test_the_description_tells_the_truth_about_tokens_and_errors(http):
     ],
     ids=lambda body: repr(body[:60]),
 )
-def test_a_malformed_body_is_the_callers_fault(http, body):
+def test_a_malformed_body_gets_a_4xx_status(http, body):
     for path in POSTS:
         assert_refused(http.post(path, content=body), 400, 404, 409)
 
@@ -112,7 +114,7 @@ JSON = st.recursive(
 )
 
 
-def test_no_value_of_a_services_key_fails_the_agent(http):
+def test_no_value_in_a_service_definition_causes_a_server_error(http):
     @settings(max_examples=300)
     @given(st.sampled_from(sorted(ServiceEntry.model_fields)), JSON)
     def check(key, value):
@@ -135,11 +137,11 @@ def test_no_value_of_a_services_key_fails_the_agent(http):
         ("GET /v1/instances/host-1-1/logs?tail=-1", 400),
     ],
 )
-def test_every_refusal_has_one_shape(http, request_line, status):
+def test_every_error_has_the_same_shape(http, request_line, status):
     assert_refused(http.request(*request_line.split(), content=b"{}"), status)
 
 
-def test_a_body_is_read_as_typed_whatever_its_content_type(http, client):
+def test_a_body_is_json_whatever_its_content_type_and_decimals_keep_their_text(http, client):
     service = '{"name": "typed", "command": "run", "instances": 0, "environment": {"V": 1.10}}'
     response = http.post(
         "/v1/apply",

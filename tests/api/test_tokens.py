@@ -1,3 +1,5 @@
+"""Tests creating, using, expiring and revoking tokens, through real agents."""
+
 import json
 import socket
 import time
@@ -11,7 +13,7 @@ from tests.support.local import IDLE
 from tests.support.waiting import until
 
 
-def is_refused(client):
+def denial_message(client):
     try:
         client.whoami()
     except Denied as error:
@@ -25,11 +27,13 @@ def test_a_token_starts_and_stops_working_on_every_agent_at_once(client, agent_u
         with Client(url, secret) as viewer:
             assert viewer.whoami()["name"] == "everywhere"
             client.revoke_token("everywhere")
-            assert "unknown or revoked" in is_refused(viewer)
+            assert "unknown or revoked" in denial_message(viewer)
 
 
-def test_only_the_hash_is_stored_and_neither_is_shown_again(cluster, client, bearer):
-    made = bearer("viewer")
+def test_only_the_hash_is_stored_and_no_answer_shows_the_hash_or_the_secret(
+    cluster, client, client_with_token
+):
+    made = client_with_token("viewer")
     random, digest = made.secret.partition(".")[2], sha256(made.secret.encode()).hexdigest()
     stored = b"".join(p.read_bytes() for p in (cluster.folder / "data").rglob("store.sqlite*"))
     assert digest.encode() in stored
@@ -39,21 +43,21 @@ def test_only_the_hash_is_stored_and_neither_is_shown_again(cluster, client, bea
     assert digest not in shown
 
 
-def test_a_secret_is_good_only_whole_and_under_its_own_name(cluster, bearer):
-    viewer, admin = bearer("viewer"), bearer("admin")
+def test_a_secret_works_only_complete_and_with_its_own_name(cluster, client_with_token):
+    viewer, admin = client_with_token("viewer"), client_with_token("admin")
     random = viewer.secret.partition(".")[2]
     for secret in (f"{admin.name}.{random}", f"admin.{random}", viewer.secret[:-1], "a/b.c", "."):
         with Client(cluster.server, secret) as stranger:
-            assert "unknown or revoked" in is_refused(stranger)
+            assert "unknown or revoked" in denial_message(stranger)
 
 
-def test_a_token_expires(client, bearer):
-    assert bearer("viewer", expires="30d").whoami()["expires"] == pytest.approx(
+def test_a_token_expires(client, client_with_token):
+    assert client_with_token("viewer", expires="30d").whoami()["expires"] == pytest.approx(
         time.time() + 30 * 86400, abs=60
     )
-    assert bearer("viewer", expires="2100-01-01").whoami()["expires"] == 4102444800
-    brief = bearer("admin", expires="50ms")
-    assert "expired at" in until(lambda: is_refused(brief))
+    assert client_with_token("viewer", expires="2100-01-01").whoami()["expires"] == 4102444800
+    brief = client_with_token("admin", expires="50ms")
+    assert "expired at" in until(lambda: denial_message(brief))
     assert [row["expired"] for row in client.tokens() if row["name"] == brief.name] == [True]
 
 
@@ -77,8 +81,10 @@ def test_a_bad_request_makes_no_token(client, name, role, options, fix):
     assert [row["name"] for row in client.tokens()] == before
 
 
-def test_a_token_is_never_replaced_and_the_schedulers_is_never_revoked(client, bearer):
-    viewer = bearer("viewer")
+def test_a_token_cannot_be_replaced_and_the_admin_token_cannot_be_revoked(
+    client, client_with_token
+):
+    viewer = client_with_token("viewer")
     with pytest.raises(BadInput, match="revoke it first"):
         client.create_token(viewer.name, "admin")
     assert viewer.whoami()["role"] == "viewer"
@@ -88,16 +94,18 @@ def test_a_token_is_never_replaced_and_the_schedulers_is_never_revoked(client, b
         client.revoke_token("nobody")
 
 
-def test_too_low_a_role_is_refused_before_the_body_is_read(cluster, bearer):
-    url, secret = httpx.URL(cluster.server), bearer("viewer").secret
+def test_too_low_a_role_is_refused_before_the_body_is_read(cluster, client_with_token):
+    url, secret = httpx.URL(cluster.server), client_with_token("viewer").secret
     with socket.create_connection((url.host, url.port), timeout=30) as connection:
         head = f"Host: a\r\nAuthorization: Bearer {secret}\r\nContent-Length: 99999999"
         connection.sendall(f"POST /v1/apply HTTP/1.1\r\n{head}\r\n\r\n".encode())
         assert connection.recv(12) == b"HTTP/1.1 403"
 
 
-def test_a_request_that_outlasts_its_token_stores_nothing(cluster, client, bearer):
-    url, admin, body = httpx.URL(cluster.server), bearer("admin"), b'{"role": "admin"}'
+def test_a_request_stores_nothing_if_its_token_is_revoked_midway(
+    cluster, client, client_with_token
+):
+    url, admin, body = httpx.URL(cluster.server), client_with_token("admin"), b'{"role": "admin"}'
     with socket.create_connection((url.host, url.port), timeout=30) as connection:
         head = f"Host: a\r\nAuthorization: Bearer {admin.secret}\r\nContent-Length: {len(body)}"
         connection.sendall(
@@ -111,13 +119,13 @@ def test_a_request_that_outlasts_its_token_stores_nothing(cluster, client, beare
 
 
 @pytest.mark.full
-def test_a_followed_log_ends_with_its_token(client, bearer, agent_urls):
+def test_a_followed_log_ends_when_its_token_is_revoked(client, client_with_token, agent_urls):
     talker = IDLE | {"name": "talker", "command": "echo hello; exec sleep 600"}
     client.apply({"app": "followed", "services": [talker]})
     until(lambda: client.instances(app="followed")[0]["ready"])
-    [assignment] = client.instances(app="followed")
-    readers = [bearer("viewer", "followed", server=url) for url in agent_urls]
-    streams = [reader.logs(assignment["id"], follow=True) for reader in readers]
+    [instance] = client.instances(app="followed")
+    readers = [client_with_token("viewer", "followed", server=url) for url in agent_urls]
+    streams = [reader.logs(instance["id"], follow=True) for reader in readers]
     assert [next(stream) for stream in streams] == [b"hello\n"] * len(agent_urls)
     for reader in readers:
         client.revoke_token(reader.name)
@@ -127,8 +135,8 @@ def test_a_followed_log_ends_with_its_token(client, bearer, agent_urls):
     client.command("remove", app="followed")
 
 
-def test_every_change_names_its_token_however_many_there_are(client, bearer):
-    operator, cursor = bearer("operator", "many"), client.events()["cursor"]
+def test_every_event_of_a_large_apply_names_the_token(client, client_with_token):
+    operator, cursor = client_with_token("operator", "many"), client.events()["cursor"]
     services = [{"name": f"s{n}", "image": "a", "instances": 0} for n in range(205)]
     operator.apply({"app": "many", "services": services})
     events = [e for e in operator.events(cursor)["events"] if e["kind"] in ("apply", "more")]
@@ -137,13 +145,13 @@ def test_every_change_names_its_token_however_many_there_are(client, bearer):
     assert {event["by"] for event in events} == {operator.name}
 
 
-def test_a_proposal_alone_is_a_change_too(client, bearer):
-    operator, cursor = bearer("operator"), client.events()["cursor"]
+def test_an_apply_with_only_a_proposal_records_an_event_with_the_token(client, client_with_token):
+    operator, cursor = client_with_token("operator"), client.events()["cursor"]
     operator.apply({}, proposal=[{"service": "a.b", "index": 0, "host": "host-1"}])
     assert operator.name in [event["by"] for event in client.events(cursor)["events"]]
 
 
-def test_the_commands_make_show_and_end_a_token(cluster):
+def test_the_cli_creates_shows_and_revokes_a_token(cluster):
     made = cluster.run("token", "create", "ci", "--role", "operator", "--app", "b", "--app", "a")
     [secret] = made.out.splitlines()
     as_ci = {"SERVICED_SCHED_TOKEN": secret}
@@ -160,21 +168,21 @@ def test_the_commands_make_show_and_end_a_token(cluster):
     assert "revoked" in cluster.run("ps", status=3, **as_ci).err
 
 
-def test_a_token_that_is_given_for_its_name_is_not_repeated(cluster, bearer):
-    secret = bearer("viewer").secret
+def test_a_secret_that_is_passed_as_a_token_name_is_not_printed(cluster, client_with_token):
+    secret = client_with_token("viewer").secret
     error = cluster.run("token", "revoke", secret, status=2).err
     assert "the part before its dot" in error
     assert secret not in error
 
 
-def test_making_a_token_says_when_it_expires_apart_from_the_token(cluster):
+def test_token_create_prints_the_secret_to_stdout_and_the_expiry_to_stderr(cluster):
     made = cluster.run("token", "create", "brief", "--role", "viewer", "--expires", "6m")
     assert len(made.out.splitlines()) == 1
     assert made.err.startswith("Token brief expires at 2")
 
 
-def test_revoking_a_token_warns_of_its_schedules(client, bearer):
-    operator = bearer("operator")
+def test_revoking_a_token_warns_of_its_schedules(client, client_with_token):
+    operator = client_with_token("operator")
     operator.add_schedule("orphan", "rebalance", at="+1h")
     (warning,) = client.revoke_token(operator.name)["warnings"]
     client.remove_schedule("orphan")

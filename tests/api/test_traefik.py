@@ -1,4 +1,4 @@
-"""Host names that several apps want, through real agents and the real Traefik."""
+"""Tests host names that several apps want, through real agents and the real Traefik."""
 
 import subprocess
 import sys
@@ -25,8 +25,8 @@ http.server.HTTPServer(("127.0.0.1", int(sys.argv[2])), Handler).serve_forever()
 
 
 @pytest.fixture
-def routed(client):
-    """Makes the file of an app whose one process answers with the app's name."""
+def routed_app(client):
+    """Provides a function that defines an app, whose one process answers with the app's name."""
     apps = set()
 
     def make(app, rule, priority=0):
@@ -48,10 +48,15 @@ def routed(client):
         client.remove_grant(app)
 
 
-def test_a_tenant_is_refused_a_host_name_without_learning_whose_it_is(client, bearer, routed):
-    client.apply(routed("first-owner", "Host(`taken.example`)"))
+def test_a_tenant_is_refused_a_taken_host_name_without_learning_its_owner(
+    client, client_with_token, routed_app
+):
+    client.apply(routed_app("first-owner", "Host(`taken.example`)"))
     client.set_grant("latecomer", privileges=["process"])
-    tenant, wanted = bearer("operator", "latecomer"), routed("latecomer", "Host(`Taken.example`)")
+    tenant, wanted = (
+        client_with_token("operator", "latecomer"),
+        routed_app("latecomer", "Host(`Taken.example`)"),
+    )
     for command in (tenant.plan, tenant.apply):
         with pytest.raises(BadInput, match="already routed to another app's service") as refusal:
             command(wanted)
@@ -59,12 +64,12 @@ def test_a_tenant_is_refused_a_host_name_without_learning_whose_it_is(client, be
     assert tenant.endpoints(network="first-owner.default") == []
 
 
-def test_traefik_sends_a_host_name_only_to_the_apps_that_may_have_it(cluster, client, routed):
-    client.apply(routed("owner", "Host(`www.example`) && Path(`/`)"))
+def test_traefik_sends_a_host_name_only_to_the_apps_that_may_have_it(cluster, client, routed_app):
+    client.apply(routed_app("owner", "Host(`www.example`) && Path(`/`)"))
     client.set_grant("guest", shared_domains=["www.example"])
-    client.apply(routed("guest", "Host(`www.example`) && Path(`/guest`)"))
-    client.apply(routed("hostless", "PathPrefix(`/`) || Path(`/x`)", 1000))
-    client.apply(routed("pattern", "HostRegexp(`^w+\\.example`)", 2000))
+    client.apply(routed_app("guest", "Host(`www.example`) && Path(`/guest`)"))
+    client.apply(routed_app("hostless", "PathPrefix(`/`) || Path(`/x`)", 1000))
+    client.apply(routed_app("pattern", "HostRegexp(`^w+\\.example`)", 2000))
     front = f"127.0.0.1:{free_port()}"
 
     def answer(host, path="/"):

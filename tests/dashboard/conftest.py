@@ -1,7 +1,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from serviced_sched.api.dashboard import overview
+from serviced_sched.api.dashboard import assessment, overview
 from tests.dashboard.chromium import chromium, link
 from tests.support.stage import TOKEN, Stage, host
 
@@ -26,8 +26,9 @@ def stage(tmp_path):
 @pytest.fixture
 def no_cpu_budget(monkeypatch):
     """Turns off the overview's pauses, which are long on a busy machine. Other tests cover them."""
-    for name, value in {"OVERVIEW_SHARE": 1.0, "ASSESSMENT_SHARE": 1.0, "LULL": 0.0}.items():
-        monkeypatch.setattr(overview, name, value)
+    monkeypatch.setattr(overview, "OVERVIEW_SHARE", 1.0)
+    monkeypatch.setattr(assessment, "ASSESSMENT_SHARE", 1.0)
+    monkeypatch.setattr(assessment, "QUIET_SECONDS", 0.0)
 
 
 @pytest.fixture

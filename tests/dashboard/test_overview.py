@@ -4,15 +4,10 @@ import re
 
 import pytest
 
-from serviced_sched.api.dashboard import overview
-from serviced_sched.api.dashboard.overview import (
-    LONGEST_WAIT_FOR_LULL,
-    LULL,
-    MAX_EVENTS,
-    SAVED_UP,
-    CpuBudget,
-    OverviewCache,
-)
+from serviced_sched.api.dashboard import assessment, overview
+from serviced_sched.api.dashboard.assessment import MAX_WAIT_FOR_QUIET, QUIET_SECONDS
+from serviced_sched.api.dashboard.cpu_budget import BURST_SECONDS, CpuBudget
+from serviced_sched.api.dashboard.overview import MAX_EVENTS, OverviewCache
 from serviced_sched.operations.listings.views import ViewsFactory
 from tests.support.stage import Stage
 from tests.support.waiting import until
@@ -22,9 +17,9 @@ class Poller:
     """Polls on a clock of its own, and counts the work."""
 
     def __init__(self, stage, monkeypatch):
-        self.now, self.work = 0.0, {"Overview": 0, "assessment": 0}
-        for name in self.work:
-            monkeypatch.setattr(overview, name, self._counted(name, getattr(overview, name)))
+        self.now, self.work = 0.0, {"Overview": 0, "assess_cluster": 0}
+        for module, name in ((overview, "Overview"), (assessment, "assess_cluster")):
+            monkeypatch.setattr(module, name, self._counted(name, getattr(module, name)))
         self.cache = OverviewCache(stage.agent.cache, ViewsFactory(), lambda: self.now)
 
     def poll(self, after=0.0, apps=()):
@@ -98,7 +93,7 @@ def test_the_overview_agrees_with_the_listings(stage, poller):
     assert content["pending"] == [
         {"app": "shop", "service": "huge", "index": 0, "reason": reason, "count": 3}
     ]
-    poller.poll(after=LULL)
+    poller.poll(after=QUIET_SECONDS)
     assessment, check = poller.wait_for_assessment(), stage.client.check()
     assert assessment["score"] == stage.client.score()["score"]
     assert [row["lose"] for row in assessment["failures"]] == ["a1"]
@@ -137,13 +132,13 @@ def test_an_overview_over_its_cpu_budget_says_how_far_behind_it_may_be(stage, mo
 
 def test_polls_and_reports_of_load_cause_no_work(stage, idle_cluster, poller):
     poller.poll()
-    poller.poll(after=LULL)
+    poller.poll(after=QUIET_SECONDS)
     poller.wait_for_assessment()
     before = dict(poller.work)
     for number in range(20):
         stage.report("a1", load=number / 20)
         poller.poll(after=600, apps=("shop",) * (number % 2))
-    assert poller.work == before == {"Overview": before["Overview"], "assessment": 1}
+    assert poller.work == before == {"Overview": before["Overview"], "assess_cluster": 1}
 
 
 def test_a_lost_host_that_reports_is_no_longer_shown_as_lost(stage, poller):
@@ -158,13 +153,13 @@ def test_a_lost_host_that_reports_is_no_longer_shown_as_lost(stage, poller):
 
 
 def test_a_poll_that_read_the_cluster_earlier_cannot_finish_later(stage, poller, monkeypatch):
-    exclusive, basis_of = [], overview._shown_basis
+    exclusive, inputs_of = [], overview._overview_inputs
 
     def record_lock_state(snapshot):
         exclusive.append(poller.cache._lock.locked())
-        return basis_of(snapshot)
+        return inputs_of(snapshot)
 
-    monkeypatch.setattr(overview, "_shown_basis", record_lock_state)
+    monkeypatch.setattr(overview, "_overview_inputs", record_lock_state)
     poller.poll()
     assert exclusive == [True]
 
@@ -172,9 +167,9 @@ def test_a_poll_that_read_the_cluster_earlier_cannot_finish_later(stage, poller,
 def test_the_assessment_waits_for_a_quiet_moment_but_not_for_ever(stage, poller):
     polls = 5
     for number in range(polls):
-        assert poller.work["assessment"] == 0
+        assert poller.work["assess_cluster"] == 0
         (stage.client.uncordon if number % 2 else stage.client.cordon)("a1")
-        poller.poll(after=LONGEST_WAIT_FOR_LULL / polls)
+        poller.poll(after=MAX_WAIT_FOR_QUIET / polls)
     poller.wait_for_assessment()
     stage.client.uncordon("a1")
     assert poller.poll()["assessment"]["current"] is False
@@ -186,7 +181,7 @@ def test_the_cpu_budget_delays_work_in_proportion_to_its_cost():
     assert budget.is_due
     with budget.spending():
         clock["spent"] += 2
-    clock["now"] = 199 - SAVED_UP
+    clock["now"] = 199 - BURST_SECONDS
     assert not budget.is_due
-    clock["now"] = 200 - SAVED_UP
+    clock["now"] = 200 - BURST_SECONDS
     assert budget.is_due

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from serviced_sched.api import routing
+from serviced_sched.api import parameters
 from serviced_sched.formats.native import devices, mounts, networks, ports, yaml_text
 from serviced_sched.formats.serviced import definition, template_expansion, template_syntax
 from serviced_sched.model import host, imports, job, limits, names, secret, service, units
@@ -57,10 +57,10 @@ ROWS = {
     "Placements of a saved plan": limits.PROPOSAL_SIZE,
     "Secret": format_size(secret.MAX_SECRET_BYTES),
     "Characters in a reason": job.MAX_REASON,
-    "Jobs that a job comes after": routing.MAX_AFTER,
-    "Services named by a schedule": routing.MAX_SCHEDULED,
+    "Jobs that a job comes after": parameters.MAX_AFTER,
+    "Services named by a schedule": parameters.MAX_SCHEDULED,
     "Characters in a cron expression": cron.MAX_CRON,
-    "Names in a list of a grant or token": routing.MAX_NAMES,
+    "Names in a list of a grant or token": parameters.MAX_NAMES,
     "Files and directories in a tree": limits.TREE_FILES,
     "Definitions": limits.DEFINITIONS,
     "Characters in a definition's name": definition.MAX_NAME_LENGTH,

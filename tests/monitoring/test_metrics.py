@@ -5,7 +5,7 @@ import pytest
 from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from serviced_sched.api.metrics import MAX_POOLS, OTHER_POOLS, of_cluster
+from serviced_sched.api.metrics import MAX_POOLS, OTHER_POOLS, cluster_metrics
 from serviced_sched.formats.load import load_snapshot
 from serviced_sched.runtime.interface import RuntimeFailure
 from tests.support.awkward import AWKWARD
@@ -25,7 +25,7 @@ def samples(families):
 def test_the_number_of_series_does_not_grow_with_the_cluster():
     def series(size):
         hosts = [host(f"h{n}", pool=f"p{n}") for n in range(size)]
-        return samples(of_cluster(cluster(hosts, [service(f"s{n}") for n in range(size)]), 0))
+        return samples(cluster_metrics(cluster(hosts, [service(f"s{n}") for n in range(size)]), 0))
 
     small, large = series(MAX_POOLS + 1), series(300)
     assert len(small) == len(large)
@@ -42,7 +42,9 @@ def test_the_metrics_describe_a_cluster_with_failures(tmp_path):
     sim.apply({"name": "leaky", "cpu": 0.5}, {"name": "absent"})
     sim.kill_agent("c")
     sim.run(70)
-    found = samples([*of_cluster(sim.snapshot(), sim.now), *sim.leader.metrics.registry.collect()])
+    found = samples(
+        [*cluster_metrics(sim.snapshot(), sim.now), *sim.leader.metrics.registry.collect()]
+    )
     sim.database.close()
     expected = {
         ("hosts", "ready"): 2,
@@ -74,7 +76,7 @@ def test_a_cordoned_host_is_never_counted_as_down(tmp_path):
         "jobs: [{kind: drain, host: b}]"
     )
     snapshot, now, _ = load_snapshot(tmp_path / "cluster.yaml")
-    found = samples(of_cluster(snapshot, now))
+    found = samples(cluster_metrics(snapshot, now))
     states = {key[1]: count for key, count in found.items() if key[0] == "hosts" and count}
     assert states == {"cordoned": 1, "draining": 1, "lost": 1}
 
@@ -86,7 +88,7 @@ def test_an_update_that_cannot_continue_is_counted_as_stalled(tmp_path):
     sim.run()
     sim.apply({"name": "web", "image": "absent"})
     sim.run(30)
-    found = samples(of_cluster(sim.snapshot(), sim.now))
+    found = samples(cluster_metrics(sim.snapshot(), sim.now))
     sim.database.close()
     assert (found["jobs", "stalled"], found["jobs", "running"]) == (1, 0)
 
@@ -94,12 +96,12 @@ def test_an_update_that_cannot_continue_is_counted_as_stalled(tmp_path):
 @pytest.mark.parametrize(("absent", "held"), [(0, 0), (1, 0), (3, 3)])
 def test_the_hosts_that_the_brake_holds_are_counted(absent, held):
     hosts = [host(f"h{n}", unreachable_since=0.0 if n < absent else None) for n in range(5)]
-    assert samples(of_cluster(cluster(hosts, []), 1000))["braked_hosts",] == held
+    assert samples(cluster_metrics(cluster(hosts, []), 1000))["braked_hosts",] == held
 
 
 def test_a_pool_that_a_worker_names_cannot_forge_a_series():
     pool = AWKWARD + '"} 1\nserviced_sched_leader 1\n#'
-    families = list(of_cluster(cluster([host("a", pool=pool)], []), 0))
+    families = list(cluster_metrics(cluster([host("a", pool=pool)], []), 0))
     text = generate_latest(SimpleNamespace(collect=lambda: families))
     subprocess.run([program("promtool"), "check", "metrics"], input=text, check=True)
     read = samples(text_string_to_metric_families(text.decode()))
@@ -111,7 +113,7 @@ def test_a_pool_that_a_worker_names_cannot_forge_a_series():
 def test_a_restored_store_is_shown(restored):
     snapshot = cluster([host("a")], [])
     snapshot.restored = restored
-    assert samples(of_cluster(snapshot, 0))["store_restored",] == restored
+    assert samples(cluster_metrics(snapshot, 0))["store_restored",] == restored
 
 
 def test_a_host_on_which_nothing_starts_is_counted_as_avoided(tmp_path, monkeypatch):
@@ -122,6 +124,6 @@ def test_a_host_on_which_nothing_starts_is_counted_as_avoided(tmp_path, monkeypa
     monkeypatch.setattr(sim.runtimes["c"], "start", fail)
     sim.apply({"name": "web", "instances": 3})
     sim.run(15)
-    found = samples(of_cluster(sim.snapshot(), sim.now))
+    found = samples(cluster_metrics(sim.snapshot(), sim.now))
     sim.database.close()
     assert (found["hosts", "avoided"], found["hosts", "ready"]) == (1, 2)

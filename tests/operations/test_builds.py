@@ -1,4 +1,4 @@
-"""Which build a tag stands for, given what hosts and a registry say."""
+"""Tests which build a tag means, for various answers from hosts and a registry."""
 
 import threading
 from functools import partial
@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from serviced_sched.api import image_hosts
+from serviced_sched.api import worker_images
 from serviced_sched.model.access import Grant, Token
 from serviced_sched.model.builds import RegistryAnswer
 from serviced_sched.model.cluster import Member
@@ -25,18 +25,18 @@ ID_1, ID_2 = (f"sha256:{digit * 64}" for digit in "12")
 OLD, NEW = (f"{IMAGE}@sha256:{digit * 64}" for digit in "ab")
 BUILT, REBUILT, PULLED = (ID_1,), (ID_2,), (OLD, ID_1)
 IN_CONTAINERD = (ID_1, f"{IMAGE}@{ID_1}")  # whether it was built or pulled
-SILENT = None
+NO_ANSWER = None
 
 
-class Source:
-    def __init__(self, held, registry):
-        self._held, self._registry, self.asked = held, registry, []
+class FakeImageSource:
+    def __init__(self, on_hosts, registry):
+        self._on_host, self._registry, self.asked = on_hosts, registry, []
 
     def on_host(self, images):
-        if self._held is SILENT:
+        if self._on_host is NO_ANSWER:
             raise RuntimeDown("no Docker")
         self.asked += images
-        return dict.fromkeys(images, self._held)
+        return dict.fromkeys(images, self._on_host)
 
     def in_registry(self, images):
         self.asked += (f"registry: {image}" for image in images)
@@ -44,22 +44,25 @@ class Source:
         return {name: RegistryAnswer(b, "" if b else "it is down") for name, b in found.items()}
 
 
-def ask(held, registry=None, recorded="", **keys):
-    """The build, or None to keep the recorded one; whether a registry was asked; the warnings."""
+def find_build(on_hosts, registry=None, recorded="", **keys):
+    """Returns the build (None keeps the recorded one), if a registry was asked, and warnings."""
     (service,) = definitions({"name": "web", "image": IMAGE} | keys).services
-    sources = {name: Source(own, registry or {}) for name, own in zip("abc", held, strict=False)}
+    sources = {
+        name: FakeImageSource(names, registry or {})
+        for name, names in zip("abc", on_hosts, strict=False)
+    }
     found = look_up_builds([ImageQuery(service, recorded, list(sources))], sources)
     asked = any("registry: " in each for source in sources.values() for each in source.asked)
     return next(iter(found.builds[service.key]), None), asked, found.warnings
 
 
 @pytest.mark.parametrize(
-    ("held", "policy", "build", "asks_registry"),
+    ("on_hosts", "policy", "build", "asks_registry"),
     [
         ([(), ()], "missing", NEW, True),
         ([PULLED, ()], "missing", NEW, True),
         ([BUILT, ()], "missing", ID_1, False),
-        ([BUILT, SILENT], "missing", ID_1, False),
+        ([BUILT, NO_ANSWER], "missing", ID_1, False),
         ([BUILT, REBUILT], "missing", NEW, True),
         ([BUILT, BUILT], "always", NEW, True),
         ([PULLED, PULLED], "never", OLD, False),
@@ -67,37 +70,45 @@ def ask(held, registry=None, recorded="", **keys):
         ([(), ()], "never", None, False),
     ],
 )
-def test_the_registry_decides_unless_the_image_is_the_hosts_own(held, policy, build, asks_registry):
-    assert ask(held, {IMAGE: NEW}, pull_policy=policy) == (build, asks_registry, [])
+def test_the_registry_decides_unless_the_image_was_built_on_the_hosts(
+    on_hosts, policy, build, asks_registry
+):
+    assert find_build(on_hosts, {IMAGE: NEW}, pull_policy=policy) == (build, asks_registry, [])
 
 
-def test_the_containerd_store_s_digest_counts_only_if_the_registry_knows_it():
-    assert ask([IN_CONTAINERD], {IMAGE: NEW})[0] == ID_1
-    assert ask([IN_CONTAINERD], {IMAGE: NEW, IN_CONTAINERD[1]: IN_CONTAINERD[1]})[0] == NEW
-    assert ask([IN_CONTAINERD], recorded=ID_2)[0] == ID_1
+def test_a_containerd_digest_counts_only_if_the_registry_knows_it():
+    assert find_build([IN_CONTAINERD], {IMAGE: NEW})[0] == ID_1
+    assert find_build([IN_CONTAINERD], {IMAGE: NEW, IN_CONTAINERD[1]: IN_CONTAINERD[1]})[0] == NEW
+    assert find_build([IN_CONTAINERD], recorded=ID_2)[0] == ID_1
 
 
-@pytest.mark.parametrize("held", [[PULLED], [()], [SILENT], [BUILT, SILENT], [BUILT, REBUILT]])
-def test_a_registry_that_is_down_changes_no_build(held):
-    build, _, (warning,) = ask(held, recorded=NEW)
+@pytest.mark.parametrize(
+    "on_hosts", [[PULLED], [()], [NO_ANSWER], [BUILT, NO_ANSWER], [BUILT, REBUILT]]
+)
+def test_a_registry_that_is_down_changes_no_build(on_hosts):
+    build, _, (warning,) = find_build(on_hosts, recorded=NEW)
     assert build is None
     assert warning.startswith(f"default.web keeps build bbbbbbbbbbbb, as {IMAGE} could not be")
 
 
 def test_a_new_service_uses_the_hosts_image_while_the_registry_is_down():
-    assert ask([PULLED, ()]) == (OLD, True, [])
-    build, _, (warning,) = ask([PULLED], pull_policy="always")
+    assert find_build([PULLED, ()]) == (OLD, True, [])
+    build, _, (warning,) = find_build([PULLED], pull_policy="always")
     assert (build, "it is down" in warning) == (OLD, True)
 
 
-def test_hosts_that_disagree_are_named_and_no_public_image_settles_it():
+def test_hosts_with_different_images_are_named_and_docker_hub_does_not_decide():
     with pytest.raises(Blocked, match=r"box \(111111111111 on a, c; 222222222222 on b\)"):
-        ask([BUILT, REBUILT, BUILT], {"box": f"box@{ID_2}"}, image="box")
+        find_build([BUILT, REBUILT, BUILT], {"box": f"box@{ID_2}"}, image="box")
 
 
 def test_a_host_with_the_login_answers_for_one_without():
     (service,) = definitions({"name": "web", "image": IMAGE}).services
-    sources = {"a": Source((), {}), "b": Source((), {IMAGE: NEW}), "c": Source((), {IMAGE: NEW})}
+    sources = {
+        "a": FakeImageSource((), {}),
+        "b": FakeImageSource((), {IMAGE: NEW}),
+        "c": FakeImageSource((), {IMAGE: NEW}),
+    }
     assert look_up_builds([ImageQuery(service, "", "abc")], sources).builds == {service.key: (NEW,)}
     assert sources["c"].asked == [IMAGE]
 
@@ -106,7 +117,10 @@ def test_a_host_that_hangs_is_not_waited_for(monkeypatch):
     monkeypatch.setattr(lookup, "LOOKUP_SECONDS", 0)
     (service,) = definitions({"name": "web", "image": IMAGE}).services
     released = threading.Event()
-    sources = {"a": SimpleNamespace(on_host=lambda _: released.wait()), "b": Source(BUILT, {})}
+    sources = {
+        "a": SimpleNamespace(on_host=lambda _: released.wait()),
+        "b": FakeImageSource(BUILT, {}),
+    }
     try:
         assert (
             look_up_builds([ImageQuery(service, "", "ab")], sources).builds[service.key][0] == ID_1
@@ -121,14 +135,14 @@ def overwrite(store, key, value):
 
 
 def test_a_token_learns_only_of_images_that_it_could_deploy(tmp_path, monkeypatch):
-    sources = {name: Source(BUILT, {}) for name in "abc"}
-    monkeypatch.setattr(image_hosts, "_RemoteImages", lambda _, owner: sources[owner.run])
+    sources = {name: FakeImageSource(BUILT, {}) for name in "abc"}
+    monkeypatch.setattr(worker_images, "_RemoteImages", lambda _, owner: sources[owner.run])
 
-    def asked(role, app="shop", **keys):
+    def hosts_asked(role, app="shop", **keys):
         for source in sources.values():
             source.asked.clear()
         wanted = definitions({"name": "web", "image": "app"} | keys, app=app)
-        connect = partial(image_hosts.connect_to_workers, stage.agent)
+        connect = partial(worker_images.connect_to_workers, stage.agent)
         BuildFinder(stage.agent.cache, connect).find(Token("", "t", role, ("shop",)), wanted)
         return [name for name, source in sources.items() if source.asked]
 
@@ -137,10 +151,10 @@ def test_a_token_learns_only_of_images_that_it_could_deploy(tmp_path, monkeypatc
         for name in sources:
             member = Member(name, name, ("worker",), "http://worker.invalid", "", "", 10.0)
             overwrite(stage.agent.store, layout.key(layout.AGENTS, name), member)
-        assert asked("operator", image="secret") == asked("viewer") == ["a", "b"]
-        assert asked("viewer", image="secret") == asked("viewer", pool="other") == []
+        assert hosts_asked("operator", image="secret") == hosts_asked("viewer") == ["a", "b"]
+        assert hosts_asked("viewer", image="secret") == hosts_asked("viewer", pool="other") == []
         with pytest.raises(Forbidden):
-            asked("operator", app="bank")
+            hosts_asked("operator", app="bank")
         grant = Grant("shop", pools=("default",), hosts=("b", "c"))
         overwrite(stage.agent.store, layout.key(layout.GRANTS, "shop"), grant)
-        assert (asked("operator"), asked("operator", pool="other")) == (["b"], [])
+        assert (hosts_asked("operator"), hosts_asked("operator", pool="other")) == (["b"], [])

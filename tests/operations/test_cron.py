@@ -1,4 +1,4 @@
-"""When occurrences are, above all as the clocks change."""
+"""Tests when schedules are due, especially when daylight saving time starts or ends."""
 
 import random
 from datetime import datetime
@@ -20,12 +20,12 @@ from serviced_sched.operations.cron import (
 SPRING, AUTUMN = "2027-03-28T00:00+01:00", "2027-10-31T00:00+02:00"
 
 
-def moment(text):
+def timestamp(text):
     return datetime.fromisoformat(text).timestamp()
 
 
-def cron(text, since, zone="Europe/Berlin"):
-    return Schedule("s", "stop", cron=text, timezone=zone, handled=moment(since))
+def cron_schedule(text, since, zone="Europe/Berlin"):
+    return Schedule("s", "stop", cron=text, timezone=zone, handled=timestamp(since))
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,9 @@ def cron(text, since, zone="Europe/Berlin"):
     ],
 )
 def test_a_fixed_time_comes_once_and_a_wildcard_follows_real_time(text, since, expected):
-    times = islice(upcoming_occurrences(cron(text, since), moment(since)), len(expected))
+    times = islice(
+        upcoming_occurrences(cron_schedule(text, since), timestamp(since)), len(expected)
+    )
     assert [format_local_time(time, "Europe/Berlin")[8:] for time in times] == expected
 
 
@@ -55,24 +57,26 @@ def test_a_fixed_time_comes_once_and_a_wildcard_follows_real_time(text, since, e
         ("Australia/Lord_Howe", "2027-04-04T00:00+11:00"),  # by half an hour
     ],
 )
-def test_whenever_it_is_asked_the_latest_occurrence_is_due_and_then_no_more(text, zone, since):
-    schedule, draw = cron(text, since, zone), random.Random(1)
+def test_only_the_latest_occurrence_is_due_and_only_until_it_is_handled(text, zone, since):
+    schedule, rng = cron_schedule(text, since, zone), random.Random(1)
     start = schedule.handled
-    every = list(takewhile(lambda time: time < start + 2e5, upcoming_occurrences(schedule, start)))
-    for now in (start + draw.uniform(0, span) for span in [8 * 3600, 1e5] * 10):
-        latest = max((time for time in every if time <= now), default=None)
+    occurrences = list(
+        takewhile(lambda time: time < start + 2e5, upcoming_occurrences(schedule, start))
+    )
+    for now in (start + rng.uniform(0, span) for span in [8 * 3600, 1e5] * 10):
+        latest = max((time for time in occurrences if time <= now), default=None)
         assert due_occurrence(schedule, now) == latest
         assert due_occurrence(replace(schedule, handled=latest or start), now) is None
 
 
-def test_a_record_that_makes_no_sense_is_never_due():
-    assert next_occurrence(cron("nonsense", SPRING), 0) == inf
-    assert next_occurrence(cron("* * * * *", SPRING, "Mars/Olympus"), 0) == inf
+def test_a_schedule_with_an_invalid_expression_or_zone_is_never_due():
+    assert next_occurrence(cron_schedule("nonsense", SPRING), 0) == inf
+    assert next_occurrence(cron_schedule("* * * * *", SPRING, "Mars/Olympus"), 0) == inf
 
 
 def test_a_time_is_in_the_zone_unless_it_has_an_offset():
-    assert parse_time("2030-01-01 09:00", "Asia/Tokyo", 0) == moment("2030-01-01T00:00Z")
-    assert parse_time("2030-01-01T09:00Z", "Asia/Tokyo", 0) == moment("2030-01-01T09:00Z")
+    assert parse_time("2030-01-01 09:00", "Asia/Tokyo", 0) == timestamp("2030-01-01T00:00Z")
+    assert parse_time("2030-01-01T09:00Z", "Asia/Tokyo", 0) == timestamp("2030-01-01T09:00Z")
     assert parse_time("+1h30m", "Asia/Tokyo", 5) == 5405
 
 

@@ -1,3 +1,5 @@
+"""Tests how apply, scale and other commands change services, and which changes are refused."""
+
 import pytest
 
 from serviced_sched.model.errors import BadInput, NotFound, Stale
@@ -14,7 +16,7 @@ from serviced_sched.operations.service_lookup import find_service
 from tests.support.builders import cluster, definitions, redefine, service
 
 
-def applied(snapshot, *services, prune=False, **top):
+def after_apply(snapshot, *services, prune=False, **top):
     return snapshot_after(
         snapshot, edits_for_apply(snapshot, definitions(*services, **top), prune, 7)
     )
@@ -33,25 +35,28 @@ def test_a_revision_id_is_the_same_in_every_release():
 
 
 def test_applying_again_changes_nothing():
-    snapshot = applied(cluster("a"), {"name": "web"})
+    snapshot = after_apply(cluster("a"), {"name": "web"})
     assert outcomes(snapshot, {"name": "web"}) == {"default.web": "unchanged"}
 
 
 def test_applying_keeps_the_run_state_and_the_live_count_unless_a_count_is_given():
     snapshot = cluster("a", [service("web", 5, state="stopped")])
-    web = applied(snapshot, {"name": "web", "image": "v2"}).services["default.web"]
+    web = after_apply(snapshot, {"name": "web", "image": "v2"}).services["default.web"]
     assert (web.state, web.instances, web.task.image) == ("stopped", 5, "v2")
-    assert applied(snapshot, {"name": "web", "instances": 2}).services["default.web"].instances == 2
+    assert (
+        after_apply(snapshot, {"name": "web", "instances": 2}).services["default.web"].instances
+        == 2
+    )
 
 
 def test_a_kept_count_is_brought_within_new_bounds():
-    after = applied(cluster("a", [service("web", 5)]), {"name": "web", "max_instances": 3})
+    after = after_apply(cluster("a", [service("web", 5)]), {"name": "web", "max_instances": 3})
     assert after.services["default.web"].instances == 3
 
 
 def test_applying_a_service_that_is_being_removed_creates_it_afresh():
     snapshot = cluster("a", [service("web", 5, state="removed")])
-    web = applied(snapshot, {"name": "web"}).services["default.web"]
+    web = after_apply(snapshot, {"name": "web"}).services["default.web"]
     assert (web.state, web.instances) == ("running", 1)
 
 
@@ -83,16 +88,16 @@ def test_pruning_touches_only_the_apps_in_the_files():
 )
 def test_what_could_never_start_is_refused(services, message):
     with pytest.raises(BadInput, match=message):
-        applied(cluster("a"), *services)
+        after_apply(cluster("a"), *services)
 
 
 def test_a_cycle_through_a_stored_service_is_refused():
     snapshot = cluster("a", [service("db"), service("api", depends_on=("db",))])
     with pytest.raises(BadInput, match="cycle"):
-        applied(snapshot, {"name": "db", "depends_on": ["api"]})
+        after_apply(snapshot, {"name": "db", "depends_on": ["api"]})
 
 
-def test_a_dependency_cannot_be_removed_from_under_its_dependant():
+def test_a_service_cannot_be_removed_while_another_depends_on_it():
     snapshot = cluster("a", [service("db"), service("api", depends_on=("db",))])
     with pytest.raises(BadInput, match="service api: it depends on db; remove both"):
         snapshot_after(snapshot, [edit_for_command("remove", snapshot.services["default.db"], 0)])
@@ -124,7 +129,7 @@ def test_a_name_in_two_apps_must_be_qualified():
 
 
 def test_a_saved_plan_is_stale_only_if_a_service_that_it_touches_has_changed():
-    snapshot = applied(cluster("a"), {"name": "web"}, {"name": "db"})
+    snapshot = after_apply(cluster("a"), {"name": "web"}, {"name": "db"})
     wanted = definitions({"name": "web", "image": "v2"}, {"name": "db"})
     web, _ = edits_for_apply(snapshot, wanted, False, 0)
     expected = {web.subject: web.expectation}

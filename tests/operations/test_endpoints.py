@@ -1,4 +1,4 @@
-"""With a network, the listings give the cluster addresses of the healthy instances on it."""
+"""Tests that endpoints on a network are the cluster addresses of its healthy instances."""
 
 import pytest
 from msgspec.structs import replace
@@ -38,22 +38,25 @@ def snapshot():
 
 
 def addresses(snapshot, key):
-    own = sorted((c for c in snapshot.assignments() if c.service == key), key=lambda c: c.index)
+    assignments = sorted(
+        (each for each in snapshot.assignments() if each.service == key),
+        key=lambda each: each.index,
+    )
     return [
         address
-        for assignment in own
+        for assignment in assignments
         for subnet in snapshot.host_assignments[assignment.host].subnets
         for serial, address in subnet.addresses()
         if serial == assignment.serial
     ]
 
 
-def found(snapshot, network="edge", port=None, wanted=EVERYTHING):
+def find_endpoints(snapshot, network="edge", port=None, wanted=EVERYTHING):
     return list(endpoints.find_on_network(Views(snapshot), wanted, network, port))
 
 
 def rows(*arguments, **options):
-    listed = endpoints.endpoint_rows(found(*arguments, **options))
+    listed = endpoints.endpoint_rows(find_endpoints(*arguments, **options))
     return [(row["address"], row["port"], row["protocol"]) for row in listed]
 
 
@@ -69,7 +72,8 @@ def test_each_instance_on_the_network_is_listed_with_the_ports_that_are_known(sn
 def test_prometheus_is_given_the_port_that_it_asks_for(snapshot):
     def targets(port):
         return [
-            each["targets"] for each in endpoints.prometheus_targets(found(snapshot, port=port))
+            each["targets"]
+            for each in endpoints.prometheus_targets(find_endpoints(snapshot, port=port))
         ]
 
     cache, web = addresses(snapshot, "blog.cache"), addresses(snapshot, "shop.web")
@@ -80,12 +84,14 @@ def test_prometheus_is_given_the_port_that_it_asks_for(snapshot):
 @pytest.mark.parametrize("change", [{"ready": False}, {"on_network": False}, "network fault"])
 def test_traefik_is_given_the_unpublished_port_of_each_instance_that_can_serve(snapshot, change):
     def servers():
-        configuration = endpoints.traefik_configuration(snapshot, found(snapshot))
+        configuration = endpoints.traefik_configuration(snapshot, find_endpoints(snapshot))
         return configuration["http"]["services"]["shop.web.r"]["loadBalancer"]["servers"]
 
     both = [{"url": f"http://{address}:8080"} for address in addresses(snapshot, "shop.web")]
     assert servers() == both
-    assignment = next(c for c in snapshot.assignments() if (c.service, c.index) == ("shop.web", 1))
+    assignment = next(
+        each for each in snapshot.assignments() if (each.service, each.index) == ("shop.web", 1)
+    )
     if isinstance(change, dict):
         snapshot.reports[assignment.host].assignments[assignment.serial] = replace(
             SERVING, **change

@@ -1,3 +1,5 @@
+"""Tests the errors and warnings about a service's `imports`."""
+
 import pytest
 from msgspec.structs import replace
 
@@ -37,6 +39,6 @@ def test_one_warning_names_the_hosts_on_which_imports_have_no_effect():
     assert warning.startswith("the imports of default.api, default.web have no effect on b, c:")
 
 
-def test_a_local_host_that_cannot_run_the_importer_is_no_cause_for_a_warning():
+def test_there_is_no_warning_about_a_host_that_cannot_run_the_importer():
     others = host("b", pool="other"), host("c", runtimes=("process",))
     assert warnings(host("a", network=TUNNEL), *others) == []

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from serviced_sched.analysis.preview import preview
-from serviced_sched.api.metrics import of_cluster
+from serviced_sched.api.metrics import cluster_metrics
 from serviced_sched.model.errors import BadInput, NotFound
 from serviced_sched.model.report import AssignmentReport, HostReport
 from serviced_sched.operations.listings import index, instances
@@ -19,29 +19,29 @@ from tests.support.random_clusters import random_cluster
 
 def make_troubled_cluster(seed):
     """Returns a random cluster with every kind of problem that a listing has to show."""
-    draw = Random(seed)
-    snapshot = random_cluster(draw)
+    rng = Random(seed)
+    snapshot = random_cluster(rng)
     if seed % 3:
         snapshot = preview(snapshot, 0).outcome
     for key, each in list(snapshot.services.items()):
         changes = {
-            "instances": draw.choice([each.instances] * 4 + [0, 2, 6, "per-host"]),
-            "state": draw.choice(["running"] * 6 + ["paused", "stopped"]),
-            "on_disconnect": draw.choice(["replace", "replace", "wait"]),
-            "change_options": draw.choice([(), (), ("restartAllOnInstanceZeroDown",)]),
+            "instances": rng.choice([each.instances] * 4 + [0, 2, 6, "per-host"]),
+            "state": rng.choice(["running"] * 6 + ["paused", "stopped"]),
+            "on_disconnect": rng.choice(["replace", "replace", "wait"]),
+            "change_options": rng.choice([(), (), ("restartAllOnInstanceZeroDown",)]),
         }
         snapshot.services[key] = replace(each, **changes)
-        if draw.random() < 0.1:
+        if rng.random() < 0.1:
             del snapshot.services[key]
     for name, document in snapshot.host_assignments.items():
         goals = ["run"] * 9 + ["stop", "hold", "overlap", "standby"]
         assignments = tuple(
-            replace(assignment, goal=draw.choice(goals)) for assignment in document.assignments
+            replace(assignment, goal=rng.choice(goals)) for assignment in document.assignments
         )
         phases = ["running", "running", "assigned", "failed"]
-        reports = {c.serial: AssignmentReport(draw.choice(phases), ready=True) for c in assignments}
+        reports = {c.serial: AssignmentReport(rng.choice(phases), ready=True) for c in assignments}
         snapshot.reports[name] = HostReport(reports)
-        if lost := draw.random() < 0.15:
+        if lost := rng.random() < 0.15:
             snapshot.hosts[name] = replace(snapshot.hosts[name], unreachable_since=-999)
         snapshot.host_assignments[name] = replace(document, assignments=assignments, lost=lost)
     return snapshot
@@ -79,7 +79,7 @@ def test_filters_pages_and_counts_agree_with_the_whole_list(seeds):
         assert views.counts()["instances"] == Counter(row["state"] for row in defined), seed
 
 
-def test_a_part_of_the_cluster_gives_what_the_planner_finds_in_the_whole():
+def test_a_listing_of_part_of_the_cluster_agrees_with_the_planners_full_state():
     for seed in range(60):
         views = Views(make_troubled_cluster(seed))
         for each in views.sorted_services():
@@ -102,7 +102,7 @@ def test_the_views_factory_follows_the_cluster_from_any_state_to_any_other():
         assert factory.make_views(snapshot).instances() == Views(snapshot).instances()
 
 
-def test_a_page_goes_on_after_a_row_that_has_gone():
+def test_paging_continues_after_a_row_that_was_removed():
     services = [service(name, 2) for name in "xyz"]
     first = Views(cluster("a", services)).instances(paging=Paging(3))
     rest = Views(cluster("a", services[::2])).instances(paging=Paging(3, first.cursor))
@@ -111,7 +111,7 @@ def test_a_page_goes_on_after_a_row_that_has_gone():
     ]
 
 
-def test_an_instance_is_in_its_hosts_pool_or_while_pending_in_its_services():
+def test_an_instance_is_listed_in_its_hosts_pool_or_while_pending_in_its_services_pool():
     hosts = [host("a"), host("b", pool="other")]
     views = Views(cluster(hosts, [service("web", 3, pool="other")], {"web": "ab"}))
     assert [row["index"] for row in views.instances(Selection(pool="other"))] == [1, 2]
@@ -119,7 +119,7 @@ def test_an_instance_is_in_its_hosts_pool_or_while_pending_in_its_services():
     assert views.services(Selection(pool="default")) == []
 
 
-def test_a_mistaken_filter_or_cursor_is_refused():
+def test_an_invalid_filter_or_cursor_is_refused():
     views = Views(cluster(["alpha", "beta"], [service("web", 2)]))
     with pytest.raises(NotFound, match="did you mean alpha"):
         views.instances(Selection(host="alpah"))
@@ -154,7 +154,10 @@ def work(monkeypatch):
 
 
 def make_large_cluster(size):
-    """Each service is on five hosts, and each host has five services. The first lacks one."""
+    """Returns a cluster with five hosts per service and five services per host.
+
+    The first service also has one pending instance.
+    """
     names = [f"{number:03}" for number in range(size)]
     services = [service(f"s{name}", 5 + (name == "000")) for name in names]
     placed = {f"s{name}": [names[n - k] for k in range(5)] for n, name in enumerate(names)}
@@ -174,7 +177,7 @@ def make_large_cluster(size):
         (lambda v: v.services(Selection(host="007")), {"instances": 25}),
         (lambda v: v.hosts(paging=Paging(3)), {"hosts": 3}),
         (lambda v: v.counts(), {"hosts": 5, "assignments": 5}),
-        (lambda v: list(of_cluster(v.snapshot, 0, v.factory)), {"hosts": 5, "assignments": 5}),
+        (lambda v: list(cluster_metrics(v.snapshot, 0, v.factory)), {"hosts": 5, "assignments": 5}),
     ],
 )
 def test_the_work_depends_on_the_size_of_the_answer_and_not_of_the_cluster(work, ask, expected):
@@ -193,4 +196,4 @@ def test_only_the_documents_that_have_changed_are_read_again(work):
     work.clear()
     snapshot.host_assignments["007"] = replace(snapshot.host_assignments["007"], assignments=())
     assert len(factory.make_views(snapshot).instances(Selection(states=["pending"]))) == 6
-    assert work["documents"] == 2  # as it was, and as it is
+    assert work["documents"] == 2  # the old one and the new one

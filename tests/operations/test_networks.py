@@ -1,4 +1,4 @@
-"""What applying decides about shared networks and ingress ports."""
+"""Tests what an apply decides about shared networks and ingress ports."""
 
 from itertools import permutations
 from unittest.mock import Mock
@@ -28,8 +28,8 @@ INGRESS = {"target": 80, "published": 80, "mode": "ingress"}
 TENANT = Token("", "t", "operator", ("shop",))
 
 
-class Stored:
-    """A cluster of two hosts that is only ever applied to. It keeps its usage, as a mirror does."""
+class StoredCluster:
+    """Two hosts, with services stored but never placed. It caches usage like the store cache."""
 
     def __init__(self, network=NETWORK):
         self.snapshot = cluster([host(name, network=network) for name in "ab"])
@@ -58,9 +58,9 @@ def external(name):
 
 
 @pytest.mark.parametrize("order", list(permutations(["my_proxy", "shop", "blog"])), ids="-".join)
-def test_apps_meet_on_anothers_own_network_in_any_order(order):
+def test_apps_join_another_apps_network_in_whatever_order_they_are_applied(order):
     files = {"my_proxy": {}} | dict.fromkeys(("shop", "blog"), external("my_proxy_default"))
-    stored = Stored()
+    stored = StoredCluster()
     for app in order:
         stored.apply(app, **files[app])
     expected = "my_proxy.default" if order[0] == "my_proxy" else "@my_proxy_default"
@@ -68,8 +68,8 @@ def test_apps_meet_on_anothers_own_network_in_any_order(order):
     assert [stored.apply(app, **files[app]) for app in files] == ["unchanged"] * 3
 
 
-def test_apps_meet_when_they_are_applied_together():
-    stored = Stored()
+def test_apps_share_a_network_when_they_are_applied_together():
+    stored = StoredCluster()
     both = definitions(
         {"app": "shop", "name": "web"} | external("proxy_default"), {"app": "proxy", "name": "web"}
     )
@@ -78,16 +78,18 @@ def test_apps_meet_when_they_are_applied_together():
     assert {e.outcome for e in edits_for_apply(stored.snapshot, both, False, 0)} == {"unchanged"}
 
 
-def test_two_apps_own_networks_never_meet_by_having_one_name_in_docker():
-    stored = Stored()
+def test_two_apps_networks_stay_separate_even_if_their_docker_names_are_equal():
+    stored = StoredCluster()
     stored.apply("a_b", networks={"c": {"internal": False}})
     stored.apply("a", networks={"b_c": {"internal": False}})
     assert (stored.group("a_b").networks, stored.group("a").networks) == (("a_b.c",), ("a.b_c",))
 
 
 @pytest.mark.parametrize(("declared", "name"), [({}, "data_back"), ({"name": "vault"}, "vault")])
-def test_an_external_use_is_internal_if_its_declarer_says_so_and_outlasts_it(declared, name):
-    stored = Stored()
+def test_an_internal_network_stays_internal_for_external_users_after_its_owner_is_removed(
+    declared, name
+):
+    stored = StoredCluster()
     stored.apply("data", networks={"back": {"internal": True} | declared})
     stored.apply("shop", **external(name))
     assert stored.group("shop").internal
@@ -99,8 +101,8 @@ def test_an_external_use_is_internal_if_its_declarer_says_so_and_outlasts_it(dec
     assert not stored.group("shop").internal
 
 
-def test_a_late_declarer_is_told_that_earlier_services_are_not_internal_yet():
-    stored = Stored()
+def test_declaring_a_network_internal_warns_about_services_that_joined_it_earlier():
+    stored = StoredCluster()
     stored.apply("shop", **external("vault"))
     assert stored.warnings == []
     stored.apply("data", networks={"back": {"internal": True, "name": "vault"}})
@@ -109,7 +111,7 @@ def test_a_late_declarer_is_told_that_earlier_services_are_not_internal_yet():
 
 
 def test_a_rollback_returns_to_the_network_as_it_is_now():
-    stored = Stored()
+    stored = StoredCluster()
     stored.apply("shop", **external("proxy_default"))
     stored.apply("shop")
     stored.apply("proxy")
@@ -117,8 +119,8 @@ def test_a_rollback_returns_to_the_network_as_it_is_now():
     assert stored.group("shop").networks == ("proxy.default",)
 
 
-def test_a_snapshot_keeps_what_was_decided(tmp_path):
-    stored = Stored(network=None)
+def test_a_snapshot_file_keeps_the_resolved_networks(tmp_path):
+    stored = StoredCluster(network=None)
     stored.apply("proxy", networks={"default": {"internal": True}})
     stored.apply("shop", **external("proxy_default"))
     stored.apply("shop", image="newer", **external("proxy_default"))
@@ -132,7 +134,7 @@ def test_a_snapshot_keeps_what_was_decided(tmp_path):
     "keys", [external("edge"), external("proxy_default"), {"networks": {"a": {"name": "edge"}}}]
 )
 def test_a_limited_token_needs_a_grant_to_share_a_network(keys):
-    stored = Stored()
+    stored = StoredCluster()
     stored.apply("proxy")
     records = [edit.after for edit in stored.edits("shop", **keys)]
     check_writes(Token("", "t", "operator"), stored.snapshot, records, ())
@@ -145,7 +147,7 @@ def test_a_limited_token_needs_a_grant_to_share_a_network(keys):
 
 
 def test_naming_a_network_after_a_shared_one_does_not_avoid_the_grant():
-    stored = Stored()
+    stored = StoredCluster()
     stored.apply("billing", **external("shop_db"))
     (edit,) = stored.edits("shop", networks={"db": {"internal": False}})
     with pytest.raises(Forbidden, match="would share network shop_db"):
@@ -153,7 +155,7 @@ def test_naming_a_network_after_a_shared_one_does_not_avoid_the_grant():
 
 
 def test_a_limited_token_may_use_its_own_networks_and_scale_what_an_administrator_shared():
-    stored = Stored()
+    stored = StoredCluster()
     stored.apply("shop", name="db")
     stored.apply("shop", **external("edge"))
     allowed = stored.edits("shop", name="job", **external("shop_default"))
@@ -165,7 +167,7 @@ def test_a_limited_token_may_use_its_own_networks_and_scale_what_an_administrato
 
 
 def test_a_renamed_service_with_an_ingress_port_is_told_to_prune():
-    stored = Stored()
+    stored = StoredCluster()
     stored.apply("blog", ports=[INGRESS])
     with pytest.raises(BadInput, match="if one replaces the other, apply with --prune"):
         stored.apply("blog", name="edge", ports=[INGRESS])
@@ -180,7 +182,7 @@ def test_a_renamed_service_with_an_ingress_port_is_told_to_prune():
     ],
 )
 def test_an_ingress_port_has_one_service(first, second, message):
-    stored = Stored()
+    stored = StoredCluster()
     stored.apply("blog", ports=[first])
     stored.command("stop", "blog")
     with pytest.raises(BadInput, match=f"service web: port 80/tcp {message}; publish") as caught:
@@ -191,7 +193,7 @@ def test_an_ingress_port_has_one_service(first, second, message):
 
 
 def test_one_apply_may_hand_a_port_over_but_not_give_it_to_two():
-    stored = Stored()
+    stored = StoredCluster()
     stored.apply("shop", ports=[INGRESS])
     new = {"name": "new", "ports": [INGRESS]}
     stored.store(
@@ -201,14 +203,14 @@ def test_one_apply_may_hand_a_port_over_but_not_give_it_to_two():
         stored.store(
             [edit_for_rollback(stored.snapshot, stored.snapshot.services["shop.web"], 1, 0)]
         )
-    empty, twice = Stored(), definitions(new, new | {"name": "twin"})
+    empty, twice = StoredCluster(), definitions(new, new | {"name": "twin"})
     with pytest.raises(BadInput) as caught:
         empty.store(edits_for_apply(empty.snapshot, twice, False, 0))
     assert len(caught.value.problems) == 1
 
 
-def test_a_clash_from_before_the_cluster_network_blocks_no_other_change():
-    stored = Stored(network=None)
+def test_a_port_conflict_from_before_the_cluster_network_blocks_no_other_change():
+    stored = StoredCluster(network=None)
     for app in ("shop", "blog"):
         stored.apply(app, ports=[INGRESS])
         assert stored.warnings == []
@@ -218,7 +220,7 @@ def test_a_clash_from_before_the_cluster_network_blocks_no_other_change():
 
 def test_the_work_of_these_checks_does_not_grow_with_the_cluster(monkeypatch):
     def services_read(others):
-        stored = Stored()
+        stored = StoredCluster()
         for n in range(others):
             stored.apply(f"app{n}", ports=["443:443", "80:80/udp"])
         read = Mock(wraps=fixed_ports)
@@ -231,8 +233,8 @@ def test_the_work_of_these_checks_does_not_grow_with_the_cluster(monkeypatch):
     assert 0 < services_read(1) == services_read(20)
 
 
-def test_applying_says_when_a_port_begins_and_ceases_to_answer_on_every_host():
-    stored = Stored()
+def test_applying_says_when_a_port_starts_or_stops_answering_on_every_host():
+    stored = StoredCluster()
     stored.apply("shop", ports=["80:80"])
     assert stored.warnings == []
     stored.apply("shop", ports=[INGRESS], instances=5)
@@ -248,7 +250,7 @@ def test_applying_says_when_a_port_begins_and_ceases_to_answer_on_every_host():
 
 
 def test_local_hosts_mention_an_ingress_port_only_if_its_instances_do_not_fit():
-    stored = Stored(network=None)
+    stored = StoredCluster(network=None)
     stored.apply("shop", ports=[INGRESS], instances=2)
     assert stored.warnings == []
     stored.apply("shop", ports=[INGRESS], instances=3)

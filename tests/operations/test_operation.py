@@ -8,7 +8,8 @@ import pytest
 from msgspec.structs import replace
 
 from serviced_sched.api import server
-from serviced_sched.api.routing import DryRunBody, operator_router, serves
+from serviced_sched.api.parameters import DryRunBody
+from serviced_sched.api.routing import operator_router, serves
 from serviced_sched.cli.offline import SnapshotFile
 from serviced_sched.model import api
 from serviced_sched.operations import services
@@ -62,12 +63,12 @@ def post_grow(caller, status=200, **body):
     return caller.post("/services/{service}/grow", body, status, service="web").json()
 
 
-def test_a_route_runs_it_and_a_dry_run_stores_nothing(admin):
+def test_a_route_runs_the_operation_and_a_dry_run_stores_nothing(admin):
     assert (post_grow(admin, dry_run=True)["index"], count(admin)) == (2, 1)
     assert (post_grow(admin)["index"], count(admin)) == (2, 3)
 
 
-def test_the_route_takes_the_role_and_the_hiding_of_other_apps_from_it(admin):
+def test_the_route_takes_its_role_and_its_app_filter_from_the_operation(admin):
     def caller(role):
         made = admin.post("/tokens/{name}", {"role": role, "apps": ["shop"]}, name=role)
         return admin.with_token(made.json()["token"])
@@ -79,7 +80,7 @@ def test_the_route_takes_the_role_and_the_hiding_of_other_apps_from_it(admin):
     assert post_grow(caller("operator"))["reason"] == "another app's service"
 
 
-def test_the_route_takes_the_description_of_its_answer_from_it(cluster):
+def test_the_route_takes_its_response_schema_from_the_operation(cluster):
     paths = cluster.request("GET", "/openapi.json").json()["paths"]
     content = paths["/v1/services/{service}/grow"]["post"]["responses"]["200"]["content"]
     assert content["application/json"]["schema"] == {"$ref": "#/components/schemas/SlotWithReason"}
@@ -91,7 +92,7 @@ def test_a_snapshot_file_gives_the_same_answer_as_the_route(admin, tmp_path):
     assert SnapshotFile(path).run(grow, services.ScaleRequest("web", 2)) == post_grow(admin)
 
 
-def test_a_schedule_runs_it(cluster, admin, monkeypatch):
+def test_a_schedule_runs_the_operation(cluster, admin, monkeypatch):
     monkeypatch.setattr(services, "scale", grow)
     schedule = {"name": "more", "action": "scale", "services": ["web"], "instances": 4, "at": "+2s"}
     admin.post("/schedules", schedule)
@@ -99,7 +100,7 @@ def test_a_schedule_runs_it(cluster, admin, monkeypatch):
     assert count(admin) == 1 + 4
 
 
-def test_a_slow_command_may_not_store_what_it_decided_on_a_copy(admin, cluster):
+def test_a_slow_command_may_store_records_only_in_its_next_step(admin, cluster):
     slow = command("operator", slow=True)(grow.function)
     view = ClusterView(cluster.agents["a1"].cache.fresh_snapshot(), cluster.now)
     with pytest.raises(AssertionError, match="next_step"):

@@ -1,4 +1,4 @@
-"""What `plan` and `apply` say of services that could not be reached."""
+"""Tests the warnings of `plan` and `apply` about services that could not be reached."""
 
 import pytest
 
@@ -45,7 +45,7 @@ def test_local_hosts_reach_only_a_port_that_is_published_under_its_own_number(po
         ({"volumes": ["data:/data"]}, {"volumes": ["data:/data:ro"]}),
     ],
 )
-def test_one_that_is_published_or_always_near_is_fine(db, web):
+def test_there_is_no_warning_about_a_peer_that_is_published_or_on_the_same_host(db, web):
     assert warnings(*app(db, web)) == []
 
 
@@ -65,7 +65,7 @@ SPLIT_APPS = {
 
 
 @pytest.mark.parametrize("services", SPLIT_APPS.values(), ids=SPLIT_APPS)
-def test_a_split_app_is_warned_of_only_without_the_cluster_network(services):
+def test_an_app_across_hosts_gets_a_warning_only_without_the_cluster_network(services):
     [warning] = warnings(*services)
     assert warning.startswith("default.db cannot be reached from another host, where web may")
     networked = [host(name, network=NETWORK) for name in "ab"]
@@ -94,14 +94,14 @@ def test_hosts_on_one_machine_need_no_port():
 )
 def test_a_peer_that_is_named_must_share_a_network(web, is_named):
     db = {"name": "db", "aliases": ["pg.internal"], "networks": {"back": {"internal": True}}}
-    said = (
+    expected = (
         "default.db is named by web, but shares no network with it; "
         "add a common one to their `networks`"
     )
-    assert warnings(db, {"name": "web"} | web) == [said] * is_named
+    assert warnings(db, {"name": "web"} | web) == ([expected] if is_named else [])
 
 
-def test_closing_a_dependencys_port_is_noticed():
+def test_removing_the_published_port_of_a_dependency_gives_a_warning():
     empty = cluster("ab")
     edits = edits_for_apply(empty, definitions(*app({"ports": ["1:1"]})), False, 0)
     [warning] = warnings({"name": "db"}, snapshot=snapshot_after(empty, edits))
@@ -109,7 +109,7 @@ def test_closing_a_dependencys_port_is_noticed():
 
 
 @pytest.mark.parametrize(
-    ("labels", "said"),
+    ("labels", "expected"),
     [
         (RULE | {"traefik.enable": "true", "traefik.docker.network": "x", PORT: "80"}, None),
         ({"traefik.enable": "false", "traefik.tcp.x": ""}, None),
@@ -129,9 +129,9 @@ def test_closing_a_dependencys_port_is_noticed():
         ({"traefik.enable": "true"}, "add a label traefik.http.routers.NAME.rule"),
     ],
 )
-def test_traefik_labels_that_have_no_effect_are_named(labels, said):
+def test_traefik_labels_that_have_no_effect_are_named(labels, expected):
     found = warnings({"name": "web", "ports": [80], "labels": labels})
-    assert [said in each for each in found] == [True] * bool(said)
+    assert [expected in each for each in found] == ([True] if expected else [])
 
 
 def test_a_routed_service_on_a_shared_network_needs_no_published_port():

@@ -1,4 +1,4 @@
-"""Hiding other apps by the types in `model/api.py`."""
+"""Tests that other apps are hidden according to the types in `model/api.py`."""
 
 from typing import Any
 
@@ -35,7 +35,7 @@ def test_only_prose_is_searched_for_names():
     assert (shown["host"], shown["reason"]) == ("blog.web", f"shop.web/0 avoids {HIDDEN}")
 
 
-def test_a_lock_on_a_service_is_told_from_one_on_a_host():
+def test_the_name_is_hidden_in_a_service_lock_but_not_in_a_host_lock():
     locks = [{"level": each, "name": "blog.web", "exclusive": True} for each in ("service", "host")]
     shown = SHOP.filter_answer(list[api.ServiceLock | api.ClusterLock], locks)
     assert [lock["name"] for lock in shown] == [HIDDEN, "blog.web"]

@@ -1,4 +1,4 @@
-"""Short ways to run the real operations in tests."""
+"""Shortcuts for running the real operations in tests."""
 
 import dataclasses
 from copy import copy
@@ -81,17 +81,20 @@ def _store(_cluster, request):
 
 
 class Commands(Operations):
-    """Has a method for each command."""
+    """Runs the real commands against a store, with one method for each command."""
 
     _token, _job = ADMINISTRATOR, NO_OPTIONS
 
     def acting_for(self, token):
+        """Returns a copy of this object that runs commands with the token."""
         return self._copy_with(_token=token)
 
     def queueing(self, options):
+        """Returns a copy of this object whose commands give these options to their jobs."""
         return self._copy_with(_job=options)
 
     def store(self, records, deletions=()):
+        """Stores and deletes records directly, as one command."""
         return self._run(_store, (records, deletions))
 
     def apply(self, definitions, prune=False, **options):

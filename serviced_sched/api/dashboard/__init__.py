@@ -1,1 +1,4 @@
-"""The dashboard's files, which `dashboard_routes` serves as they are. Start at `app.js`."""
+"""The dashboard's data and its static files, which `routes/dashboard.py` serves.
+
+To read the browser's code, start at `app.js`.
+"""

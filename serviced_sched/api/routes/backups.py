@@ -1,4 +1,4 @@
-"""The routes that copy the store."""
+"""The route that takes a backup of the store."""
 
 from typing import Annotated
 
@@ -28,5 +28,5 @@ async def _copier(request: Request, agent: ThisAgent) -> Copier:
     responses={200: text_answer(_JSON_LINES, "One JSON object on each line")},
 )
 def backup(copier: Annotated[Copier, Depends(_copier)]) -> Response:
-    """Every stored record, as the file that `restore` reads."""
+    """Returns every stored record, as the file that `restore` reads."""
     return Response(backup_file.encode(copier.take()), media_type=_JSON_LINES)

@@ -5,7 +5,8 @@ from typing import Annotated
 from fastapi import Query
 from pydantic import Field
 
-from serviced_sched.api.routing import Body, operator_router, serves
+from serviced_sched.api.parameters import Body
+from serviced_sched.api.routing import operator_router, serves
 from serviced_sched.operations import cluster, settings
 
 router = operator_router()
@@ -19,13 +20,13 @@ class SettingsBody(Body):
 @router.get("/status")
 @serves(cluster.status)
 def status() -> None:
-    """The leader, the store, the live agents, and counts by state."""
+    """Returns the leader, the store, the live agents, and counts by state."""
 
 
 @router.get("/snapshot")
 @serves(cluster.export_snapshot)
 def snapshot() -> None:
-    """The live state as a definition file."""
+    """Returns the live state as a definition file."""
 
 
 @router.get("/events")
@@ -33,18 +34,18 @@ def snapshot() -> None:
 def events(
     after: Annotated[str, Query(pattern=r"^[0-9]{1,18}\.[0-9]{1,18}$")] = "0.0",
 ) -> cluster.EventsRequest:
-    """Recent history, oldest first. Pass the `cursor` back as `after` for what follows."""
+    """Lists recent events, oldest first. Pass the `cursor` as `after` to get the later ones."""
     return cluster.EventsRequest(after)
 
 
 @router.get("/settings", name="settings")
 @serves(settings.list_settings)
 def list_settings() -> None:
-    """Every cluster setting."""
+    """Lists every cluster setting."""
 
 
 @router.post("/settings")
 @serves(settings.configure)
 def configure(body: SettingsBody) -> settings.SettingsRequest:
-    """Change cluster settings, all or none."""
+    """Changes cluster settings. Either all of the changes are stored, or none."""
     return settings.SettingsRequest(body.settings, body.init)

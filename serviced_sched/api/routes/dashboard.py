@@ -1,4 +1,4 @@
-"""The dashboard: its files, which hold no data and need no token, and the overview it polls."""
+"""The routes for the dashboard's files, which hold no data and need no token, and its overview."""
 
 from functools import cache
 from hashlib import sha256
@@ -10,7 +10,7 @@ import msgspec
 from fastapi import APIRouter, HTTPException, Query, Request, Response
 
 from serviced_sched.api import dashboard
-from serviced_sched.api.auth import TheToken
+from serviced_sched.api.auth import CallerToken
 from serviced_sched.api.dashboard.overview import OverviewCache
 from serviced_sched.api.openapi import json_answer
 from serviced_sched.api.routing import allow, operator_router
@@ -27,7 +27,7 @@ _MEDIA_TYPES = {
     ".js": "text/javascript",
     ".svg": "image/svg+xml",
 }
-_POLICY = (
+_CONTENT_SECURITY_POLICY = (
     "default-src 'none'",
     *(f"{kind}-src 'self'" for kind in ("script", "style", "img", "connect")),
     "base-uri 'none'",
@@ -38,7 +38,7 @@ _POLICY = (
     "trusted-types 'none'",
 )
 _HEADERS = {
-    "Content-Security-Policy": "; ".join(_POLICY),
+    "Content-Security-Policy": "; ".join(_CONTENT_SECURITY_POLICY),
     "Cross-Origin-Opener-Policy": "same-origin",
     "Cross-Origin-Resource-Policy": "same-origin",
     "Referrer-Policy": "no-referrer",
@@ -52,10 +52,10 @@ _HEADERS = {
 @allow(Access("viewer", per_app=True))
 def overview(
     request: Request,
-    token: TheToken,
+    token: CallerToken,
     unless: Annotated[str, Query(max_length=64, description="The last answer's `tag`")] = "",
 ) -> Response:
-    """The cluster at a glance, for polling. If nothing has changed, only `tag` and `lag`."""
+    """Returns a summary of the cluster, for polling. If it is unchanged, only `tag` and `lag`."""
     overviews: OverviewCache = request.app.state.overviews
     operations: Operations = request.app.state.operations
     tag, lag, content = overviews.overview(token.apps)
@@ -70,17 +70,17 @@ def overview(
 
 @pages.get("/")
 async def page(request: Request) -> Response:
-    return _served(request, "index.html")
+    return _file_response(request, "index.html")
 
 
 @pages.get("/dashboard/{name}")
 async def asset(request: Request, name: str) -> Response:
     if name not in _files():
         raise HTTPException(404)
-    return _served(request, name)
+    return _file_response(request, name)
 
 
-def _served(request: Request, name: str) -> Response:
+def _file_response(request: Request, name: str) -> Response:
     content = _files()[name]
     headers = _HEADERS | {"ETag": f'"{sha256(content).hexdigest()[:16]}"'}
     if request.headers.get("If-None-Match") == headers["ETag"]:
@@ -90,6 +90,6 @@ def _served(request: Request, name: str) -> Response:
 
 @cache
 def _files() -> dict[str, bytes]:
-    """A request picks one by name, so its path never reaches the file system."""
+    """Loads the files once. A request picks one by name, so its path never reaches the disk."""
     found = files(dashboard).iterdir()
     return {f.name: f.read_bytes() for f in found if PurePath(f.name).suffix in _MEDIA_TYPES}

@@ -4,7 +4,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from serviced_sched.api.routing import MAX_NAMES, Body, operator_router, serves
+from serviced_sched.api.parameters import MAX_NAMES, Body
+from serviced_sched.api.routing import operator_router, serves
 from serviced_sched.operations import grants
 
 router = operator_router()
@@ -14,7 +15,7 @@ _Names = Annotated[list[str], Field(max_length=MAX_NAMES)]
 
 
 class GrantBody(Body):
-    """A part that is absent stays as it is, and one that is null is lifted."""
+    """An absent field stays as it is. A field that is null is removed from the grant."""
 
     pools: _Names | None = Field(None, description="Names or globs")
     hosts: _Names | None = Field(None, description="Names or globs")
@@ -30,18 +31,18 @@ class GrantBody(Body):
 @router.get("/grants")
 @serves(grants.list_grants)
 def list_grants() -> None:
-    """What each app may use, and how much of its quota it has taken."""
+    """Lists what each app may use, and how much of its quota it has taken."""
 
 
 @router.post("/grants/{app}")
 @serves(grants.set_grant)
 def set_grant(app: str, body: GrantBody) -> grants.SetGrantRequest:
-    """Change parts of an app's grant, or with `*` of that for every app without one."""
+    """Changes parts of an app's grant. The grant of `*` applies to every app without its own."""
     return grants.SetGrantRequest(app, body.model_dump(exclude_unset=True))
 
 
 @router.post("/grants/{app}/remove")
 @serves(grants.remove_grant)
 def remove_grant(app: str) -> grants.GrantRequest:
-    """Remove an app's grant, after which that of `*` holds for it, if there is one."""
+    """Removes an app's grant. The grant of `*` then applies to the app, if there is one."""
     return grants.GrantRequest(app)

@@ -2,7 +2,8 @@
 
 from pydantic import Field
 
-from serviced_sched.api.routing import Body, States, ThePaging, operator_router, serves
+from serviced_sched.api.parameters import Body, PagingQuery, StatesQuery
+from serviced_sched.api.routing import operator_router, serves
 from serviced_sched.model.job import MAX_REASON, FilterAction, parse_priority
 from serviced_sched.operations import job_filters, jobs
 from serviced_sched.operations.listings.query import ListRequest, Selection
@@ -25,43 +26,43 @@ class FilterBody(Body):
 @router.get("/jobs")
 @serves(jobs.list_jobs)
 def list_jobs(
-    paging: ThePaging, state: States, app: str | None = None, host: str | None = None
+    paging: PagingQuery, state: StatesQuery, app: str | None = None, host: str | None = None
 ) -> ListRequest:
-    """The open jobs and the latest that have ended, oldest first."""
+    """Lists the open jobs and the most recently ended ones, oldest first."""
     return ListRequest(Selection(app=app, host=host, states=state), paging)
 
 
 @router.get("/jobs/{job}")
 @serves(jobs.show_job)
 def show_job(job: str) -> jobs.JobRequest:
-    """One job, with its locks, its moves and what blocks it."""
+    """Returns one job, with its locks, its moves and what blocks it."""
     return jobs.JobRequest(job)
 
 
 @router.post("/jobs/{job}/cancel")
 @serves(jobs.cancel)
 def cancel_job(job: str) -> jobs.JobRequest:
-    """Have a job begin nothing more. What it has done stays done."""
+    """Cancels a job, so that it starts no more steps. Its finished steps are not undone."""
     return jobs.JobRequest(job)
 
 
 @router.post("/jobs/{job}/priority")
 @serves(jobs.reprioritise)
 def reprioritise_job(job: str, body: PriorityBody) -> jobs.PriorityRequest:
-    """Change a job's place in the queue."""
+    """Changes a job's place in the queue."""
     return jobs.PriorityRequest(job, parse_priority(body.priority))
 
 
 @router.get("/filters")
 @serves(job_filters.list_filters)
 def list_filters() -> None:
-    """The queue's filter rules, in the order in which they are tried."""
+    """Lists the queue's filter rules, in the order in which they are tried."""
 
 
 @router.post("/filters")
 @serves(job_filters.add_filter)
 def add_filter(body: FilterBody) -> job_filters.AddFilterRequest:
-    """Accept, pause, reject or rate-limit the jobs that have yet to run."""
+    """Adds a rule that accepts, pauses, rejects or rate-limits jobs that have not started."""
     return job_filters.AddFilterRequest(
         body.action, body.when, body.limit, body.priority, body.reason
     )
@@ -70,5 +71,5 @@ def add_filter(body: FilterBody) -> job_filters.AddFilterRequest:
 @router.post("/filters/{filter}/remove")
 @serves(job_filters.remove_filter)
 def remove_filter(filter: str) -> job_filters.RemoveFilterRequest:
-    """Remove a filter rule."""
+    """Removes a filter rule."""
     return job_filters.RemoveFilterRequest(filter)

@@ -13,7 +13,8 @@ from serviced_sched.agent.network import protocol
 from serviced_sched.agent.network.connectivity import PROBES_ROUTE, probe_paths
 from serviced_sched.api.auth import ThisAgent, require_agent
 from serviced_sched.api.openapi import json_answer
-from serviced_sched.api.routing import MAX_NAMES, allow, operator_router
+from serviced_sched.api.parameters import MAX_NAMES
+from serviced_sched.api.routing import allow, operator_router
 from serviced_sched.model import api
 from serviced_sched.model.errors import BadInput, Unreachable
 from serviced_sched.model.network_paths import MAX_PATHS, PathReport, ProbeBatch, SendResult
@@ -38,9 +39,11 @@ async def network_paths(
     timeout: _Timeout = 5,
 ) -> Any:
     """Sends probes between hosts' tunnel ports, and says what arrived."""
-    # A test waits for this agent's own routes, so it must not take one of their threads.
+    # The test calls this agent's own routes, so it must not use a thread that they need.
     one_at_a_time = request.app.state.path_tests
-    report = await anyio.to_thread.run_sync(_examine, agent, host, timeout, limiter=one_at_a_time)
+    report = await anyio.to_thread.run_sync(
+        _test_paths, agent, host, timeout, limiter=one_at_a_time
+    )
     return msgspec.to_builtins(report)
 
 
@@ -58,23 +61,25 @@ async def send(request: Request, agent: ThisAgent) -> Any:
         batches = msgspec.json.decode(await request.body(), type=_ProbeBatches)
     except msgspec.DecodeError as error:
         raise BadInput(str(error)) from error
-    return msgspec.to_builtins(await anyio.to_thread.run_sync(_send, agent, batches))
+    return msgspec.to_builtins(await anyio.to_thread.run_sync(_resolve_and_send, agent, batches))
 
 
 router.include_router(_for_operators)
 router.include_router(_for_agents)
 
 
-def _examine(agent: Agent, only: list[str], timeout: float) -> PathReport:
+def _test_paths(agent: Agent, only: list[str], timeout: float) -> PathReport:
     with agent.cache.current() as cache:
         hosts, agents = dict(cache.snapshot.hosts), dict(cache.agents)
     return probe_paths(hosts, agents, agent.settings.name, only, agent.settings.ca_file, timeout)
 
 
-def _send(agent: Agent, batches: list[ProbeBatch]) -> SendResult:
+def _resolve_and_send(agent: Agent, batches: list[ProbeBatch]) -> SendResult:
     mtu = _ask_daemon(agent, protocol.Request()).mtu
     addresses = [resolve_host(batch.address) for batch in batches]
-    resolved = [replace(v, address=ip) for v, ip in zip(batches, addresses, strict=True) if ip]
+    resolved = [
+        replace(batch, address=ip) for batch, ip in zip(batches, addresses, strict=True) if ip
+    ]
     problems = iter(send_probes(resolved, mtu, agent.settings.address))
     return SendResult(
         mtu, tuple(next(problems) if ip else "the name is unknown" for ip in addresses)

@@ -2,8 +2,9 @@
 
 from pydantic import Field
 
-from serviced_sched.api.routing import DryRunBody, QueuedBody, operator_router, serves
-from serviced_sched.operations import rebalance as rebalancing
+from serviced_sched.api.parameters import DryRunBody, QueuedBody
+from serviced_sched.api.routing import operator_router, serves
+from serviced_sched.operations import rebalance
 
 router = operator_router()
 
@@ -15,15 +16,15 @@ class RebalanceBody(DryRunBody, QueuedBody):
 
 
 @router.get("/score")
-@serves(rebalancing.score)
+@serves(rebalance.score)
 def score() -> None:
-    """The cluster score, term by term. Lower is better."""
+    """Returns the cluster's score and each of its terms. Lower is better."""
 
 
-@router.post("/rebalance")
-@serves(rebalancing.rebalance)
-def rebalance(body: RebalanceBody) -> rebalancing.RebalanceRequest:
-    """Move instances so as to fix broken rules and even out the load."""
-    return rebalancing.RebalanceRequest(
+@router.post("/rebalance", name="rebalance")
+@serves(rebalance.rebalance)
+def rebalance_cluster(body: RebalanceBody) -> rebalance.RebalanceRequest:
+    """Moves instances to fix broken rules and to even out the load."""
+    return rebalance.RebalanceRequest(
         body.max_moves, body.consolidate, body.pool, dry_run=body.dry_run, job=body.job_options()
     )

@@ -22,7 +22,7 @@ def check(
     lose: Annotated[str, Query(description="`host`, or a label")] = BY_HOST,
     time_limit: Annotated[str, Query(description="Seconds, or like 2m")] = str(DEFAULT_TIME_LIMIT),
 ) -> redundancy.CheckRequest:
-    """Whether the cluster would repair the loss of any one host, or any one value of a label."""
+    """Checks that the cluster would recover from losing any one host, or one value of a label."""
     return redundancy.CheckRequest(lose, parsed_field("time_limit", parse_time_limit, time_limit))
 
 
@@ -35,5 +35,5 @@ def capacity(
     pool: str | None = None,
     lose: str | None = None,
 ) -> redundancy.CapacityRequest:
-    """How many more instances of a service or of a size fit, with and without N+1."""
+    """Returns how many more instances of a service or of a size fit, with and without N+1."""
     return redundancy.CapacityRequest(service, cpu, memory, pool, lose)

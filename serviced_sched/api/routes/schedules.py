@@ -2,7 +2,8 @@
 
 from pydantic import Field
 
-from serviced_sched.api.routing import MAX_SCHEDULED, Body, operator_router, serves
+from serviced_sched.api.parameters import MAX_SCHEDULED, Body
+from serviced_sched.api.routing import operator_router, serves
 from serviced_sched.model.schedule import DEFAULT_ZONE, ScheduledAction
 from serviced_sched.operations import schedules
 from serviced_sched.operations.cron import MAX_CRON
@@ -26,18 +27,18 @@ class ScheduleBody(Body):
 @router.get("/schedules")
 @serves(schedules.list_schedules)
 def list_schedules() -> None:
-    """The schedules, with the next occurrence of each and what came of the last."""
+    """Lists the schedules, each with its next occurrence and the result of its last one."""
 
 
 @router.post("/schedules")
 @serves(schedules.add_schedule)
 def add_schedule(body: ScheduleBody) -> schedules.AddScheduleRequest:
-    """Start, stop, restart, scale or rebalance, at a time or on a cron expression."""
+    """Schedules a start, stop, restart, scale or rebalance, at a time or by a cron expression."""
     return schedules.AddScheduleRequest(**body.model_dump())
 
 
 @router.post("/schedules/{schedule}/remove")
 @serves(schedules.remove_schedule)
 def remove_schedule(schedule: str) -> schedules.RemoveScheduleRequest:
-    """Remove a schedule by its id, which is APP.NAME or a rebalance's bare name."""
+    """Removes a schedule by its id, which is APP.NAME, or only NAME for a rebalance."""
     return schedules.RemoveScheduleRequest(schedule)

@@ -1,10 +1,11 @@
-"""The routes for secrets. None returns a value."""
+"""The routes for secrets. No route returns a secret's value."""
 
 from base64 import b64decode
 
 from pydantic import Field
 
-from serviced_sched.api.routing import Body, operator_router, serves
+from serviced_sched.api.parameters import Body
+from serviced_sched.api.routing import operator_router, serves
 from serviced_sched.model.errors import BadInput, Problem
 from serviced_sched.operations import secrets
 from serviced_sched.operations.operation import CommandRequest
@@ -22,7 +23,7 @@ class SecretValueBody(Body):
                 return self.value.encode()
             if self.base64 is not None and self.value is None:
                 return b64decode("".join(self.base64.split()), validate=True)
-        except ValueError:  # its message may quote the value
+        except ValueError:  # The error's own message is dropped, as it may quote the secret.
             if self.value is None:
                 raise BadInput(Problem("is not base64; send text as `value`", "base64")) from None
             raise BadInput(Problem("is not UTF-8 text; send it as `base64`", "value")) from None
@@ -36,32 +37,35 @@ class SecretBody(SecretValueBody):
 @router.get("/secrets")
 @serves(secrets.list_secrets)
 def list_secrets() -> None:
-    """Every secret's name, times and users."""
+    """Lists each secret's name and times, and the services that use it."""
 
 
 @router.post("/secrets/rekey")
 @serves(secrets.rekey_secrets)
 def rekey_secrets() -> CommandRequest:
-    """Encrypt every secret with the first of this agent's keys."""
+    """Encrypts every secret with the first of this agent's keys."""
     return CommandRequest()
 
 
 @router.post("/secrets/{app}/{name}")
 @serves(secrets.set_secret)
 def set_secret(app: str, name: str, body: SecretBody) -> secrets.SetSecretRequest:
-    """Create a secret, or change its value. Instances keep the old one until they are replaced."""
+    """Creates a secret, or changes its value. Instances keep the old value until replaced."""
     return secrets.SetSecretRequest(app, name, body.content(), body.force)
 
 
 @router.post("/secrets/{app}/{name}/compare")
 @serves(secrets.compare_secret)
 def compare_secret(app: str, name: str, body: SecretValueBody) -> secrets.SecretValueRequest:
-    """Whether a secret has this value. An operator could as well run a service that reads it."""
+    """Returns whether a secret has this value.
+
+    This reveals nothing new, because an operator could also run a service that reads the secret.
+    """
     return secrets.SecretValueRequest(app, name, body.content())
 
 
 @router.post("/secrets/{app}/{name}/remove")
 @serves(secrets.remove_secret)
 def remove_secret(app: str, name: str) -> secrets.SecretRequest:
-    """Remove a secret that no service uses."""
+    """Removes a secret that no service uses."""
     return secrets.SecretRequest(app, name)

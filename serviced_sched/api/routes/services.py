@@ -5,23 +5,20 @@ from typing import Annotated, Any
 from fastapi import Depends, Query
 from pydantic import Field
 
-from serviced_sched.api.routing import (
+from serviced_sched.api.parameters import (
     Body,
     DryRunBody,
-    Names,
+    NamesQuery,
+    PagingQuery,
     QueuedBody,
-    States,
-    ThePaging,
-    operator_router,
-    serves,
+    StatesQuery,
 )
+from serviced_sched.api.routing import operator_router, serves
 from serviced_sched.formats.native.read import parse_definitions
 from serviced_sched.model import limits
 from serviced_sched.model.action import DEFAULT_TIME_LIMIT, Suggestion, parse_time_limit
 from serviced_sched.model.errors import parsed_field
-from serviced_sched.operations import explain as explaining
-from serviced_sched.operations import moves, services
-from serviced_sched.operations import plan as planning
+from serviced_sched.operations import explain, moves, plan, services
 from serviced_sched.operations.edits import Verb
 from serviced_sched.operations.listings.query import ListRequest, Selection
 from serviced_sched.operations.plan import Optimize
@@ -53,7 +50,7 @@ class PlanBody(Body):
 
 class PreviewBody(PlanBody):
     without: list[str] = Field(
-        [], max_length=limits.HOSTS.most, description="Hosts to take as lost: HOST or LABEL=VALUE"
+        [], max_length=limits.HOSTS.most, description="Hosts to treat as lost: HOST or LABEL=VALUE"
     )
 
 
@@ -79,12 +76,12 @@ class RescheduleBody(DryRunBody, QueuedBody):
 
 
 class RollbackBody(DryRunBody, QueuedBody):
-    to: int | None = Field(None, description="A version; by default the last other one")
+    to: int | None = Field(None, description="A version; by default the latest different one")
 
 
 async def _selection(
-    service: Names,
-    state: States,
+    service: NamesQuery,
+    state: StatesQuery,
     app: str | None = None,
     host: str | None = None,
     pool: str | None = None,
@@ -96,19 +93,19 @@ _Selection = Annotated[Selection, Depends(_selection)]
 _Keys = Annotated[list[str], Query(default_factory=list, description="APP.NAME, if it exists")]
 
 
-@router.post("/plan")
-@serves(planning.plan)
-def plan(body: PreviewBody) -> planning.PlanRequest:
-    """What applying would do, and where. Nothing is written."""
+@router.post("/plan", name="plan")
+@serves(plan.plan)
+def plan_definitions(body: PreviewBody) -> plan.PlanRequest:
+    """Shows what applying the definitions would do, and on which hosts. Nothing is stored."""
     definitions = parse_definitions(body.definitions)
     optimize = body.optimize.parsed() if body.optimize else None
-    return planning.PlanRequest(definitions, body.prune, optimize, body.without)
+    return plan.PlanRequest(definitions, body.prune, optimize, body.without)
 
 
 @router.post("/apply")
 @serves(services.apply)
 def apply(body: ApplyBody) -> services.ApplyRequest:
-    """Store definitions, whole or not at all."""
+    """Stores definitions. Either all of them are stored, or none."""
     return services.ApplyRequest(
         parse_definitions(body.definitions),
         body.prune,
@@ -122,46 +119,46 @@ def apply(body: ApplyBody) -> services.ApplyRequest:
 @router.post("/services/{service}/scale")
 @serves(services.scale)
 def scale(service: str, body: ScaleBody) -> services.ScaleRequest:
-    """Set a service's count."""
+    """Sets a service's number of instances."""
     return services.ScaleRequest(service, body.instances)
 
 
 @router.post("/commands/{verb}")
 @serves(services.control)
 def command(verb: Verb, body: CommandBody) -> services.ControlRequest:
-    """Start, stop, pause, restart or remove the named services, or else all of an app's."""
+    """Starts, stops, pauses, restarts or removes the named services, or else all of an app's."""
     return services.ControlRequest(verb, body.services, body.app, job=body.job_options())
 
 
 @router.get("/services", name="services")
 @serves(services.list_services)
 def list_services(
-    paging: ThePaging, selection: _Selection, key: _Keys, rolled_back: bool | None = None
+    paging: PagingQuery, selection: _Selection, key: _Keys, rolled_back: bool | None = None
 ) -> ListRequest:
-    """Each service, and whether it has settled in the state that was asked for."""
+    """Lists each service, and whether it has reached the state that was asked for."""
     return ListRequest(selection._replace(keys=key, rolled_back=rolled_back), paging)
 
 
 @router.get("/instances")
 @serves(services.list_instances)
-def instances(paging: ThePaging, selection: _Selection) -> ListRequest:
-    """Each instance, whether it has a host or is pending."""
+def instances(paging: PagingQuery, selection: _Selection) -> ListRequest:
+    """Lists each instance, both those that have a host and those that are pending."""
     return ListRequest(selection, paging)
 
 
-@router.get("/services/{service}/explanation")
-@serves(explaining.explain)
-def explain(
+@router.get("/services/{service}/explanation", name="explain")
+@serves(explain.explain)
+def explain_instance(
     service: str, index: Annotated[int | None, Query(ge=0)] = None
-) -> explaining.ExplainRequest:
-    """Why an instance waits, or why its host won, with what every rule says of every host."""
-    return explaining.ExplainRequest(service, index)
+) -> explain.ExplainRequest:
+    """Explains why an instance is pending or has its host, with each rule's result per host."""
+    return explain.ExplainRequest(service, index)
 
 
 @router.post("/services/{service}/reschedule")
 @serves(moves.reschedule)
 def reschedule(service: str, body: RescheduleBody) -> moves.RescheduleRequest:
-    """Move one instance to another host."""
+    """Moves one instance to another host."""
     return moves.RescheduleRequest(
         service, body.index, body.to, dry_run=body.dry_run, job=body.job_options()
     )
@@ -170,12 +167,12 @@ def reschedule(service: str, body: RescheduleBody) -> moves.RescheduleRequest:
 @router.get("/services/{service}/history")
 @serves(services.history)
 def history(service: str) -> services.HistoryRequest:
-    """A service's latest versions, oldest first."""
+    """Lists a service's latest versions, oldest first."""
     return services.HistoryRequest(service)
 
 
 @router.post("/services/{service}/rollback")
 @serves(services.rollback)
 def rollback(service: str, body: RollbackBody) -> services.RollbackRequest:
-    """Return a service to an earlier version, at its present count."""
+    """Rolls a service back to an earlier version, and keeps its number of instances."""
     return services.RollbackRequest(service, body.to, dry_run=body.dry_run, job=body.job_options())

@@ -2,7 +2,8 @@
 
 from pydantic import Field
 
-from serviced_sched.api.routing import MAX_NAMES, Body, operator_router, serves
+from serviced_sched.api.parameters import MAX_NAMES, Body
+from serviced_sched.api.routing import operator_router, serves
 from serviced_sched.model.access import TokenRole
 from serviced_sched.operations import tokens
 
@@ -18,24 +19,24 @@ class TokenBody(Body):
 @router.get("/whoami")
 @serves(tokens.whoami)
 def whoami() -> None:
-    """The token that asks."""
+    """Describes the caller's own token."""
 
 
 @router.get("/tokens")
 @serves(tokens.list_tokens)
 def list_tokens() -> None:
-    """Every token, without its secret."""
+    """Lists every token, without its secret."""
 
 
 @router.post("/tokens/{name}")
 @serves(tokens.create_token)
 def create_token(name: str, body: TokenBody) -> tokens.CreateTokenRequest:
-    """Make a token. Only this answer holds it."""
+    """Creates a token. Its secret appears only in this answer."""
     return tokens.CreateTokenRequest(name, body.role, body.apps, body.expires)
 
 
 @router.post("/tokens/{name}/revoke")
 @serves(tokens.revoke_token)
 def revoke_token(name: str) -> tokens.RevokeTokenRequest:
-    """End a token, on every agent at once."""
+    """Revokes a token, on every agent at once."""
     return tokens.RevokeTokenRequest(name)

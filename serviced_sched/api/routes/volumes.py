@@ -1,8 +1,9 @@
-"""The routes for the data that the cluster knows."""
+"""The routes for volumes, disks and host paths that hold data."""
 
 from pydantic import Field
 
-from serviced_sched.api.routing import Body, DryRunBody, operator_router, serves
+from serviced_sched.api.parameters import Body, DryRunBody
+from serviced_sched.api.routing import operator_router, serves
 from serviced_sched.operations import volumes
 
 router = operator_router()
@@ -12,7 +13,7 @@ class VolumesBody(Body):
     name: str = Field(description="NAME or APP.NAME, or a bind mount's path")
     app: str | None = None
     host: str | None = None
-    index: int | None = Field(None, description="Of a volume that each instance has to itself")
+    index: int | None = Field(None, description="The instance, for a per-instance volume")
     service: str | None = None
 
     def request(self, *, dry_run: bool = False) -> volumes.VolumesRequest:
@@ -28,18 +29,18 @@ class RemoveVolumesBody(DryRunBody, VolumesBody):
 @router.get("/volumes")
 @serves(volumes.list_volumes)
 def list_volumes() -> None:
-    """Each volume, path and disk that holds data, with its host and its users."""
+    """Lists each volume, path and disk that holds data, with its host and its users."""
 
 
 @router.post("/volumes/adopt")
 @serves(volumes.adopt_volume)
 def adopt_volume(body: VolumesBody) -> volumes.VolumesRequest:
-    """Use data that another cluster created, or that was copied to `host` by hand."""
+    """Adopts data that another cluster created, or that was copied to `host` by hand."""
     return body.request()
 
 
 @router.post("/volumes/remove")
 @serves(volumes.remove_volume)
 def remove_volume(body: RemoveVolumesBody) -> volumes.VolumesRequest:
-    """Delete unused volumes with their data. The volumes leave the list once they are gone."""
+    """Deletes unused volumes with their data. They stay in the list until the deletion is done."""
     return body.request(dry_run=body.dry_run)

@@ -1,4 +1,4 @@
-"""Checks the real answers of a long scenario: against OpenAPI, and for other apps' names."""
+"""Checks that a long scenario's real answers match OpenAPI, and do not name other apps."""
 
 import json
 import re
@@ -21,31 +21,31 @@ class Run(NamedTuple):
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    """Two limited tokens repeat each request of the scenario that changes nothing."""
+    """Runs the scenario. Two limited tokens repeat each of its requests that changes nothing."""
     with virtual_cluster(tmp_path_factory.mktemp("answers")) as cluster:
-        made = []
-        admin = Caller(cluster.request, made, ADMIN_TOKEN)
+        recorded = []
+        admin = Caller(cluster.request, recorded, ADMIN_TOKEN)
         tokens = [
             admin.post("/tokens/{name}", {"role": "viewer", "apps": [app]}, name=f"{app}-spy")
             for app in ("shop", "ml")
         ]
         for exchange in exchanges(cluster):
-            made.append(exchange)
+            recorded.append(exchange)
             if changes_nothing(exchange):
-                made += (repeat(cluster, exchange, token.json()["token"]) for token in tokens)
+                recorded += (repeat(cluster, exchange, token.json()["token"]) for token in tokens)
             if exchange.route == "/v1/secrets/{app}/{name}/remove" and exchange.response.is_error:
-                plan_clashes_with_shop(admin.with_token(tokens[1].json()["token"]))
+                plan_port_conflicts_with_shop(admin.with_token(tokens[1].json()["token"]))
         for route in ("/healthz", "/readyz", "/metrics"):
-            response = cluster.request("GET", route, headers=bearing(ADMIN_TOKEN))
-            made.append(Exchange("GET", route, response.request, response))
-        return Run(cluster.request("GET", "/openapi.json").json(), made)
+            response = cluster.request("GET", route, headers=auth_headers(ADMIN_TOKEN))
+            recorded.append(Exchange("GET", route, response.request, response))
+        return Run(cluster.request("GET", "/openapi.json").json(), recorded)
 
 
-def plan_clashes_with_shop(ml):
-    """Asks for the ports that `shop` holds midway through the scenario, so that prose names it."""
+def plan_port_conflicts_with_shop(ml):
+    """Asks for the ports that `shop` has midway through the scenario, so that messages name it."""
     ingress = {"target": 80, "published": 8090, "mode": "ingress"}
-    rivals = [{"name": host, "host": host, "ports": ["8088:80"]} for host in ("a1", "a2", "b1")]
-    for services, status in ((rivals, 200), ([{"name": "rival", "ports": [ingress]}], 400)):
+    pinned = [{"name": host, "host": host, "ports": ["8088:80"]} for host in ("a1", "a2", "b1")]
+    for services, status in ((pinned, 200), ([{"name": "rival", "ports": [ingress]}], 400)):
         definitions = {"app": "ml", "services": [each | {"image": "x"} for each in services]}
         ml.post("/plan", {"definitions": definitions}, status)
 
@@ -55,13 +55,15 @@ def changes_nothing(exchange):
     return method == "GET" or route == "/v1/plan" or b"dry_run" in request.content
 
 
-def bearing(token):
+def auth_headers(token):
     return {"Authorization": f"Bearer {token}"}
 
 
 def repeat(cluster, exchange, token):
     method, route, request, _ = exchange
-    response = cluster.request(method, request.url, content=request.content, headers=bearing(token))
+    response = cluster.request(
+        method, request.url, content=request.content, headers=auth_headers(token)
+    )
     return Exchange(method, route, response.request, response)
 
 
@@ -84,18 +86,18 @@ def is_specific(schema, document):
     return bool(schema.get("properties"))
 
 
-def closed(schema):
+def forbid_extra_fields(schema):
     """Returns the schema with undeclared fields forbidden."""
     if isinstance(schema, list):
-        return [closed(each) for each in schema]
+        return [forbid_extra_fields(each) for each in schema]
     if not isinstance(schema, dict):
         return schema
-    result = {key: closed(value) for key, value in schema.items()}
+    result = {key: forbid_extra_fields(value) for key, value in schema.items()}
     is_record = schema.get("type") == "object" and "properties" in schema
     return {"additionalProperties": False} | result if is_record else result
 
 
-def mismatches(document, exchange):
+def find_mismatches(document, exchange):
     method, route, _, response = exchange
     described = document["paths"][route][method.lower()]["responses"]
     status = str(response.status_code)
@@ -126,14 +128,14 @@ def test_every_answer_is_described(run):
 
 
 def test_real_answers_match_their_descriptions(run):
-    document = closed(run.document)
+    document = forbid_extra_fields(run.document)
     distinct = {
         (e.method, e.route, e.response.status_code, e.response.content): e for e in run.exchanges
     }
     found = {
         f"{exchange.method} {exchange.route}: {mismatch}"
         for exchange in distinct.values()
-        for mismatch in mismatches(document, exchange)
+        for mismatch in find_mismatches(document, exchange)
     }
     assert sorted(found) == []
 
@@ -145,10 +147,10 @@ def test_every_route_gave_a_real_answer(run):
 
 
 def test_a_field_that_is_not_described_is_a_mismatch(run):
-    document = closed(run.document)
+    document = forbid_extra_fields(run.document)
     del document["components"]["schemas"]["Resources"]["properties"]["cpu"]
     hosts = next(e for e in run.exchanges if e.route == "/v1/hosts")
-    assert "'cpu' was unexpected" in mismatches(document, hosts)[0]
+    assert "'cpu' was unexpected" in find_mismatches(document, hosts)[0]
 
 
 def test_no_answer_to_a_limited_token_names_another_app(run):

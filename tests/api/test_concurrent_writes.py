@@ -1,3 +1,5 @@
+"""Tests that concurrent and very large commands are stored whole, and that none is lost."""
+
 import secrets
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,18 +10,18 @@ from serviced_sched.client import BadInput, Client, Stale
 STOPPED = {"command": "run", "state": "stopped"}
 
 
-def at_once(cluster, agent_urls, jobs):
-    """Each job gets a client of its own, for the next agent in turn."""
+def run_concurrently(cluster, agent_urls, calls):
+    """Runs the calls in parallel. Each gets its own client, and the agents take turns."""
 
     def run(number):
         with Client(agent_urls[number % len(agent_urls)], cluster.token) as client:
-            return jobs[number](client)
+            return calls[number](client)
 
     with ThreadPoolExecutor(12) as threads:
-        return list(threads.map(run, range(len(jobs))))
+        return list(threads.map(run, range(len(calls))))
 
 
-def stored(client, app):
+def stored_services(client, app):
     return {entry["name"]: entry for entry in client.snapshot()["services"] if entry["app"] == app}
 
 
@@ -31,21 +33,23 @@ def test_concurrent_applies_and_scales_through_different_agents_lose_nothing(
 
     client.apply({"app": "busy", "services": [{"name": f"old{n}"} | STOPPED for n in range(20)]})
     cursor = client.events()["cursor"]
-    jobs = []
+    calls = []
     for n in range(20):
-        jobs += [apply(f"new{n}"), apply(f"old{n}", memory=n + 1)]
-        jobs.append(lambda c, n=n: c.scale(f"busy.old{n}", n + 2))
-    at_once(cluster, agent_urls, jobs)
+        calls += [apply(f"new{n}"), apply(f"old{n}", memory=n + 1)]
+        calls.append(lambda c, n=n: c.scale(f"busy.old{n}", n + 2))
+    run_concurrently(cluster, agent_urls, calls)
 
-    assert {n: (s["instances"], s["memory"]) for n, s in stored(client, "busy").items()} == {
+    assert {
+        n: (s["instances"], s["memory"]) for n, s in stored_services(client, "busy").items()
+    } == {
         **{f"old{n}": (n + 2, n + 1) for n in range(20)},
         **{f"new{n}": (1, 0) for n in range(20)},
     }
     assert sum(event["app"] == "busy" for event in client.events(cursor)["events"]) == 60
 
 
-def test_of_rival_plans_exactly_one_is_applied(cluster, client, agent_urls):
-    def rival(number):
+def test_exactly_one_of_several_competing_plans_is_applied(cluster, client, agent_urls):
+    def prepare_plan(number):
         definitions = {"app": "rivals", "services": [{"name": "web", "memory": number} | STOPPED]}
         expect = client.plan(definitions)["expect"]
 
@@ -58,8 +62,10 @@ def test_of_rival_plans_exactly_one_is_applied(cluster, client, agent_urls):
 
         return apply
 
-    [winner] = filter(None, at_once(cluster, agent_urls, [rival(n) for n in range(1, 10)]))
-    assert stored(client, "rivals")["web"]["memory"] == winner
+    [winner] = filter(
+        None, run_concurrently(cluster, agent_urls, [prepare_plan(n) for n in range(1, 10)])
+    )
+    assert stored_services(client, "rivals")["web"]["memory"] == winner
 
 
 def test_megabytes_of_configs_are_stored_whole_or_not_at_all(cluster, client, agent_urls):
@@ -70,12 +76,14 @@ def test_megabytes_of_configs_are_stored_whole_or_not_at_all(cluster, client, ag
     ]
     with pytest.raises(BadInput, match="nothing to run"):
         client.apply({"app": "large", "services": [*services, {"name": "bad"}]})
-    assert not stored(client, "large")
+    assert not stored_services(client, "large")
 
     file = cluster.write("large.json", {"app": "large", "services": services})
     assert "token was refused" in cluster.run("apply", file, SERVICED_SCHED_TOKEN="x", status=3).err
     cluster.run("apply", file)
     with Client(agent_urls[-1], cluster.token) as other:
-        assert {n: s["configs"][0]["content"] for n, s in stored(other, "large").items()} == texts
+        assert {
+            n: s["configs"][0]["content"] for n, s in stored_services(other, "large").items()
+        } == texts
     assert {change["change"] for change in cluster.json("apply", file)["changes"]} == {"unchanged"}
     client.command("remove", app="large")

@@ -1,4 +1,4 @@
-"""How one agent asks another's worker about images: the client, and the routes that it calls."""
+"""Lets an agent ask a worker about its images. This holds the client and the routes it calls."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -28,17 +28,17 @@ router = APIRouter(
 def connect_to_workers(
     agent: Agent, workers: Mapping[str, Member]
 ) -> Iterator[Mapping[str, ImageSource]]:
-    """Gives the images of each of these workers. The agent's own need no request."""
-    own = {agent.settings.name: agent.images} if agent.images else {}
-    is_plain = all(worker.url.startswith("http:") for worker in workers.values())
-    verify = False if is_plain else client_context(agent.settings.ca_file)
+    """Provides an image source for each worker. This agent's own images are read without HTTP."""
+    local = {agent.settings.name: agent.images} if agent.images else {}
+    is_plain_http = all(worker.url.startswith("http:") for worker in workers.values())
+    verify = False if is_plain_http else client_context(agent.settings.ca_file)
     with httpx.Client(timeout=LOOKUP_SECONDS + 1, verify=verify, trust_env=False) as http:
-        yield {**{host: _RemoteImages(http, worker) for host, worker in workers.items()}, **own}
+        yield {**{host: _RemoteImages(http, worker) for host, worker in workers.items()}, **local}
 
 
 class _RemoteImages:
-    def __init__(self, http: httpx.Client, owner: Member) -> None:
-        self._http, self._owner = http, owner
+    def __init__(self, http: httpx.Client, worker: Member) -> None:
+        self._http, self._worker = http, worker
 
     def on_host(self, images: Sequence[str]) -> dict[str, Names]:
         return self._post("on-host", images, dict[str, Names])
@@ -46,9 +46,9 @@ class _RemoteImages:
     def in_registry(self, images: Sequence[str]) -> dict[str, RegistryAnswer]:
         return self._post("in-registry", images, dict[str, RegistryAnswer])
 
-    def _post(self, question: str, images: Sequence[str], kind: type[Answer]) -> Answer:
-        url = f"{self._owner.url}{router.prefix}/{question}"
-        headers = {"Authorization": f"Bearer {self._owner.secret}"}
+    def _post(self, route: str, images: Sequence[str], kind: type[Answer]) -> Answer:
+        url = f"{self._worker.url}{router.prefix}/{route}"
+        headers = {"Authorization": f"Bearer {self._worker.secret}"}
         try:
             response = self._http.post(url, json=images, headers=headers).raise_for_status()
             return msgspec.json.decode(response.content, type=kind)
@@ -56,28 +56,28 @@ class _RemoteImages:
             raise RuntimeFailure(f"{url} does not answer: {error}") from error
 
 
-async def _images(request: Request) -> list[str]:
-    """As a dependency, so that the body is read only after the caller has been checked."""
+async def _read_image_names(request: Request) -> list[str]:
+    """Reads the body. It is a dependency, so that it runs only after the caller is checked."""
     try:
         return msgspec.json.decode(await request.body(), type=list[str])
-    except ClientDisconnect:  # the asking agent gave up, as it does while this one is frozen
+    except ClientDisconnect:  # The caller timed out, for example while this agent was frozen.
         raise BadInput("the body was cut short; send it again") from None
     except (msgspec.DecodeError, UnicodeError) as error:
         raise BadInput(f"the body must be a list of image names: {error}") from None
 
 
-async def _source(agent: ThisAgent) -> ImageSource:
+async def _image_source(agent: ThisAgent) -> ImageSource:
     if not agent.images:
         raise Unreachable(f"{agent.settings.name} does not offer the docker runtime")
     return agent.images
 
 
-_Images = Annotated[list[str], Depends(_images)]
-_Source = Annotated[ImageSource, Depends(_source)]
+_ImageNames = Annotated[list[str], Depends(_read_image_names)]
+_Source = Annotated[ImageSource, Depends(_image_source)]
 
 
 @router.post("/on-host")
-def on_host(source: _Source, images: _Images) -> Response:
+def on_host(source: _Source, images: _ImageNames) -> Response:
     try:
         return _json(source.on_host(images))
     except RuntimeFailure as error:
@@ -85,7 +85,7 @@ def on_host(source: _Source, images: _Images) -> Response:
 
 
 @router.post("/in-registry")
-def in_registry(source: _Source, images: _Images) -> Response:
+def in_registry(source: _Source, images: _ImageNames) -> Response:
     return _json(source.in_registry(images))
 
 

@@ -29,7 +29,7 @@ from serviced_sched.operations.checks.projects import resolve_projects
 from serviced_sched.operations.checks.renames import check_no_unpruned_rename, find_renames
 from serviced_sched.operations.service_lookup import find_app, find_services
 from serviced_sched.operations.validation import check_changes, check_quota_growth
-from serviced_sched.planning import versions
+from serviced_sched.planning import version_history
 from serviced_sched.planning.network.address_checks import check_stable_addresses
 
 Verb = Literal["start", "stop", "pause", "restart", "remove", "hold", "release"]
@@ -43,7 +43,7 @@ _STATE_AFTER: dict[Verb, RunState] = {
     "remove": "removed",
 }
 _MAX_CONFLICTS = 25
-_BOOKKEEPING = ("task", "revision", *versions.BOOKKEEPING)
+_BOOKKEEPING = ("task", "revision", *version_history.BOOKKEEPING_FIELDS)
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,8 @@ class Edit:
         if isinstance(before, Service):
             defaults = Service(before.name)
             ignored = {
-                name: getattr(defaults, name) for name in ("restarts", *versions.BOOKKEEPING)
+                name: getattr(defaults, name)
+                for name in ("restarts", *version_history.BOOKKEEPING_FIELDS)
             }
             before = replace(before, **ignored)
         assert before
@@ -149,7 +150,7 @@ def edits_for_apply(
         else:
             if uncounted and not (old.instances == PER_HOST and _has_instance_limits(service)):
                 service = replace(service, instances=old.instances)
-            new = versions.succeeding(old, service, now)
+            new = version_history.apply_definition(old, service, now)
         if uncounted:
             new = replace(new, instances=_clamped_instances(new))
         edits.append(Edit(old, new))
@@ -258,10 +259,12 @@ def check_scale(snapshot: Snapshot, service: Service, instances: int) -> None:
 def edit_for_rollback(
     snapshot: Snapshot, service: Service, version: int | None, now: float
 ) -> Edit:
-    (earlier,) = resolve_networks(snapshot, [versions.rollback_target(snapshot, service, version)])
-    if versions.is_same(earlier, service):
+    (earlier,) = resolve_networks(
+        snapshot, [version_history.rollback_target(snapshot, service, version)]
+    )
+    if version_history.is_same_definition(earlier, service):
         return Edit(service, service)
-    after = versions.restored(service, earlier, now)
+    after = version_history.restore_version(service, earlier, now)
     return Edit(service, replace(after, instances=_clamped_instances(after)))
 
 

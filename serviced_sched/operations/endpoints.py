@@ -22,7 +22,7 @@ from serviced_sched.operations.listings.rows import slot_row
 from serviced_sched.operations.listings.views import Views
 from serviced_sched.operations.operation import ClusterView, query
 from serviced_sched.operations.visibility import restrict_selection
-from serviced_sched.planning.network.backends import backends, backends_on
+from serviced_sched.planning.network.backends import network_backends, published_backends
 
 _META = "__meta_serviced_sched_"
 _NOT_IN_A_LABEL = re.compile(r"[^A-Za-z0-9_]")
@@ -32,7 +32,7 @@ class ServiceEndpoints(NamedTuple):
     """One service, with the addresses at which it can be reached and its HTTP routes."""
 
     service: Service
-    backends: list[Backend]  # the port is 0 for an instance that has no known port
+    published_backends: list[Backend]  # the port is 0 for an instance that has no known port
     routes: list[Route]
 
 
@@ -66,7 +66,9 @@ def find_published(
     """Yields the selected services that publish ports, with those ports as their endpoints."""
     for service in _select_services(views.snapshot, selection):
         if ports := service.task.ports:
-            found = backends(views.snapshot, views.index.by_service.of(service.key).assignments)
+            found = published_backends(
+                views.snapshot, views.index.by_service.of(service.key).assignments
+            )
             targets = {each.target for each in ports if each.protocol == "tcp"}
             routes = [route for route in _routes_of(service) if route.port in targets]
             yield ServiceEndpoints(service, [b for b in found if port in (None, b.target)], routes)
@@ -87,7 +89,9 @@ def find_on_network(
             _routes_of(service),
             views.index.by_service.of(service.key).assignments,
         )
-        found = backends_on(snapshot, assignments, network, _ports_to_list(service, routes, port))
+        found = network_backends(
+            snapshot, assignments, network, _ports_to_list(service, routes, port)
+        )
         if found or _is_on_network(service, network):
             yield ServiceEndpoints(service, found, routes)
 

@@ -23,7 +23,7 @@ from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import counted, parse_cpu, parse_size, to_cores
 from serviced_sched.operations.operation import Change, ClusterView, CommandRequest, command, query
 from serviced_sched.placement.usage.quotas import format_amount
-from serviced_sched.planning.quotas import excesses, usage_by_app
+from serviced_sched.planning.quotas import find_excesses, usage_by_app
 from serviced_sched.store import layout
 
 _RESTRICTIONS = ("pools", "hosts", "datastores")  # when one of these is unset, it allows everything
@@ -153,7 +153,7 @@ def _warn_of_violations(snapshot: Snapshot, changed_app: str) -> Iterator[str]:
                 f"app {app} has {counted(outside[app], 'instance')} on hosts that it is not "
                 "granted; nothing is stopped, and `rebalance` moves what it can"
             )
-        for _, excess in excesses(snapshot, app, use[app]):
+        for _, excess in find_excesses(snapshot, app, use[app]):
             yield f"app {app} has {excess}; nothing is stopped, but it cannot grow"
 
 

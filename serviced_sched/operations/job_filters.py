@@ -8,7 +8,7 @@ from serviced_sched.model.events import Event
 from serviced_sched.model.job import Filter, FilterAction
 from serviced_sched.operations.operation import Change, ClusterView, CommandRequest, command, query
 from serviced_sched.planning.queue import filters
-from serviced_sched.planning.queue.submit import watermark
+from serviced_sched.planning.queue.submit import last_job_numbers
 from serviced_sched.store import layout
 from serviced_sched.store.records import CAUTIOUS_SETTINGS
 
@@ -29,7 +29,7 @@ class RemoveFilterRequest(CommandRequest, frozen=True):
 
 @query("viewer")
 def list_filters(cluster: ClusterView, _request: None) -> list[api.FilterRow]:
-    return [_filter_row(rule) for rule in filters.in_order(cluster.snapshot.filters.values())]
+    return [_filter_row(rule) for rule in filters.sort_filters(cluster.snapshot.filters.values())]
 
 
 @command("admin")
@@ -47,7 +47,7 @@ def add_filter(cluster: ClusterView, request: AddFilterRequest) -> Change[api.Fi
         limit=request.limit,
         priority=request.priority,
         reason=request.reason,
-        watermark=watermark(snapshot),
+        watermark=last_job_numbers(snapshot),
     )
     message = f"{filters.describe(rule)} added: {rule.action} {rule.when or 'every job'}"
     return Change(_filter_row(rule), [rule], [Event(cluster.now, "filter", message)])

@@ -26,7 +26,7 @@ from serviced_sched.operations.operation import Change, ClusterView, CommandRequ
 from serviced_sched.operations.permissions import app_of, check_app
 from serviced_sched.planning.jobs.registry import locks_of
 from serviced_sched.planning.queue.locks import Lock
-from serviced_sched.planning.queue.submit import forecast, submitted
+from serviced_sched.planning.queue.submit import check_and_number_jobs, predict_waits
 from serviced_sched.store.transactions import Record
 
 _Report = TypeVar("_Report", api.MovePlan, api.RebalanceResult)
@@ -78,8 +78,8 @@ def prepare_jobs(
     cluster: ClusterView, jobs: Sequence[Job], options: JobOptions
 ) -> tuple[list[Job], list[str]]:
     """Returns the jobs as they are to be stored, and a warning if any will have to wait."""
-    new = submitted(cluster.snapshot, jobs, cluster.now, cluster.token.name, options)
-    if not (waits := forecast(cluster.snapshot, new, cluster.now)):
+    new = check_and_number_jobs(cluster.snapshot, jobs, cluster.now, cluster.token.name, options)
+    if not (waits := predict_waits(cluster.snapshot, new, cluster.now)):
         return new, []
     job_id, why = next(iter(waits.items()))
     others = f" (and {len(waits) - 1} more will wait)" if len(waits) > 1 else ""

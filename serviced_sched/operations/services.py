@@ -57,8 +57,8 @@ from serviced_sched.operations.service_lookup import find_service
 from serviced_sched.operations.validation import check_quota_growth, check_updates, find_unrunnable
 from serviced_sched.operations.visibility import resolve_name, resolve_names, restrict_selection
 from serviced_sched.operations.warnings import find_warnings, ingress_warnings
-from serviced_sched.planning import versions
-from serviced_sched.planning.replace.rollout import jobs_for
+from serviced_sched.planning import version_history
+from serviced_sched.planning.replace.rollout import build_update_jobs
 from serviced_sched.store.transactions import Record
 
 _UPDATE_VERBS = ("apply", "restart", "rollback")
@@ -121,7 +121,7 @@ def history(cluster: ClusterView, request: HistoryRequest) -> list[api.VersionRo
                 if field not in ("instances", "state", "restarts")
             ],
             "restores": each.restores or None,
-            "note": versions.describe(each),
+            "note": version_history.describe_rollback(each),
         }
         for before, each in zip([None, *kept_versions], kept_versions, strict=False)
     ]
@@ -273,7 +273,7 @@ def _store_edits(
         records.append(Proposal(tuple(proposal), now + LIFETIME))
     events = [_edit_event(verb, edit, now) for edit in needed]
     updated = (edit.after for edit in edits if isinstance(edit.after, Service))
-    update_jobs = jobs_for(snapshot, updated) if verb in _UPDATE_VERBS else []
+    update_jobs = build_update_jobs(snapshot, updated) if verb in _UPDATE_VERBS else []
     new_jobs, wait_warnings = jobs.prepare_jobs(cluster, update_jobs, options)
     logged = {event.service for event in events}
     events += (jobs.request_event(job, now) for job in new_jobs if job.service not in logged)
@@ -301,5 +301,5 @@ def _edit_event(verb: str, edit: Edit, now: float) -> Event:
     if not isinstance(edit.after, Service):
         return Event(now, verb, f"{edit.subject} {edit.outcome}{fields}")
     message = {"apply": f"{edit.outcome}{fields}", "scale": f"to {edit.after.instances}"}
-    message["rollback"] = versions.describe(edit.after)
+    message["rollback"] = version_history.describe_rollback(edit.after)
     return Event(now, verb, message.get(verb, "requested"), edit.after.key)

@@ -14,7 +14,7 @@ from serviced_sched.operations.setting_values import (
     update_settings,
 )
 from serviced_sched.planning.network.address_checks import check_range
-from serviced_sched.planning.network.single_addresses import address_changes
+from serviced_sched.planning.network.single_addresses import address_change_warnings
 from serviced_sched.store import layout
 from serviced_sched.store.records import CAUTIOUS_SETTINGS
 
@@ -41,7 +41,7 @@ def configure(cluster: ClusterView, request: SettingsRequest) -> Change[api.Sett
     warnings = []
     if settings.network_range != base.network_range:
         check_range(snapshot, settings.network_range)
-        warnings = address_changes(snapshot, settings)
+        warnings = address_change_warnings(snapshot, settings)
     answer = _settings_result(after, warnings)
     events = [
         Event(cluster.now, "config", f"{name} is {value}")

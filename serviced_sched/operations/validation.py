@@ -12,7 +12,7 @@ from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.operations.checks.imports import find_import_problems
 from serviced_sched.placement.strategies import find_traits, why_unusable
 from serviced_sched.planning.quotas import growth_over_quota
-from serviced_sched.planning.replace.rollout import impossible
+from serviced_sched.planning.replace.rollout import why_update_is_impossible
 from serviced_sched.planning.start_order import level_rank
 from serviced_sched.planning.state import PlanState
 
@@ -66,7 +66,7 @@ def check_updates(after: Snapshot, updated: Iterable[Service]) -> None:
         return
     state = PlanState(after)
     for service in with_minimum:
-        for reason in impossible(state, state.ledger.service(service.key)):
+        for reason in why_update_is_impossible(state, state.ledger.service(service.key)):
             raise Blocked(
                 f"{service.key} cannot be updated, so nothing was changed. {reason}; "
                 "lower min_available, or make room for one more instance"

@@ -24,9 +24,9 @@ from serviced_sched.placement.facts import Inventory
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.placement.unknown_names import find_unknown_names, uses_names
-from serviced_sched.planning.network.changes import interruptions
-from serviced_sched.planning.quotas import demand_of, excesses
-from serviced_sched.planning.replace.budget import data_outranks_minimum
+from serviced_sched.planning.network.changes import connection_loss_warnings
+from serviced_sched.planning.quotas import demand_of, find_excesses
+from serviced_sched.planning.replace.budget import may_go_below_minimum
 
 _CREATED_OR_CHANGED = ("created", "changed")
 
@@ -63,7 +63,7 @@ def find_warnings(after: Snapshot, edits: Sequence[Edit]) -> list[str]:
     warnings += ingress_warnings(after, edits)
     warnings += internal_network_warnings(after, new_or_changed)
     pairs = ((edit.before, edit.after) for edit in edits if edit.outcome == "changed")
-    warnings += interruptions(
+    warnings += connection_loss_warnings(
         after,
         [(old, new) for old, new in pairs if isinstance(old, Service) and isinstance(new, Service)],
     )
@@ -123,7 +123,7 @@ def _grant_warnings(ledger: Ledger, services: Sequence[Service]) -> Iterator[str
         for reason in filter(None, (rule.why_no_host(PlacementRequest(service)) for rule in rules)):
             yield f"{service.key}: {reason}"
     for app in sorted({service.app for service in services}):
-        for _, excess in excesses(ledger.snapshot, app, demand_of(ledger, app)):
+        for _, excess in find_excesses(ledger.snapshot, app, demand_of(ledger, app)):
             yield f"app {app} asks for {excess}; new instances past that will stay pending"
 
 
@@ -198,7 +198,7 @@ def _data_availability_warnings(after: Snapshot, edits: Sequence[Edit]) -> Itera
         starts_first = service.update_config.order == "start-first"
         if outcome == "changed" and (keeps_all or starts_first):
             state = build_data_state(after, {service.app})
-            if data_outranks_minimum(state, service):
+            if may_go_below_minimum(state, service):
                 setting = "min_available" if keeps_all else "order: start-first"
                 yield (
                     f"{service.key} has data, so in spite of its {setting} each instance stops "

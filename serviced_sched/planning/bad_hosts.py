@@ -8,9 +8,9 @@ from serviced_sched.model.assignment import Assignment, HostBackoff
 from serviced_sched.model.reasons import Reason
 from serviced_sched.model.report import AssignmentReport
 from serviced_sched.model.service import Service
-from serviced_sched.planning.permits import is_restarting
 from serviced_sched.planning.replace.budget import Budget, is_serving
 from serviced_sched.planning.replace.successors import may_overlap, successor_for_move
+from serviced_sched.planning.restart_permits import is_restarting
 from serviced_sched.planning.slots import Slot, is_current
 from serviced_sched.planning.state import PlanState
 

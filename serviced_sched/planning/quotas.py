@@ -52,12 +52,12 @@ def growth_over_quota(before: Snapshot, after: Snapshot) -> Iterator[tuple[str, 
         return
     earlier = usage_by_app(before, staying=True)
     for app, usage in sorted(usage_by_app(after, staying=True).items()):
-        for resource, excess in excesses(after, app, usage):
+        for resource, excess in find_excesses(after, app, usage):
             if usage[resource] > earlier[app][resource]:
                 yield app, excess
 
 
-def excesses(snapshot: Snapshot, app: str, totals: Counter[str]) -> Iterator[tuple[str, str]]:
+def find_excesses(snapshot: Snapshot, app: str, totals: Counter[str]) -> Iterator[tuple[str, str]]:
     """Yields each resource that is over the app's quota, with the amounts as text."""
     for resource, limit in limits_of(snapshot, app).items():
         if totals[resource] > limit:

@@ -16,7 +16,7 @@ from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.placement.feasibility import why_unknown
 from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.placement.usage.shared_mounts import common_mounts
-from serviced_sched.planning import bad_hosts, host_loss, permits, standbys
+from serviced_sched.planning import bad_hosts, host_loss, restart_permits, standbys
 from serviced_sched.planning.host_loss import is_gone
 from serviced_sched.planning.place import could_fill, fill_vacancies
 from serviced_sched.planning.rate_limits import DispatchLimiter
@@ -75,8 +75,8 @@ def reconcile(
         clean_up_slots(state, service)
         host_loss.renew_leases(state, service)
         host_loss.record_completions(state, service)
-        permits.update_supervision(state, service)
-        permits.grant_permits(state, gates, service)
+        restart_permits.update_supervision(state, service)
+        restart_permits.grant_permits(state, gates, service)
     if service.state == "running":
         was_due = _reconcile_running(state, gates, dispatch, service, reasons, hold)
         if service.standby:
@@ -190,7 +190,7 @@ def is_at_rest(state: PlanState, service: Service) -> bool:
             or (assignment.supervision is not supervision and assignment.supervision != supervision)
             or (
                 assignment.host in state.hosts_needing_leader
-                and permits.awaits_leader(service, state.snapshot.report(assignment))
+                and restart_permits.awaits_leader(service, state.snapshot.report(assignment))
             )
         ):
             return False

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from serviced_sched.model.events import Event
 from serviced_sched.model.job import Job
 from serviced_sched.model.service import Service
-from serviced_sched.planning import versions
+from serviced_sched.planning import version_history
 from serviced_sched.store import transactions
 from serviced_sched.store.cache import StoreCache
 from serviced_sched.store.election import Term
@@ -57,7 +57,7 @@ class LeaderCommands:
 
     def roll_back(self, planned_on: Service, service: Service, now: float) -> None:
         """Stores the rolled-back service, unless it has changed since the plan was made."""
-        event = Event(now, "rollback", versions.describe(service), service.key)
+        event = Event(now, "rollback", version_history.describe_rollback(service), service.key)
 
         def decide(latest: StoreCache) -> Decision:
             is_unchanged = latest.snapshot.services.get(service.key) == planned_on

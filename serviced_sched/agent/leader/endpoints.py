@@ -10,7 +10,7 @@ from serviced_sched.model.endpoints import OWN_RECORD, Backend, own_record
 from serviced_sched.model.names import service_key, split_key
 from serviced_sched.model.report import HostReport
 from serviced_sched.model.service import Service
-from serviced_sched.planning.network.backends import backends
+from serviced_sched.planning.network.backends import published_backends
 from serviced_sched.planning.state import PlanState
 from serviced_sched.store import records
 from serviced_sched.store.changes import Changes
@@ -110,7 +110,7 @@ class EndpointPublisher(Controller):
         is_ambiguous = len({split_key(key)[0] for key in keys}) > 1
         computed: dict[str, Backends] = {name: (), shared: ()}
         for key in keys:
-            found = backends(state.snapshot, state.ledger.unordered_assignments(key))[
+            found = published_backends(state.snapshot, state.ledger.unordered_assignments(key))[
                 :_MAX_STORED_BACKENDS
             ]
             marked = tuple(replace(each, service=key, ambiguous=is_ambiguous) for each in found)

@@ -8,8 +8,8 @@ from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.operations.listings.index import ListingIndex, SlotSummary
 from serviced_sched.operations.listings.instances import Instance, iter_instances
 from serviced_sched.planning.job_index import JobIndex
-from serviced_sched.planning.permits import is_to_be_restarted
-from serviced_sched.planning.replace.rollout import way_back
+from serviced_sched.planning.replace.rollout import automatic_rollback_target
+from serviced_sched.planning.restart_permits import is_to_be_restarted
 
 # With the back-off, this many failures take about 15 s. That gives a database time to start before
 # an app that needs it counts as failed.
@@ -86,7 +86,7 @@ def _describe_stall(snapshot: Snapshot, service: Service, job: Job) -> str:
     """
     status = snapshot.status(job)
     if status.stalled:
-        is_rolled_back = way_back(snapshot, service, job) is not None
+        is_rolled_back = automatic_rollback_target(snapshot, service, job) is not None
         return "" if is_rolled_back else f"its update is stalled: {status.message}"
     for earlier in filter(None, (snapshot.jobs.get(each.job) for each in job.after)):
         its_status = snapshot.status(earlier)
@@ -94,7 +94,7 @@ def _describe_stall(snapshot: Snapshot, service: Service, job: Job) -> str:
         if (
             its_status.is_open
             and its_status.stalled
-            and not (its_service and way_back(snapshot, its_service, earlier))
+            and not (its_service and automatic_rollback_target(snapshot, its_service, earlier))
         ):
             return (
                 f"waiting for {earlier.kind} {earlier.id}, which is stalled: {its_status.message}"

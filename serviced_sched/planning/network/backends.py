@@ -9,7 +9,7 @@ from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.task import Protocol
 
 
-def backends(snapshot: Snapshot, assignments: Iterable[Assignment]) -> list[Backend]:
+def published_backends(snapshot: Snapshot, assignments: Iterable[Assignment]) -> list[Backend]:
     """Returns the published ports of one service's healthy instances."""
 
     def published(assignment: Assignment) -> Iterator[Backend]:
@@ -24,7 +24,7 @@ def backends(snapshot: Snapshot, assignments: Iterable[Assignment]) -> list[Back
     return _healthy_backends(snapshot, assignments, published)
 
 
-def backends_on(
+def network_backends(
     snapshot: Snapshot,
     assignments: Iterable[Assignment],
     network: str,

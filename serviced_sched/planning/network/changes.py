@@ -144,7 +144,9 @@ class NetworkChanges:
         return joined.union(*(group.networks for group in groups if group.app != app))
 
 
-def interruptions(after: Snapshot, changes: Sequence[tuple[Service, Service]]) -> Iterator[str]:
+def connection_loss_warnings(
+    after: Snapshot, changes: Sequence[tuple[Service, Service]]
+) -> Iterator[str]:
     """Yields a warning for services that will lose contact with each other during a rollout.
 
     They share a network before and after the rollout, but not all through it.

@@ -20,7 +20,7 @@ from serviced_sched.model.report import AssignmentReport
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.task import Protocol, Task
-from serviced_sched.planning.network.backends import backends
+from serviced_sched.planning.network.backends import published_backends
 
 # This limit is for one service. Every host on its networks has a rule that lists the members.
 MAX_MEMBERS = 10_000
@@ -231,5 +231,7 @@ def _dns_names(
 
 
 def _published_addresses(snapshot: Snapshot, assignments: Iterable[Assignment]) -> tuple[str, ...]:
-    addresses = dict.fromkeys(backend.address for backend in backends(snapshot, assignments))
+    addresses = dict.fromkeys(
+        backend.address for backend in published_backends(snapshot, assignments)
+    )
     return tuple(filter(is_host_address, addresses))[:MAX_FALLBACK_HOSTS]

@@ -64,7 +64,7 @@ class SingleAddresses:
         return bool(addresses)
 
 
-def address_changes(snapshot: Snapshot, settings: Settings) -> list[str]:
+def address_change_warnings(snapshot: Snapshot, settings: Settings) -> list[str]:
     """Returns a warning if these settings would give services another stable address."""
     after = snapshot.fork_intents()
     after.settings = settings

@@ -70,7 +70,7 @@ def _find_comparisons(text: str) -> Iterator[tuple[str, str]]:
             yield from ((grammar.unquote(tokens[0]), grammar.unquote(v)) for v in values)
 
 
-def in_order(filters: Iterable[Filter]) -> list[Filter]:
+def sort_filters(filters: Iterable[Filter]) -> list[Filter]:
     return sorted(filters, key=lambda rule: (rule.priority, int(rule.id)))
 
 
@@ -83,7 +83,7 @@ def match_filters(filters: Iterable[Filter], jobs: Sequence[Job]) -> dict[str, F
     jobs = [job for job in jobs if not (job.traits.undoes_update and job.id.startswith(AUTOMATIC))]
     if not jobs:
         return found
-    for rule in in_order(filters):
+    for rule in sort_filters(filters):
         holds = parse_requirement(rule.when).holds(_JobFacts(jobs, rule))
         for job in (job for job, matches in zip(jobs, holds, strict=True) if matches):
             found.setdefault(job.id, rule)

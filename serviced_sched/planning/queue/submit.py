@@ -19,18 +19,18 @@ from serviced_sched.planning.queue import filters
 from serviced_sched.planning.queue.admission import decide_admissions, find_broken_dependency
 
 
-def watermark(snapshot: Snapshot) -> tuple[int, int]:
+def last_job_numbers(snapshot: Snapshot) -> tuple[int, int]:
     """Returns the number of the last job from the API, and of the last job from a leader."""
     last = last_ids(snapshot.jobs)
     return job_number(last.get(False, "0")), job_number(last.get(True, "0"))
 
 
 def numbered(snapshot: Snapshot, jobs: Iterable[Job], now: float) -> list[Job]:
-    first = watermark(snapshot)[0] + 1
+    first = last_job_numbers(snapshot)[0] + 1
     return [replace(job, id=str(n), submitted=now) for n, job in enumerate(jobs, first)]
 
 
-def forecast(snapshot: Snapshot, new: Sequence[Job], now: float) -> dict[str, str]:
+def predict_waits(snapshot: Snapshot, new: Sequence[Job], now: float) -> dict[str, str]:
     """Returns what each new job would wait for, by job id. Jobs that would run are left out."""
     updated_services = {job.service for job in new if job.is_update}
     others = (
@@ -43,7 +43,7 @@ def forecast(snapshot: Snapshot, new: Sequence[Job], now: float) -> dict[str, st
     return {job.id: found[job.id].why for job in new if found[job.id].why}
 
 
-def submitted(
+def check_and_number_jobs(
     snapshot: Snapshot, jobs: Sequence[Job], now: float, by: str, options: JobOptions = NO_OPTIONS
 ) -> list[Job]:
     """Returns the jobs with their ids and options, ready to store.

@@ -40,7 +40,7 @@ def stops_first_for_data(state: PlanState, service: Service) -> bool:
     return bool(written) and policy_of(state, service).order != "start-first"
 
 
-def data_outranks_minimum(state: PlanState, service: Service) -> bool:
+def may_go_below_minimum(state: PlanState, service: Service) -> bool:
     """Whether an update may stop an instance although `min_available` lets none be down.
 
     It may if the definition suggests that the containers will overlap, but their data forbids that.
@@ -112,7 +112,7 @@ class Budget:
 
 
 def _must_stop_to_update(state: PlanState, service: Service, slots: Collection[Slot]) -> bool:
-    if not data_outranks_minimum(state, service):
+    if not may_go_below_minimum(state, service):
         return False
     return any(slot.active and not is_current(slot.active, service) for slot in slots)
 

@@ -11,7 +11,7 @@ from serviced_sched.model.reasons import Reason
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import counted
-from serviced_sched.planning import versions
+from serviced_sched.planning import version_history
 from serviced_sched.planning.quotas import growth_over_quota
 from serviced_sched.planning.replace.budget import Budget, describe_failure, is_stable, policy_of
 from serviced_sched.planning.replace.successors import successor_for_update
@@ -43,7 +43,7 @@ def sync_update_job(state: PlanState, service: Service) -> None:
         elif not is_up:
             index.close(old, "superseded", f"its service was {service.state}", state.now)
         elif service.cause and old.revision != service.revision:
-            index.close(old, "failed", versions.describe(service), state.now)
+            index.close(old, "failed", version_history.describe_rollback(service), state.now)
         else:
             index.close(old, "superseded", f"by version {service.version}", state.now)
 
@@ -80,7 +80,7 @@ def _cancelled_updates(snapshot: Snapshot, keys: Container[str]) -> dict[str, li
     }
 
 
-def jobs_for(snapshot: Snapshot, services: Iterable[Service]) -> list[Job]:
+def build_update_jobs(snapshot: Snapshot, services: Iterable[Service]) -> list[Job]:
     """Returns the update jobs that an operator's command needs for these services.
 
     The command submits them itself, so that it sets their priority and a filter can reject it.
@@ -150,7 +150,7 @@ def track_progress(
     if not failure and not gated and 0 < policy.deadline <= idle:
         failure = f"no progress within its deadline of {policy.deadline:g} s"
     state.jobs.revise(job, message=failure, stalled=bool(failure), idle=gated)
-    if failure and (target := way_back(state.snapshot, service, job)):
+    if failure and (target := automatic_rollback_target(state.snapshot, service, job)):
         target = _with_live_dependencies(state.snapshot, target, service)
         state.rollbacks.append(_build_rollback(state, service, target, failure))
 
@@ -167,7 +167,7 @@ def _with_live_dependencies(snapshot: Snapshot, earlier: Service, current: Servi
     return replace(earlier, **{name: getattr(current, name) for name in order})
 
 
-def way_back(snapshot: Snapshot, service: Service, job: Job) -> Service | None:
+def automatic_rollback_target(snapshot: Snapshot, service: Service, job: Job) -> Service | None:
     """Returns the version that the leader rolls back to if this update stalls, if any."""
     rollback_policy = service.rollback_config if job.traits.undoes_update else None
     if (rollback_policy or service.update_config).failure_action != "rollback" or service.cause:
@@ -181,7 +181,7 @@ def _build_rollback(state: PlanState, service: Service, target: Service, cause: 
 
     A quota never blocks the rollback of a failing version, but the cause reports any excess.
     """
-    restored = versions.restored(service, target, state.now, cause)
+    restored = version_history.restore_version(service, target, state.now, cause)
     after = state.snapshot.fork_intents()
     after.set_service(restored)
     for app, excess in growth_over_quota(state.snapshot, after):
@@ -189,7 +189,7 @@ def _build_rollback(state: PlanState, service: Service, target: Service, cause: 
     return replace(restored, cause=cause)
 
 
-def impossible(state: PlanState, service: Service) -> Iterator[str]:
+def why_update_is_impossible(state: PlanState, service: Service) -> Iterator[str]:
     """Yields the reasons why the service's update could never finish.
 
     That happens if no instance may be down, and a successor cannot start first.

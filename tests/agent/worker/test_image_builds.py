@@ -8,7 +8,7 @@ import pytest
 from serviced_sched.agent.worker.builds import LEADER_WAIT
 from serviced_sched.model.errors import BadInput
 from serviced_sched.operations.edits import edits_for_apply, planned_builds
-from serviced_sched.planning.builds import BuildRecorder
+from serviced_sched.planning.reported_builds import BuildRecorder
 from serviced_sched.store import layout
 from serviced_sched.store.cache import StoreCache
 from serviced_sched.store.interface import Put

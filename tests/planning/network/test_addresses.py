@@ -18,7 +18,7 @@ from serviced_sched.placement.explain import explain_hosts
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.placement.rules.network import AddressRule, NetworkUpRule
-from serviced_sched.planning.network.changes import interruptions
+from serviced_sched.planning.network.changes import connection_loss_warnings
 from serviced_sched.planning.planner import Planner, plan
 from serviced_sched.store import layout, records
 from tests.support.builders import (
@@ -350,7 +350,9 @@ def renamed(old, new, newcomer=""):
         snapshot.set_service(service("late", 0, Task(image="x", networks=on(newcomer)), applied=5))
     for name, own in new.items():
         change(snapshot, name, task=Task(image=name, networks=on(*own)), applied=5)
-    warnings = list(interruptions(snapshot, [(s, snapshot.services[s.key]) for s in services]))
+    warnings = list(
+        connection_loss_warnings(snapshot, [(s, snapshot.services[s.key]) for s in services])
+    )
     return list(joining(settled(snapshot)).values()), warnings
 
 

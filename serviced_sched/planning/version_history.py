@@ -11,7 +11,7 @@ from serviced_sched.model.snapshot import Snapshot
 
 _STATE_FIELDS = ("state", "state_since", "held", "restarts", "order", "renamed_from", "project")
 _VERSION_FIELDS = ("version", "applied", "restores", "cause")
-BOOKKEEPING = (
+BOOKKEEPING_FIELDS = (
     "state_since",
     "order",
     "renamed_from",
@@ -21,26 +21,26 @@ BOOKKEEPING = (
 )
 
 
-def succeeding(old: Service, new: Service, now: float) -> Service:
+def apply_definition(old: Service, new: Service, now: float) -> Service:
     """Returns `new` with the fields that the cluster keeps from `old`.
 
     If the definition has changed, the result has the next version number.
     """
     new = _with_fields_from(new, old, *_STATE_FIELDS, *_VERSION_FIELDS)
-    return new if is_same(old, new) else as_next_version(old, new, now)
+    return new if is_same_definition(old, new) else as_next_version(old, new, now)
 
 
 def as_next_version(old: Service, new: Service, now: float) -> Service:
     return replace(new, version=old.version + 1, applied=now, restores=0, cause="")
 
 
-def is_same(one: Service, other: Service) -> bool:
+def is_same_definition(one: Service, other: Service) -> bool:
     is_same_mode = isinstance(one.instances, int) == isinstance(other.instances, int)
     ignored = ("instances", "reported_build", *_STATE_FIELDS, *_VERSION_FIELDS)
     return is_same_mode and one == _with_fields_from(other, one, *ignored)
 
 
-def restored(service: Service, earlier: Service, now: float, cause: str = "") -> Service:
+def restore_version(service: Service, earlier: Service, now: float, cause: str = "") -> Service:
     """Returns the earlier definition as a new version, with the current instance count."""
     new = _with_fields_from(earlier, service, *_STATE_FIELDS)
     # Its containers are not replaced, so they keep their build.
@@ -66,7 +66,7 @@ def rollback_target(snapshot: Snapshot, service: Service, version: int | None) -
     latest = service.version
     for each in reversed(kept):
         if each.version <= latest:
-            if not is_same(each, service):
+            if not is_same_definition(each, service):
                 return each
             latest = each.restores or latest
     raise BadInput(
@@ -74,7 +74,7 @@ def rollback_target(snapshot: Snapshot, service: Service, version: int | None) -
     )
 
 
-def describe(service: Service) -> str:
+def describe_rollback(service: Service) -> str:
     if not service.restores:
         return ""
     text = f"rolled back to version {service.restores}"

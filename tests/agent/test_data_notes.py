@@ -4,7 +4,6 @@ import pytest
 
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.mounts import is_system_path
-from serviced_sched.model.units import format_list
 from serviced_sched.operations import redundancy
 from tests.agent.worker.test_volume_records import (
     DISK,
@@ -13,6 +12,7 @@ from tests.agent.worker.test_volume_records import (
     NAS,
     command,
     deploy,
+    listed,
     reason,
 )
 from tests.support.operations import volumes_report
@@ -132,7 +132,7 @@ def test_a_disposable_service_does_not_recreate_data_that_another_keeps(sim):
 
 def test_a_container_with_no_definition_still_uses_its_volume(sim):
     deploy(sim, "named")
-    assert format_list(sim, "state") == [("in use",)]
+    assert listed(sim, "state") == [("in use",)]
     snapshot = sim.snapshot().fork()
     del snapshot.services["default.db"]
     assert [row["state"] for row in volumes_report(snapshot)] == ["in use"]

@@ -1,4 +1,4 @@
-"""Each copy on the cluster network has a fixed address, and placement knows when none is left."""
+"""Tests that each container has a fixed address, and that placement knows when none is left."""
 
 import random
 from ipaddress import ip_address, ip_network
@@ -51,7 +51,7 @@ def subnets(snapshot, name):
 
 
 def change(snapshot, name, **fields):
-    """As `apply` would."""
+    """Changes a service as `apply` would."""
     old = snapshot.services[f"default.{name}"]
     if "task" in fields:
         fields |= {"revision": revision_of(fields["task"]), "version": old.version + 1}
@@ -68,7 +68,7 @@ def on(*names):
     return tuple(map(NetworkUse, names))
 
 
-def test_copies_of_one_group_share_subnets_and_other_groups_have_their_own():
+def test_containers_of_one_group_share_subnets_and_other_groups_have_their_own():
     services = [
         service("web", 4),
         service("api", 3),
@@ -103,7 +103,7 @@ def test_a_cluster_with_no_network_has_no_network_rules():
     assert not any(isinstance(rule, AddressRule | NetworkUpRule) for rule in rules)
 
 
-def test_running_copies_get_addresses_with_no_action_and_then_nothing_changes():
+def test_running_instances_get_addresses_with_no_action_and_then_nothing_changes():
     before = networked("ab", [service("web", 3)], {"web": "aba"})
     planner = Planner(before)
     first = planner.step(0)
@@ -112,24 +112,24 @@ def test_running_copies_get_addresses_with_no_action_and_then_nothing_changes():
     assert planner.step(1).documents == plan(planner.state.snapshot, 1).documents == {}
 
 
-def test_an_old_copy_is_in_the_group_of_its_own_revision():
+def test_an_old_container_is_in_the_group_of_its_own_revision():
     before = networked("a", [service("web", held=True)], {"web": "a"})
     old = before.services["default.web"]
     change(before, "web", task=Task(image="web", networks=on("front")))
     before.history.clear()
-    assert subnets(settled(before), "a") == ()  # a guess might join it to the wrong network
+    assert subnets(settled(before), "a") == ()  # A guess might put it on the wrong network.
     before.tasks = {old.revision: old.task}
     assert subnets(settled(before), "a")[0].group.networks == ("default.default",)
 
 
-def test_a_copy_keeps_its_address_when_its_service_cannot_be_read():
+def test_an_instance_keeps_its_address_when_its_service_cannot_be_read():
     before = settled(networked("a", [service("web", 2), service("api")]))
     del before.services["default.web"]
     after = settled(change(before, "api", instances=2))
     assert addresses(before).items() < addresses(after).items()
 
 
-def test_a_freed_slot_is_used_last_and_an_empty_subnet_is_freed():
+def test_a_freed_address_is_used_last_and_an_empty_subnet_is_freed():
     snapshot, used = settled(networked("a", [service("db"), service("web", 0)])), []
     for _ in range(9):
         snapshot = settled(change(snapshot, "web", instances=1))
@@ -141,7 +141,7 @@ def test_a_freed_slot_is_used_last_and_an_empty_subnet_is_freed():
 
 
 @pytest.mark.parametrize("order", ["stop-first", "start-first"])
-def test_an_update_in_a_full_range_reuses_the_slots_that_it_frees(order):
+def test_an_update_in_a_full_range_reuses_the_addresses_that_it_frees(order):
     web = service("web", 5, update_config=UpdatePolicy(order=order, monitor=0))
     before = settled(leave_subnets(networked("a", [web]), 1))
     after = settled(change(before, "web", task=Task(image="web:2")))
@@ -185,7 +185,7 @@ def test_a_faulty_host_takes_only_what_needs_no_address():
     assert reasons(after, "web") == {0: "a has its cluster network down"}
 
 
-def test_a_host_that_turns_local_loses_its_subnets_and_its_copies_claim_their_ingress_ports():
+def test_a_host_that_leaves_the_network_loses_its_subnets_and_claims_ingress_ports():
     before = settled(networked("a", [service("web", 1, INGRESS)]))
     assert [assignment.claims for assignment in before.assignments()] == [()]
     after = settled(change(change_host(before, "a", network=None), "web", instances=2))
@@ -216,7 +216,7 @@ def test_a_subnet_is_not_given_to_another_host_in_the_plan_that_frees_it(monkeyp
     assert step.documents["b"].subnets[0].cidr != subnets(before, "a")[0].cidr
 
 
-def test_an_interim_document_keeps_the_address_of_each_of_its_copies():
+def test_an_interim_document_keeps_the_address_of_each_assignment():
     before = settled(networked("ab", [service("job", completes=True)]))
     before.reports["a"] = HostReport({1: COMPLETED})
     step = plan(change_host(before, "a", unreachable_since=-999), 0)
@@ -270,7 +270,7 @@ def test_a_pending_instance_is_placed_when_another_app_frees_a_subnet():
     )
 
 
-def test_running_copies_that_the_range_cannot_hold_get_addresses_before_any_new_one():
+def test_running_instances_without_an_address_get_one_before_any_new_instance():
     services = [service("web", 2), service("new", app="x")]
     before = settled(leave_subnets(networked("ab", services, {"web": "ab"}), 1))
     assert (unaddressed(before), len(list(before.assignments()))) == (["b-1"], 2)
@@ -308,7 +308,7 @@ def test_an_update_starts_first_on_the_same_host_with_an_ingress_port():
 
 
 def moving_app(**networks):
-    """Its definitions have changed, and its old containers still run."""
+    """Returns an app whose networks have changed, while its old containers still run."""
     services = [service(name, held=True) for name in ("proxy", "web", "db")]
     snapshot = settled(networked("abc", services, {"proxy": "a", "web": "b", "db": "c"}))
     for name, own in networks.items():
@@ -342,7 +342,10 @@ def test_old_containers_join_no_network_that_has_a_service_which_they_could_not_
 
 
 def renamed(old, new, newcomer=""):
-    """Each maps services to networks. Returns what the bridges join, and the warnings."""
+    """Returns the networks that the bridges join, and the warnings.
+
+    `old` and `new` map each service to its networks.
+    """
     tasks = {name: Task(image=name, networks=on(*own)) for name, own in old.items()}
     services = [service(name, 1, task, held=True) for name, task in tasks.items()]
     snapshot = settled(networked("abc", services, dict(zip(old, "abc", strict=True))))
@@ -363,7 +366,7 @@ def test_old_containers_join_a_renamed_network(name):
     assert renamed(old, {"proxy": [name], "db": [name]}) == ([joined, joined, ()], [])
 
 
-def test_a_change_that_cannot_be_bridged_safely_gives_the_two_steps():
+def test_a_change_that_cannot_be_bridged_safely_warns_to_make_it_in_two_steps():
     old = {"proxy": ["back"], "db": ["back"], "vault": ["side"]}
     new = {"proxy": ["new"], "db": ["new", "side"]}
     assert renamed(old, new) == ([("default.new",), ("default.new",), ()], [])
@@ -386,11 +389,11 @@ def test_a_subnet_of_an_earlier_range_takes_no_new_container_and_counts_as_no_ro
 
 
 def check_documents(before, after):
-    given = addresses(after)
-    assert len(set(given.values())) == len(given)
-    assert all(given[name] == address for name, address in before.items() if name in given)
+    assigned = addresses(after)
+    assert len(set(assigned.values())) == len(assigned)
+    assert all(assigned[name] == address for name, address in before.items() if name in assigned)
     present = {assignment.id for assignment in after.assignments()}
-    assert before.keys() & present <= given.keys() <= present
+    assert before.keys() & present <= assigned.keys() <= present
     for name, document in after.host_assignments.items():
         stamped = replace(document, cluster="c")
         layout.check(name, layout.encode(stamped), stamped, records.ASSIGNMENTS)

@@ -138,7 +138,8 @@ class OverviewCache:
 def _host_summary(snapshot: Snapshot, row: api.HostRow) -> api.OverviewHost:
     counts: dict[str, list[int]] = {}
     document, reachable = snapshot.host_assignments.get(row["name"]), row["state"] != "unreachable"
-    for assignment in document.assignments if document else ():
+    assignments = document.assignments if document else ()
+    for assignment in assignments:
         if assignment.takes_room:
             report, condition = snapshot.report(assignment), _OTHER
             if reachable and assignment.goal != "stop":

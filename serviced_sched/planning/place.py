@@ -118,7 +118,7 @@ def vacancy_for(state: PlanState, request: PlacementRequest) -> Vacancy:
 
 
 def could_fill(state: PlanState, service: Service, vacancies: Iterable[Vacancy]) -> bool:
-    return bool(dry_run(state, service, [v for v in vacancies if not v.behind], SlotReasons()))
+    return bool(dry_run(state, service, [v for v in vacancies if not v.blocked_by], SlotReasons()))
 
 
 def assign_placements(

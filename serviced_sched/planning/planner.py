@@ -13,6 +13,7 @@ from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.planning import bad_hosts, host_loss, repair, standbys, volumes
+from serviced_sched.planning.fallback_version import version_to_start
 from serviced_sched.planning.jobs.registry import step_jobs
 from serviced_sched.planning.preemption.make_room import SearchRound, make_room
 from serviced_sched.planning.proposals import Adopted, adopt, contested_services, due_requests
@@ -23,7 +24,6 @@ from serviced_sched.planning.replace import rollout
 from serviced_sched.planning.reported_builds import BuildRecorder
 from serviced_sched.planning.slots import SlotReasons, slots_of
 from serviced_sched.planning.start_order import Gates, sort_services
-from serviced_sched.planning.start_version import version_to_start
 from serviced_sched.planning.state import PlanState
 
 SOLVING = Reason("deferred", "waiting a moment, while the solver looks for a way to fit more")

@@ -22,13 +22,13 @@ from serviced_sched.placement.feasibility import (
     why_unpredictable,
 )
 from serviced_sched.placement.request import Placement, PlacementRequest
+from serviced_sched.planning.fallback_version import version_to_start
 from serviced_sched.planning.place import assign_placements, could_fill, vacancy_for
 from serviced_sched.planning.rate_limits import DispatchLimiter
 from serviced_sched.planning.reconcile import prepare_vacancies
 from serviced_sched.planning.redundancy import guard
 from serviced_sched.planning.slots import Vacancy, demand, slots_of
 from serviced_sched.planning.start_order import Gates, level_rank
-from serviced_sched.planning.start_version import version_to_start
 from serviced_sched.planning.state import PlanState
 
 _WHY = "chosen by the solver, with the other pending instances"

@@ -17,6 +17,7 @@ from serviced_sched.placement.feasibility import why_unknown
 from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.placement.usage.shared_mounts import common_mounts
 from serviced_sched.planning import bad_hosts, host_loss, restart_permits, standbys
+from serviced_sched.planning.fallback_version import version_to_start
 from serviced_sched.planning.host_loss import is_gone
 from serviced_sched.planning.place import could_fill, fill_vacancies
 from serviced_sched.planning.rate_limits import DispatchLimiter
@@ -33,7 +34,6 @@ from serviced_sched.planning.slots import (
     slots_of,
 )
 from serviced_sched.planning.start_order import Gates, level_rank
-from serviced_sched.planning.start_version import version_to_start
 from serviced_sched.planning.state import PlanState
 from serviced_sched.planning.volumes import (
     try_take_over_data,
@@ -439,7 +439,7 @@ def _find_due_vacancies(
     """Returns the vacancies that may be filled now, and adds a reason for each of the others."""
     due, may_have_data = [], state.ledger.volumes.may_have_data(service)
     for vacancy in wanted.vacancies:
-        if blocker := vacancy.behind:
+        if blocker := vacancy.blocked_by:
             reasons.add(host_loss.why_waiting_for_stop(state, blocker), [vacancy.slot])
             if state.in_contact(blocker):
                 gates.expect_start(service)

@@ -40,7 +40,7 @@ class Vacancy(Struct, frozen=True, gc=False):
     # This assignment on a lost host is kept until it is replaced, in case the host returns first.
     lost: Assignment | None = None
     # This assignment must be known to have stopped before the slot is filled.
-    behind: Assignment | None = None
+    blocked_by: Assignment | None = None
 
 
 class Demand(NamedTuple):
@@ -196,7 +196,7 @@ def _per_host_demand(state: PlanState, service: Service, slots: dict[int, Slot])
             index = state.first_index_with_data_on(service, host)
             if index is None or (index in slots and host not in stopping):
                 index = next(free)
-            vacancies.append(Vacancy(index, host, behind=stopping.get(host)))
+            vacancies.append(Vacancy(index, host, blocked_by=stopping.get(host)))
     return Demand(surplus, vacancies)
 
 

@@ -13,9 +13,9 @@ from serviced_sched.model.storage import DiskPlace, claimed_disks
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.placement.select import Choice, choose, why_unplaced
+from serviced_sched.planning.fallback_version import version_to_start
 from serviced_sched.planning.host_loss import is_gone
 from serviced_sched.planning.slots import Slot, has_completed, is_current
-from serviced_sched.planning.start_version import version_to_start
 from serviced_sched.planning.state import PlanState
 
 _MAX_HOSTS_TRIED = 8  # If the strategy declines the best host, up to this many hosts are tried.

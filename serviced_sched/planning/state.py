@@ -20,7 +20,7 @@ from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.planning.cache import Cache
-from serviced_sched.planning.handover import interim_documents
+from serviced_sched.planning.interim_documents import interim_documents
 from serviced_sched.planning.job_index import JobIndex
 from serviced_sched.planning.network.addresses import Addressing
 

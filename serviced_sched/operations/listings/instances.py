@@ -238,7 +238,7 @@ def _pending_vacancies(service: Service, summary: SlotSummary) -> Iterator[Vacan
     A slot that can only wait for its lost host is listed on that host instead.
     """
     vacancies = summary.vacancies
-    return (v for v in vacancies if not (v.lost and (v.host or service.host or v.behind)))
+    return (v for v in vacancies if not (v.lost and (v.host or service.host or v.blocked_by)))
 
 
 @cache

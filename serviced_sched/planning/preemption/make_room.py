@@ -195,7 +195,7 @@ def _refused_groups(
 ) -> list[list[Vacancy]]:
     """Returns the vacancies that every host refused, in groups that must be filled together."""
     vacancies = demand(state, service, slots_of(state, service)).vacancies
-    due = [vacancy for vacancy in vacancies if not vacancy.behind and vacancy.slot in refused]
+    due = [vacancy for vacancy in vacancies if not vacancy.blocked_by and vacancy.slot in refused]
     if service.gang:
         return [due] if due and len(due) == len(vacancies) else []
     return [[vacancy] for vacancy in sorted(due, key=lambda vacancy: not vacancy.lost)]

@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterable
 from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.reasons import Reason
 from serviced_sched.model.service import Service
+from serviced_sched.planning.fallback_version import version_to_start
 from serviced_sched.planning.host_loss import why_waiting_for_stop
 from serviced_sched.planning.preemption import reservations
 from serviced_sched.planning.rate_limits import why_not_start
@@ -24,7 +25,6 @@ from serviced_sched.planning.replace.budget import (
 )
 from serviced_sched.planning.replace.successors import Successor, may_overlap, successor_for_update
 from serviced_sched.planning.slots import Slot, SlotReasons, is_current
-from serviced_sched.planning.start_version import version_to_start
 from serviced_sched.planning.state import PlanState
 
 

@@ -19,6 +19,7 @@ from serviced_sched.placement.request import Placement, PlacementRequest
 from serviced_sched.placement.rules.interface import LoadRule, Rule
 from serviced_sched.placement.select import Choice
 from serviced_sched.placement.table import Mask
+from serviced_sched.planning.fallback_version import version_to_start
 from serviced_sched.planning.place import find_hosts, left_data_warning, why_no_host
 from serviced_sched.planning.redundancy import guard
 from serviced_sched.planning.replace.budget import (
@@ -27,7 +28,6 @@ from serviced_sched.planning.replace.budget import (
     policy_of,
     stops_first_for_data,
 )
-from serviced_sched.planning.start_version import version_to_start
 from serviced_sched.planning.state import PlanState
 
 

@@ -1,4 +1,4 @@
-"""Commands say which data holds an instance, and which data they leave behind."""
+"""Commands warn about the data that keeps an instance on its host, or that is left behind."""
 
 import pytest
 
@@ -18,7 +18,7 @@ from tests.agent.worker.test_volume_records import (
 from tests.support.operations import volumes_report
 
 
-def text(answer):
+def warning_text(answer):
     return " ".join(answer["warnings"])
 
 
@@ -46,30 +46,30 @@ def test_a_blocked_move_names_the_data_and_the_ways_to_move_it(sim, kind, data):
     moved = sim.operator.reschedule("db", 0, "", dry_run=True)
     for answer in (sim.drain("a", dry_run=True), moved, check(sim)):
         assert f"default.db keeps its data in {data}" in answer["warnings"]
-        assert "volume adopt --host" in text(answer)
-        assert "leaves its data behind and starts empty" in text(answer)
+        assert "volume adopt --host" in warning_text(answer)
+        assert "leaves its data behind and starts empty" in warning_text(answer)
 
 
 def test_check_says_when_a_repair_would_start_empty(sim):
     sim.apply({"name": "web", "image": "nginx", "disposable_data": True})
     deploy(sim, "image", disposable_data=True)
     assert check(sim)["redundant"]
-    assert "leaves the data of default.db behind" in text(check(sim))
+    assert "leaves the data of default.db behind" in warning_text(check(sim))
 
 
-def test_remove_host_names_the_data_that_it_gives_up(sim):
+def test_remove_host_names_the_data_that_it_leaves_behind(sim):
     deploy(sim, "named", host="c")
     sim.kill_agent("c")
     sim.run(5)
     answer = sim.operator.remove_host("c", force=True, dry_run=True)
-    assert "leaves the data of volume data behind on c" in text(answer)
+    assert "leaves the data of volume data behind on c" in warning_text(answer)
 
 
 def test_a_rollback_says_which_volume_it_leaves(sim):
     service = deploy(sim, "named")
     sim.apply(service | {"volumes": ["newer:/data"]})
     sim.run(30)
-    assert "will no longer mount volume newer" in text(sim.operator.rollback("db"))
+    assert "will no longer mount volume newer" in warning_text(sim.operator.rollback("db"))
 
 
 @pytest.mark.parametrize("mounts", [[], [DISK]], ids=["image", "disk"])
@@ -87,29 +87,29 @@ def test_a_rename_without_prune_is_refused_if_it_would_start_empty(sim, mounts):
 def test_a_rename_that_is_not_recognised_says_what_it_leaves(sim):
     deploy(sim, "image")
     answer = sim.apply({"name": "pg", "image": "mirror/postgres"}, prune=True)
-    assert "removed service default.db is left behind on a" in text(answer)
+    assert "removed service default.db is left behind on a" in warning_text(answer)
 
 
 def test_a_rename_after_a_removal_says_what_it_leaves(sim):
     service = deploy(sim, "image")
     command(sim, "remove")
-    assert "does not go to default.pg" in text(sim.apply(service | {"name": "pg"}))
-    assert "left behind" not in text(sim.apply(service))
+    assert "does not go to default.pg" in warning_text(sim.apply(service | {"name": "pg"}))
+    assert "left behind" not in warning_text(sim.apply(service))
 
 
 def test_a_rename_that_takes_the_data_leaves_nothing(sim):
     service = deploy(sim, "image")
     answer = sim.apply(service | {"name": "pg"}, {"name": "web", "image": "nginx"}, prune=True)
-    assert "left behind" not in text(answer)
+    assert "left behind" not in warning_text(answer)
 
 
 @pytest.mark.parametrize(
     ("keys", "warns"),
     [({}, True), ({"volumes": ["/srv/conf:/conf:ro"]}, False), ({"max_per_host": 1}, False)],
 )
-def test_replicas_that_a_writable_path_puts_on_one_host_are_told_the_fix(sim, keys, warns):
+def test_a_warning_says_how_to_spread_replicas_that_share_a_writable_path(sim, keys, warns):
     web = {"name": "web", "image": "nginx", "instances": 2, "volumes": ["/srv/conf:/conf"]}
-    assert ("mount that read-only" in text(sim.apply(web | keys))) == warns
+    assert ("mount that read-only" in warning_text(sim.apply(web | keys))) == warns
 
 
 @pytest.mark.parametrize("kind", [kind for kind in MOUNTS if kind != "bind"])
@@ -121,8 +121,8 @@ def test_disposable_data_that_was_pruned_does_not_fail_the_start(sim, kind):
 
 
 def test_a_disposable_service_does_not_recreate_data_that_another_keeps(sim):
-    keeper = deploy(sim, "named", host="a")
-    sim.apply(keeper, keeper | {"name": "job", "disposable_data": True})
+    owner = deploy(sim, "named", host="a")
+    sim.apply(owner, owner | {"name": "job", "disposable_data": True})
     sim.run(8)
     lose_the_data(sim, "db", "job")
     command(sim, "start", "job")
@@ -138,7 +138,7 @@ def test_a_container_with_no_definition_still_uses_its_volume(sim):
     assert [row["state"] for row in volumes_report(snapshot)] == ["in use"]
 
 
-def test_a_project_under_usr_src_is_data_but_the_kernels_sources_are_not():
+def test_a_project_under_usr_src_is_data_but_kernel_sources_are_not():
     assert not is_system_path("/usr/src/shop/data")
     assert all(map(is_system_path, ["/usr/src", "/usr/src/linux-headers-6.1/include"]))
 

@@ -40,53 +40,53 @@ class Agent:
     """One member of the cluster. Its control loop joins and leads. Its worker loop runs work."""
 
     def __init__(
-        self, settings: AgentConfig, store: Store, store_name: str, system: System = REAL_SYSTEM
+        self, config: AgentConfig, store: Store, store_name: str, system: System = REAL_SYSTEM
     ) -> None:
         self._system = system
-        self.settings, self.store, self.store_name = settings, store, store_name
+        self.config, self.store, self.store_name = config, store, store_name
         self.refusal: Refused | None = None
         self.worker: Worker | None = None
         self.names: NameService | None = None  # the DNS for its containers; set it before `start`
-        has_docker = "worker" in settings.roles and "docker" in settings.runtimes
+        has_docker = "worker" in config.roles and "docker" in config.runtimes
         self.images: ImageSource | None = system.images() if has_docker else None
-        self.keyring = Keyring(settings.secret_keys, settings.name)
-        self._data_dir = DataDir(settings.data_dir, settings.name)
-        self._saved = system.saved_state(settings.data_dir / f"{settings.name}.state")
+        self.keyring = Keyring(config.secret_keys, config.name)
+        self._data_dir = DataDir(config.data_dir, config.name)
+        self._saved = system.saved_state(config.data_dir / f"{config.name}.state")
         self.member = Member(
             run=system.random_hex(8),
             installation=self._data_dir.installation,
-            roles=settings.roles,
-            url=settings.url,
+            roles=config.roles,
+            url=config.url,
             secret=system.random_hex(32),
             version=__version__,
-            session_timeout=settings.session_timeout,
+            session_timeout=config.session_timeout,
             format=FORMAT_VERSION,
         )
         self._control = system.loop("the control loop", self._control_step)
         self._work = system.loop("the worker loop", self._worker_step)
         self.network: WorkerNetwork | None = None
-        if settings.network:
-            folder = DaemonFolder.of_agent(settings.data_dir, settings.name)
+        if config.network:
+            folder = DaemonFolder.of_agent(config.data_dir, config.name)
             self.network = WorkerNetwork(
-                settings.network, folder, store, system.loop, self._work.wake
+                config.network, folder, store, system.loop, self._work.wake
             )
         self.cache = StoreCache(store, system.clock, self._control.wake, system.steady)
         self.membership = Membership(
             store,
-            settings.name,
+            config.name,
             self.member,
             self._control.wake,
             system.random_hex,
             self._saved,
-            settings.leaves_cluster,
-            settings.creation_delay,
+            config.leaves_cluster,
+            config.creation_delay,
         )
         self._rewind_guard = RewindGuard(store, self.cache, self._saved, system.clock)
-        election = Election(store, settings.name, self.member.run)
+        election = Election(store, config.name, self.member.run)
         self._leader = Leader(
             election,
             self.cache,
-            settings.name,
+            config.name,
             self.member.run,
             system.clock,
             self._control.wake,
@@ -94,7 +94,7 @@ class Agent:
         )
         self.metrics = self._leader.metrics
         self._executor = system.executor(executor.THREADS, "chore")
-        self._token_published = "scheduler" not in settings.roles
+        self._token_published = "scheduler" not in config.roles
         self._session: WorkerSession | None = None
         self._session_joins = 0
         self._runtimes: dict[str, Runtime] = {}
@@ -123,7 +123,7 @@ class Agent:
 
     def stop_leading(self) -> None:
         self._control.stop(_HANDOVER_WAIT)
-        if "scheduler" in self.settings.roles:
+        if "scheduler" in self.config.roles:
             with suppress(StoreUnavailable):
                 self._leader.resign()
 
@@ -153,7 +153,7 @@ class Agent:
 
     @property
     def _is_worker(self) -> bool:
-        return "worker" in self.settings.roles
+        return "worker" in self.config.roles
 
     @property
     def _is_registered(self) -> bool:
@@ -178,14 +178,14 @@ class Agent:
             self.cache.liveness.interrupt()
             return _CONTROL_SLEEP
         if not was_joined:
-            log.info("%s is in cluster %s", self.settings.name, cluster.id)
+            log.info("%s is in cluster %s", self.config.name, cluster.id)
             self._work.wake()
             # A restore may have brought back an earlier admin token.
-            self._token_published = "scheduler" not in self.settings.roles
-        if "scheduler" in self.settings.roles:
+            self._token_published = "scheduler" not in self.config.roles
+        if "scheduler" in self.config.roles:
             if not self._token_published:
                 with suppress(Conflict):  # Another scheduler is doing the same.
-                    store_admin_token(self.store, self.settings.token)
+                    store_admin_token(self.store, self.config.token)
                     self._token_published = True
             # It waits to be registered, or its first plan would leave out its own host.
             if self._rewind_guard.step() and self._is_registered:
@@ -198,16 +198,16 @@ class Agent:
             if not joined or not cluster:
                 return _WORKER_SLEEP
             self._runtimes = {
-                name: self._system.runtime(name, cluster.id, self.settings, self.names)
-                for name in self.settings.runtimes
+                name: self._system.runtime(name, cluster.id, self.config, self.names)
+                for name in self.config.runtimes
             }
             self._session = WorkerSession(
-                self.store, cluster.id, self.settings.name, self._work.wake, self._saved
+                self.store, cluster.id, self.config.name, self._work.wake, self._saved
             )
             if self.network:  # This precedes registering, so that a fault keeps work away.
-                self.network.join(cluster.id, self.settings.measure_host())
+                self.network.join(cluster.id, self.config.measure_host())
         if not self.worker:  # Making a worker reads the store, which may take several tries.
-            host = self.settings.measure_host()
+            host = self.config.measure_host()
             if self.network:
                 host = replace(host, network=self.network.identity)
             self.worker = Worker(
@@ -216,7 +216,7 @@ class Agent:
                 self._runtimes,
                 self._executor,
                 self._work.wake,
-                Lease(self._system.steady, self.settings.session_timeout),
+                Lease(self._system.steady, self.config.session_timeout),
                 LoadMeter(self._system.cpu_seconds, self._system.steady).revised,
                 self.keyring,
                 RateLimiter(self._system.steady, REPORT_EVERY, REPORTS_AT_ONCE),

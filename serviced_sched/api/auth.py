@@ -34,7 +34,7 @@ CallerToken = Annotated[Token, Depends(_caller_token)]
 
 def is_agents_own_token(agent: Agent, bearer: HTTPAuthorizationCredentials | None) -> bool:
     """Returns whether this agent was started with this token. The check does not need the store."""
-    return bearer is not None and tokens.same_secret(bearer.credentials, agent.settings.token)
+    return bearer is not None and tokens.same_secret(bearer.credentials, agent.config.token)
 
 
 def authenticate(agent: Agent, bearer: HTTPAuthorizationCredentials | None) -> Token:
@@ -60,7 +60,7 @@ def require_monitor(agent: ThisAgent, bearer: Bearer) -> None:
     The agent's own tokens are checked without the store, because metrics matter most while the
     store is down.
     """
-    own_tokens = (agent.settings.metrics_token, agent.settings.token)
+    own_tokens = (agent.config.metrics_token, agent.config.token)
     if not bearer or not any(tokens.same_secret(bearer.credentials, token) for token in own_tokens):
         Access("viewer").check(authenticate(agent, bearer))
 

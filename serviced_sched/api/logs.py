@@ -61,13 +61,13 @@ async def logs(
         cluster = request.app.state.operations.view(token)
         await anyio.to_thread.run_sync(check_instance_visible, cluster, id)
     is_token_valid = partial(_is_token_valid, agent, token, bearer)
-    if host == agent.settings.name:
+    if host == agent.config.name:
         return await _start_response(
             _read_local_log(agent, int(serial), tail, follow), is_token_valid
         )
     worker = await anyio.to_thread.run_sync(_fetch_member, agent, host)
     query = {"follow": follow} | ({} if tail is None else {"tail": tail})
-    relayed = _relay(host, worker, f"/internal/logs/{serial}", query, agent.settings.ca_file)
+    relayed = _relay(host, worker, f"/internal/logs/{serial}", query, agent.config.ca_file)
     return await _start_response(relayed, is_token_valid)
 
 
@@ -151,7 +151,7 @@ async def _read_local_log(agent: Agent, serial: int, tail: int | None, follow: b
         found = await anyio.to_thread.run_sync(agent.find_assignment, serial, limiter=threads)
         if not found:
             raise NotFound(
-                f"{agent.settings.name}-{serial} has no logs: it has not started, or is gone"
+                f"{agent.config.name}-{serial} has no logs: it has not started, or is gone"
             )
         runtime, ref = found
         with closing(runtime.logs(ref, tail, follow)) as chunks:
@@ -160,7 +160,7 @@ async def _read_local_log(agent: Agent, serial: int, tail: int | None, follow: b
             ) is not None:
                 yield chunk
     except RuntimeFailure as error:
-        raise Unreachable(f"{agent.settings.name}: {error}") from error
+        raise Unreachable(f"{agent.config.name}: {error}") from error
 
 
 def _fetch_member(agent: Agent, host: str) -> Member:

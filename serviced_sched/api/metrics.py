@@ -64,7 +64,7 @@ class _AgentCollector:
         agent, leading = self._agent, self._agent.is_leading
         yield _gauges("build_info", "This agent's version.", "version", {__version__: 1})
         yield _gauge("ready", "1 while this agent is in the cluster.", agent.is_ready)
-        if "scheduler" not in agent.settings.roles:
+        if "scheduler" not in agent.config.roles:
             return
         yield _gauge("leader", "1 while this agent leads.", leading)
         for family in agent.metrics.registry.collect():

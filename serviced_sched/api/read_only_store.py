@@ -29,6 +29,6 @@ class ReadOnlyStore:
             else "; there is no leader right now"
         )
         raise Forbidden(
-            f"{self._agent.settings.name} is a worker, which may not change the cluster, so "
+            f"{self._agent.config.name} is a worker, which may not change the cluster, so "
             f"nothing was stored; send this to a scheduler{example}"
         )

@@ -75,7 +75,7 @@ def make_app(agent: Agent) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
     )
     context = _context_of(agent)
-    store = agent.store if agent.settings.stores_commands else ReadOnlyStore(agent)
+    store = agent.store if agent.config.stores_commands else ReadOnlyStore(agent)
     operations = Operations(store, agent.cache, time.time, context)
     agent.yield_to(operations.is_rushed)
     app.state.agent, app.state.operations = agent, operations
@@ -96,9 +96,9 @@ def make_app(agent: Agent) -> FastAPI:
 def _context_of(agent: Agent) -> AgentContext:
     finder = BuildFinder(agent.cache, partial(worker_images.connect_to_workers, agent))
     return AgentContext(
-        name=agent.settings.name,
+        name=agent.config.name,
         store_name=agent.store_name,
-        is_one_machine=bool(agent.settings.machine),
+        is_one_machine=bool(agent.config.machine),
         keyring=agent.keyring,
         cluster_id=lambda: joined.id if (joined := agent.membership.cluster) else None,
         find_builds=finder.find,
@@ -145,7 +145,7 @@ class _HeaderLimitProtocol(HttpToolsProtocol):
 
 class ApiServer:
     def __init__(self, agent: Agent, listener: socket.socket) -> None:
-        pair = agent.settings.key_pair
+        pair = agent.config.key_pair
         # Loaded here, so that a bad certificate fails the caller and not the server's thread.
         context = renewing_context(pair) if pair else None
         config = uvicorn.Config(

@@ -29,9 +29,9 @@ def connect_to_workers(
     agent: Agent, workers: Mapping[str, Member]
 ) -> Iterator[Mapping[str, ImageSource]]:
     """Provides an image source for each worker. This agent's own images are read without HTTP."""
-    local = {agent.settings.name: agent.images} if agent.images else {}
+    local = {agent.config.name: agent.images} if agent.images else {}
     is_plain_http = all(worker.url.startswith("http:") for worker in workers.values())
-    verify = False if is_plain_http else client_context(agent.settings.ca_file)
+    verify = False if is_plain_http else client_context(agent.config.ca_file)
     with httpx.Client(timeout=LOOKUP_SECONDS + 1, verify=verify, trust_env=False) as http:
         yield {**{host: _RemoteImages(http, worker) for host, worker in workers.items()}, **local}
 
@@ -68,7 +68,7 @@ async def _read_image_names(request: Request) -> list[str]:
 
 async def _image_source(agent: ThisAgent) -> ImageSource:
     if not agent.images:
-        raise Unreachable(f"{agent.settings.name} does not offer the docker runtime")
+        raise Unreachable(f"{agent.config.name} does not offer the docker runtime")
     return agent.images
 
 

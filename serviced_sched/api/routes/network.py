@@ -71,7 +71,7 @@ router.include_router(_for_agents)
 def _test_paths(agent: Agent, only: list[str], timeout: float) -> PathReport:
     with agent.cache.current() as cache:
         hosts, agents = dict(cache.snapshot.hosts), dict(cache.agents)
-    return probe_paths(hosts, agents, agent.settings.name, only, agent.settings.ca_file, timeout)
+    return probe_paths(hosts, agents, agent.config.name, only, agent.config.ca_file, timeout)
 
 
 def _resolve_and_send(agent: Agent, batches: list[ProbeBatch]) -> SendResult:
@@ -80,7 +80,7 @@ def _resolve_and_send(agent: Agent, batches: list[ProbeBatch]) -> SendResult:
     resolved = [
         replace(batch, address=ip) for batch, ip in zip(batches, addresses, strict=True) if ip
     ]
-    problems = iter(send_probes(resolved, mtu, agent.settings.address))
+    problems = iter(send_probes(resolved, mtu, agent.config.address))
     return SendResult(
         mtu, tuple(next(problems) if ip else "the name is unknown" for ip in addresses)
     )
@@ -88,7 +88,7 @@ def _resolve_and_send(agent: Agent, batches: list[ProbeBatch]) -> SendResult:
 
 def _ask_daemon(agent: Agent, request: protocol.Request) -> protocol.Status:
     try:
-        return protocol.DaemonFolder.of_agent(agent.settings.data_dir, agent.settings.name).request(
+        return protocol.DaemonFolder.of_agent(agent.config.data_dir, agent.config.name).request(
             request
         )
     except OSError as error:

@@ -125,7 +125,7 @@ def run_local_cluster(
         # The scheduler starts last, so that it never sees the other hosts as absent.
         _start(agents[1:])
         _start(agents[:1])
-        agent_access = ServerAndToken(agents[0].settings.url, token)
+        agent_access = ServerAndToken(agents[0].config.url, token)
         stack.enter_context(_publish_address(agent_access))
         yield agent_access, hosts
 
@@ -178,7 +178,7 @@ def _start(agents: Sequence[Agent]) -> None:
             if agent.refusal:
                 raise agent.refusal
             if time.monotonic() > deadline:
-                raise Unreachable(f"{agent.settings.name} did not start; the log above says why")
+                raise Unreachable(f"{agent.config.name} did not start; the log above says why")
             time.sleep(_START_POLL_INTERVAL)
 
 

@@ -42,7 +42,7 @@ def start_dns(agent: "Agent", sources: SettingSources) -> None:
     """Starts the agent's DNS servers, which answer until the process ends."""
     upstream = read_dns_upstreams(sources)
     for_containers = (
-        sources.parse_one("dns", parse_flag) is not False and "worker" in agent.settings.roles
+        sources.parse_one("dns", parse_flag) is not False and "worker" in agent.config.roles
     )
     outside = sources.parse_one("dns_listen", _bind_dns)
     if not (for_containers or outside):

@@ -1,4 +1,9 @@
-"""Where the cluster would end up: the real planner, run against workers that always succeed."""
+"""Predicts where the cluster will end up, for `plan` and for dry runs.
+
+A preview runs the real planner step after step, against imaginary workers that always succeed,
+until a step changes nothing. A long rolling update is fast-forwarded where that gives the same
+result.
+"""
 
 from collections import deque
 from dataclasses import dataclass, field
@@ -19,16 +24,19 @@ from serviced_sched.planning.replace.successors import successor_for_update
 from serviced_sched.planning.slots import slots_of
 from serviced_sched.planning.state import PlanState
 
-# Far more than a slot's longest path. Only a strategy that keeps changing its mind gets there.
-_STEPS_PER_SLOT = 20
+# This is far more steps than any slot needs. Only a strategy that keeps changing its choice reaches
+# the limit.
+_MAX_STEPS_PER_SLOT = 20
 
 
 @dataclass(frozen=True)
 class Preview:
     actions: list[Action]
     outcome: Snapshot
-    contested: bool = False  # whether the leader would try the solver, and so may place more
-    blocked: dict[str, list[Obstacle]] = field(default_factory=dict)  # for each drain, by job
+    # Whether the leader would also try the solver, and so may place more than this preview shows.
+    contested: bool = False
+    # What blocks each drain, by job.
+    blocked: dict[str, list[Obstacle]] = field(default_factory=dict)
 
 
 def preview(snapshot: Snapshot, now: float) -> Preview:
@@ -37,10 +45,12 @@ def preview(snapshot: Snapshot, now: float) -> Preview:
     actions: list[Action] = []
     blocked: dict[str, list[Obstacle]] = {}
     to_report = {
-        host: doc for host, doc in snapshot.host_assignments.items() if host in snapshot.hosts
+        host: initial
+        for host, initial in snapshot.host_assignments.items()
+        if host in snapshot.hosts
     }
     contested = False
-    for number in range(_STEPS_PER_SLOT * _most_slots(snapshot)):
+    for number in range(_MAX_STEPS_PER_SLOT * _count_max_slots(snapshot)):
         step = planner.step(now)
         contested = contested or bool(planner.contested(step))
         actions += (action for action in step.actions if action.kind in VISIBLE_ACTIONS)
@@ -50,25 +60,26 @@ def preview(snapshot: Snapshot, now: float) -> Preview:
         for service in step.rollbacks:
             planner.set_service(service.key, service)
         for job in planner.state.jobs.running():
-            if job.needs_plan(outcome.status(job)):  # its forecast will have to do
+            # A preview runs no new search, so it uses the moves that were forecast for the job.
+            if job.needs_plan(outcome.status(job)):
                 planner.set_job(replace(job, planned=now))
         blocked = step.blocked
         if number and not (step.actions or step.has_more_work or step.progress or step.rollbacks):
             break
         for host, document in (to_report | step.documents).items():
-            planner.set_report(host, _ideal_report(planner.state, host, document))
+            planner.set_report(host, _make_ideal_report(planner.state, host, document))
         to_report = {}
         actions += _fast_forward_updates(planner, step)
     return Preview(actions, outcome, contested, blocked)
 
 
 def fast_forward(state: PlanState, service: Service, *, alone: bool) -> None:
-    """Carries out the rest of an update in one go, where nothing else could affect its course.
+    """Carries out the rest of an update at once, if nothing else could affect how it goes.
 
     Each step of the planner looks at every slot, so stepping through a large update takes quadratic
-    time. This chooses successors just as the planner does, and leaves out only the waiting.
+    time. This function chooses successors just as the planner does, and skips only the waiting.
 
-    Call it when a batch has just begun. `alone` is whether nothing else is going on.
+    Call it when a batch has just begun. `alone` says that nothing else is happening in the cluster.
     """
     slots = slots_of(state, service).values()
     if not all(s.active and is_serving(state, s.active) and not s.stopping for s in slots):
@@ -79,17 +90,19 @@ def fast_forward(state: PlanState, service: Service, *, alone: bool) -> None:
         return
     if not alone and any(new.goal != "follow" for _, new in pairs):
         return
-    may_roam = alone and budget.batch == 1 and not service.standby
-    rest = deque(steps.find_outdated(state, service, slots))
-    if not alone and not all(_disturbs_nobody(state, service, old, budget) for old in rest):
+    may_change_host = alone and budget.batch == 1 and not service.standby
+    remaining = deque(steps.find_outdated(state, service, slots))
+    if not alone and not all(
+        _can_replace_in_place(state, service, old, budget) for old in remaining
+    ):
         return
-    while pairs and (may_roam or all(_takes_its_place(*pair) for pair in pairs)):
+    while pairs and (may_change_host or all(_has_same_host_and_claims(*pair) for pair in pairs)):
         for old, new in pairs:
             state.forget(old, "it has stopped")
             state.set_goal(new, "run", "promote", "it is ready")
         pairs = []
-        while rest and len(pairs) < budget.batch:
-            old = rest.popleft()
+        while remaining and len(pairs) < budget.batch:
+            old = remaining.popleft()
             found = successor_for_update(state, service, old, budget)
             reason = steps.why_outdated(service, old)
             if isinstance(found, Reason) or steps.assign_successor(
@@ -99,14 +112,17 @@ def fast_forward(state: PlanState, service: Service, *, alone: bool) -> None:
             pairs.append((old, found.assignment))
 
 
-def _disturbs_nobody(state: PlanState, service: Service, old: Assignment, budget: Budget) -> bool:
+def _can_replace_in_place(
+    state: PlanState, service: Service, old: Assignment, budget: Budget
+) -> bool:
+    """Whether the successor would wait for `old` to stop, and then take its host and claims."""
     found = successor_for_update(state, service, old, budget)
     if isinstance(found, Reason) or found.warning:
         return False
-    return found.assignment.goal == "follow" and _takes_its_place(old, found.assignment)
+    return found.assignment.goal == "follow" and _has_same_host_and_claims(old, found.assignment)
 
 
-def _takes_its_place(old: Assignment, new: Assignment) -> bool:
+def _has_same_host_and_claims(old: Assignment, new: Assignment) -> bool:
     return (old.host, old.claims) == (new.host, new.claims)
 
 
@@ -122,11 +138,12 @@ def _fast_forward_updates(planner: Planner, step: Plan) -> list[Action]:
         fast_forward(state, state.ledger.service(key), alone=busy == {key} and not step.unfilled)
     actions, documents = state.take_edits()
     for host, document in documents.items():
-        planner.set_report(host, _ideal_report(state, host, document))
+        planner.set_report(host, _make_ideal_report(state, host, document))
     return [action for action in actions if action.kind in VISIBLE_ACTIONS]
 
 
-def _most_slots(snapshot: Snapshot) -> int:
+def _count_max_slots(snapshot: Snapshot) -> int:
+    """Returns a number that is higher than the number of slots that a preview can touch."""
     counts = (service.instances for service in snapshot.services.values())
     wanted = sum(count if isinstance(count, int) else len(snapshot.hosts) for count in counts)
     return (
@@ -136,13 +153,17 @@ def _most_slots(snapshot: Snapshot) -> int:
     )
 
 
-def _ideal_report(state: PlanState, host: str, document: HostAssignments) -> HostReport:
-    """Every copy reaches its goal, except those out of contact or already seen to fail or end."""
+def _make_ideal_report(state: PlanState, host: str, document: HostAssignments) -> HostReport:
+    """Returns the report of a worker on which every assignment reaches its goal.
+
+    An assignment keeps its last report if its host is out of contact. It also does if it has
+    already failed or ended, unless its goal is to stop.
+    """
     reports = {}
     for assignment in document.assignments:
         known = state.snapshot.report(assignment)
         is_final = known.is_failing or known.has_ended
-        stuck = not state.in_contact(assignment) or (is_final and assignment.goal != "stop")
-        reports[assignment.serial] = known if stuck else SETTLED[assignment.goal]
+        keeps_report = not state.in_contact(assignment) or (is_final and assignment.goal != "stop")
+        reports[assignment.serial] = known if keeps_report else SETTLED[assignment.goal]
     storage = state.snapshot.reports.get(host, HostReport()).storage
     return HostReport(reports, storage=storage)

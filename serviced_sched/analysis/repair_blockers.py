@@ -1,6 +1,11 @@
-"""Why the leader would not repair a loss by itself, however much room there is.
+"""Finds the reasons why the leader would not repair a loss by itself, even with enough room.
 
-Filters and quotas are no such reason: a repair is not a job, and its instance is counted already.
+It looks first for causes that affect a whole pool: a restored store, no scheduler left, or the
+brake. It then looks at each lost instance: its service may be held, it may be forbidden to run
+twice, or it may wait for a dependency.
+
+Job filters and quotas never block a repair, because a repair is not a job, and the quota already
+counts its instance.
 """
 
 from collections.abc import Collection
@@ -21,7 +26,7 @@ from serviced_sched.planning.start_order import LEVEL_TIMEOUT, Gates
 from serviced_sched.planning.state import PlanState
 
 Cause = Literal["restored", "scheduler", "brake", "held", "on_disconnect", "dependency"]
-# These stop the leader before it plans, so a preview of its plan does not show them.
+# These causes stop the leader before it plans, so a preview of its plan does not show them.
 CLUSTER_CAUSES = ("restored", "scheduler", "brake")
 
 
@@ -31,29 +36,33 @@ class Blocker(NamedTuple):
 
 
 class Blockers:
-    """`schedulers` names the live schedulers, and is empty where they are not known."""
+    """Finds the blockers of each loss in one cluster.
+
+    `schedulers` names the live schedulers. It is empty if they are not known.
+    """
 
     def __init__(self, state: PlanState, schedulers: Collection[str] = ()) -> None:
         self._state, self._schedulers = state, frozenset(schedulers)
-        self._braked = brakes(state.snapshot)
+        self._braked_pools = brakes(state.snapshot)
 
-    def of_loss(self, gone: Mask) -> dict[Assignment, Blocker]:
-        """The instances on these hosts that would wait for an operator."""
+    def find_for_loss(self, gone: Mask) -> dict[Assignment, Blocker]:
+        """Returns the instances on these hosts whose repair would wait for an operator, and why."""
         state, ledger = self._state, self._state.ledger
         hosts = [ledger.table.names[row] for row in np.flatnonzero(gone).tolist()]
-        by_pool, found = self._of_pools(hosts), {}
+        by_pool, found = self._find_pool_blockers(hosts), {}
         for host in hosts:
-            of_pool = by_pool.get(state.snapshot.hosts[host].pool)
+            pool_blocker = by_pool.get(state.snapshot.hosts[host].pool)
             for assignment in ledger.assignments_on(host):
                 service = ledger.service(assignment.service)
                 if not (assignment.is_active and is_replaced_when_lost(service)):
                     continue
-                blocker = of_pool or self._of_instance(service, assignment, gone)
+                blocker = pool_blocker or self._find_instance_blocker(service, assignment, gone)
                 if blocker and state.snapshot.report(assignment).phase != "completed":
                     found[assignment] = blocker
         return found
 
-    def _of_pools(self, gone: list[str]) -> dict[str, Blocker]:
+    def _find_pool_blockers(self, gone: list[str]) -> dict[str, Blocker]:
+        """Returns, by pool, the blocker that would stop every repair in that pool."""
         snapshot = self._state.snapshot
         pools = self._state.ledger.table.pools
         if snapshot.restored:
@@ -62,12 +71,13 @@ class Blockers:
         if self._schedulers and self._schedulers.issubset(gone):
             reason = "no scheduler would be left; give another host the scheduler role"
             return dict.fromkeys(pools, Blocker("scheduler", reason))
-        if not self._braked and len(gone) < snapshot.settings.brake_hosts:
+        if not self._braked_pools and len(gone) < snapshot.settings.brake_hosts:
             return {}
-        # A host that is down, and that no brake holds, is taken to be dealt with before this loss.
+        # Assume that a host that is already down was dealt with before this loss, unless a brake
+        # holds its pool.
         after = snapshot.fork(sharing=vars(snapshot).keys() - {"hosts"})
         for host in snapshot.hosts.values():
-            if not host.reachable and host.pool not in self._braked:
+            if not host.reachable and host.pool not in self._braked_pools:
                 after.hosts[host.name] = replace(host, ruling=host.ruling or "released")
         for name in gone:
             if after.hosts[name].reachable:
@@ -81,11 +91,13 @@ class Blockers:
             for pool, brake in brakes(after).items()
         }
 
-    def _of_instance(self, service: Service, assignment: Assignment, gone: Mask) -> Blocker | None:
+    def _find_instance_blocker(
+        self, service: Service, assignment: Assignment, gone: Mask
+    ) -> Blocker | None:
         state = self._state
         if service.held:
             return Blocker("held", f"it is held until `release {service.key}`")
-        # An instance that is only being tried has no lease yet, but would get one.
+        # An instance that was placed only for this search has no lease yet, but would get one.
         lease = state.snapshot.lease(service, assignment.host)
         if may_still_run(
             state, assignment if assignment.lease == lease else replace(assignment, lease=lease)
@@ -97,29 +109,34 @@ class Blockers:
             )
         if not service.depends_on or self._has_standby(service, assignment, gone):
             return None
-        why = self._closed_gates.get(service.key) or self._lost_dependency(service, gone)
+        why = self._reasons_not_to_start.get(service.key) or self._describe_lost_dependency(
+            service, gone
+        )
         return Blocker("dependency", f"it would be {why}") if why else None
 
     def _has_standby(self, service: Service, assignment: Assignment, gone: Mask) -> bool:
-        """A standby takes over without waiting for dependencies."""
+        """Whether a standby survives the loss. It takes over without waiting for dependencies."""
         ledger = self._state.ledger
         rows = (
             ledger.table.row[each.host] for each in ledger.standbys_of(service, assignment.index)
         )
         return any(ledger.table.reachable[row] and not gone[row] for row in rows)
 
-    def _lost_dependency(self, service: Service, gone: Mask) -> str:
-        """Any other dependency is repaired too, or else has a blocker or a lack of room itself."""
+    def _describe_lost_dependency(self, service: Service, gone: Mask) -> str:
+        """Describes a per-host dependency that runs only on the lost hosts, or returns "".
+
+        Any other dependency is repaired too, or is itself reported as blocked or short of room.
+        """
         ledger = self._state.ledger
         for dependency in map(ledger.service, service.dependencies):
-            is_host_bound = dependency.instances == PER_HOST and not dependency.task.one_shot
-            if is_host_bound and not ledger.staying_counts(dependency.key)[~gone].any():
+            is_per_host = dependency.instances == PER_HOST and not dependency.task.one_shot
+            if is_per_host and not ledger.staying_counts(dependency.key)[~gone].any():
                 return f"waiting for {dependency.name}, which is per-host and runs nowhere else"
         return ""
 
     @cached_property
-    def _closed_gates(self) -> dict[str, str]:
-        """Why each service could still not start, once all that is starting now is ready."""
+    def _reasons_not_to_start(self) -> dict[str, str]:
+        """Says why each service could still not start, once everything now starting is ready."""
         state, snapshot = self._state, self._state.snapshot
         dependents = [service for service in snapshot.services.values() if service.depends_on]
         reports = {host: dict(report.assignments) for host, report in snapshot.reports.items()}
@@ -130,7 +147,7 @@ class Blockers:
                     reports.setdefault(assignment.host, {})[assignment.serial] = UP_AND_READY
         before = snapshot.reports, state.now
         snapshot.reports = {host: HostReport(assignments) for host, assignments in reports.items()}
-        state.now += LEVEL_TIMEOUT  # a start level only delays a repair
+        state.now += LEVEL_TIMEOUT  # A start level only delays a repair, so skip past it.
         try:
             gates = Gates(state)
             return {each.key: why.text for each in dependents if (why := gates.why_not_start(each))}

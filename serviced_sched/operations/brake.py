@@ -3,7 +3,7 @@
 The brake stops rescheduling when many hosts vanish at once, or when the store has been restored.
 """
 
-from serviced_sched.analysis.redundancy_check import after_losing
+from serviced_sched.analysis.after_loss import snapshot_after_loss
 from serviced_sched.model import api
 from serviced_sched.model.errors import NotFound, did_you_mean
 from serviced_sched.model.events import Event
@@ -33,7 +33,7 @@ def release_brake(cluster: ClusterView, request: ReleaseBrakeRequest) -> Change[
     answer: api.BrakeRelease = {"released": released}
     # Only a dry run is previewed. A real release is urgent, and may concern a whole zone.
     if request.dry_run:
-        after = after_losing(snapshot, hosts, now, others=False) if hosts else snapshot
+        after = snapshot_after_loss(snapshot, hosts, now, others=False) if hosts else snapshot
         outcome = predict_consequences(after, now)
         answer["actions"], answer["pending"] = outcome["actions"], outcome["pending"]
     events = [Event(now, "brake", f"released: {row['reason']}") for row in released]

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from serviced_sched.analysis.exact_repair import find_exact_repair
 from serviced_sched.analysis.preview import Preview, preview
-from serviced_sched.analysis.redundancy_check import exact_repair
 from serviced_sched.model import api
 from serviced_sched.model.action import DEFAULT_TIME_LIMIT, Action
 from serviced_sched.model.errors import Blocked, NotFound
@@ -161,7 +161,9 @@ def _solve_moves(snapshot: Snapshot, name: str) -> tuple[Move, ...]:
     This is the same search that follows the loss of the host.
     """
     state = PlanState(snapshot)
-    found = exact_repair(state, state.ledger.table.only(name), DEFAULT_TIME_LIMIT, takeovers=False)
+    found = find_exact_repair(
+        state, state.ledger.table.only(name), DEFAULT_TIME_LIMIT, takeovers=False
+    )
     return tuple(Move.of(lost_assignment(each.request), each.host) for each in found.placements)
 
 

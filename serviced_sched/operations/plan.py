@@ -9,9 +9,9 @@ from typing import NamedTuple, get_args
 
 from msgspec import Struct
 
+from serviced_sched.analysis.after_loss import find_blocked_repairs, snapshot_after_loss
 from serviced_sched.analysis.optimize import Optimization, optimize
 from serviced_sched.analysis.preview import Preview, preview
-from serviced_sched.analysis.redundancy_check import after_losing, held_up
 from serviced_sched.analysis.solver.solve import Aim
 from serviced_sched.model import api
 from serviced_sched.model.access import Token
@@ -128,8 +128,8 @@ def edits_report(
     schedulers: Collection[str] = (),
 ) -> api.Plan:
     """Returns the plan for these edits, after the loss of any hosts in `without`."""
-    waiting = held_up(snapshot, without, schedulers) if without else {}
-    snapshot = after_losing(snapshot, without, now) if without else snapshot
+    waiting = find_blocked_repairs(snapshot, without, schedulers) if without else {}
+    snapshot = snapshot_after_loss(snapshot, without, now) if without else snapshot
     after = snapshot_after(snapshot, edits)
     check_spelling(after, edits)
     solved = optimize.run(after, now) if optimize else None

@@ -2,8 +2,8 @@
 
 from serviced_sched.analysis.preview import preview
 from serviced_sched.analysis.rebalance import rebalance as search
-from serviced_sched.analysis.rebalance.rebalance import Rebalance, moving_job
-from serviced_sched.analysis.rebalance.score import Scorecard, Term, total
+from serviced_sched.analysis.rebalance.rebalance import Rebalance, find_moving_job
+from serviced_sched.analysis.rebalance.score import Scorecard, Term, total_score
 from serviced_sched.model import api
 from serviced_sched.model.job import Job
 from serviced_sched.model.snapshot import Snapshot
@@ -60,8 +60,10 @@ def score_report(snapshot: Snapshot) -> api.Score:
     terms = Scorecard(Ledger(snapshot)).terms()
     pools = sorted({term.pool for term in terms})
     return {
-        "score": total(terms),
-        "pools": [{"name": p, "score": total(t for t in terms if t.pool == p)} for p in pools],
+        "score": total_score(terms),
+        "pools": [
+            {"name": p, "score": total_score(t for t in terms if t.pool == p)} for p in pools
+        ],
         "terms": _term_rows(terms),
     }
 
@@ -69,7 +71,7 @@ def score_report(snapshot: Snapshot) -> api.Score:
 def _find_moves(cluster: ClusterView, request: RebalanceRequest) -> Rebalance:
     """Searches the cluster as it will be once the moves in progress have finished."""
     snapshot, now = cluster.snapshot, cluster.now
-    settled = preview(snapshot, now).outcome if moving_job(snapshot) else snapshot
+    settled = preview(snapshot, now).outcome if find_moving_job(snapshot) else snapshot
     return search.rebalance(
         settled, now, request.max_moves, consolidate=request.consolidate, pool=request.pool
     )
@@ -81,13 +83,13 @@ def _rebalance_report(
     warnings = list(plan.warnings)
     if request.consolidate and plan.moves and snapshot.settings.auto_rebalance:
         warnings.append("auto-rebalance is on and will fill the emptied hosts again; cordon them")
-    if earlier := moving_job(snapshot):
+    if earlier := find_moving_job(snapshot):
         warnings.append(f"these moves are a forecast, as job {earlier.id} comes first")
     return {
         "job": None,
         "moves": list(map(move_row, plan.moves)),
-        "score_before": total(plan.before),
-        "score_after": total(plan.after),
+        "score_before": total_score(plan.before),
+        "score_after": total_score(plan.after),
         "terms_before": _term_rows(plan.before),
         "terms_after": _term_rows(plan.after),
         "emptied": plan.emptied,

@@ -73,7 +73,7 @@ def capacity(cluster: ClusterView, request: CapacityRequest) -> api.CapacityResu
         "fit_redundant": result.redundant,
         "by": label,
         "limits": [{"rule": rule, "hosts": hosts} for rule, hosts in result.limits],
-        "limiting_loss": result.stuck or None,
+        "limiting_loss": result.limiting_loss or None,
         "blocker": result.blocker or None,
         "warnings": result.warnings + _unreserved_warnings(result.unreserved),
     }

@@ -25,19 +25,19 @@ def test_it_says_what_runs_out_on_how_many_hosts():
     assert report["limits"] == [{"rule": "memory", "hosts": 2}, {"rule": "cpu", "hosts": 1}]
 
 
-def test_a_service_brings_its_rules_and_a_zone_can_be_the_loss():
+def test_the_counts_follow_a_services_rules_and_can_allow_for_a_lost_zone():
     hosts = [host(name, labels={"zone": zone}) for name, zone in zip("abcd", "xxyy", strict=True)]
     snapshot = cluster(hosts, [service("web", max_per_host=2)], {"web": "a"})
     snapshot.settings = Settings(brake_share=0.6)
     assert (counts(snapshot, "web"), counts(snapshot, "web", lose="zone")) == ((7, 5), (7, 3))
 
 
-def test_a_pool_that_is_not_redundant_has_none_with_n_plus_one():
+def test_a_pool_that_is_not_redundant_has_no_redundant_capacity():
     report = capacity_report(sized({"a": 16, "b": 8}, {"a": [9]}), 0, memory="1G")
     assert (report["fit"], report["fit_redundant"], report["limiting_loss"]) == (15, 0, "a")
 
 
-def test_no_more_than_a_service_may_have_are_counted(monkeypatch):
+def test_counting_stops_at_the_most_instances_that_a_service_may_have(monkeypatch):
     monkeypatch.setattr("serviced_sched.analysis.capacity.MAX_INSTANCES", 50)
     report = capacity_report(cluster("ab"), 0, memory="1M")
     assert (report["fit"], report["fit_redundant"], report["limits"]) == (50, 50, [])
@@ -53,7 +53,7 @@ def test_the_counts_can_really_be_placed(seed):
     rules = [{}, {"strategy": "pack"}, {"spread": (Spread("zone", 1),)}, {"standby": True}]
     old = service("old", 3, memory=draw.randint(2, 5) * G)
     web = service("web", 0, memory=draw.randint(1, 3) * G, **rules[seed % 4])
-    pool = Pool("default", redundancy="host" * (seed >= 8))
+    pool = Pool("default", redundancy="host" if seed >= 8 else "")
     snapshot = preview(cluster(hosts, [old, web], pools=[pool]), 0).outcome
     fit, redundant = counts(snapshot, "web")
     redefine(snapshot, "web", instances=redundant)

@@ -1,4 +1,4 @@
-"""The solver against a search of every order of placing, by the independent checker."""
+"""Compares the solver with a search that tries every order, using the independent checker."""
 
 import random
 from collections import Counter
@@ -10,18 +10,18 @@ from serviced_sched.analysis.optimize import optimize
 from tests.support.checker import Checker, Instance
 from tests.support.random_clusters import MEANINGS, networked_cluster, random_cluster
 
-MOST_SLOTS = 5
+MAX_SLOTS = 5
 
 
 def small_cluster(seed, make):
-    """Few enough vacancies to search, on hosts that are all up, and tight."""
+    """Returns a cluster with little room, no host down, and few enough vacant slots to search."""
     snapshot = make(random.Random(seed))
     for name, each in snapshot.hosts.items():
         memory = (
             each.memory if snapshot.host_assignments[name].assignments else each.memory * 2 // 3
         )
         snapshot.hosts[name] = replace(each, unreachable_since=None, memory=memory)
-    left, slots = MOST_SLOTS, []
+    left, slots = MAX_SLOTS, []
     for key, each in snapshot.services.items():
         taken = {
             assignment.index for assignment in snapshot.assignments() if assignment.service == key
@@ -64,7 +64,8 @@ def best_by_search(snapshot, slots):
     return search([])
 
 
-def check(seed, make=random_cluster):
+def compare_with_search(seed, make=random_cluster):
+    """Compares the solver with the search, and returns whether the solver proved its answer."""
     snapshot, slots = small_cluster(seed, make)
     result = optimize(snapshot, 0, 20, "fewest-hosts" if seed % 3 == 0 else "strategies")
     checker = Checker(snapshot, MEANINGS)
@@ -85,9 +86,9 @@ def check(seed, make=random_cluster):
 
 @pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 600), marks=pytest.mark.full)])
 def test_it_breaks_no_rule_is_never_worse_and_proves_only_what_is_true(seeds):
-    assert sum(map(check, seeds)) >= 0.9 * len(seeds)
+    assert sum(map(compare_with_search, seeds)) >= 0.9 * len(seeds)
 
 
 @pytest.mark.parametrize("seeds", [range(20), pytest.param(range(20, 200), marks=pytest.mark.full)])
-def test_it_makes_the_most_of_the_last_subnets(seeds):
-    assert all(check(seed, networked_cluster) for seed in seeds)
+def test_it_places_the_most_instances_when_few_subnets_are_free(seeds):
+    assert all(compare_with_search(seed, networked_cluster) for seed in seeds)

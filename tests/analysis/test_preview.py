@@ -11,7 +11,7 @@ from serviced_sched.planning.planner import Planner
 from tests.support.builders import G, cluster, host, redefine, service
 
 
-def updating(draw):
+def cluster_with_updates(draw):
     hosts = [host(name, memory=draw.randrange(3, 12) * G) for name in "abcde"]
     names = ["web", "api"][: draw.randint(1, 2)]
     snapshot = preview(cluster(hosts, [service(n, draw.randint(2, 9)) for n in names]), 0).outcome
@@ -29,7 +29,7 @@ def updating(draw):
     return snapshot
 
 
-def told(result):
+def summarize(result):
     actions = sorted((a.service, a.index, a.kind, a.host, a.warning) for a in result.actions)
     assignments = sorted(
         (c.service, c.index, c.host, c.revision) for c in result.outcome.assignments()
@@ -41,10 +41,10 @@ def told(result):
     "seed", [*range(20), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(20, 400))]
 )
 def test_fast_forwarding_changes_no_outcome(monkeypatch, seed):
-    snapshot = updating(random.Random(seed))
+    snapshot = cluster_with_updates(random.Random(seed))
     forwarded = preview(snapshot, 0)
     monkeypatch.setattr("serviced_sched.analysis.preview.fast_forward", lambda *_, **__: None)
-    assert told(forwarded) == told(preview(snapshot, 0))
+    assert summarize(forwarded) == summarize(preview(snapshot, 0))
 
 
 def test_a_large_update_takes_few_steps(monkeypatch):

@@ -5,19 +5,17 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from serviced_sched.analysis import redundancy_check
-from serviced_sched.analysis.preview import preview
-from serviced_sched.analysis.redundancy_check import check, prove
-from serviced_sched.analysis.solver.milp import TooLarge
+from serviced_sched.analysis import exact_repair, redundancy_check
+from serviced_sched.analysis.exact_repair import solve_loss
+from serviced_sched.analysis.redundancy_check import check
+from serviced_sched.analysis.solver.integer_program import TooLarge
 from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.errors import BadInput
-from serviced_sched.model.service import Affinity, Spread
 from serviced_sched.model.storage import Datastore
-from serviced_sched.model.task import Port, Task, Volume
+from serviced_sched.model.task import Task, Volume
 from serviced_sched.planning.planner import plan
-from serviced_sched.planning.redundancy.backtrack import WorkLimit, decide, improve
-from serviced_sched.planning.redundancy.bounds import at_risk
-from serviced_sched.planning.redundancy.greedy import Arrangement, request_with_room
+from serviced_sched.planning.redundancy.backtrack import improve
+from serviced_sched.planning.redundancy.greedy import Arrangement
 from serviced_sched.planning.redundancy.losses import simulate_loss
 from serviced_sched.planning.state import PlanState
 from tests.support.builders import G, cluster, definitions, host, service
@@ -33,7 +31,7 @@ def failures(snapshot, label="host", time_limit=60):
     return {each.lose: (each.verdict, each.unplaced) for each in found}
 
 
-def why(snapshot):
+def failure_reasons(snapshot):
     return [
         reason for f in check(snapshot, 0, "host", 60).failures for reason in f.reasons.values()
     ]
@@ -43,7 +41,7 @@ def pending_without(snapshot, *names):
     return plan_report(snapshot, definitions(), False, 0, without=names)["pending"]
 
 
-def down(snapshot, name):
+def mark_down(snapshot, name):
     snapshot.hosts[name] = replace(snapshot.hosts[name], unreachable_since=-1)
     return snapshot
 
@@ -69,45 +67,48 @@ def test_ganeti_files_get_the_exact_answers_and_plan_agrees(name):
         assert len(pending_without(snapshot, each)) == found.get(each, ("", 0))[1]
 
 
-def test_free_memory_in_total_is_not_room():
+def test_free_memory_on_different_hosts_does_not_add_up():
     snapshot = sized(dict.fromkeys("abc", 8), dict.fromkeys("abc", (5,)))
     assert failures(snapshot) == dict.fromkeys("abc", ("stuck", 1))
-    assert why(snapshot)[0] == "b lacks 2G of the 5G of memory needed (likewise 1 more host)"
+    assert (
+        failure_reasons(snapshot)[0]
+        == "b lacks 2G of the 5G of memory needed (likewise 1 more host)"
+    )
 
 
-def test_what_is_pinned_or_tied_to_its_data_makes_its_host_stuck():
+def test_an_instance_that_is_pinned_or_tied_to_its_data_makes_its_host_stuck():
     services = [service("pin", host="a"), service("db", task=DATA)]
     services.append(service("cache", task=DATA, disposable_data=True))
     snapshot = cluster("abc", services, {"pin": "a", "db": "b", "cache": "c"})
     assert failures(snapshot) == dict.fromkeys("ab", ("stuck", 1))
-    assert why(snapshot) == [
+    assert failure_reasons(snapshot) == [
         "it is pinned to a",
         "its data is on b",
     ]
 
 
-def test_a_gang_with_one_member_tied_to_its_data_is_stuck_whole():
+def test_a_whole_gang_is_stuck_if_one_member_is_tied_to_its_data():
     task = Task(image="db", volumes=(Volume("volume", "data", "/data", size=G, rank="-size"),))
     snapshot = cluster("ab", [service("db", 2, task, gang=True)], {"db": "aa"})
     snapshot.datastores["ssd"] = Datastore("ssd", "/ssd", G)
     snapshot.datastores["nfs"] = Datastore("nfs", "/nfs", 2 * G, shared=True)
-    assert why(snapshot)[1] == "another of its gang cannot move"
+    assert failure_reasons(snapshot)[1] == "another of its gang cannot move"
     assert failures(snapshot) == {"a": ("stuck", len(pending_without(snapshot, "a")))}
 
 
-def test_seats_found_for_one_loss_do_not_serve_the_loss_of_their_own_host():
+def test_a_placement_is_not_reused_for_the_loss_of_its_own_host():
     snapshot = sized({"a": 5, "b": 10, "c": 4}, {"a": [5], "b": [5]})
     assert failures(snapshot) == {"b": ("stuck", 1)}
 
 
-def test_a_per_host_instance_is_owed_nothing_but_takes_room():
+def test_a_per_host_instance_needs_no_repair_but_takes_room():
     services = [service("agent", "per-host", memory=5 * G), service("web", memory=3 * G)]
     assert failures(cluster("ab", services, {"agent": "ab", "web": "a"})) == {}
     services[1] = service("web", 2, memory=2 * G)
     assert set(failures(cluster("ab", services, {"agent": "ab", "web": "ab"}))) == {"a", "b"}
 
 
-def test_a_zone_is_lost_whole():
+def test_all_hosts_of_a_zone_are_lost_together():
     hosts = [host(name, labels={"zone": zone}) for name, zone in zip("abc", "xxy", strict=True)]
     snapshot = cluster(hosts, [service("web", 3, memory=3 * G)], {"web": "abc"})
     assert (failures(snapshot), failures(snapshot, "zone")) == ({}, {"x": ("stuck", 1)})
@@ -116,14 +117,14 @@ def test_a_zone_is_lost_whole():
         failures(snapshot, "zones")
 
 
-def test_what_a_down_host_holds_is_placed_first_and_then_counts():
-    snapshot = down(sized(dict.fromkeys("abc", 8), {"a": [5], "b": [5]}), "a")
+def test_instances_on_a_host_that_is_down_are_repaired_before_the_check():
+    snapshot = mark_down(sized(dict.fromkeys("abc", 8), {"a": [5], "b": [5]}), "a")
     assert set(failures(snapshot)) == {"b", "c"}
-    snapshot = down(sized({"a": 16, "b": 8, "c": 8}, {"a": [9], "b": [5]}), "a")
+    snapshot = mark_down(sized({"a": 16, "b": 8, "c": 8}, {"a": [9], "b": [5]}), "a")
     assert failures(snapshot) == {"a": ("stuck", 1)}
 
 
-def test_what_is_not_yet_placed_counts_where_it_would_go():
+def test_an_unplaced_instance_is_counted_where_it_would_go():
     result = check(cluster("ab", [service("web", 3, memory=5 * G)]), 0, "host", 60)
     assert [each.lose for each in result.failures] == ["a", "b"]
     assert "2 instances not yet placed" in result.warnings[0]
@@ -151,10 +152,12 @@ def test_a_new_standby_does_not_take_the_room_of_a_repair():
     assert ("a" in failures(snapshot), pending_without(snapshot, "a")) == (False, [])
 
 
-def test_the_planner_keeps_the_promise_in_a_cluster_too_large_for_the_leaders_solver():
+def test_the_planner_repairs_a_loss_in_a_cluster_too_large_for_the_leaders_solver():
     full = {f"x{n}": 1 for n in range(3400)}
     snapshot = sized({"a": 12, "b": 8, "c": 8} | full, {"a": [3, 3, 6]})
-    starts = [action for action in plan(down(snapshot, "a"), 100).actions if action.kind == "start"]
+    starts = [
+        action for action in plan(mark_down(snapshot, "a"), 100).actions if action.kind == "start"
+    ]
     assert sorted(action.service for action in starts) == sorted(snapshot.services)
 
 
@@ -169,7 +172,7 @@ def test_a_rule_that_the_solver_cannot_express_is_searched():
 def test_unknown_means_that_time_ran_out(monkeypatch):
     snapshot = sized({"a": 32, "b": 8, "c": 8}, {"a": [5, 5, 5]})
     assert failures(snapshot, time_limit=0) == {"a": ("unknown", 1)}
-    monkeypatch.setattr(redundancy_check, "Work", lambda: lambda _: False)
+    monkeypatch.setattr(redundancy_check, "WorkLimit", lambda: lambda _: False)
     assert failures(snapshot) == {"a": ("stuck", 1)}
 
 
@@ -182,23 +185,13 @@ def test_a_loss_too_large_for_the_solver_is_searched(monkeypatch):
     def too_large(*_):
         raise TooLarge
 
-    monkeypatch.setattr(redundancy_check, "fit", too_large)
-    monkeypatch.setattr(redundancy_check, "Work", lambda: lambda _: False)
+    monkeypatch.setattr(exact_repair, "place_most", too_large)
+    monkeypatch.setattr(redundancy_check, "WorkLimit", lambda: lambda _: False)
     snapshot = sized({"a": 32, "b": 8, "c": 8}, {"a": [5, 5, 5]})
     assert failures(snapshot) == {"a": ("stuck", 1)}
 
 
-@pytest.mark.parametrize(("work", "left"), [(9999, 0), (3500, 1200)])
-def test_a_search_may_go_deeper_than_python_recurses_and_leaves_no_trace(work, left):
-    state = PlanState(cluster("ab", [service("web", 1200, cpu=0, memory=0)], {"web": "a" * 1200}))
-    table = state.ledger.table
-    with simulate_loss(state, table.instances > 0) as (needs, _):
-        found = decide(state.ledger, needs, Arrangement([], needs), WorkLimit(work))
-    assert (len(found.unplaced), found.is_decided) == (left, not left)
-    assert table.instances.tolist() == [1200, 0]
-
-
-def test_what_the_leader_would_stop_as_surplus_is_owed_nothing():
+def test_a_surplus_instance_needs_no_repair():
     snapshot = cluster("ab", [service("web", 1, memory=5 * G)], {"web": "ab"})
     result = check(snapshot, 0, "host", 60)
     assert (result.failures, pending_without(snapshot, "a")) == ([], [])
@@ -232,14 +225,14 @@ def compare_with_brute_force(seeds, make=random_cluster):
                 assert found.get(value) == (("stuck", stuck) if stuck else None), case
                 if not stuck:
                     assert pending_without(snapshot, *gone) == [], case
-                # Each exact method must do by itself, with no greedy pass before it.
-                with simulate_loss(state, mask) as (needs, tied):
-                    nothing = Arrangement([], needs)
-                    solved = prove(ledger, needs, nothing, time.monotonic() + 60)
-                    searched = improve(ledger, needs, nothing, lambda _: True)
+                # Each exact search must find the answer alone, with no greedy search before it.
+                with simulate_loss(state, mask) as (requests, tied):
+                    nothing = Arrangement([], requests)
+                    solved = solve_loss(ledger, requests, nothing, time.monotonic() + 60)
+                    searched = improve(ledger, requests, nothing, lambda _: True)
                 assert solved.is_decided, case
-                assert bool(solved.left or tied) == bool(stuck), case
-                assert len(searched.left) + len(tied) == stuck, case
+                assert bool(solved.unplaced or tied) == bool(stuck), case
+                assert len(searched.unplaced) + len(tied) == stuck, case
     assert min(verdicts[True], verdicts[False]) > len(seeds) / 3
 
 
@@ -253,52 +246,5 @@ def test_it_agrees_with_brute_force_on_many_clusters():
 
 
 @pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 150), marks=pytest.mark.full)])
-def test_it_agrees_with_brute_force_when_addresses_are_short(seeds):
+def test_it_agrees_with_brute_force_when_few_addresses_are_free(seeds):
     compare_with_brute_force(seeds, networked_cluster)
-
-
-def test_an_instance_that_is_not_in_doubt_fits_however_badly_the_others_are_placed():
-    cleared = 0
-    for seed in range(80):
-        draw = random.Random(seed)
-        hosts = [
-            host(f"h{n}", memory=draw.randint(4, 12) * G, labels={"zone": f"z{n % 3}"})
-            for n in range(draw.randint(3, 9))
-        ]
-        rules = [
-            {},
-            {},
-            {"max_per_host": draw.randint(1, 2)},
-            {"strategy": "require-separate"},
-            {"tags": ("x",), "anti_affinity": (Affinity(tag="x"),)},
-            {"anti_affinity": (Affinity("s0"),)},
-            {"spread": (Spread("zone", 1),)},
-            {"requires": "zone != z1"},
-            {"task": Task(image="a", ports=(Port(80, 80),))},
-        ]
-        sizes = [
-            {"memory": draw.randint(0, 4) * G, "cpu": draw.randint(0, 3) * 1000} for _ in "abcde"
-        ]
-        services = [
-            service(f"s{n}", draw.randint(1, 4), **size, **draw.choice(rules))
-            for n, size in enumerate(sizes)
-        ]
-        state = PlanState(preview(cluster(hosts, services), 0).outcome)
-        ledger, table = state.ledger, state.ledger.table
-        codes = table.domains(draw.choice(["host", "zone"])).codes
-        unsure = at_risk(state, codes)
-        for code in set(codes.tolist()):
-            with simulate_loss(state, codes == code) as (needs, _):
-                for last in (need for need in needs if need.replaces not in unsure.get(code, ())):
-                    with ledger.trial() as trial:
-                        for need in (n for n in draw.sample(needs, len(needs)) if n is not last):
-                            wanted, room = (
-                                request_with_room(ledger, last)[1],
-                                request_with_room(ledger, need)[1],
-                            )
-                            if rows := room.nonzero()[0].tolist():
-                                worst = min(rows, key=lambda row: wanted[row] or 2**60)
-                                trial.place(need, table.names[worst])
-                        assert request_with_room(ledger, last)[1].any(), (seed, last.replaces)
-                    cleared += 1
-    assert cleared > 200

@@ -9,11 +9,12 @@ import pytest
 from msgspec.structs import replace
 
 import serviced_sched
+from serviced_sched.analysis.after_loss import snapshot_after_loss
 from serviced_sched.analysis.capacity import capacity
 from serviced_sched.analysis.optimize import optimize
 from serviced_sched.analysis.preview import preview
 from serviced_sched.analysis.rebalance.rebalance import rebalance
-from serviced_sched.analysis.redundancy_check import after_losing, check
+from serviced_sched.analysis.redundancy_check import check
 from serviced_sched.model.host import Pool
 from serviced_sched.placement import ledger
 from serviced_sched.placement.rules import RULES
@@ -68,7 +69,9 @@ def failing_losses(snapshot):
 
 
 def losses_that_leave_some_pending(snapshot):
-    outcomes = {h: preview(after_losing(snapshot, [h], 0), 0).outcome for h in snapshot.hosts}
+    outcomes = {
+        h: preview(snapshot_after_loss(snapshot, [h], 0), 0).outcome for h in snapshot.hosts
+    }
     return {name: "stuck" for name, outcome in outcomes.items() if any(outcome.waiting.values())}
 
 

@@ -12,10 +12,10 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from serviced_sched.agent.leader.controller import Background, Controller, LeaderContext
+from serviced_sched.analysis.exact_repair import solve_repairs
 from serviced_sched.analysis.optimize import optimize
-from serviced_sched.analysis.rebalance.rebalance import Rebalance, moving_job, rebalance
-from serviced_sched.analysis.rebalance.score import total
-from serviced_sched.analysis.redundancy_check import solve_repairs
+from serviced_sched.analysis.rebalance.rebalance import Rebalance, find_moving_job, rebalance
+from serviced_sched.analysis.rebalance.score import total_score
 from serviced_sched.model.action import DEFAULT_TIME_LIMIT, LIFETIME, Proposal, Suggestion
 from serviced_sched.model.job import PRIORITIES, Job
 from serviced_sched.model.snapshot import Snapshot
@@ -189,7 +189,8 @@ class AutoRebalancer(_RebalanceController):
         if has_changed or is_unsettled or not _may_rebalance(snapshot, now):
             return None
         reason = (
-            f"automatic: the score falls from {total(plan.before):.4f} to {total(plan.after):.4f}"
+            f"automatic: the score falls from {total_score(plan.before):.4f} "
+            f"to {total_score(plan.after):.4f}"
         )
         max_moves = snapshot.settings.rebalance_moves
         job = Job("rebalance", reason=reason, moves=plan.moves, max_moves=max_moves, planned=now)
@@ -281,4 +282,6 @@ def _may_rebalance(snapshot: Snapshot, now: float) -> bool:
         status.state != "done" and status.ended is not None and now - status.ended < pause
         for status in statuses
     )
-    return snapshot.settings.auto_rebalance and not has_just_failed and not moving_job(snapshot)
+    return (
+        snapshot.settings.auto_rebalance and not has_just_failed and not find_moving_job(snapshot)
+    )

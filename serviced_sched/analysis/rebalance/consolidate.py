@@ -1,116 +1,140 @@
-"""Emptying whole hosts into those that stay in use."""
+"""Searches for moves that empty whole hosts, for `rebalance --consolidate`.
+
+The search goes through the hosts from the least used to the most used. It tries to move all of a
+host's instances, largest first, to hosts that stay in use, and undoes those moves if any instance
+does not fit. It does this for three orders of the hosts, and keeps the plan that leaves the fewest
+hosts in use.
+"""
 
 from collections.abc import Iterator
 
 import numpy as np
 
 from serviced_sched.analysis.rebalance.score import SlotId, slot_of
-from serviced_sched.analysis.rebalance.trial import Step, TrialPlan
+from serviced_sched.analysis.rebalance.trial_plan import Step, TrialPlan
 from serviced_sched.model.service import PER_HOST
 from serviced_sched.placement import resources
 from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.placement.table import Mask, Vector
 
-_MAX_TRIED = 6  # hosts for one instance
-_SECOND_THOUGHTS = 24  # for one host
+_MAX_HOSTS_TRIED = 6  # The limit for one instance.
+_MAX_BACKTRACKS = 24  # The limit for one host.
 
 
-def visitors(draft: TrialPlan, host: str) -> list[SlotId]:
-    """Per-host instances do not keep a host in use. A standby does."""
+def _slots_using(plan: TrialPlan, host: str) -> list[SlotId]:
+    """Returns the slots that keep the host in use. Standbys do, and per-host instances do not."""
     assignments = (
-        assignment for assignment in draft.ledger.assignments_on(host) if assignment.goal != "stop"
+        assignment for assignment in plan.ledger.assignments_on(host) if assignment.goal != "stop"
     )
-    return [
-        slot_of(c) for c in assignments if draft.ledger.service(c.service).instances != PER_HOST
-    ]
+    return [slot_of(c) for c in assignments if plan.ledger.service(c.service).instances != PER_HOST]
 
 
-def in_use(draft: TrialPlan) -> Mask:
-    return draft.table.column(lambda host: bool(visitors(draft, host.name))) > 0
+def find_used_hosts(plan: TrialPlan) -> Mask:
+    return plan.table.column(lambda host: bool(_slots_using(plan, host.name))) > 0
 
 
-def empty_hosts(draft: TrialPlan, budget: int, work: int) -> None:
-    """The hosts that are cheapest to empty are not always the most, so a few orders are tried."""
+def empty_hosts(plan: TrialPlan, max_moves: int, work: int) -> None:
+    """Leaves in `plan` the moves that empty the most hosts, using about `work` units of work.
+
+    Starting with the hosts that are cheapest to empty does not always empty the most, so several
+    orders are tried.
+    """
     best: list[Step] = []
-    least = int(in_use(draft).sum()), 0
-    end = draft.card.work + work
+    best_counts = int(find_used_hosts(plan).sum()), 0
+    end = plan.scorecard.work + work
     for order in range(3):
-        draft.undo()
-        # The first has the most, as a whole plan is worth more than three that are cut short.
-        limit = (draft.card.work + end) // 2
-        while _sweep(draft, order, budget, limit) or (
-            # A later run would try every order, so this one must leave nothing for any of them.
-            any(_sweep(draft, other, budget, limit) for other in range(3) if other != order)
+        plan.undo()
+        # Each order gets half of the remaining work, so the first gets the most. One complete plan
+        # is worth more than three that are cut short.
+        limit = (plan.scorecard.work + end) // 2
+        while _empty_in_order(plan, order, max_moves, limit) or (
+            # A second run would try every order, so this run must leave no host that any of them
+            # could empty.
+            any(
+                _empty_in_order(plan, other, max_moves, limit)
+                for other in range(3)
+                if other != order
+            )
         ):
             pass
-        is_whole = len(draft.steps) == len(draft.moved) or draft.replay(draft.moved, end)
-        if is_whole and (outcome := (int(in_use(draft).sum()), len(draft.moved))) < least:
-            best, least = list(draft.steps), outcome
-    draft.restore(best)
+        is_complete = len(plan.steps) == len(plan.moved) or plan.replay(plan.moved, end)
+        if (
+            is_complete
+            and (counts := (int(find_used_hosts(plan).sum()), len(plan.moved))) < best_counts
+        ):
+            best, best_counts = list(plan.steps), counts
+    plan.restore(best)
 
 
-def _sweep(draft: TrialPlan, order: int, budget: int, work_limit: int) -> bool:
-    table, used, progress = draft.table, in_use(draft), False
+def _empty_in_order(plan: TrialPlan, order: int, max_moves: int, work_limit: int) -> bool:
+    """Tries to empty each host once, in one of the orders. Returns whether any was emptied."""
+    table, used, progress = plan.table, find_used_hosts(plan), False
     keys = [
         (table.used_memory, table.instances),
         (table.instances, table.total_cpu, table.total_memory),
         (table.instances, table.used_cpu, table.used_memory),
     ]
     rows = np.lexsort(keys[order])
-    # Those that are to be emptied last are filled first.
-    standing = np.argsort(rows)
+    # The hosts that would be emptied last are filled first.
+    host_ranks = np.argsort(rows)
     for row in rows[used[rows]].tolist():
-        slots = visitors(draft, table.names[row])
-        if not _may_leave(draft, slots, row) or not draft.may_work(work_limit):
+        slots = _slots_using(plan, table.names[row])
+        if not _may_all_leave(plan, slots, row) or not plan.may_work(work_limit):
             continue
-        if len(draft.moved.keys() | slots) > budget:
+        if len(plan.moved.keys() | slots) > max_moves:
             continue
-        began, others = len(draft.steps), used & ~table.only(table.names[row])
-        draft.takers = others & draft.card.usable
-        if _has_room(draft, slots) and _empty(draft, slots, standing):
+        began, others = len(plan.steps), used & ~table.only(table.names[row])
+        plan.open_targets = others & plan.scorecard.usable
+        if _has_room(plan, slots) and _move_all(plan, slots, host_ranks):
             # A new standby goes where the leader will put it, which may be an empty host.
-            if all(others[table.row[c.host]] for step in draft.steps[began:] for c in step.come):
+            if all(others[table.row[c.host]] for step in plan.steps[began:] for c in step.added):
                 used, progress = others, True
             else:
-                draft.undo(began)
-    draft.takers = draft.card.usable
+                plan.undo(began)
+    plan.open_targets = plan.scorecard.usable
     return progress
 
 
-def _may_leave(draft: TrialPlan, slots: list[SlotId], row: int) -> bool:
-    return all(s in draft.assignments and draft.row(s) == row and draft.is_light(s) for s in slots)
+def _may_all_leave(plan: TrialPlan, slots: list[SlotId], row: int) -> bool:
+    return all(
+        s in plan.assignments and plan.row(s) == row and plan.is_cheap_to_move(s) for s in slots
+    )
 
 
-def _has_room(draft: TrialPlan, slots: list[SlotId]) -> bool:
-    wanted = resources.total_size(map(draft.service, slots))
-    return resources.totals_fit(draft.table, draft.takers, wanted)
+def _has_room(plan: TrialPlan, slots: list[SlotId]) -> bool:
+    wanted = resources.total_size(map(plan.service, slots))
+    return resources.totals_fit(plan.table, plan.open_targets, wanted)
 
 
-def _empty(draft: TrialPlan, slots: list[SlotId], standing: Vector) -> bool:
-    """The largest first, going back on a few choices if the rest then do not fit. All or none."""
-    slots = sorted(slots, key=lambda s: (-draft.service(s).memory, -draft.service(s).cpu, s))
-    began, choices, retries = len(draft.steps), list[Iterator[str]](), _SECOND_THOUGHTS
-    while (depth := len(draft.steps) - began) < len(slots):
+def _move_all(plan: TrialPlan, slots: list[SlotId], host_ranks: Vector) -> bool:
+    """Moves all of these instances, or none of them. Returns whether they moved.
+
+    The largest goes first. If a later one does not fit, a few earlier choices are tried again.
+    """
+    slots = sorted(slots, key=lambda s: (-plan.service(s).memory, -plan.service(s).cpu, s))
+    began, choices, retries = len(plan.steps), list[Iterator[str]](), _MAX_BACKTRACKS
+    while (depth := len(plan.steps) - began) < len(slots):
         if depth == len(choices):
-            choices.append(iter(_candidates(draft, slots[depth], standing)))
-        if any(draft.move_harmlessly(slots[depth], target) for target in choices[depth]):
+            choices.append(iter(_find_candidates(plan, slots[depth], host_ranks)))
+        if any(plan.move_without_penalty(slots[depth], target) for target in choices[depth]):
             continue
         retries -= 1
         if not depth or not retries:
-            draft.undo(began)
+            plan.undo(began)
             return False
         choices.pop()
-        draft.undo(began + depth - 1)
+        plan.undo(began + depth - 1)
     return True
 
 
-def _candidates(draft: TrialPlan, slot: SlotId, standing: Vector) -> list[str]:
-    service = draft.service(slot)
-    if not draft.card.judge.traits(service).objective:
+def _find_candidates(plan: TrialPlan, slot: SlotId, host_ranks: Vector) -> list[str]:
+    """Returns the hosts to try, best first. An empty name lets the service's strategy choose."""
+    service = plan.service(slot)
+    if not plan.scorecard.checker.traits(service).objective:
         return [""]
-    with draft.ledger.trial() as trial:
-        trial.remove([draft.assignments[slot]])
+    with plan.ledger.trial() as trial:
+        trial.remove([plan.assignments[slot]])
         rows = np.flatnonzero(
-            draft.targets(slot) & (draft.ledger.room(PlacementRequest(service)) > 0)
+            plan.find_targets(slot) & (plan.ledger.room(PlacementRequest(service)) > 0)
         )
-    return [draft.table.names[row] for row in rows[np.argsort(-standing[rows])][:_MAX_TRIED]]
+    return [plan.table.names[row] for row in rows[np.argsort(-host_ranks[rows])][:_MAX_HOSTS_TRIED]]

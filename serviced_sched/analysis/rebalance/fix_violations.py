@@ -1,4 +1,9 @@
-"""Moves that mend broken rules and unmet preferences, the most useful first."""
+"""Searches for moves that fix broken rules and unmet preferences.
+
+If few instances have violations, the search tries a move for each, and makes the most useful moves
+first. If many have, it starts with the worst violations. When no single move helps, it tries to
+move another instance out of the way first. It repeats until nothing moves.
+"""
 
 import heapq
 from collections.abc import Callable, Iterator
@@ -6,222 +11,257 @@ from typing import TypeAlias
 
 import numpy as np
 
-from serviced_sched.analysis.rebalance import costs
-from serviced_sched.analysis.rebalance.score import WEIGHTS, SlotId, size_of, slot_of
-from serviced_sched.analysis.rebalance.trial import Step, TrialPlan
+from serviced_sched.analysis.rebalance import work_units
+from serviced_sched.analysis.rebalance.evenness import size_of
+from serviced_sched.analysis.rebalance.score import WEIGHTS, SlotId, slot_of
+from serviced_sched.analysis.rebalance.trial_plan import Step, TrialPlan
 from serviced_sched.placement import resources
 from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.placement.rules.interface import Rule
 
-_MAX_TRIED = 6  # hosts for one instance
-# Of two instances that would mend the same, the one that minds less goes.
-_RELUCTANCE = WEIGHTS["preference"] / 2
-_STILL_GOOD = 0.5  # of the gain that was expected
-_MAX_COMPARED = 128  # suspects whose moves are all tried before one is made
-_MAX_CLEARED = 8  # hosts that are looked at for one instance, to make room there
+_MAX_HOSTS_TRIED = 6  # The limit for one instance.
+# If two moves would fix the same violation, this favours the instance that loses less by moving.
+_RELUCTANCE_PENALTY = WEIGHTS["preference"] / 2
+# A move is postponed if it now gains less than this share of what was expected.
+_MIN_SHARE_OF_GAIN = 0.5
+# With up to this many violators, a move is tried for each before any move is made.
+_MAX_COMPARED = 128
+_MAX_HOSTS_TO_CLEAR = 8  # The most hosts on which the search tries to make room for one instance.
 
-Attempt: TypeAlias = Callable[[SlotId], float | None]  # as `_remedy`
+_Attempt: TypeAlias = Callable[[SlotId], float | None]  # See `_try_fix`.
 
 
-def mend(draft: TrialPlan, budget: int, work_limit: int, *, again: bool = True) -> bool:
-    """Returns whether anything moved. With `again`, what has moved already may move on."""
-    began = len(draft.steps)
+def fix_violations(
+    plan: TrialPlan, max_moves: int, work_limit: int, *, may_move_again: bool = True
+) -> bool:
+    """Adds moves to `plan` that fix violations, and returns whether anything moved.
+
+    With `may_move_again`, an instance that has already moved in this plan may move once more.
+    """
+    began = len(plan.steps)
 
     def may_move(*slots: SlotId) -> bool:
-        new = sum(slot not in draft.moved for slot in slots)
-        affordable = (again or new == len(slots)) and len(draft.moved) + new <= budget
-        return affordable and draft.may_work(work_limit)
+        new = sum(slot not in plan.moved for slot in slots)
+        affordable = (may_move_again or new == len(slots)) and len(plan.moved) + new <= max_moves
+        return affordable and plan.may_work(work_limit)
 
-    def make(slot: SlotId) -> float | None:
-        return _remedy(draft, slot, may_move) if may_move(slot) else None
+    def try_fix(slot: SlotId) -> float | None:
+        return _try_fix(plan, slot, may_move) if may_move(slot) else None
 
     while True:
-        before, suspects = len(draft.steps), list(_suspects(draft))
-        is_cheap = len(suspects) <= _MAX_COMPARED
-        (_best_first if is_cheap else _worst_first)(draft, suspects, make)
-        if len(draft.steps) == before:
-            _clear_room(draft, suspects, may_move)
-        if len(draft.steps) == before:
+        before, violators = len(plan.steps), list(_find_violators(plan))
+        are_few = len(violators) <= _MAX_COMPARED
+        (_fix_by_gain if are_few else _fix_by_penalty)(plan, violators, try_fix)
+        if len(plan.steps) == before:
+            _make_room(plan, violators, may_move)
+        if len(plan.steps) == before:
             return before > began
 
 
-def _alike(draft: TrialPlan, slot: SlotId) -> object:
-    assignment = draft.assignments[slot]
+def _equivalence_key(plan: TrialPlan, slot: SlotId) -> object:
+    """Returns a key that is equal for instances whose moves would have the same result."""
+    assignment = plan.assignments[slot]
     return (
-        draft.card.judge.kind(assignment),
+        plan.scorecard.checker.kind(assignment),
         assignment.host,
-        slot in draft.moved,
-        draft.is_light(slot),
+        slot in plan.moved,
+        plan.is_cheap_to_move(slot),
     )
 
 
-def _best_first(draft: TrialPlan, suspects: list[SlotId], make: Attempt) -> None:
-    before, heap, changes = len(draft.steps), [], dict[object, float | None]()
-    best: tuple[float, list[Step]] = 0, list(draft.steps)
-    for slot in suspects:
-        if (alike := _alike(draft, slot)) not in changes:
-            changes[alike] = change = make(slot)
+def _fix_by_gain(plan: TrialPlan, violators: list[SlotId], try_fix: _Attempt) -> None:
+    """Tries a move for each instance, and then makes the moves in the order of their gain."""
+    before, heap, changes = len(plan.steps), [], dict[object, float | None]()
+    best: tuple[float, list[Step]] = 0, list(plan.steps)
+    for slot in violators:
+        if (key := _equivalence_key(plan, slot)) not in changes:
+            changes[key] = change = try_fix(slot)
             if change is not None and change < best[0]:
-                best = change, list(draft.steps)
-            draft.undo(before)
-        if (change := changes[alike]) is not None:
+                best = change, list(plan.steps)
+            plan.undo(before)
+        if (change := changes[key]) is not None:
             heap.append((change, slot))
     heap.sort()
     while heap:
         expected, slot = heapq.heappop(heap)
-        made = len(draft.steps)
-        # Where other moves have done most of its work, it waits its turn again.
-        if (change := make(slot)) is not None and change > _STILL_GOOD * expected:
-            draft.undo(made)
+        made = len(plan.steps)
+        # If other moves have already brought most of its gain, this move goes back in the queue.
+        if (change := try_fix(slot)) is not None and change > _MIN_SHARE_OF_GAIN * expected:
+            plan.undo(made)
             heapq.heappush(heap, (change, slot))
-    if len(draft.steps) == before:  # the comparing took all the work
-        draft.restore(best[1])
+    # Comparing the moves used up all the work, so keep the best one that was seen.
+    if len(plan.steps) == before:
+        plan.restore(best[1])
 
 
-def _worst_first(draft: TrialPlan, suspects: list[SlotId], make: Attempt) -> None:
-    """Goes by what is wrong with each, which is known without trying any move."""
-    card, stuck = draft.card, set[object]()
+def _fix_by_penalty(plan: TrialPlan, violators: list[SlotId], try_fix: _Attempt) -> None:
+    """Moves the instances with the highest penalty first, which needs no trial moves to rank."""
+    scorecard, unfixable = plan.scorecard, set[object]()
 
     def entry(slot: SlotId) -> tuple[int, bool, float, SlotId]:
-        willing = draft.is_light(slot) and draft.seeks_evenness(slot)
-        weight = size_of(draft.service(slot)) @ card.evenness.weight[:, draft.row(slot)]
-        return -blame(slot), not willing, -float(weight), slot
+        moves_freely = plan.is_cheap_to_move(slot) and plan.wants_even_load(slot)
+        weight = size_of(plan.service(slot)) @ scorecard.evenness.weight[:, plan.row(slot)]
+        return -badness(slot), not moves_freely, -float(weight), slot
 
-    def blame(slot: SlotId) -> int:
-        minds = card.judge.minds_company(draft.service(slot))
-        return card.blame(slot) + (
-            int(draft.ledger.staying_counts(slot[0])[draft.row(slot)]) if minds else 0
+    def badness(slot: SlotId) -> int:
+        wants_separation = scorecard.checker.wants_separation(plan.service(slot))
+        return scorecard.penalty_of(slot) + (
+            int(plan.ledger.staying_counts(slot[0])[plan.row(slot)]) if wants_separation else 0
         )
 
-    heap = sorted(map(entry, suspects))
-    card.work += 2 * len(heap)
+    heap = sorted(map(entry, violators))
+    scorecard.work += 2 * len(heap)
     while heap:
-        expected, unwilling, weight, slot = heapq.heappop(heap)
-        card.work += 1
-        if (current := -blame(slot)) > expected:
-            heapq.heappush(heap, (current, unwilling, weight, slot))
-        elif current and (alike := _alike(draft, slot)) not in stuck and make(slot) is None:
-            stuck.add(alike)
+        expected, is_reluctant, weight, slot = heapq.heappop(heap)
+        scorecard.work += 1
+        if (current := -badness(slot)) > expected:
+            heapq.heappush(heap, (current, is_reluctant, weight, slot))
+        elif (
+            current
+            and (key := _equivalence_key(plan, slot)) not in unfixable
+            and try_fix(slot) is None
+        ):
+            unfixable.add(key)
 
 
-def _clear_room(draft: TrialPlan, suspects: list[SlotId], may_move: Callable[..., bool]) -> None:
-    """For those that break a rule and fit nowhere: one other instance moves first."""
-    card, stuck, cornered = draft.card, set[object](), set[SlotId]()
-    for slot in filter(card.is_broken, suspects):
-        assignment, before, broken = draft.assignments[slot], len(draft.steps), card.broken
-        alike = (
-            card.judge.kind(assignment),
-            assignment.host if card.judge.related(draft.service(slot)) else "",
+def _make_room(plan: TrialPlan, violators: list[SlotId], may_move: Callable[..., bool]) -> None:
+    """Moves one other instance away, for each instance that breaks a rule and fits nowhere."""
+    scorecard, unfixable, unmovable = plan.scorecard, set[object](), set[SlotId]()
+    for slot in filter(scorecard.is_broken, violators):
+        assignment, before, broken = plan.assignments[slot], len(plan.steps), scorecard.broken
+        key = (
+            scorecard.checker.kind(assignment),
+            assignment.host if scorecard.checker.related(plan.service(slot)) else "",
         )
-        if alike in stuck or not may_move(slot):
+        if key in unfixable or not may_move(slot):
             continue
-        for other in _in_the_way(draft, slot, cornered):
+        for other in _find_in_the_way(plan, slot, unmovable):
             if not may_move(slot, other):
                 continue
-            host = draft.assignments[other].host
-            targets = _candidates(draft, other, anywhere=True)
-            if not any(draft.move_harmlessly(other, target) for target in targets):
-                cornered.add(other)
-            elif draft.move(slot, host) and card.broken < broken:
+            host = plan.assignments[other].host
+            targets = _find_candidates(plan, other, anywhere=True)
+            if not any(plan.move_without_penalty(other, target) for target in targets):
+                unmovable.add(other)
+            elif plan.move(slot, host) and scorecard.broken < broken:
                 break
-            draft.undo(before)
+            plan.undo(before)
         else:
-            stuck.add(alike)
+            unfixable.add(key)
 
 
-def _in_the_way(draft: TrialPlan, slot: SlotId, cornered: set[SlotId]) -> Iterator[SlotId]:
-    """Those whose place the instance could take. The smallest come first."""
-    ledger, table, card, service = draft.ledger, draft.table, draft.card, draft.service(slot)
-    asking = _request(draft, slot)
-    hosts = draft.takers & ledger.scope(service)
-    hosts[draft.row(slot)] = False
+def _find_in_the_way(plan: TrialPlan, slot: SlotId, unmovable: set[SlotId]) -> Iterator[SlotId]:
+    """Yields the instances whose place this one could take, the smallest on each host first."""
+    ledger, table, scorecard, service = plan.ledger, plan.table, plan.scorecard, plan.service(slot)
+    request = _make_request(plan, slot)
+    hosts = plan.open_targets & ledger.scope(service)
+    hosts[plan.row(slot)] = False
     size = resources.size(service)
-    lack = resources.shortfall(table, size)
-    rows = np.argsort((lack / np.maximum(size, 1)[:, None]).sum(0), kind="stable")
-    card.work += costs.QUESTION
-    looked = 0
+    shortfall = resources.shortfall(table, size)
+    rows = np.argsort((shortfall / np.maximum(size, 1)[:, None]).sum(0), kind="stable")
+    scorecard.work += work_units.RULE_QUERY
+    hosts_tried = 0
     for row in rows[hosts[rows]].tolist():
         others = [slot_of(assignment) for assignment in ledger.assignments_on(table.names[row])]
-        card.work += len(others)
+        scorecard.work += len(others)
         sizes = {
-            s: size_of(draft.service(s))
+            s: size_of(plan.service(s))
             for s in others
-            if s in draft.assignments and s not in cornered
+            if s in plan.assignments and s not in unmovable
         }
-        enough = [s for s in sizes if draft.row(s) == row and (sizes[s] >= lack[:, row]).all()]
-        loose = list(filter(draft.is_light, enough))
-        for other in sorted(loose, key=lambda s: (*sizes[s], s)):
-            card.work += card.judge.price(service)
+        enough = [s for s in sizes if plan.row(s) == row and (sizes[s] >= shortfall[:, row]).all()]
+        movable = list(filter(plan.is_cheap_to_move, enough))
+        for other in sorted(movable, key=lambda s: (*sizes[s], s)):
+            scorecard.work += scorecard.checker.query_cost(service)
             with ledger.trial() as trial:
-                trial.remove([draft.assignments[slot], draft.assignments[other]])
-                fits = ledger.room(asking)[row] > 0
+                trial.remove([plan.assignments[slot], plan.assignments[other]])
+                fits = ledger.room(request)[row] > 0
             if fits:
                 yield other
-        if (looked := looked + bool(loose)) == _MAX_CLEARED:
+        if (hosts_tried := hosts_tried + bool(movable)) == _MAX_HOSTS_TO_CLEAR:
             return
 
 
-def _request(draft: TrialPlan, slot: SlotId) -> PlacementRequest:
-    """An instance with disposable data may leave its disks behind."""
-    service = draft.service(slot)
+def _make_request(plan: TrialPlan, slot: SlotId) -> PlacementRequest:
+    """Returns the request for a move. An instance with disposable data may leave its disks."""
+    service = plan.service(slot)
     if service.disposable_data:
         return PlacementRequest(service)
-    return draft.ledger.request(service, slot[1])
+    return plan.ledger.request(service, slot[1])
 
 
-def _suspects(draft: TrialPlan) -> Iterator[SlotId]:
-    """Those with a fault of their own, or of their service's as a whole."""
-    faults = draft.card.faults
-    services = {key for key, index in faults if index < 0}
-    return (slot for slot in draft.assignments if slot in faults or slot[0] in services)
+def _find_violators(plan: TrialPlan) -> Iterator[SlotId]:
+    """Yields the slots that have a violation, or whose service as a whole has one."""
+    violations = plan.scorecard.violations
+    services = {key for key, index in violations if index < 0}
+    return (slot for slot in plan.assignments if slot in violations or slot[0] in services)
 
 
-def _remedy(draft: TrialPlan, slot: SlotId, may_move: Callable[..., bool]) -> float | None:
-    """Makes a move that mends something, if there is one. Returns the change in the score."""
-    card = draft.card
-    willing = draft.is_light(slot) and draft.seeks_evenness(slot)
-    if not card.is_broken(slot) and not (willing and card.usable[draft.row(slot)]):
+def _try_fix(plan: TrialPlan, slot: SlotId, may_move: Callable[..., bool]) -> float | None:
+    """Makes a move that fixes a violation, and returns the change in the score.
+
+    Returns None, and changes nothing, if there is no such move.
+    """
+    scorecard = plan.scorecard
+    moves_freely = plan.is_cheap_to_move(slot) and plan.wants_even_load(slot)
+    if not scorecard.is_broken(slot) and not (moves_freely and scorecard.usable[plan.row(slot)]):
         return None
-    value, broken, penalty = card.value, card.broken, card.penalty
-    made, was_broken = len(draft.steps), card.is_broken(slot)
-    for target in _candidates(draft, slot):
-        if not draft.move(slot, target):
+    value, broken, penalty = scorecard.value, scorecard.broken, scorecard.penalty
+    made, was_broken = len(plan.steps), scorecard.is_broken(slot)
+    for target in _find_candidates(plan, slot):
+        if not plan.move(slot, target):
             continue
-        if was_broken and card.broken >= broken:
-            _bring_followers(draft, may_move)
-        if card.penalty < penalty and card.broken < broken + willing and card.value < value:
-            return min(card.value - value + _RELUCTANCE * (not willing), 0)
-        draft.undo(made)
+        if was_broken and scorecard.broken >= broken:
+            _move_followers(plan, may_move)
+        # An instance that does not move freely has to fix a broken rule.
+        max_broken = broken if moves_freely else broken - 1
+        if (
+            scorecard.penalty < penalty
+            and scorecard.broken <= max_broken
+            and scorecard.value < value
+        ):
+            reluctance = 0 if moves_freely else _RELUCTANCE_PENALTY
+            return min(scorecard.value - value + reluctance, 0)
+        plan.undo(made)
     return None
 
 
-def _bring_followers(draft: TrialPlan, may_move: Callable[..., bool]) -> None:
-    """Move the instances whose affinity the last move broke, and then those that follow them."""
-    position = len(draft.steps) - 1
-    joining = {rule.name for rule in draft.ledger.rules_with(Rule.services_to_join)}
-    while position < len(draft.steps):
-        for slot, faults in draft.steps[position].outcome.items():
-            is_left = not joining.isdisjoint(faults.broken) and slot in draft.assignments
-            if is_left and slot not in draft.moved and may_move(slot):
-                any(draft.move(slot, target) for target in _candidates(draft, slot))
+def _move_followers(plan: TrialPlan, may_move: Callable[..., bool]) -> None:
+    """Moves the instances whose affinity the last move broke, and then those that follow them."""
+    position = len(plan.steps) - 1
+    joining = {rule.name for rule in plan.ledger.rules_with(Rule.services_to_join)}
+    while position < len(plan.steps):
+        for slot, violations in plan.steps[position].violations_after.items():
+            is_left_behind = not joining.isdisjoint(violations.broken) and slot in plan.assignments
+            if is_left_behind and slot not in plan.moved and may_move(slot):
+                any(plan.move(slot, target) for target in _find_candidates(plan, slot))
         position += 1
 
 
-def _candidates(draft: TrialPlan, slot: SlotId, *, anywhere: bool = False) -> list[str]:
-    """The best first. A strategy with aims of its own chooses for itself."""
-    if not draft.seeks_evenness(slot):
+def _find_candidates(plan: TrialPlan, slot: SlotId, *, anywhere: bool = False) -> list[str]:
+    """Returns the hosts to try, best first.
+
+    If the service's strategy does not aim for an even load, this returns one empty name, which lets
+    the strategy choose.
+    """
+    if not plan.wants_even_load(slot):
         return [""]
-    ledger, card, service, row = draft.ledger, draft.card, draft.service(slot), draft.row(slot)
-    card.work += 2 * card.judge.price(service)
+    ledger = plan.ledger
+    scorecard = plan.scorecard
+    service = plan.service(slot)
+    row = plan.row(slot)
+    scorecard.work += 2 * scorecard.checker.query_cost(service)
     with ledger.trial() as trial:
-        trial.remove([draft.assignments[slot]])
-        asking = _request(draft, slot)
-        allowed = draft.targets(slot) & (ledger.room(asking) > 0)
-        ranks = [*(wish.cost for wish in card.judge.wishes(service)), card.judge.crowd(service)]
-    if not anywhere and not card.is_broken(slot):
+        trial.remove([plan.assignments[slot]])
+        request = _make_request(plan, slot)
+        allowed = plan.find_targets(slot) & (ledger.room(request) > 0)
+        ranks = [
+            *(preference.cost for preference in scorecard.checker.list_preferences(service)),
+            scorecard.checker.count_siblings(service),
+        ]
+    if not anywhere and not scorecard.is_broken(slot):
         allowed &= np.logical_or.reduce([cost < cost[row] for cost in ranks])
     if not allowed.any():
         return []
-    changes = card.evenness.after_moves(size_of(service)[:, None], np.array([row]))[0]
+    changes = scorecard.evenness.change_from_moves(size_of(service)[:, None], np.array([row]))[0]
     rows = np.lexsort([changes.round(9), *reversed(ranks)])
-    return [draft.table.names[each] for each in rows[allowed[rows]][:_MAX_TRIED]]
+    return [plan.table.names[each] for each in rows[allowed[rows]][:_MAX_HOSTS_TRIED]]

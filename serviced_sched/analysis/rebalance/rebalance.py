@@ -1,25 +1,32 @@
-"""A list of moves that lowers the cluster score, or that empties hosts."""
+"""Searches for a list of moves that lowers the cluster score, or that empties hosts.
+
+To lower the score, the search first fixes violations. It then evens out the load by simulated
+annealing, and finishes with greedy moves and swaps. If that plan fails, it tries the greedy search
+alone, and keeps the best plan. `consolidate.py` has the search that empties hosts.
+"""
 
 from collections.abc import Collection
 from typing import NamedTuple
 
-from serviced_sched.analysis.rebalance import costs
-from serviced_sched.analysis.rebalance.consolidate import empty_hosts, in_use
-from serviced_sched.analysis.rebalance.fix_violations import mend
-from serviced_sched.analysis.rebalance.local_search import Leveller, MoveMatrix, anneal
-from serviced_sched.analysis.rebalance.score import SlotId, Term, total
-from serviced_sched.analysis.rebalance.trial import Step, TrialPlan
+from serviced_sched.analysis.rebalance import work_units
+from serviced_sched.analysis.rebalance.annealing import anneal
+from serviced_sched.analysis.rebalance.consolidate import empty_hosts, find_used_hosts
+from serviced_sched.analysis.rebalance.fix_violations import fix_violations
+from serviced_sched.analysis.rebalance.greedy import GreedySearch
+from serviced_sched.analysis.rebalance.move_matrix import MoveMatrix
+from serviced_sched.analysis.rebalance.score import SlotId, Term, total_score
+from serviced_sched.analysis.rebalance.trial_plan import Step, TrialPlan
 from serviced_sched.model.errors import NotFound, did_you_mean
 from serviced_sched.model.job import MAX_MOVES, Job, Move
 from serviced_sched.model.snapshot import Snapshot
 
 _ROUNDING = 1e-7
 _MAX_REPLAYS = 3
-_CHEAP = 0.25  # of the work; once more is spent, no other plan is begun
+_RETRY_SHARE = 0.25  # Once this share of the work is used, the search starts no other plan.
 
 
 class Rebalance(NamedTuple):
-    moves: tuple[Move, ...]  # in an order in which each fits
+    moves: tuple[Move, ...]  # The order is one in which each move fits.
     before: list[Term]
     after: list[Term]
     emptied: list[str]
@@ -27,21 +34,28 @@ class Rebalance(NamedTuple):
 
     @property
     def gain(self) -> float:
-        return total(self.before) - total(self.after)
+        return total_score(self.before) - total_score(self.after)
 
 
-class _Plan(NamedTuple):
+class _Candidate(NamedTuple):
+    """One list of moves that the search has found, with what is needed to compare it."""
+
     broken: int
     is_unfinished: bool
     value: float
     steps: list[Step]
 
     def rank(self) -> tuple[int, bool, float]:
-        """Rules aside, a finished plan beats any that a second run would add to."""
+        """Returns a sort key, which is lowest for the best candidate.
+
+        Broken rules count first. After that, a finished plan beats one that a second run would add
+        to.
+        """
         return self.broken, self.is_unfinished, self.value
 
 
-def moving_job(snapshot: Snapshot) -> Job | None:
+def find_moving_job(snapshot: Snapshot) -> Job | None:
+    """Returns the first open job that moves instances, which is any job but an update."""
     return next((job for job in snapshot.open_jobs() if not job.is_update), None)
 
 
@@ -54,84 +68,102 @@ def rebalance(
     pool: str | None = None,
     left_out: Collection[str] = (),
 ) -> Rebalance:
-    """`pool` limits it to that pool's services. Hosts that are `left_out` take no part."""
+    """Returns the moves that lower the score or, with `consolidate`, that empty hosts.
+
+    With `pool`, only that pool's services move. The hosts in `left_out` are ignored.
+    """
     pools = {*snapshot.pools, *(host.pool for host in snapshot.hosts.values())}
     if pool is not None and pool not in pools:
         raise NotFound(f"no pool named {pool!r}{did_you_mean(pool, pools)}")
-    draft = TrialPlan(snapshot, now, pool, left_out)
-    budget = MAX_MOVES if max_moves is None else min(max_moves, MAX_MOVES)
-    before, used = draft.card.terms(), in_use(draft)
-    if budget and draft.assignments:
-        search = empty_hosts if consolidate else _improve
-        search(draft, budget, costs.allowance(len(draft.assignments)))
-    moves = (Move.of(step.gone[0], step.come[0].host) for step in draft.steps)
-    unused = used & ~in_use(draft)
-    emptied = [name for name, is_empty in zip(draft.table.names, unused, strict=True) if is_empty]
+    plan = TrialPlan(snapshot, now, pool, left_out)
+    move_limit = MAX_MOVES if max_moves is None else min(max_moves, MAX_MOVES)
+    before, used = plan.scorecard.terms(), find_used_hosts(plan)
+    if move_limit and plan.assignments:
+        search = empty_hosts if consolidate else _lower_score
+        search(plan, move_limit, work_units.work_limit_for(len(plan.assignments)))
+    moves = (Move.of(step.removed[0], step.added[0].host) for step in plan.steps)
+    unused = used & ~find_used_hosts(plan)
+    emptied = [name for name, is_empty in zip(plan.table.names, unused, strict=True) if is_empty]
     warnings = [
-        f"{s.gone[0].service}/{s.gone[0].index} {s.warning}" for s in draft.steps if s.warning
+        f"{s.removed[0].service}/{s.removed[0].index} {s.warning}" for s in plan.steps if s.warning
     ]
-    if draft.is_cut_short or len(draft.steps) == MAX_MOVES:
+    if plan.is_cut_short or len(plan.steps) == MAX_MOVES:
         warnings.append("the search reached its limit, so another run may find more")
-    return Rebalance(tuple(moves), before, draft.card.terms(), emptied, warnings)
+    return Rebalance(tuple(moves), before, plan.scorecard.terms(), emptied, warnings)
 
 
-def _improve(draft: TrialPlan, budget: int, allowance: int) -> None:
-    """The wide search runs only where a plain step is worth making, and a plan ends only where
-    none is. That is why a second run moves nothing."""
-    card = draft.card
-    limit, cheap, start = card.work + allowance, card.work + _CHEAP * allowance, card.value
-    plans = [_Plan(card.broken, True, start, [])]
+def _lower_score(plan: TrialPlan, max_moves: int, allowed_work: int) -> None:
+    """Leaves in `plan` the best moves that the searches find.
 
-    def keep(is_finished: bool = False) -> None:
-        if card.value < start - _ROUNDING:
-            plans.append(_Plan(card.broken, not is_finished, card.value, list(draft.steps)))
+    A second run must move nothing. So annealing runs only if a fix or a greedy move is worth
+    making, and a plan is finished only when no such move is left.
+    """
+    scorecard = plan.scorecard
+    limit = scorecard.work + allowed_work
+    retry_limit = scorecard.work + _RETRY_SHARE * allowed_work
+    start = scorecard.value
+    candidates = [_Candidate(scorecard.broken, True, start, [])]
 
-    mend(draft, budget, limit, again=False)
-    keep()
-    mended = list(draft.steps)
-    if card.work < cheap:
-        leveller = Leveller(draft, budget, limit)
-        if not mended and not any(True for _ in leveller.steps()):
+    def keep_candidate(is_finished: bool = False) -> None:
+        if scorecard.value < start - _ROUNDING:
+            candidates.append(
+                _Candidate(scorecard.broken, not is_finished, scorecard.value, list(plan.steps))
+            )
+
+    fix_violations(plan, max_moves, limit, may_move_again=False)
+    keep_candidate()
+    fixes = list(plan.steps)
+    if scorecard.work < retry_limit:
+        greedy = GreedySearch(plan, max_moves, limit)
+        if not fixes and not any(True for _ in greedy.steps()):
             return
-        is_whole = draft.replay(_annealed(draft, leveller.board, budget), limit)
-        keep()
-        keep(is_finished := _finish(draft, budget, limit))
-        # Where the rules spoilt the annealed plan, the plain one may be better, but seldom by much.
-        is_enough = (is_whole and is_finished) or card.work >= cheap
-        if is_enough and min(plans, key=_Plan.rank).steps:
-            draft.restore(min(plans, key=_Plan.rank).steps)
+        is_complete = plan.replay(_find_annealed_hosts(plan, greedy.matrix, max_moves), limit)
+        keep_candidate()
+        keep_candidate(is_finished := _finish(plan, max_moves, limit))
+        # If the rules refused part of the annealed plan, the greedy plan may be better, but seldom
+        # by much.
+        is_enough = (is_complete and is_finished) or scorecard.work >= retry_limit
+        if is_enough and min(candidates, key=_Candidate.rank).steps:
+            plan.restore(min(candidates, key=_Candidate.rank).steps)
             return
-        draft.restore(mended)
-    _descend(draft, budget, limit, again=False)
-    keep()
-    keep(_finish(draft, budget, limit))
-    draft.restore(min(plans, key=_Plan.rank).steps)
+        plan.restore(fixes)
+    _improve_greedily(plan, max_moves, limit, may_move_again=False)
+    keep_candidate()
+    keep_candidate(_finish(plan, max_moves, limit))
+    plan.restore(min(candidates, key=_Candidate.rank).steps)
 
 
-def _annealed(draft: TrialPlan, board: MoveMatrix, budget: int) -> dict[SlotId, str]:
-    wanted = dict(draft.moved)
-    if len(board):
-        draft.card.work += anneal(board, budget - len(draft.moved))
-        weights = (board.evenness.weight[:, board.home] * board.sizes).sum(0)
+def _find_annealed_hosts(plan: TrialPlan, matrix: MoveMatrix, max_moves: int) -> dict[SlotId, str]:
+    """Runs the annealing, and returns the new host of each instance that should move."""
+    wanted = dict(plan.moved)
+    if len(matrix):
+        plan.scorecard.work += anneal(matrix, max_moves - len(plan.moved))
+        weights = (matrix.evenness.weight[:, matrix.original] * matrix.sizes).sum(0)
         for n in (-weights).argsort(kind="stable"):
-            wanted[board.slots[n]] = draft.table.names[board.at[n]]
-    return {slot: host for slot, host in wanted.items() if host != draft.original[slot].host}
+            wanted[matrix.slots[n]] = plan.table.names[matrix.current[n]]
+    return {slot: host for slot, host in wanted.items() if host != plan.original[slot].host}
 
 
-def _finish(draft: TrialPlan, budget: int, limit: int) -> bool:
-    """Leaves each instance moved at most once. Returns whether nothing more is worth doing."""
+def _finish(plan: TrialPlan, max_moves: int, limit: int) -> bool:
+    """Makes the remaining greedy moves, and leaves each instance moved at most once.
+
+    Returns whether nothing more is worth doing.
+    """
     for _ in range(_MAX_REPLAYS):
-        _descend(draft, budget, limit, again=True)
-        if len(draft.steps) == len(draft.moved) or draft.replay(draft.moved, limit):
-            return draft.card.work < limit
-    _descend(draft, budget, limit, again=False)
+        _improve_greedily(plan, max_moves, limit, may_move_again=True)
+        if len(plan.steps) == len(plan.moved) or plan.replay(plan.moved, limit):
+            return plan.scorecard.work < limit
+    _improve_greedily(plan, max_moves, limit, may_move_again=False)
     return False
 
 
-def _descend(draft: TrialPlan, budget: int, limit: int, *, again: bool) -> None:
-    while draft.may_work(limit):
-        mended = mend(draft, budget, limit, again=again)
-        if not draft.may_work(limit):
+def _improve_greedily(plan: TrialPlan, max_moves: int, limit: int, *, may_move_again: bool) -> None:
+    """Fixes violations and evens out the load in turn, until neither finds a move."""
+    while plan.may_work(limit):
+        has_fixed = fix_violations(plan, max_moves, limit, may_move_again=may_move_again)
+        if not plan.may_work(limit):
             return
-        if not sum(1 for _ in Leveller(draft, budget, limit, again=again).steps()) + mended:
+        greedy = GreedySearch(plan, max_moves, limit, may_move_again=may_move_again)
+        step_count = sum(1 for _ in greedy.steps())
+        if not (step_count or has_fixed):
             return

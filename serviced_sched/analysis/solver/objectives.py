@@ -1,113 +1,143 @@
-"""What is minimised once the most instances are placed."""
+"""Builds the objectives that choose among the plans that place the most instances.
+
+Each function returns terms for the solver to minimise, and adds any columns and rows that those
+terms need. `solve.py` decides their order.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection
 
 import numpy as np
 
-from serviced_sched.analysis.solver.constraints import spread_groups
-from serviced_sched.analysis.solver.milp import Terms, ones
+from serviced_sched.analysis.solver.constraints import find_spread_groups
+from serviced_sched.analysis.solver.integer_program import Terms, sum_of
 from serviced_sched.analysis.solver.problem import Problem
 from serviced_sched.model.service import Service
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.strategies import Objective, find_strategy, strategy_of
 from serviced_sched.placement.table import Vector
 
-_TANGENTS = 12  # that stand in for a parabola
+_TANGENTS = 12  # The number of straight lines that approximate a parabola.
 
 
 def on_burst_hosts(problem: Problem) -> Terms:
+    """Returns terms that count the instances placed on burst hosts."""
     bursting = (entries for row, entries in problem.on_host.items() if problem.table.burst[row])
-    return ones(column for entries in bursting for _, column in entries)
+    return sum_of(column for entries in bursting for _, column in entries)
 
 
-def hosts_opened(problem: Problem) -> Terms:
-    program, opened = problem.program, []
+def new_hosts(problem: Problem) -> Terms:
+    """Returns terms that count the empty hosts that get an instance."""
+    program, indicators = problem.program, []
     for row, entries in problem.on_host.items():
         if problem.table.instances[row]:
             continue
-        opened.append(program.column(1))
+        indicators.append(program.add_column(1))
         for _, column in entries:
-            program.row([(column, 1), (opened[-1], -program.upper[column])], 0)
-        # Implied by the rest, but it is what proves that fewer hosts will not do.
-        for resource, total in _totals(problem, row).items():
+            program.add_row([(column, 1), (indicators[-1], -program.upper[column])], 0)
+        # The other rows imply these, but the solver needs them to prove that fewer hosts are not
+        # enough.
+        for resource, total in _host_totals(problem, row).items():
             fitting = (entry for entry in entries if not entry[0].service.oversubscribe)
             parts = [(c, getattr(batch.service, resource) / total) for batch, c in fitting]
-            program.row([*parts, (opened[-1], -1.000001)], 0)
-    return ones(opened)
+            program.add_row([*parts, (indicators[-1], -1.000001)], 0)
+    return sum_of(indicators)
 
 
-def departures(problem: Problem, keys: Collection[str]) -> Terms:
-    """How many instances are not where the ordinary plan has one."""
+def changes_from_ordinary(problem: Problem, keys: Collection[str]) -> Terms:
+    """Returns terms that count the instances that are not where the ordinary plan has one."""
     terms: Terms = []
     for key in keys:
-        for _, column in problem.of(key):
-            usual = problem.ordinary[column]
-            terms.append((problem.program.excess([(column, 1)], usual) if usual else column, 1))
+        for _, column in problem.columns_of(key):
+            ordinary = problem.ordinary[column]
+            terms.append(
+                (problem.program.add_excess([(column, 1)], ordinary) if ordinary else column, 1)
+            )
     return terms
 
 
 def crowding(problem: Problem) -> list[Terms]:
-    """For each depth of spread, and then for preferred separation: the pairs that share a group."""
+    """Returns objectives that count the pairs of a service's instances that share a group.
+
+    There is one objective for each level of spread, and then one for preferred separation.
+    """
     depths: dict[int, Terms] = defaultdict(list)
     separate: Terms = []
     for key, service in problem.services.items():
-        for depth, groups in enumerate(spread_groups(problem, service)):
-            depths[depth] += _pairs(problem, key, groups)
+        for depth, groups in enumerate(find_spread_groups(problem, service)):
+            depths[depth] += _count_pairs(problem, key, groups)
         if problem.ledger.traits(service).separation == "prefer":
-            separate += _pairs(problem, key, np.arange(len(problem.table)))
+            separate += _count_pairs(problem, key, np.arange(len(problem.table)))
     return [*depths.values(), separate]
 
 
 def fullness(problem: Problem) -> Terms:
-    """Even for the services that balance, high for those that pack, and as usual for the rest."""
+    """Returns terms that imitate each service's strategy.
+
+    They favour an even load for services that spread, full hosts for services that pack, and the
+    ordinary plan for the other services.
+    """
     ledger = problem.ledger
-    aims = {
-        k: _aim(ledger, s) for k, s in problem.services.items() if ledger.traits(s).accepts_any_host
+    goals = {
+        k: _find_objective(ledger, s)
+        for k, s in problem.services.items()
+        if ledger.traits(s).accepts_any_host
     }
-    terms = departures(problem, [key for key, aim in aims.items() if not aim])
+    terms = changes_from_ordinary(problem, [key for key, goal in goals.items() if not goal])
     table, program = problem.table, problem.program
     for row, entries in problem.on_host.items():
-        totals = _totals(problem, row)
+        totals = _host_totals(problem, row)
         used = {"cpu": int(table.used_cpu[row]), "memory": int(table.used_memory[row])}
-        if packing := [c for batch, c in entries if aims.get(batch.service.key) == "pack"]:
+        if packing := [c for batch, c in entries if goals.get(batch.service.key) == "pack"]:
             full = max((used[resource] / total for resource, total in totals.items()), default=0)
-            terms.append((program.switch(packing), max(1 - full, 0.01)))
-        balancing = [entry for entry in entries if aims.get(entry[0].service.key) == "spread"]
+            terms.append((program.add_indicator(packing), max(1 - full, 0.01)))
+        balancing = [entry for entry in entries if goals.get(entry[0].service.key) == "spread"]
         for resource, total in totals.items():
             if not any(getattr(batch.service, resource) for batch, _ in balancing):
                 continue
-            before, square = used[resource] / total, program.column(whole=False)
-            added = program.column(whole=False)
+            before, square = used[resource] / total, program.add_column(integer=False)
+            added = program.add_column(integer=False)
             parts = [(c, getattr(batch.service, resource) / total) for batch, c in balancing]
-            program.row([*parts, (added, -1)], 0)
+            program.add_row([*parts, (added, -1)], 0)
             for at in np.linspace(before, 1, _TANGENTS).tolist():
-                program.row([(added, 2 * at), (square, -1)], (at - before) ** 2)
+                program.add_row([(added, 2 * at), (square, -1)], (at - before) ** 2)
             terms.append((square, 1))
     return terms
 
 
-def _aim(ledger: Ledger, service: Service) -> Objective | None:
-    """The solver rates each host alone, so it cannot imitate a strategy that weighs them all."""
+def _find_objective(ledger: Ledger, service: Service) -> Objective | None:
+    """Returns the objective of the service's strategy, or None if the solver cannot imitate it.
+
+    The solver rates each host alone, so it cannot imitate a strategy that compares all the hosts.
+    """
     strategy = find_strategy(strategy_of(ledger.snapshot, service)[0])
     return None if strategy.place or strategy.select_hosts else strategy.traits.objective
 
 
-def _totals(problem: Problem, row: int) -> dict[str, int]:
+def _host_totals(problem: Problem, row: int) -> dict[str, int]:
     totals = {"cpu": problem.table.total_cpu[row], "memory": problem.table.total_memory[row]}
     return {resource: int(total) for resource, total in totals.items() if total > 0}
 
 
-def _pairs(problem: Problem, key: str, groups: Vector) -> Terms:
+def _count_pairs(problem: Problem, key: str, groups: Vector) -> Terms:
+    """Returns terms that count the pairs of the service's instances in each group of hosts."""
     program, terms = problem.program, []
-    standing = np.bincount(groups, problem.ledger.staying_counts(key)).tolist()
-    columns = problem.grouped([key], groups)
-    even = problem.wanted[key] // max(len(columns), 1)
-    for group, own in columns.items():
-        most, pairs = int(min(program.most(own), problem.wanted[key])), program.column(whole=False)
-        # Exact for few instances and near an even share, and a little low elsewhere.
-        steps = {*np.linspace(0, most - 1, _TANGENTS).round().tolist(), even - 1, even, even + 1}
+    existing = np.bincount(groups, problem.ledger.staying_counts(key)).tolist()
+    columns = problem.group_columns([key], groups)
+    even_share = problem.wanted[key] // max(len(columns), 1)
+    for group, group_columns in columns.items():
+        most = int(min(program.max_sum(group_columns), problem.wanted[key]))
+        pairs = program.add_column(integer=False)
+        # The count is exact for few instances and near an even share. Elsewhere it is a little low.
+        steps = {
+            *np.linspace(0, most - 1, _TANGENTS).round().tolist(),
+            even_share - 1,
+            even_share,
+            even_share + 1,
+        }
         for step in sorted(step for step in steps if 0 <= step < most):
-            program.row([*ones(own, standing[group] + step), (pairs, -1)], step * (step + 1) / 2)
+            program.add_row(
+                [*sum_of(group_columns, existing[group] + step), (pairs, -1)], step * (step + 1) / 2
+            )
         terms.append((pairs, 1.0))
     return terms

@@ -1,4 +1,4 @@
-"""Plans for random clusters, judged by the independent checker and by the real planner."""
+"""Checks plans for random clusters with the independent checker and with the real planner."""
 
 import random
 
@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from serviced_sched.analysis.preview import preview
 from serviced_sched.analysis.rebalance.rebalance import rebalance
-from serviced_sched.analysis.rebalance.score import Scorecard, total
-from serviced_sched.analysis.rebalance.trial import TrialPlan
+from serviced_sched.analysis.rebalance.score import Scorecard, total_score
+from serviced_sched.analysis.rebalance.trial_plan import TrialPlan
 from serviced_sched.model.job import Job
 from serviced_sched.model.service import Affinity, Spread
 from serviced_sched.placement.ledger import Ledger
@@ -17,8 +17,8 @@ from tests.support.checker import Checker, Instance
 from tests.support.random_clusters import MEANINGS, networked_cluster, random_cluster
 
 
-def disturbed(seed):
-    """Filled while some hosts were away, and relabelled since, so that there is work to do."""
+def unbalanced_cluster(seed):
+    """Returns a cluster that needs moves: some hosts were down as it filled, or changed since."""
     draw = random.Random(seed)
     snapshot = random_cluster(draw)
     for key, each in snapshot.services.items():
@@ -36,8 +36,8 @@ def disturbed(seed):
     return preview(snapshot, 0).outcome
 
 
-def crowded(seed):
-    """Nearly full, so that the order of moves matters."""
+def crowded_cluster(seed):
+    """Returns a cluster that is nearly full, so that the order of moves matters."""
     draw = random.Random(seed)
     hosts = [host(name, memory=draw.choice([8, 12]) * G) for name in "abcde"]
     free, services, placed = {each.name: each.memory for each in hosts}, [], {}
@@ -50,8 +50,8 @@ def crowded(seed):
     return cluster(hosts, services, placed)
 
 
-def entangled(seed):
-    """Services that are large enough for their instances to be judged as likes."""
+def cluster_with_affinities(seed):
+    """Returns related services that are large enough for the score to group their instances."""
     draw = random.Random(seed)
     hosts = [host(f"h{n}", labels={"zone": f"z{draw.randrange(3)}"}) for n in range(9)]
     hosts[0] = replace(hosts[0], burst=draw.random() < 0.3)
@@ -77,8 +77,8 @@ def entangled(seed):
     return cluster(hosts, services, {s: [h.name for h in draw.choices(hosts, k=10)] for s in "xyz"})
 
 
-def carried_out(snapshot, plan):
-    """By the leader, with nothing new to place, as that would compete for the room."""
+def carry_out(snapshot, plan):
+    """Lets the planner make the moves, with no vacant slot that could compete for the room."""
     snapshot = snapshot.fork()
     for key, each in snapshot.services.items():
         count = sum(
@@ -91,11 +91,12 @@ def carried_out(snapshot, plan):
     return outcome, outcome.status(job)
 
 
-def faults(before, **options):
+def find_problems(before, **options):
+    """Yields everything that is wrong with the plan for this cluster."""
     plan = rebalance(before, 0, **options)
     if not plan.moves:
         return
-    after, status = carried_out(before, plan)
+    after, status = carry_out(before, plan)
     if status.state != "done":
         yield "not carried out", status.message
         return
@@ -103,12 +104,12 @@ def faults(before, **options):
         yield "moved twice"
     if not options.get("consolidate") and plan.gain <= 0:
         yield "no gain"
-    if total(Scorecard(Ledger(after)).terms()) != pytest.approx(total(plan.after)):
-        yield "another score than promised"
+    if total_score(Scorecard(Ledger(after)).terms()) != pytest.approx(total_score(plan.after)):
+        yield "the score is not the predicted one"
     if again := rebalance(after, 0, **options).moves:
-        yield "restless", again
+        yield "a second run moves more", again
     if any(each.standby for each in before.services.values()):
-        return  # the checker knows no standbys
+        return  # The checker does not know about standbys.
     checker = Checker(before, MEANINGS)
     for move in plan.moves:
         slot = move.service, move.index
@@ -125,44 +126,49 @@ SEEDS = [[*range(25), 371], pytest.param(range(25, 500), marks=pytest.mark.full)
 @pytest.mark.parametrize("seeds", SEEDS)
 @pytest.mark.parametrize("consolidate", [False, True])
 def test_a_plan_obeys_every_rule_is_carried_out_and_leaves_nothing_to_do(seeds, consolidate):
-    found = [(s, f) for s in seeds for f in faults(disturbed(s), consolidate=consolidate)]
+    found = [
+        (s, f) for s in seeds for f in find_problems(unbalanced_cluster(s), consolidate=consolidate)
+    ]
     assert found == []
 
 
 @pytest.mark.parametrize("seeds", [range(8), pytest.param(range(8, 150), marks=pytest.mark.full)])
 def test_every_step_fits_on_crowded_hosts(seeds):
-    assert [(seed, fault) for seed in seeds for fault in faults(crowded(seed))] == []
+    assert [
+        (seed, problem) for seed in seeds for problem in find_problems(crowded_cluster(seed))
+    ] == []
 
 
 @pytest.mark.parametrize("seeds", [range(15), pytest.param(range(15, 300), marks=pytest.mark.full)])
-@pytest.mark.parametrize("make", [disturbed, entangled])
-def test_the_running_score_equals_one_worked_out_afresh(make, seeds):
+@pytest.mark.parametrize("make", [unbalanced_cluster, cluster_with_affinities])
+def test_the_updated_score_equals_a_newly_computed_one(make, seeds):
     made = 0
     for seed in seeds:
-        draw, draft = random.Random(seed), TrialPlan(make(seed), 0, None, ())
-        first = draft.card.terms()
-        for slot in draw.choices(list(draft.assignments), k=12) if draft.assignments else ():
-            if draft.move(slot, draw.choice(draft.table.names)):
+        draw, trial = random.Random(seed), TrialPlan(make(seed), 0, None, ())
+        first = trial.scorecard.terms()
+        slots = draw.choices(list(trial.assignments), k=12) if trial.assignments else []
+        for slot in slots:
+            if trial.move(slot, draw.choice(trial.table.names)):
                 made += 1
-                fresh = Scorecard(draft.ledger).terms()
-                assert draft.card.terms() == fresh, seed
-                assert draft.card.value == pytest.approx(total(fresh), abs=1e-6)
-        steps, last = list(draft.steps), draft.card.terms()
-        draft.undo()
-        assert draft.card.terms() == Scorecard(draft.ledger).terms() == first
-        draft.restore(steps)
-        assert draft.card.terms() == Scorecard(draft.ledger).terms() == last
+                fresh = Scorecard(trial.ledger).terms()
+                assert trial.scorecard.terms() == fresh, seed
+                assert trial.scorecard.value == pytest.approx(total_score(fresh), abs=1e-6)
+        steps, last = list(trial.steps), trial.scorecard.terms()
+        trial.undo()
+        assert trial.scorecard.terms() == Scorecard(trial.ledger).terms() == first
+        trial.restore(steps)
+        assert trial.scorecard.terms() == Scorecard(trial.ledger).terms() == last
     assert made > 0.75 * len(seeds)
 
 
 @pytest.mark.parametrize("seeds", [range(15), pytest.param(range(15, 200), marks=pytest.mark.full)])
 @pytest.mark.parametrize("consolidate", [False, True])
-def test_every_move_has_an_address_when_they_are_short(seeds, consolidate):
+def test_every_moved_instance_has_an_address_when_few_are_free(seeds, consolidate):
     moved = 0
     for seed in seeds:
         before = preview(networked_cluster(random.Random(seed)), 0).outcome
         if (plan := rebalance(before, 0, consolidate=consolidate)).moves:
-            after, status = carried_out(before, plan)
+            after, status = carry_out(before, plan)
             assert status.state == "done", (seed, status.message)
             assert unaddressed(after) == [], seed
             moved += 1

@@ -23,7 +23,7 @@ def test_evenness_is_the_deviation_of_memory_shares_and_of_cpu_per_core():
 
 
 @pytest.mark.parametrize(
-    "odd",
+    "fields",
     [
         {"cordon": Cordon("c")},
         {"unreachable_since": 0},
@@ -32,12 +32,12 @@ def test_evenness_is_the_deviation_of_memory_shares_and_of_cpu_per_core():
         {"pool": "other"},
     ],
 )
-def test_a_host_that_takes_no_share_does_not_make_a_pool_uneven(odd):
-    snapshot = cluster(["a", "b", host("c", **odd)], [service("web", 2, cpu=500)], {"web": "ab"})
+def test_a_host_that_takes_no_ordinary_work_does_not_make_a_pool_uneven(fields):
+    snapshot = cluster(["a", "b", host("c", **fields)], [service("web", 2, cpu=500)], {"web": "ab"})
     assert score_report(snapshot)["score"] == 0
 
 
-def test_pools_are_scored_apart_and_added():
+def test_pools_are_scored_separately_and_added_up():
     hosts = ["a", "b", host("c", pool="big"), host("d", pool="big")]
     services = [service("web", 2), service("db", memory=4 * G, pool="big")]
     report = score_report(cluster(hosts, services, {"web": "aa", "db": "c"}))
@@ -62,7 +62,7 @@ def test_pools_are_scored_apart_and_added():
         ({"strategy": "prefer-separate"}, "preference", {"prefer-separate": 2}),
     ],
 )
-def test_each_fault_is_a_term_of_its_own(fields, kind, expected):
+def test_each_violation_is_a_term_of_its_own(fields, kind, expected):
     snapshot = cluster("ab", [service("web", 2, **fields)], {"web": "aa"})
     assert amounts(snapshot, kind) == expected
 
@@ -76,12 +76,12 @@ def test_each_fault_is_a_term_of_its_own(fields, kind, expected):
         {"requires": "instances < 1"},
     ],
 )
-def test_what_could_be_no_better_has_no_penalty(fields):
+def test_a_placement_that_cannot_be_improved_has_no_penalty(fields):
     snapshot = cluster("abc", [service("web", 5, **fields)], {"web": "aabbc"})
     assert amounts(snapshot, "rule", "preference") == {}
 
 
-def test_a_new_rule_counts(monkeypatch):
+def test_a_new_rule_adds_to_the_score(monkeypatch):
     class Nowhere(Rule):
         name = "nowhere"
 
@@ -95,5 +95,5 @@ def test_a_new_rule_counts(monkeypatch):
     assert amounts(cluster("a", [service("web")], {"web": "a"}), "rule") == {"nowhere": 1}
 
 
-def test_an_empty_cluster_scores_nothing():
+def test_an_empty_cluster_scores_zero():
     assert score_report(cluster("")) == {"score": 0, "pools": [], "terms": []}

@@ -92,7 +92,7 @@ def test_a_whole_gang_is_stuck_if_one_member_is_tied_to_its_data():
     snapshot = cluster("ab", [service("db", 2, task, gang=True)], {"db": "aa"})
     snapshot.datastores["ssd"] = Datastore("ssd", "/ssd", G)
     snapshot.datastores["nfs"] = Datastore("nfs", "/nfs", 2 * G, shared=True)
-    assert failure_reasons(snapshot)[1] == "another of its gang cannot move"
+    assert failure_reasons(snapshot)[1] == "another member of its gang cannot move"
     assert failures(snapshot) == {"a": ("stuck", len(pending_without(snapshot, "a")))}
 
 

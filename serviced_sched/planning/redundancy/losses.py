@@ -100,7 +100,7 @@ def simulate_loss(
         gangs = {each.service for each in displaced.tied if ledger.service(each.service).gang}
         for request in [each for each in displaced.requests if each.service.key in gangs]:
             displaced.requests.remove(request)
-            displaced.tied[lost_assignment(request)] = "another of its gang cannot move"
+            displaced.tied[lost_assignment(request)] = "another member of its gang cannot move"
         yield displaced
 
 

@@ -1,1 +1,1 @@
-"""The built-in strategies, registered as a third party's would be."""
+"""The built-in strategies. They are registered in the same way as third-party strategies."""

@@ -1,4 +1,4 @@
-"""The host that would be least full, then the one with the fewest instances."""
+"""Picks the host that would be least full, then the one with the fewest instances."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""The host that leaves its pool most even, by the cluster score. This is how Ganeti allocates."""
+"""Picks the host that leaves its pool most even by the cluster score, as Ganeti does."""
 
 from collections.abc import Iterator
 
@@ -9,7 +9,7 @@ from serviced_sched.placement import HostView, ServiceConfig, room_that_fits
 objective = "spread"
 accepts_any_host = True
 
-_DECIMALS = 12  # so that hosts which tie are not told apart by rounding
+_DECIMALS = 12  # Scores are rounded so that floating-point error does not break ties.
 
 
 def place(service: ServiceConfig, view: HostView, count: int) -> Iterator[int]:

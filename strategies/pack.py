@@ -1,4 +1,4 @@
-"""The host that would be fullest, then the one with the most instances."""
+"""Picks the host that would be fullest, then the one with the most instances."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""The host with the fewest instances of this service, then the least full."""
+"""Picks the host with the fewest instances of this service, then the least full."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""The host for which an arithmetic expression is highest, as in OpenNebula's match-maker."""
+"""Picks the host for which an arithmetic expression is highest, as OpenNebula's scheduler does."""
 
 from collections.abc import Mapping
 
@@ -23,12 +23,16 @@ def check_options(options: Mapping[str, str]) -> frozenset[str]:
 
 
 def place(service: ServiceConfig, view: HostView, count: int) -> list[int]:
-    """Only picks that cannot have gone stale. The rest are asked for on the updated cluster."""
+    """Returns only the picks that earlier picks in this batch cannot change.
+
+    The scheduler asks again for the rest, with these picks counted.
+    """
     room = room_that_fits(service, view.load, view.room)
     ranking = _ranking(service.options)
     ranks = np.where(room > 0, view.evaluate(ranking), -np.inf)
     best: list[int] = np.flatnonzero(ranks == ranks.max())[:count].tolist()
-    if ranking == PRESETS["striping"]:  # each pick drops its host below the others that tied
+    # Each pick ranks its host below the others that tied, so each of them gets one instance.
+    if ranking == PRESETS["striping"]:
         return best
     stays_best = ranking in (PRESETS["packing"], PRESETS["fixed"])
     return best[:1] * (min(count, int(room[best[0]])) if stays_best else 1)

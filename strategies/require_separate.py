@@ -1,4 +1,4 @@
-"""The least full host that has no instance of this service; otherwise none."""
+"""Picks the least full host that has no instance of this service, and never any other."""
 
 from collections.abc import Sequence
 
@@ -27,5 +27,5 @@ def rank(service: ServiceConfig, load: HostLoad) -> Rank:
 
 
 def select_host(service: ServiceConfig, hosts: Sequence[StrategyHost]) -> StrategyHost | None:
-    apart = [host for host in hosts if accepts(service, HostLoad.of(host, service))]
-    return best_host(service, apart, rank)
+    without_siblings = [host for host in hosts if accepts(service, HostLoad.of(host, service))]
+    return best_host(service, without_siblings, rank)

@@ -1,7 +1,8 @@
-"""Nova's cost matrices: the placement of all new instances whose prices have the lowest sum.
+"""Places all new instances so that the sum of their prices is lowest, like Nova's cost matrices.
 
-A host's j-th new instance costs `base[host] + step * j`: the sum of the costs, each times its
-multiplier, as they would be with that instance on it. Every host has the same step.
+The price of a host's j-th new instance is `base[host] + step * j`. That is the sum of the costs,
+each times its multiplier, as they would be with that instance on the host. Every host has the same
+step.
 """
 
 import heapq
@@ -22,8 +23,8 @@ Counts: TypeAlias = NDArray[np.int64]
 DEFAULTS = {"cpu": 1.0, "memory": 1.0, "instances": 0.1, "load": 0.0}
 COSTS = (*DEFAULTS, "affinity")
 _MAX_MULTIPLIER = 1_000_000
-_INSTANCES_PER_UNIT = 10  # so many weigh as much as a typical host's CPU
-_LEAST_LOAD = 100  # millicores; an instance that reserves nothing still runs
+_INSTANCES_PER_UNIT = 10  # This many instances weigh as much as a typical host's CPU.
+_MIN_LOAD = 100  # In millicores. Even an instance that reserves nothing uses some CPU.
 
 
 def check_options(options: Mapping[str, str]) -> None:
@@ -43,7 +44,7 @@ def place(service: ServiceConfig, view: HostView, count: int) -> list[int]:
 
 
 def _multipliers(options: Mapping[str, str]) -> dict[str, float]:
-    # Naming one cost drops the defaults, or `cpu: -1` would be undone by memory.
+    # Naming one cost drops all defaults. Otherwise the default for memory would cancel `cpu: -1`.
     chosen = dict.fromkeys(COSTS, 0.0) | ({} if options.keys() & DEFAULTS.keys() else DEFAULTS)
     for cost, text in options.items():
         if cost not in COSTS:
@@ -61,14 +62,15 @@ def _multipliers(options: Mapping[str, str]) -> dict[str, float]:
 
 
 def _prices(service: ServiceConfig, view: HostView) -> tuple[Prices, float]:
+    """Returns each host's base price, and the step that each new instance adds."""
     load, weights = view.load, _multipliers(service.options)
     cpu, memory = service.requested_millicores, service.requested_memory_bytes
-    # The median capacity, which neither one huge host nor the present usage moves.
+    # The unit is the median capacity, because neither one huge host nor present usage changes it.
     pool = view.in_pool | (view.room > 0)
     cpu_unit = max(float(np.median(load.total_cpu[pool])), 1)
     memory_unit = max(float(np.median(load.total_memory[pool])), 1)
 
-    # Each cost's weight for one of its units, its value now, and what an instance adds.
+    # Each entry holds a cost's weight per unit, its value now, and what one instance adds to it.
     costs = [(weights["instances"] / _INSTANCES_PER_UNIT, load.instances, 1)]
     if cpu:
         costs.append((weights["cpu"] / cpu_unit, load.used_cpu - load.total_cpu, cpu))
@@ -78,7 +80,7 @@ def _prices(service: ServiceConfig, view: HostView) -> tuple[Prices, float]:
         )
     if weights["load"]:
         busy = view.evaluate("-idle_cpu * 1000")
-        costs.append((weights["load"] / cpu_unit, busy, max(cpu, _LEAST_LOAD)))
+        costs.append((weights["load"] / cpu_unit, busy, max(cpu, _MIN_LOAD)))
     if weights["affinity"]:
         costs.append((weights["affinity"], view.unmet_affinity, 0))
     base = np.sum([weight * now for weight, now, _ in costs], axis=0)
@@ -86,7 +88,7 @@ def _prices(service: ServiceConfig, view: HostView) -> tuple[Prices, float]:
 
 
 def _spread(base: Prices, step: float, room: Counts, count: int) -> list[int]:
-    """While prices rise, the cheapest cells are the optimum."""
+    """Picks hosts when each instance raises the price. Always taking the cheapest is optimal."""
     rows = np.flatnonzero(room)
     rows = rows[np.argsort(base[rows], kind="stable")[:count]]
     heap = [(float(base[row]), row, 1) for row in rows.tolist()]
@@ -100,41 +102,49 @@ def _spread(base: Prices, step: float, room: Counts, count: int) -> list[int]:
 
 
 def _stack(base: Prices, step: float, room: Counts, count: int) -> list[int]:
-    """While prices fall, some optimum fills every host that it uses, except at most one.
+    """Picks hosts when each instance lowers the price.
 
-    So each host is tried as the exception, against a knapsack of the others.
+    Some optimal placement then fills every host that it uses, except at most one. So each host is
+    tried as the partly filled one, and a knapsack search chooses the full ones.
     """
     sizes: list[int] = room.tolist()
     when_full: list[float] = (base * room + step * room * (room + 1) / 2).tolist()
 
-    def with_hosts(least: Prices, rows: list[int]) -> Prices:
-        """`least[n]` is the lowest price of n instances on full hosts."""
+    def add_full_hosts(least: Prices, rows: list[int]) -> Prices:
+        """Returns `least` with these hosts as further choices.
+
+        `least[n]` is the lowest price of n instances on hosts that they fill completely.
+        """
         least = least.copy()
         for row in rows:
             rest = least[sizes[row] :]
             np.minimum(rest, least[: len(rest)] + when_full[row], out=rest)
         return least
 
-    def exceptions(others: Prices, rows: list[int]) -> Iterator[tuple[float, int, int]]:
-        """Halving shares the knapsacks' work: each host is added log(hosts) times."""
+    def try_partial_hosts(others: Prices, rows: list[int]) -> Iterator[tuple[float, int, int]]:
+        """Yields each host's best total as the partly filled one, its row, and its instances.
+
+        Splitting the rows in half shares work between the knapsack searches: each host is added
+        only log(hosts) times.
+        """
         if half := len(rows) // 2:
-            yield from exceptions(with_hosts(others, rows[:half]), rows[half:])
-            yield from exceptions(with_hosts(others, rows[half:]), rows[:half])
+            yield from try_partial_hosts(add_full_hosts(others, rows[:half]), rows[half:])
+            yield from try_partial_hosts(add_full_hosts(others, rows[half:]), rows[:half])
             return
         n = np.arange(sizes[rows[0]] + 1)
         totals = others[count - n] + n * (base[rows[0]] + step * (n + 1) / 2)
-        # Rounded, so that equal hosts tie and the last of them is the one left short.
+        # The total is rounded so that equal hosts tie, and the last one is partly filled.
         yield float(f"{totals.min():.12g}"), rows[0], int(totals.argmin())
 
-    rows, least = _contenders(base, room, count), np.append(0.0, np.full(count, np.inf))
-    _, exception, share = min(exceptions(least, rows), key=lambda found: found[0])
+    rows, least = _candidate_hosts(base, room, count), np.append(0.0, np.full(count, np.inf))
+    _, partial_host, share = min(try_partial_hosts(least, rows), key=lambda found: found[0])
 
-    rows.remove(exception)
+    rows.remove(partial_host)
     left, gains = count - share, []
     for row in rows:
-        least, before = with_hosts(least, [row]), least
+        least, before = add_full_hosts(least, [row]), least
         gains.append(np.packbits(least < before, bitorder="little"))
-    picks = [exception] * share
+    picks = [partial_host] * share
     for row, gained in zip(reversed(rows), reversed(gains), strict=True):
         if gained[left // 8] >> left % 8 & 1:
             picks += [row] * sizes[row]
@@ -142,8 +152,11 @@ def _stack(base: Prices, step: float, room: Counts, count: int) -> list[int]:
     return picks[::-1]
 
 
-def _contenders(base: Prices, room: Counts, count: int) -> list[int]:
-    """Hosts with equal room fill cheapest first, so only the first few of each can matter."""
+def _candidate_hosts(base: Prices, room: Counts, count: int) -> list[int]:
+    """Returns the hosts that an optimal placement may use.
+
+    Among hosts with equal room, the cheapest fill first, so only the first few can matter.
+    """
     rows = np.flatnonzero(room)
     rows = rows[np.lexsort((base[rows], room[rows]))]
     ahead = np.arange(len(rows)) - np.searchsorted(room[rows], room[rows])

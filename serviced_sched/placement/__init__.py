@@ -1,4 +1,4 @@
-"""Where an instance goes. The names exported here are all that a strategy needs."""
+"""Decides which host an instance goes to. A strategy needs only the names exported here."""
 
 from serviced_sched.model.devices import WHOLE, DeviceRequest
 from serviced_sched.model.expressions import parse_ranking

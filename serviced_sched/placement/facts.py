@@ -1,4 +1,4 @@
-"""The names that `requires` and `rank` may use."""
+"""Facts about hosts and datastores: the names that `requires` and `rank` expressions may use."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -16,11 +16,11 @@ from serviced_sched.placement.usage.interface import AssignmentView
 
 _Figure = Callable[[AssignmentView], ArrayLike]
 
-_FIXED: dict[str, _Figure] = {
+_FIXED_FACTS: dict[str, _Figure] = {
     "cores": lambda ledger: ledger.table.total_cpu / MILLICORES,
     "memory": lambda ledger: ledger.table.total_memory,
 }
-_USAGE: dict[str, _Figure] = {
+_USAGE_FACTS: dict[str, _Figure] = {
     "used_cpu": lambda ledger: ledger.table.used_cpu / MILLICORES,
     "used_memory": lambda ledger: ledger.table.used_memory,
     "free_cpu": lambda ledger: ledger.table.free_cpu / MILLICORES,
@@ -29,24 +29,29 @@ _USAGE: dict[str, _Figure] = {
     "load": lambda ledger: ledger.load(),
     "idle_cpu": lambda ledger: (1 - ledger.load()) * ledger.table.real_cpu / MILLICORES,
 }
-_ALIASES = {"running_vms": "instances", "hostname": "name", "cluster": "pool"}  # OpenNebula's
+# These are OpenNebula's names for the same facts.
+_ALIASES = {"running_vms": "instances", "hostname": "name", "cluster": "pool"}
 _LABELS, _DEVICES = "labels.", "devices."
 
-HOST_FACTS = ("name", "pool", "siblings", *_FIXED, *_USAGE)
+HOST_FACTS = ("name", "pool", "siblings", *_FIXED_FACTS, *_USAGE_FACTS)
 DATASTORE_FACTS = ("name", "size", "free", "shared")
 
 
-def _fact(name: str) -> str:
+def _canonical_name(name: str) -> str:
     return _ALIASES.get(name.lower(), name.lower())
 
 
 def is_usage(name: str) -> bool:
-    """Whether placing an instance changes it."""
-    return _fact(name) in _USAGE or _fact(name) == "siblings"
+    """Returns whether placing an instance changes this fact."""
+    return _canonical_name(name) in _USAGE_FACTS or _canonical_name(name) == "siblings"
 
 
 class HostFacts:
-    """A fact, in any case, outranks a label of its name, which is then `labels.NAME`."""
+    """Gives an expression the value of a fact or label for every host.
+
+    The names of facts ignore case. If a label has the same name as a fact, the name means the fact,
+    and `labels.NAME` means the label.
+    """
 
     def __init__(self, ledger: AssignmentView, service: Service | None = None) -> None:
         self._ledger, self._service = ledger, service
@@ -55,16 +60,16 @@ class HostFacts:
         return len(self._ledger.table)
 
     def column(self, name: str) -> Column | None:
-        table, fact = self._ledger.table, _fact(name)
-        if figure := _FIXED.get(fact) or _USAGE.get(fact):
+        table, fact = self._ledger.table, _canonical_name(name)
+        if figure := _FIXED_FACTS.get(fact) or _USAGE_FACTS.get(fact):
             return np.asarray(figure(self._ledger), np.float64)
         if fact == "siblings" and self._service:
             return self._ledger.siblings(self._service).astype(np.float64)
         if fact in ("name", "pool"):
             return table.texts(fact)
         if name.startswith(_DEVICES):
-            cards = self._ledger.devices.of_kind(name.removeprefix(_DEVICES))
-            return np.asarray(cards.present.sum(axis=1), np.float64)
+            matrix = self._ledger.devices.of_kind(name.removeprefix(_DEVICES))
+            return np.asarray(matrix.present.sum(axis=1), np.float64)
         return table.label(name.removeprefix(_LABELS))
 
 
@@ -82,7 +87,7 @@ class Inventory:
 
     @cached_property
     def device_models(self) -> dict[str, set[str]]:
-        """By kind of device."""
+        """The models that the hosts have, by kind of device."""
         models: dict[str, set[str]] = {}
         for host in self.snapshot.hosts.values():
             for device in host.devices:
@@ -91,16 +96,18 @@ class Inventory:
 
     @cached_property
     def names(self) -> set[str]:
-        """All that an expression may name, apart from aliases and the `labels.` prefix."""
+        """All names that an expression may use, apart from aliases and the `labels.` prefix."""
         return {*HOST_FACTS, *(_DEVICES + kind for kind in self.device_models), *self.labels}
 
     def has(self, name: str) -> bool:
         if name.startswith(_DEVICES):
             return name in self.names
-        return _fact(name) in HOST_FACTS or name.removeprefix(_LABELS) in self.labels
+        return _canonical_name(name) in HOST_FACTS or name.removeprefix(_LABELS) in self.labels
 
 
 class DatastoreFacts:
+    """Gives an expression the value of a fact or label for each of these datastores."""
+
     def __init__(self, datastores: Sequence[Datastore], free: Sequence[int]) -> None:
         self._datastores, self._free = datastores, free
 

@@ -16,7 +16,11 @@ from serviced_sched.placement.usage.devices import DeviceMatrix
 
 
 class HostView:
-    """Each array has a row for every host, in name order, and is the strategy's own to change."""
+    """The hosts as a strategy's `place` function sees them.
+
+    Each array has a row for every host, in name order. The strategy may change the arrays that it
+    gets.
+    """
 
     def __init__(self, ledger: Ledger, service: Service, room: Vector) -> None:
         self._ledger, self._service = ledger, service
@@ -28,29 +32,33 @@ class HostView:
 
     @property
     def load(self) -> HostLoad:
-        return HostLoad(*(column.copy() for column in loads(self._ledger, self._service)))
+        return HostLoad(*(column.copy() for column in host_loads(self._ledger, self._service)))
 
     @property
     def mix(self) -> tuple[tuple[Shape, int], ...]:
-        """Each size of instance that the pool runs or has pending, with how many there are."""
+        """Each size of instance that is running or pending in the pool, with its count."""
         return self._ledger.mix.of_pool(self._service.pool)
 
     @property
     def in_pool(self) -> Mask:
-        """The hosts that the mix may use, whether or not they have room for this service."""
+        """The pool's hosts that take new instances, whether or not this service fits on them."""
         return self._ledger.table.in_pool(self._service.pool) & self._ledger.table.is_open
 
     @property
     def unmet_affinity(self) -> Vector:
-        """How many soft affinities and anti-affinities each host would go against."""
+        """How many soft affinities and anti-affinities an instance would violate on each host."""
         counts = (
             r.unmet_affinity(self._service) for r in self._ledger.rules_with(Rule.unmet_affinity)
         )
         return sum(counts, self._ledger.table.zeros())
 
     def reserved_shares(self) -> tuple[NDArray[np.float64], NDArray[np.float64], Mask]:
-        """As the cluster score has them, each with a row for memory and one for CPU: every host's
-        share, what one more instance would add to it, and whether it counts in this pool's."""
+        """Returns the figures that the cluster score uses, as three arrays.
+
+        They hold each host's reserved share, what one more instance would add to that share, and
+        whether the host counts in this pool's score. Each has a row for memory and a row for CPU,
+        and a column for each host.
+        """
         table = self._ledger.table
         used, totals = reservations(table)
         weights = (totals > 0) / np.maximum(totals, 1)
@@ -58,41 +66,52 @@ class HostView:
         return used * weights, size * weights, (totals > 0) & self.in_pool & ~table.burst
 
     def evaluate(self, ranking: str) -> NDArray[np.float64]:
-        """An arithmetic expression over host facts and labels."""
+        """Returns each host's value of an arithmetic expression over host facts and labels."""
         return parse_ranking(ranking).value(HostFacts(self._ledger, self._service))
 
     def free_cards(self, kind: str) -> Vector:
-        """A matrix: the thousandths that are free of each host's cards, and 0 past its last."""
+        """Returns the free thousandths of each device of this kind, such as "gpu".
+
+        The matrix has a row for each host and a column for each device. Cells after a host's last
+        device are 0.
+        """
         return np.maximum(self._ledger.devices.of_kind(kind).free, 0)
 
     def card_models(self, kind: str) -> tuple[tuple[str, ...], Vector]:
-        """The casefolded names of the models, and for each cell of that matrix an index of one."""
-        names, codes = _models(self._ledger.devices.of_kind(kind))
+        """Returns the casefolded names of the device models, and the model of each device.
+
+        The second value has the same shape as `free_cards`. Each cell is an index into the names.
+        """
+        names, codes = _device_models(self._ledger.devices.of_kind(kind))
         return names, codes.copy()
 
 
-@lru_cache(maxsize=8)  # a set of cards never changes its models
-def _models(cards: DeviceMatrix) -> tuple[tuple[str, ...], Vector]:
-    models = [device.model.casefold() for own in cards.devices for device in own]
-    names, codes = sorted(set(models)), np.zeros_like(cards.free)
-    codes[cards.present] = [names.index(model) for model in models]
+@lru_cache(maxsize=8)  # The models in a matrix never change.
+def _device_models(matrix: DeviceMatrix) -> tuple[tuple[str, ...], Vector]:
+    models = [device.model.casefold() for on_host in matrix.devices for device in on_host]
+    names, codes = sorted(set(models)), np.zeros_like(matrix.free)
+    codes[matrix.present] = [names.index(model) for model in models]
     return tuple(names), codes
 
 
 def reservations(table: HostTable) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """Of memory and of CPU: what is reserved, with a host's own reserve, and out of how much."""
-    reserves, totals = _sizes(table)
+    """Returns what is reserved on each host, including its own reserve, and its total.
+
+    Each of the two arrays has a row for memory and a row for CPU.
+    """
+    reserves, totals = _reserves_and_totals(table)
     return reserves + np.array([table.used_memory, table.used_cpu]), totals.copy()
 
 
-@lru_cache(maxsize=4)  # a table never changes its hosts
-def _sizes(table: HostTable) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+@lru_cache(maxsize=4)  # The hosts in a table never change.
+def _reserves_and_totals(table: HostTable) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
     reserves = table.column(lambda h: h.reserve_memory), table.column(lambda h: h.reserve_cpu)
     memory = table.column(lambda h: round(h.memory * table.pools[h.pool].memory_overcommit))
     return np.array(reserves, float), np.array([memory, table.real_cpu], float)
 
 
-def loads(ledger: Ledger, service: Service) -> HostLoad:
+def host_loads(ledger: Ledger, service: Service) -> HostLoad:
+    """Returns the load of all hosts. The arrays are the ledger's own, so do not change them."""
     table = ledger.table
     used = table.used_cpu, table.used_memory, table.instances, ledger.siblings(service)
     return HostLoad(table.total_cpu, table.total_memory, *used)

@@ -1,4 +1,7 @@
-"""Which assignments are where, and what room that leaves. Kept up to date one at a time."""
+"""The ledger: which assignments are on which hosts, and how much room that leaves.
+
+It is updated one assignment at a time. A `Trial` makes temporary changes to it.
+"""
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from functools import partial
@@ -32,23 +35,27 @@ from serviced_sched.placement.rules.interface import (
 from serviced_sched.placement.strategies import StrategyTraits, find_traits, strategy_of
 from serviced_sched.placement.strategy_api import ServiceConfig, StrategyHost, to_percent
 from serviced_sched.placement.table import HostTable, Mask, Vector
-from serviced_sched.placement.usage.assignments import AssignmentIndex, StandbyUsage
+from serviced_sched.placement.usage.assignments import AssignmentIndex
 from serviced_sched.placement.usage.devices import DeviceUsage
 from serviced_sched.placement.usage.disks import DiskUsage
 from serviced_sched.placement.usage.mix import Mix
 from serviced_sched.placement.usage.quotas import QuotaUsage, sized
+from serviced_sched.placement.usage.standbys import StandbyUsage
 from serviced_sched.placement.usage.subnets import SubnetUsage
 from serviced_sched.placement.usage.volumes import VolumeIndex
 
 _HOST = attrgetter("host")
-_UNKNOWN_SERVICE = Service("unknown")  # its record is unreadable, so its size is too
-_LEAST_EXPECTED_CPU = 100  # of an instance whose load has not been measured yet
+# Stands in for a service whose record is unreadable, so that its size is unknown.
+_UNKNOWN_SERVICE = Service("unknown")
+# An instance whose load has not been measured yet is expected to use at least this much CPU.
+_MIN_EXPECTED_CPU = 100
 
 
 class Ledger:
-    """An assignment reserves what its service asks for now, whichever revision it runs.
+    """Counts the assignments on each host, and asks the rules where more can go.
 
-    `rules` lists the rule classes in order, and is by default the registered ones.
+    An assignment reserves the size that its service asks for now, whichever revision it runs.
+    `rules` lists the rule classes in order. The default is the registered rules.
     """
 
     def __init__(self, snapshot: Snapshot, rules: Sequence[type[Rule]] | None = None) -> None:
@@ -58,7 +65,8 @@ class Ledger:
         self._services = {key: sized(snapshot, each) for key, each in snapshot.services.items()}
         self._on_host: list[dict[int, Assignment]] = [{} for _ in self.table.names]
         self._assignment_index = AssignmentIndex(self.table)
-        self.vacated: Mask | None = None  # set by `Trial.stay_on`
+        # Marks the host whose instance is being replaced in place. `Trial.stay_on` sets it.
+        self.vacated: Mask | None = None
         self._temporary_serials = count(-1, -1)
         self._traits: dict[str, StrategyTraits] = {}  # by the strategy's name
         self.disks: DiskUsage = DiskUsage(self)
@@ -73,18 +81,26 @@ class Ledger:
         for host in self.table.names:
             if host_report := snapshot.reports.get(host):
                 self.volumes.set_report(host, host_report)
-        # Stated claims come first, so that none is handed to a copy that states none.
-        later: list[Assignment] = []
-        for document in snapshot.host_assignments.values():  # few enough to stay in the CPU's cache
-            stated = [
-                c for c in document.assignments if c.claims is not None and c.goal != "standby"
+        # Assignments that list their claims are counted first, so that none of those claims is
+        # given to an assignment that lists none.
+        remaining: list[Assignment] = []
+        # One host's assignments are counted at a time, as they fit in the CPU's cache.
+        for document in snapshot.host_assignments.values():
+            with_claims = [
+                each
+                for each in document.assignments
+                if each.claims is not None and each.goal != "standby"
             ]
-            self.count(stated, 1)
-            if len(stated) < len(document.assignments):
-                later += (
-                    c for c in document.assignments if c.claims is None or c.goal == "standby"
+            self.count(with_claims, 1)
+            if len(with_claims) < len(document.assignments):
+                remaining += (
+                    each
+                    for each in document.assignments
+                    if each.claims is None or each.goal == "standby"
                 )
-        for assignment in sorted(later, key=lambda c: (c.claims is None, c.goal == "standby")):
+        for assignment in sorted(
+            remaining, key=lambda each: (each.claims is None, each.goal == "standby")
+        ):
             if assignment.claims is None:
                 request = self.request(self.service(assignment.service), assignment.index)
                 claims = self.claims(request, assignment.host)
@@ -92,44 +108,46 @@ class Ledger:
             self.add(assignment)
 
     def _build_on_table(self) -> None:
-        """Builds the rules, and all else that is kept by row, with no assignment counted."""
+        """Builds the rules and all else that is stored by row, with no assignment counted."""
         table = self.table
-        # One cell is far quicker to change through a view than through NumPy.
+        # A memoryview changes one cell much faster than NumPy does.
         self._used = table.used_cpu.data, table.used_memory.data, table.instances.data
         self._adapters: dict[int, StrategyHost] = {}
         self._busy_cpu: NDArray[np.float64] | None = None
         self.devices: DeviceUsage = DeviceUsage(table)
         self.standbys: StandbyUsage = StandbyUsage(table)
         self.mix, self.inventory = Mix(table), Inventory(self.snapshot)
-        self._own_rules = [rule(self) for rule in self._rule_classes if rule.is_needed(self)]
-        self.rules: list[Rule] = self._own_rules.copy()  # a trial appends its restrictions
-        # The others are described by their base class, so a search need not ask them.
+        self._permanent_rules = [rule(self) for rule in self._rule_classes if rule.is_needed(self)]
+        # A trial appends its restrictions to this list.
+        self.rules: list[Rule] = self._permanent_rules.copy()
+        # A search need not ask a `FixedRule` or a `LoadRule`, as its base class describes it.
         self.complex_rules = [r for r in self.rules if not isinstance(r, FixedRule | LoadRule)]
-        self._claiming = [rule for rule in self.rules if isinstance(rule, ClaimingRule)]
-        self._overriding: dict[Callable[..., object], list[Rule]] = {}
+        self._claiming_rules = [rule for rule in self.rules if isinstance(rule, ClaimingRule)]
+        self._rules_by_method: dict[Callable[..., object], list[Rule]] = {}
         self._requirements: dict[str, Hashable] = {}
-        # Each for the last service that was asked about.
-        self._scope: tuple[Service | None, Mask] = None, table.emptying
-        self._claimant: tuple[Service | None, bool] = None, False
-        self._listening = self.rules_with(Rule.count_service)
+        # These two cache the answers of `scope` and `may_claim` for the latest service.
+        self._last_scope: tuple[Service | None, Mask] = None, table.emptying
+        self._last_may_claim: tuple[Service | None, bool] = None, False
+        self._service_counting_rules = self.rules_with(Rule.count_service)
         for service in self._services.values():
-            self._announce(service, 1)
+            self._count_service(service, 1)
 
     def rule(self, kind: type[SomeRule]) -> SomeRule:
+        """Returns this ledger's instance of a rule class."""
         return next(rule for rule in self.rules if isinstance(rule, kind))
 
     def rules_with(self, method: Callable[..., object]) -> list[Rule]:
         """Returns the rules that override this method of `Rule`, so that only they are asked."""
-        if (found := self._overriding.get(method)) is None:
-            found = self._overriding[method] = [
+        if (found := self._rules_by_method.get(method)) is None:
+            found = self._rules_by_method[method] = [
                 rule
-                for rule in self._own_rules
+                for rule in self._permanent_rules
                 if getattr(type(rule), method.__name__) is not method
             ]
         return found
 
     def service(self, key: str) -> Service:
-        """As it is placed: with its pool's default size where it gives none."""
+        """Returns the service, with its pool's default size where it sets no size."""
         return self._services.get(key, _UNKNOWN_SERVICE)
 
     def request(
@@ -139,7 +157,7 @@ class Ledger:
         only_host: str | None = None,
         replaces: Assignment | None = None,
     ) -> PlacementRequest:
-        """Returns the request for one slot, which may have disks and a share of a quota."""
+        """Returns the request for one slot, with the slot's disks and its place in the quota."""
         disks = self.volumes.disks_of_slot(service.key, index) if service.task.volumes else NO_DISKS
         quota_slot = self.quotas.slot_kind(service, index)
         return PlacementRequest(service, disks, quota_slot, only_host, index, replaces)
@@ -152,7 +170,7 @@ class Ledger:
         return traits
 
     def is_one_per_host(self, service: Service) -> bool:
-        """Returns whether the service's definition keeps any two of its instances apart."""
+        """Returns whether the service's definition forbids two of its instances on one host."""
         names = (service.name, service.key)
         return (
             service.instances == PER_HOST
@@ -166,28 +184,29 @@ class Ledger:
         )
 
     def requirements(self, service: Service) -> Hashable:
-        """Returns `Rule.requirement` of every rule for one of its services, ignoring `hosts`."""
+        """Returns every rule's `requirement` for a service of this ledger, ignoring its `hosts`."""
         if (found := self._requirements.get(service.key)) is None:
             unpinned = replace(service, hosts=()) if service.hosts else service
-            found = tuple([rule.requirement(unpinned) for rule in self._own_rules])
+            found = tuple([rule.requirement(unpinned) for rule in self._permanent_rules])
             self._requirements[service.key] = found
         return found
 
     def set_service(self, key: str, service: Service | None) -> None:
+        """Adds or updates a service's definition, or removes it if `service` is None."""
         self._requirements.pop(key, None)
         with self.trial() as trial:
-            # Its assignments are counted again afterwards, with the new size.
+            # The trial counts the service's assignments again when it ends, with the new size.
             if self.unordered_assignments(key):
                 trial.remove(self.assignments_of(key))
             if key in self._services:
                 self.quotas.recount(self._services[key], -1)
-                self._announce(self._services[key], -1)
+                self._count_service(self._services[key], -1)
                 del self._services[key], self.snapshot.services[key]
             if service:
                 self.snapshot.services[key] = service
                 self._services[key] = sized(self.snapshot, service)
                 self.quotas.recount(self._services[key], 1)
-                self._announce(self._services[key], 1)
+                self._count_service(self._services[key], 1)
 
     def set_report(self, host: str, report: HostReport) -> None:
         self.snapshot.reports[host] = report
@@ -196,7 +215,7 @@ class Ledger:
             self.volumes.set_report(host, report)
 
     def set_host(self, host: Host) -> None:
-        """One that differs from its predecessor in nothing but its condition."""
+        """Updates a host of which only the condition (reachability or faults) has changed."""
         self.snapshot.hosts[host.name] = host
         self.table.set_condition(host)
         for rule in self.rules:
@@ -232,23 +251,26 @@ class Ledger:
         self.count((assignment,), -1)
 
     def count(self, assignments: Collection[Assignment], sign: int) -> None:
-        """Add them (1) or remove them (-1). Every placement passes here, so it makes few calls."""
+        """Adds assignments (`sign` 1) or removes them (-1).
+
+        Every placement passes through here, so this method makes as few calls as it can.
+        """
         rows, on_host, services = self.table.row, self._on_host, self._services
         used_cpu, used_memory, instances = self._used
         has_quotas, busy_cpu = self.quotas.is_needed, self._busy_cpu
         self._assignment_index.count(assignments, sign)
         if self.subnets.is_in_use:
             self.subnets.count(assignments, sign)
-        for host, own in groupby(assignments, _HOST):
+        for host, same_host in groupby(assignments, _HOST):
             row = rows[host]
-            here, cpu, memory, number = on_host[row], 0, 0, 0
-            for assignment in own:
+            by_serial, cpu, memory, number = on_host[row], 0, 0, 0
+            for assignment in same_host:
                 if sign > 0:
-                    here[assignment.serial] = assignment
+                    by_serial[assignment.serial] = assignment
                 else:
-                    del here[assignment.serial]
+                    del by_serial[assignment.serial]
                 if assignment.claims:
-                    for rule in self._claiming:
+                    for rule in self._claiming_rules:
                         rule.count_claims(assignment, row, sign)
                 if has_quotas:
                     self.quotas.count(assignment, sign)
@@ -266,7 +288,7 @@ class Ledger:
                 self._adapters.pop(row, None)
 
     def trial(self) -> "Trial":
-        """Starts a what-if question. Use it in a `with` statement, which undoes its changes."""
+        """Starts a set of temporary changes. Use it in a `with` statement, which undoes them."""
         return Trial(self)
 
     def temporary_serial(self) -> int:
@@ -274,6 +296,7 @@ class Ledger:
         return next(self._temporary_serials)
 
     def assignments_on(self, host: str) -> tuple[Assignment, ...]:
+        """Returns the host's assignments, in order of serial."""
         assignments = self._on_host[self.table.row[host]]
         return tuple(map(assignments.__getitem__, sorted(assignments)))
 
@@ -281,11 +304,11 @@ class Ledger:
         return self._on_host[self.table.row[host]].get(serial) if host in self.table.row else None
 
     def assignments_of(self, service: str) -> list[Assignment]:
-        """By index, and the oldest first."""
+        """Returns the service's assignments in order of index, and within a slot oldest first."""
         return self._assignment_index.in_order(service)
 
     def unordered_assignments(self, service: str) -> Collection[Assignment]:
-        """Its copies, until the next change."""
+        """Returns the service's assignments. The result is valid until the ledger next changes."""
         return self._assignment_index.assignments(service)
 
     def most_instances(self, service: str) -> int:
@@ -309,7 +332,11 @@ class Ledger:
         rules: Iterable[Rule] | None = None,
         within: Vector | None = None,
     ) -> Vector:
-        """How many more instances each host can take, by all rules or by some."""
+        """Returns how many more instances each host can take.
+
+        It asks the given `rules`, or by default all rules. `within` is an upper limit for each
+        host.
+        """
         unlimited = self.table.unlimited
         room = (unlimited if within is None else within).copy()
         for rule in self.rules if rules is None else rules:
@@ -318,36 +345,49 @@ class Ledger:
         return room
 
     def scope(self, service: Service) -> Mask:
-        """The hosts that it is meant for, whether or not they can take it now."""
-        if self._scope[0] is not service:  # a hard spread asks for each instance
+        """Returns the hosts that the service is meant for, whether or not they have room now."""
+        # The answer is cached because a hard spread asks for it once for each instance.
+        if self._last_scope[0] is not service:
             rules = (rule for rule in self.rules if rule.is_scope(service))
-            self._scope = service, self.room(PlacementRequest(service), rules) > 0
-        return self._scope[1].copy()
+            self._last_scope = service, self.room(PlacementRequest(service), rules) > 0
+        return self._last_scope[1].copy()
 
     def may_claim(self, service: Service) -> bool:
-        if self._claimant[0] is not service:
-            self._claimant = service, any(rule.may_claim(service) for rule in self._claiming)
-        return self._claimant[1]
+        """Returns whether the service's instances may claim ports, devices or disks."""
+        if self._last_may_claim[0] is not service:
+            self._last_may_claim = (
+                service,
+                any(rule.may_claim(service) for rule in self._claiming_rules),
+            )
+        return self._last_may_claim[1]
 
     def claims(self, request: PlacementRequest, host: str) -> tuple[str, ...]:
+        """Returns what a new instance would claim on this host."""
         if not self.may_claim(request.service):
             return ()
         row = self.table.row[host]
-        return tuple(claim for rule in self._claiming for claim in rule.claim(request, row))
+        return tuple(claim for rule in self._claiming_rules for claim in rule.claim(request, row))
 
     def siblings(self, service: Service) -> Vector:
+        """Returns `present_counts` for this service."""
         return self.present_counts(service.key)
 
     def present_counts(self, service: str) -> Vector:
-        """Its copies on each host that take room there, the stopping ones too. Do not change it."""
+        """Returns how many of the service's assignments take room on each host.
+
+        Assignments that are stopping count too. Do not change the result.
+        """
         return self._assignment_index.present_counts(service)
 
     def staying_counts(self, service: str) -> Vector:
-        """Its copies on each host that are meant to stay. A lost host has none."""
+        """Returns how many of the service's assignments are meant to stay on each host.
+
+        A lost host has none. A slot that is being replaced counts once, on its successor's host.
+        """
         return self._assignment_index.staying_counts(service)
 
     def load(self) -> NDArray[np.float64]:
-        """The busy share of each host's CPU: as measured, plus what has yet to start there."""
+        """Returns the busy share of each host's CPU: the measured load, plus starting instances."""
         if self._busy_cpu is None:
             reports = map(self.snapshot.reports.get, self.table.names)
             self._busy_cpu = np.array([r.load if r else 0.0 for r in reports]) * self.table.real_cpu
@@ -356,6 +396,7 @@ class Ledger:
         return self._busy_cpu / np.maximum(self.table.real_cpu, 1)
 
     def service_adapter(self, service: Service) -> ServiceConfig:
+        """Returns the service in the form that strategies receive."""
         policy, options = strategy_of(self.snapshot, service)
         size = to_percent(service.cpu), service.memory
         return ServiceConfig(
@@ -363,6 +404,7 @@ class Ledger:
         )
 
     def host_adapter(self, row: int) -> StrategyHost:
+        """Returns the host in the form that strategies receive."""
         if row not in self._adapters:
             name = self.table.names[row]
             assignments = [
@@ -381,10 +423,11 @@ class Ledger:
         return self._adapters[row]
 
     def _renumber_hosts(self) -> None:
-        """Follows a change in `snapshot.hosts`. Rows stay in name order, which breaks ties.
+        """Rebuilds the host table after a change in `snapshot.hosts`.
 
-        The rules are made anew, so that no rule has to handle such a change. Only assignments
-        with claims and standbys are counted again; the totals of the rest are carried over.
+        Rows stay in name order, which breaks ties. The rules are rebuilt, so that no rule has to
+        handle such a change. Only standbys and assignments with claims are counted again. The
+        totals of the others are copied from the old table.
         """
         old, table = self.table, HostTable(self.snapshot)
         table.keep_state_of(old)
@@ -395,40 +438,48 @@ class Ledger:
             self.subnets.forget_rows()
         else:
             self.subnets = SubnetUsage(self)
-            self.subnets.count([each for own in self._on_host for each in own.values()], 1)
+            self.subnets.count(
+                [each for by_serial in self._on_host for each in by_serial.values()], 1
+            )
         self.disks = DiskUsage(self)
         self._build_on_table()
         self.volumes.count_disks_in(self.disks)
         for row, assignments in enumerate(self._on_host):
             for assignment in assignments.values():
                 if assignment.claims:
-                    for rule in self._claiming:
+                    for rule in self._claiming_rules:
                         rule.count_claims(assignment, row, 1)
                 if assignment.goal == "standby":
                     self.standbys.count(assignment, self.service(assignment.service), row, 1)
 
     def _primary_claim(self, assignment: Assignment) -> tuple[str, ...]:
-        """For a standby that states none. Its primary has been entered before it."""
+        """Returns the claim that names a standby's primary host, for a standby that lists none.
+
+        The primary must be in the ledger already.
+        """
         others = (
             self._assignment_index.assignments(assignment.service)
             if assignment.goal == "standby"
             else ()
         )
-        hosts = sorted(c.host for c in others if c.index == assignment.index and c.is_active)
+        hosts = sorted(
+            each.host for each in others if each.index == assignment.index and each.is_active
+        )
         return tuple(map(primary_claim, hosts[:1]))
 
-    def _announce(self, service: Service, sign: int) -> None:
+    def _count_service(self, service: Service, sign: int) -> None:
         self.disks.recount(service.key, sign)
         self.mix.count(service, sign)
-        for rule in self._listening:
+        for rule in self._service_counting_rules:
             rule.count_service(service, sign)
 
     def _unmeasured_cpu(self, assignment: Assignment) -> int:
+        """Returns the CPU that an instance is expected to use, or 0 unless it is starting."""
         starting = (
             assignment.goal in ("run", "hold", "overlap")
             and not self.snapshot.report(assignment).ready
         )
-        return starting * max(self.service(assignment.service).cpu, _LEAST_EXPECTED_CPU)
+        return max(self.service(assignment.service).cpu, _MIN_EXPECTED_CPU) if starting else 0
 
 
 class Trial:
@@ -442,7 +493,7 @@ class Trial:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._undo_log: list[Callable[[], object]] = []
-        # The assignments of the last entry in the log, if `place` made that entry.
+        # Holds the assignments that the log's last entry removes, if `place` made that entry.
         self._placed: list[Assignment] | None = None
 
     def __enter__(self) -> "Trial":
@@ -457,7 +508,8 @@ class Trial:
     ) -> Assignment:
         """Adds a new instance. Without `claims`, the rules choose them."""
         ledger, service = self._ledger, request.service
-        serial = ledger.temporary_serial()  # as its index too, which gives it new disks
+        # The serial is also used as the index, so the instance gets new disks.
+        serial = ledger.temporary_serial()
         claims = ledger.claims(request, host) if claims is None else claims
         if request.disks:
             claims = tuple(c for c in claims if not claimed_disks([c]).keys() & request.disks)
@@ -465,7 +517,8 @@ class Trial:
         if ledger.quotas.is_needed:
             ledger.quotas.begin_trial(new, request)
         ledger.count((new,), 1)
-        if self._placed is None:  # one call removes many assignments far faster than many calls
+        # One log entry covers many placements, as removing them in one call is much faster.
+        if self._placed is None:
             self._placed = []
             self._undo_log.append(partial(_remove_placed, ledger, self._placed))
         self._placed.append(new)
@@ -480,7 +533,7 @@ class Trial:
         self._log(self._ledger.count, assignments, -1)
 
     def remove(self, assignments: Collection[Assignment]) -> None:
-        """Takes these assignments out. Quotas still count them, so evicting them frees no quota."""
+        """Removes these assignments. Quotas still count them, so evicting them frees no quota."""
         ledger = self._ledger
         if ledger.quotas.is_needed:
             ledger.quotas.set_aside(assignments, 1)
@@ -489,16 +542,17 @@ class Trial:
         self._log(ledger.count, assignments, 1)
 
     def restrict(self, allowed: Mask, why: str = "") -> None:
-        """Leaves room only on these hosts.
+        """Leaves room only on the allowed hosts.
 
-        In a refusal, `why` follows the name of any other host. Without it, none of them is named.
+        The refusal for any other host is its name and then `why`. If `why` is empty, a pending
+        reason does not mention those hosts.
         """
         rules = self._ledger.rules
         rules.append(Restriction(self._ledger, allowed, why))
         self._log(rules.pop)
 
     def stay_on(self, host: str) -> None:
-        """Lets a successor take its predecessor's place, where it makes no imbalance worse."""
+        """Lets a successor use its predecessor's host, since that makes no imbalance worse."""
         self._set(self._ledger, "vacated", self._ledger.table.only(host))
 
     def lift_restrictions(self) -> None:
@@ -509,11 +563,11 @@ class Trial:
         self.ignore_quotas()
 
     def ignore_quotas(self) -> None:
-        """Suspends quotas, for a question that is only about slots that they have admitted."""
+        """Suspends quotas. Use it for questions about slots that the quotas count already."""
         self._set(self._ledger.quotas, "is_ignored", True)
 
     def empty_hosts(self, hosts: Mask) -> None:
-        """Stops counting what is on these hosts for spread and affinity, as it is to leave."""
+        """Makes spread and affinity ignore the instances on these hosts, as they will leave."""
         self._set(self._ledger.table, "emptying", hosts)
 
     def lose_hosts(self, hosts: Mask) -> None:
@@ -525,7 +579,10 @@ class Trial:
         self.ignore_quotas()
 
     def hold_standby_room_for(self, primary: str) -> None:
-        """Holds room only for the standbys of this host, which may use the rest if it is lost."""
+        """Holds room only for the standbys whose primaries are on this host.
+
+        If that host is lost, its instances may use the room that is held for other standbys.
+        """
         standbys = self._ledger.standbys
         self._log(standbys.hold_only_for, standbys.lost_primary)
         standbys.hold_only_for(primary)

@@ -1,4 +1,4 @@
-"""The question that placement answers, and its answer."""
+"""A request for a host for one instance, and the placement that answers it."""
 
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -11,8 +11,9 @@ from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.service import Service
 from serviced_sched.model.storage import DiskPlace
 
-# "counted": the app's quota counts this slot already, so it cannot refuse it. "new": it does not.
-# "any": the request is for no slot in particular, or the app has no quota.
+# Says whether the app's quota counts the slot already. The quota cannot refuse a "counted" slot,
+# but it can refuse a "new" one. "any" means that the request is for no particular slot, or that the
+# app has no quota.
 QuotaSlot = Literal["any", "counted", "new"]
 
 NO_DISKS: Mapping[str, DiskPlace] = MappingProxyType({})
@@ -22,13 +23,13 @@ class PlacementRequest(Struct, frozen=True, gc=False):
     """A request for a host for an instance. `Ledger.request` makes the one for a given slot."""
 
     service: Service
-    disks: Mapping[str, DiskPlace] = NO_DISKS  # that the slot has already, by volume
+    disks: Mapping[str, DiskPlace] = NO_DISKS  # the slot's existing disks, by volume
     quota_slot: QuotaSlot = "any"
     # The rules answer for every host. Code that chooses a host considers only this one.
     only_host: str | None = None
-    index: int = -1  # of the slot; -1 for no slot in particular
-    # The slot's assignment whose place it takes, such as one on a lost host. Only a request that
-    # replaces none adds to the pool, and so has to keep the pool's required redundancy.
+    index: int = -1  # the slot's index, or -1 for no particular slot
+    # The assignment that the new one replaces, such as one on a lost host. Only a request that
+    # replaces nothing adds to the pool, so only it must keep the pool's required redundancy.
     replaces: Assignment | None = None
 
     def on_host(self, host: str | None) -> "PlacementRequest":
@@ -36,7 +37,7 @@ class PlacementRequest(Struct, frozen=True, gc=False):
         return self if host == self.only_host else replace(self, only_host=host)
 
     def without_disks(self) -> "PlacementRequest":
-        """Returns the request of an instance that gives up its disks and starts with new ones."""
+        """Returns the request for an instance that leaves its disks and starts with new ones."""
         return replace(self, disks=NO_DISKS)
 
 

@@ -18,7 +18,7 @@ def size(service: Service) -> Vector:
 
 
 def total_size(services: Iterable[Service]) -> Vector:
-    """Returns what one instance of each reserves together. A service may come several times."""
+    """Returns the total that one instance of each service reserves. A service may be repeated."""
     return sum(map(size, services), np.zeros(2, np.int64))
 
 
@@ -28,7 +28,7 @@ def free(table: HostTable) -> Vector:
 
 
 def total_free(table: HostTable, hosts: Mask) -> Vector:
-    """Returns what these hosts have left together. An overfull host takes nothing from the rest."""
+    """Returns what these hosts have left together. An overfull host counts as having 0."""
     total: Vector = np.maximum(free(table)[:, hosts], 0).sum(axis=1)
     return total
 
@@ -39,7 +39,7 @@ def room(available: Vector, amount: int) -> Vector:
 
 
 def shortfall(table: HostTable, wanted: Vector) -> Vector:
-    """Returns what each host lacks for this size. A resource that is not wanted never lacks."""
+    """Returns what each host lacks for this size. It is 0 for a resource that is not wanted."""
     column = wanted[:, None]
     lacking: Vector = np.maximum(column - free(table), 0) * (column > 0)
     return lacking
@@ -52,7 +52,7 @@ def fits(table: HostTable, service: Service) -> Mask:
 
 
 def totals_fit(table: HostTable, hosts: Mask, wanted: Vector) -> bool:
-    """Returns whether these hosts together have so much left, however it is divided among them."""
+    """Returns whether these hosts have this much left in total, however it is divided."""
     return bool((wanted <= total_free(table, hosts)).all())
 
 

@@ -1,4 +1,8 @@
-"""Where new instances go: the rules' room, then their preferences, then the strategy."""
+"""Chooses hosts for new instances.
+
+The rules say which hosts have room, their preferences narrow those down, and the strategy picks
+among the rest.
+"""
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,7 +15,6 @@ from serviced_sched.model.service import Service
 from serviced_sched.model.units import counted
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.pending_reasons import why_no_room
-from serviced_sched.placement.picking import Picker, picker, picks
 from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.placement.rules.interface import Preference, Rule
 from serviced_sched.placement.strategies import (
@@ -21,24 +24,25 @@ from serviced_sched.placement.strategies import (
     find_strategy,
     strategy_of,
 )
+from serviced_sched.placement.strategy_runner import Picker, make_picker, pick_hosts
 from serviced_sched.placement.table import Vector
 
 _MAX_FAILURE_LENGTH = 200
 
 
 class Choice(NamedTuple):
-    hosts: list[str]  # one for each instance that found a place, in order
-    failure: str = ""  # set if the strategy, not the cluster, is why some did not
+    hosts: list[str]  # a host for each instance that was placed, in order
+    failure: str = ""  # set if some were not placed because the strategy failed
     reasons: Sequence[str] = ()  # why each host won
 
 
 def choose(ledger: Ledger, request: PlacementRequest, count: int) -> Choice:
-    """Hosts for up to `count` new instances. The ledger is left as it was."""
+    """Chooses hosts for up to `count` new instances, and leaves the ledger unchanged."""
     name, names = strategy_of(ledger.snapshot, request.service)[0], ledger.table.names
     hosts: list[str] = []
     reasons: list[str] = []
     try:
-        for rows, why in _rounds(ledger, request, name, count):
+        for rows, why in _pick_in_rounds(ledger, request, name, count):
             hosts += map(names.__getitem__, rows)
             reasons += [why] * len(rows)
     except StrategyFailure as failure:
@@ -46,43 +50,55 @@ def choose(ledger: Ledger, request: PlacementRequest, count: int) -> Choice:
     return Choice(hosts, "", reasons)
 
 
-def _rounds(
+def _pick_in_rounds(
     ledger: Ledger, request: PlacementRequest, name: str, count: int
 ) -> Iterator[tuple[list[int], str]]:
-    """Steady rules are asked once. While there are others, each round places one instance."""
-    service, only = request.service, request.only_host
+    """Yields the rows that each round picks, with the reason for picking them.
+
+    Steady rules are asked once. If any rule is not steady, each round places one instance, and that
+    rule is asked again.
+    """
+    service, only_host = request.service, request.only_host
     unsteady = [rule for rule in ledger.rules if not rule.is_steady(service)] if count > 1 else []
     steady = [rule for rule in ledger.rules if rule not in unsteady] if unsteady else ledger.rules
     if count > 1:
         count = min(count, *(rule.total(request) for rule in ledger.rules))
-    left = ledger.room(request, steady)
-    if only is not None:
-        left *= ledger.table.only(only)
-    wishes: dict[Rule, list[Preference]] = {}
-    asked = ledger.rules_with(Rule.preferences)
+    steady_room = ledger.room(request, steady)
+    if only_host is not None:
+        steady_room *= ledger.table.only(only_host)
+    by_rule: dict[Rule, list[Preference]] = {}
+    rules_to_ask = ledger.rules_with(Rule.preferences)
     pick: Picker | None = None
     with ledger.trial() as trial:
         while count > 0:
-            room = ledger.room(request, unsteady, within=left) if unsteady else left
+            room = ledger.room(request, unsteady, within=steady_room) if unsteady else steady_room
             if not np.count_nonzero(room):
                 return
             rows: list[int] = []
             why = ""
             try:
                 strategy = find_strategy(name)
-                for rule in asked:
-                    wishes[rule] = rule.preferences(service)
+                for rule in rules_to_ask:
+                    by_rule[rule] = rule.preferences(service)
                 if not pick:
-                    asked = [r for r in asked if unsteady and not r.has_steady_preferences(service)]
-                    each = partial(picks, strategy, ledger, service)
-                    pick = picker(strategy, ledger, service, left) if unsteady else each
-                heeded = _heeded(ledger, strategy, service, wishes.values())
-                for offered, why in _offers(room, heeded, name):  # noqa: B007
+                    rules_to_ask = [
+                        r
+                        for r in rules_to_ask
+                        if unsteady and not r.has_steady_preferences(service)
+                    ]
+                    pick_once = partial(pick_hosts, strategy, ledger, service)
+                    pick = (
+                        make_picker(strategy, ledger, service, steady_room)
+                        if unsteady
+                        else pick_once
+                    )
+                preferences = _merge_preferences(ledger, strategy, service, by_rule.values())
+                for offered, why in _offer_hosts(room, preferences, name):  # noqa: B007
                     rows += pick(offered, 1 if unsteady else count)
                     if rows:
                         break
             except PLUGIN_ERRORS as error:
-                yield rows, why  # what it picked before it failed stands
+                yield rows, why  # The hosts that the strategy picked before it failed are kept.
                 if isinstance(error, StrategyFailure):
                     raise
                 raise StrategyFailure(f"strategy {name} raised {error!r}") from error
@@ -90,21 +106,24 @@ def _rounds(
                 return
             yield rows, why
             count -= len(rows)
-            for row in rows if count else ():
-                left[row] -= 1
+            if not count:
+                return
+            for row in rows:
+                steady_room[row] -= 1
                 trial.place(request, ledger.table.names[row])
 
 
-def preferences(ledger: Ledger, strategy: Strategy, service: Service) -> list[Preference]:
-    """The weightiest first."""
+def preferences_for(ledger: Ledger, strategy: Strategy, service: Service) -> list[Preference]:
+    """Returns the preferences that narrow down the service's hosts, the most important first."""
     by_rule = (rule.preferences(service) for rule in ledger.rules_with(Rule.preferences))
-    return _heeded(ledger, strategy, service, by_rule)
+    return _merge_preferences(ledger, strategy, service, by_rule)
 
 
-def _heeded(
+def _merge_preferences(
     ledger: Ledger, strategy: Strategy, service: Service, by_rule: Iterable[list[Preference]]
 ) -> list[Preference]:
-    found = [preference for own in by_rule for preference in own]
+    """Joins the rules' preferences, without soft affinities if the strategy weighs those itself."""
+    found = [preference for preferences in by_rule for preference in preferences]
     if (
         found
         and strategy.weighs_affinity
@@ -114,13 +133,18 @@ def _heeded(
     return found
 
 
-def _offers(room: Vector, wishes: list[Preference], strategy: str) -> Iterator[tuple[Vector, str]]:
-    """The most preferred hosts; then, should the strategy decline them all, the next best."""
+def _offer_hosts(
+    room: Vector, preferences: list[Preference], strategy: str
+) -> Iterator[tuple[Vector, str]]:
+    """Yields the room on the most preferred hosts, and the reason to give if one is picked.
+
+    If the strategy declines them all, the next item offers the next best hosts.
+    """
     best = room > 0
     total = size = int(np.count_nonzero(best))
     while size:
         deciding = []
-        for what, cost, _ in wishes:
+        for what, cost, _ in preferences:
             costs = cost[best]
             best &= cost == costs[costs.argmin()]
             size = int(np.count_nonzero(best))
@@ -131,14 +155,15 @@ def _offers(room: Vector, wishes: list[Preference], strategy: str) -> Iterator[t
             why = "the only host that could take it"
         elif deciding:
             why += f", the best of {total} for {' and '.join(deciding)}"
-        yield room * best if deciding else room, sys.intern(why)  # copies keep it
+        # The reason is interned because many assignments store it.
+        yield room * best if deciding else room, sys.intern(why)
         room = room * ~best
         best = room > 0
         size = int(np.count_nonzero(best))
 
 
 def why_unplaced(ledger: Ledger, request: PlacementRequest, choice: Choice) -> str:
-    """Why a choice fell short. Ask once its hosts have been entered in the ledger."""
+    """Says why a choice has too few hosts. Add its hosts to the ledger before calling this."""
     name = strategy_of(ledger.snapshot, request.service)[0]
     return (
         choice.failure

@@ -1,4 +1,4 @@
-"""Finds strategies by name, built-in and third-party alike, and reads what they declare."""
+"""Finds built-in and third-party strategies by name, and reads what they declare."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ _ALLOWED_VALUES = {
 
 
 class StrategyFailure(Exception):
-    """A strategy is missing or misbehaved. The message is its service's pending reason."""
+    """A strategy is missing or has failed. The message becomes its service's pending reason."""
 
 
 class _BadAttribute(ValueError):
@@ -69,7 +69,7 @@ class Strategy:
 
     @classmethod
     def of(cls, plugin: object) -> "Strategy":
-        """From a module, a class, an instance, or `select_host` itself."""
+        """Reads a plug-in, which is a module, a class, an instance, or `select_host` itself."""
         if isinstance(plugin, type):
             plugin = plugin()
         traits = StrategyTraits.of(plugin)
@@ -91,7 +91,7 @@ def _installed() -> dict[str, EntryPoint]:
 
 
 def why_unknown(name: str) -> str | None:
-    """None if a strategy of that name is installed."""
+    """Says that no strategy has this name, or returns None if one is installed."""
     if name in _installed():
         return None
     names = sorted(_installed())
@@ -100,13 +100,13 @@ def why_unknown(name: str) -> str | None:
 
 
 def why_unusable(name: str, options: Mapping[str, str]) -> str | None:
-    """None if the strategy is installed and takes these options."""
+    """Says why the strategy cannot be used with these options, or returns None if it can."""
     if problem := why_unknown(name):
         return f"strategy: {problem}"
     try:
         check = find_strategy(name).check_options
     except StrategyFailure:
-        return None  # it leaves its services pending, with the reason
+        return None  # Its services stay pending, and their reason reports the failure.
     if not check:
         return f"strategy_options: {name} takes none; remove them" if options else None
     try:
@@ -118,6 +118,7 @@ def why_unusable(name: str, options: Mapping[str, str]) -> str | None:
 
 @cache
 def find_strategy(name: str) -> Strategy:
+    """Loads a strategy. Raises `StrategyFailure` if it is missing or broken."""
     if problem := why_unknown(name):
         raise StrategyFailure(problem)
     try:
@@ -129,7 +130,10 @@ def find_strategy(name: str) -> Strategy:
 
 
 def find_traits(name: str) -> StrategyTraits:
-    """Returns the defaults for a strategy that cannot be loaded, whose services stay pending."""
+    """Returns what a strategy declares about itself.
+
+    A strategy that cannot be loaded gets the defaults, and its services stay pending.
+    """
     try:
         return find_strategy(name).traits
     except StrategyFailure:

@@ -1,7 +1,7 @@
-"""Hosts and instances as a strategy sees them, and serviced's score.
+"""The types and helper functions for strategies, including serviced's score.
 
-The types are immutable. The scoring functions serve both for all hosts at once (NumPy arrays) and
-for a single host (integers).
+The types are immutable. The scoring functions work both on all hosts at once (NumPy arrays) and on
+a single host (integers).
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -38,7 +38,7 @@ class ServiceConfig:
 
 @dataclass(frozen=True, slots=True)
 class StrategyHost:
-    """The totals are capacities: after the pool's overcommit and the host's reserve."""
+    """One host. Its totals include the pool's overcommit, and exclude the host's reserve."""
 
     host_id: str
     total_cores: float
@@ -48,12 +48,16 @@ class StrategyHost:
 
 
 def to_percent(millicores: int) -> float:
+    """Converts millicores to percent of one core. The result is an integer where that is exact."""
     whole, rest = divmod(millicores, _MILLICORES_PER_PERCENT)
     return millicores / _MILLICORES_PER_PERCENT if rest else whole
 
 
 class HostLoad(NamedTuple):
-    """CPU is in millicores and memory in bytes. Siblings are instances of the same service."""
+    """The capacity and usage of one host, or of all hosts as arrays.
+
+    CPU is in millicores and memory in bytes. Siblings are instances of the same service.
+    """
 
     total_cpu: Figure
     total_memory: Figure
@@ -75,13 +79,22 @@ class HostLoad(NamedTuple):
         )
 
 
+class Shape(NamedTuple):
+    """The size of one instance."""
+
+    cpu: int  # millicores
+    memory: int
+    devices: tuple[DeviceRequest, ...]
+
+
 class Score(NamedTuple):
     fits: Figure  # 1 or 0
-    value: Figure  # percent of CPU plus percent of memory; memory alone where it does not fit
+    # Percent of CPU plus percent of memory. If the instance does not fit, it is memory alone.
+    value: Figure
 
 
 def score(service: ServiceConfig, load: HostLoad) -> Score:
-    """How full a host would be with one more instance, rounded as serviced rounds it."""
+    """Returns how full a host would be with one more instance, rounded as serviced rounds it."""
     cpu = _percent(load.used_cpu, service.requested_millicores, load.total_cpu)
     memory = _percent(load.used_memory, service.requested_memory_bytes, load.total_memory)
     fits = 1 * ((cpu <= 100) & (memory <= 100))
@@ -89,24 +102,30 @@ def score(service: ServiceConfig, load: HostLoad) -> Score:
 
 
 def spread_if_free(service: ServiceConfig, load: HostLoad) -> Figure:
-    """A last rank for services that reserve nothing, whose scores tie on every host."""
+    """Returns a tie-break that spreads services that reserve nothing.
+
+    Such a service has the same score on every host. Use this as the last part of a rank.
+    """
     reserves = service.requested_core_percent or service.requested_memory_bytes
     return 0 if reserves else load.instances
 
 
 def room_that_fits(service: ServiceConfig, load: HostLoad, room: Figure) -> Figure:
-    """For all hosts at once. The rules leave CPU and memory to the strategy when a service
-    oversubscribes; this keeps to the hosts that fit or, failing that, to the least overfull."""
-    fitting, fullness = room, np.zeros(len(room))
+    """Limits `room` to what fits in each host's CPU and memory. It takes arrays for all hosts.
+
+    When a service oversubscribes, the rules leave CPU and memory to its strategy. If the instance
+    fits nowhere, only the least overfull host gets room, for one instance.
+    """
+    fitting_room, fullness = room, np.zeros(len(room))
     for request, used, total in (
         (service.requested_millicores, load.used_cpu, load.total_cpu),
         (service.requested_memory_bytes, load.used_memory, load.total_memory),
     ):
         if request:
-            fitting = np.minimum(fitting, np.maximum(total - used, 0) // request)
+            fitting_room = np.minimum(fitting_room, np.maximum(total - used, 0) // request)
             fullness = np.maximum(fullness, (used + request) / np.maximum(total, 1))
-    if fitting.any():
-        return fitting
+    if fitting_room.any():
+        return fitting_room
     return 1 * (np.arange(len(room)) == np.where(room > 0, fullness, np.inf).argmin())
 
 
@@ -115,7 +134,7 @@ def best_host(
     hosts: Iterable[StrategyHost],
     rank: Callable[[ServiceConfig, HostLoad], Rank],
 ) -> StrategyHost | None:
-    """The adapter form of a ranking. Ties go to the lowest host name."""
+    """Implements `select_host` with a `rank` function. Ties go to the lowest host name."""
     return min(
         hosts,
         key=lambda host: (rank(service, HostLoad.of(host, service)), host.host_id),
@@ -123,20 +142,17 @@ def best_host(
     )
 
 
-class Shape(NamedTuple):
-    cpu: int  # millicores
-    memory: int
-    devices: tuple[DeviceRequest, ...]
-
-
 def _percent(used: Figure, request: int, total: Figure) -> Figure:
-    """Rounded down. A host that has none of the resource counts as full."""
+    """Returns the percentage in use after the request, rounded down.
+
+    A host that has none of the resource counts as full.
+    """
     if not request:
         return 100 * (total == 0)
     asked = (used + request) * 100
     if not isinstance(total, np.ndarray):
         return asked // total if total else 100
-    # Floats divide several times faster, and as exactly for hosts of up to 80 TB.
+    # Float division is several times faster, and is just as exact for hosts of up to 80 TB.
     if np.count_nonzero(total) == len(total):
         return (asked / total).astype(np.int64)
     return np.where(total, asked / np.maximum(total, 1), 100).astype(np.int64)

@@ -1,4 +1,4 @@
-"""All hosts as columns. Rows are in name order, so the lowest row is the lowest name."""
+"""The host table, which holds each property of all hosts as one array."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -19,6 +19,8 @@ Mask: TypeAlias = NDArray[np.bool_]
 
 
 class HostTable:
+    """Each array has a row for every host. Rows are in name order, which breaks ties."""
+
     def __init__(self, snapshot: Snapshot) -> None:
         self.names = sorted(snapshot.hosts)
         self.hosts = [snapshot.hosts[name] for name in self.names]
@@ -31,17 +33,18 @@ class HostTable:
         self.reachable: Mask = self.column(lambda host: host.reachable) > 0
         self.burst: Mask = self.column(lambda host: host.burst) > 0
         self.lost: Mask = self.column(lambda host: snapshot.is_lost(host.name)) > 0
-        # By an operator or, while it is avoided, by the leader.
+        # A host is cordoned by an operator, or by the leader while it avoids the host.
         self.cordoned: Mask = (
             self.column(lambda h: bool(h.cordon or snapshot.avoided_until(h.name))) > 0
         )
         self.emptying: Mask = np.zeros(len(self), bool)  # set within `Trial.empty_hosts`
-        self.held_cpu = self.zeros()  # for standbys
+        self.held_cpu = self.zeros()  # Hosts hold this CPU and memory for standbys.
         self.held_memory = self.zeros()
         self.used_cpu = self.zeros()
         self.used_memory = self.zeros()
         self.instances = self.zeros()
-        self.unlimited: Vector = np.full(len(self), UNLIMITED, np.int64)  # shared; never changed
+        # This array is shared, so never change it.
+        self.unlimited: Vector = np.full(len(self), UNLIMITED, np.int64)
         self._texts: dict[str, Texts] = {}
         self._label_texts: dict[str, Texts] = {}
 
@@ -58,6 +61,7 @@ class HostTable:
 
     @property
     def is_open(self) -> Mask:
+        """The hosts that are reachable, and neither cordoned nor being emptied."""
         return self.reachable & ~(self.cordoned | self.emptying)
 
     def set_condition(self, host: Host) -> None:
@@ -72,10 +76,12 @@ class HostTable:
             getattr(self, column)[rows] = getattr(old, column)[old_rows]
 
     def room_if(self, admits: Callable[[Host], bool]) -> Vector:
+        """Returns unlimited room on the hosts that pass the test, and none on the others."""
         admitted = self.column(admits)
         return self.unlimited if admitted.all() else UNLIMITED * admitted
 
     def only(self, host: str) -> Mask:
+        """Returns a mask that is true for this host alone."""
         mask: Mask = np.arange(len(self)) == self.row[host]
         return mask
 
@@ -103,7 +109,10 @@ class HostTable:
         return self._label(name) if name in self.label_names else None
 
     def domains(self, per: str) -> Texts:
-        """The hosts grouped by a label, or each by itself. Code 0 is for those that lack it."""
+        """Groups the hosts by a label, or each by itself if `per` is BY_HOST.
+
+        Each group is a domain. Hosts that lack the label have code 0.
+        """
         return self.texts("name") if per == BY_HOST else self._label(per)
 
     def _label(self, name: str) -> Texts:
@@ -113,5 +122,5 @@ class HostTable:
 
 
 def per_domain(domains: Texts, amounts: Vector | Mask) -> Vector:
-    """The sum over each domain's hosts, by code."""
+    """Returns the sum of the amounts over each domain's hosts, indexed by the domain's code."""
     return np.bincount(domains.codes, amounts, len(domains.values)).astype(np.int64)

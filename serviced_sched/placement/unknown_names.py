@@ -1,4 +1,4 @@
-"""Finds the names in a service's rules that match nothing, and suggests the closest known ones."""
+"""Finds the names in a service's rules that match nothing, and suggests similar known names."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from difflib import get_close_matches
@@ -20,9 +20,11 @@ from serviced_sched.placement.strategies import PLUGIN_ERRORS, find_strategy, st
 
 
 class UnknownName(NamedTuple):
+    """A label, fact, service, tag or device that a service refers to, but that does not exist."""
+
     name: str  # as the service writes it
     problem: str
-    closest: str  # a known name; empty if none is close
+    closest: str  # the most similar known name, or empty if none is similar
     is_hard: bool  # whether a hard rule uses it
 
     def __str__(self) -> str:
@@ -30,35 +32,46 @@ class UnknownName(NamedTuple):
 
 
 def uses_names(service: Service) -> bool:
+    """Returns whether the service has any rule or option that could contain a misspelt name."""
     rules = (service.requires, service.spread, service.affinity, service.anti_affinity)
-    choosy = any(volume.requires or volume.rank for volume in service.task.volumes)
-    return any(rules) or choosy or bool(service.task.devices or service.strategy_options)
+    selects_datastores = any(volume.requires or volume.rank for volume in service.task.volumes)
+    return (
+        any(rules) or selects_datastores or bool(service.task.devices or service.strategy_options)
+    )
 
 
-def named_in_options(snapshot: Snapshot, service: Service) -> list[str]:
+def names_in_options(snapshot: Snapshot, service: Service) -> list[str]:
+    """Returns the facts and labels that the service's `strategy_options` refer to."""
     strategy, options = strategy_of(snapshot, service)
     try:
         check = find_strategy(strategy).check_options
         return list(map(str, check(MappingProxyType(options)) or ())) if check else []
-    except PLUGIN_ERRORS:  # applying refuses it, or its pending reason tells of it
+    except PLUGIN_ERRORS:  # The error is reported by `apply`, or in the service's pending reason.
         return []
 
 
 def find_unknown_names(inventory: Inventory, service: Service) -> list[UnknownName]:
-    """Returns the names in the service's rules that match nothing. A host may yet bring them."""
+    """Returns the names in the service's rules that match nothing now.
+
+    Such a name is not always a mistake, since a host that joins later may have it.
+    """
     if not uses_names(service):
         return []
     snapshot, found = inventory.snapshot, list[UnknownName]()
     if snapshot.hosts:
-        found += _unknown_to_hosts(inventory, service)
+        found += _unknown_host_names(inventory, service)
         found += _unknown_devices(inventory, service)
-        found += _unknown_to_datastores(snapshot, service)
+        found += _unknown_datastore_names(snapshot, service)
     found += _unknown_services(snapshot.services, service)
     return [each for each in found if each.name not in service.allow_unknown]
 
 
-def _closest(word: str, choices: Iterable[str]) -> str:
-    """difflib finds no likeness between `GPU` and `gpu`, or between `ue` and `eu`."""
+def _closest_word(word: str, choices: Iterable[str]) -> str:
+    """Returns the choice that is most like the word, or an empty string.
+
+    Case and swapped letters are tried first, because difflib does not match `GPU` with `gpu`, or
+    `ue` with `eu`.
+    """
     known = {choice.casefold(): choice for choice in sorted(choices, reverse=True)}
     word = word.casefold()
     swapped = (word[:n] + word[n + 1] + word[n] + word[n + 2 :] for n in range(len(word) - 1))
@@ -66,18 +79,18 @@ def _closest(word: str, choices: Iterable[str]) -> str:
     return known[close[0]] if close else ""
 
 
-def _unknown_to_hosts(inventory: Inventory, service: Service) -> Iterator[UnknownName]:
+def _unknown_host_names(inventory: Inventory, service: Service) -> Iterator[UnknownName]:
     required = parse_requirement(service.requires).names if service.requires else ()
-    in_options = named_in_options(inventory.snapshot, service)
+    in_options = names_in_options(inventory.snapshot, service)
     for name in sorted({*required, *in_options} - {SWARM_ROLE, SWARM_SYSTEM}):
         if not inventory.has(name):
-            # A prefix is no part of the name, and would make any two names look alike.
+            # The prefix is left out of the comparison, as it would make any two names look alike.
             prefix = next((p for p in ("labels.", "devices.") if name.startswith(p)), "")
             known = {f"labels.{label}" for label in inventory.labels} if prefix else set()
             choices = (
                 n.removeprefix(prefix) for n in known | inventory.names if n.startswith(prefix)
             )
-            close = _closest(name.removeprefix(prefix), choices)
+            close = _closest_word(name.removeprefix(prefix), choices)
             yield UnknownName(
                 name, f"no host has {name}", close and prefix + close, name in required
             )
@@ -85,7 +98,7 @@ def _unknown_to_hosts(inventory: Inventory, service: Service) -> Iterator[Unknow
     uses += ((term.per, not term.soft) for term in (*service.affinity, *service.anti_affinity))
     for label in dict(uses):
         if label != BY_HOST and label not in inventory.labels:
-            close = _closest(label, {*inventory.labels, BY_HOST})
+            close = _closest_word(label, {*inventory.labels, BY_HOST})
             yield UnknownName(label, f"no host has the label {label}", close, (label, True) in uses)
 
 
@@ -98,20 +111,24 @@ def _unknown_services(services: Mapping[str, Service], service: Service) -> Iter
             problem = f"there is no service {term.service}"
             yield UnknownName(term.service, problem, close, not term.soft)
         elif term.tag and not any(term.tag in other.tags for other in services.values()):
-            close = _closest(term.tag, {tag for other in services.values() for tag in other.tags})
+            close = _closest_word(
+                term.tag, {tag for other in services.values() for tag in other.tags}
+            )
             yield UnknownName(term.tag, f"no service has the tag {term.tag}", close, not term.soft)
 
 
 def _closest_service(services: Mapping[str, Service], key: str) -> str:
-    """The app and the name are compared apart, as keys in one app all look alike.
+    """Returns the key of the service that is most like this key, or an empty string.
 
-    Apps often have close names on purpose, like team-a and team-b, so the letters must be the same.
+    The app and the name are compared separately, because all keys in one app look alike. Apps often
+    have similar names on purpose, like team-a and team-b, so another app is suggested only if its
+    name has the same letters.
     """
     app, name = split_key(key)
     apps = {each.app for each in services.values()}
     anagrams = (each for each in apps if sorted(each.casefold()) == sorted(app.casefold()))
-    close_app = app if app in apps else _closest(app, anagrams)
-    close = _closest(name, (each.name for each in services.values() if each.app == close_app))
+    close_app = app if app in apps else _closest_word(app, anagrams)
+    close = _closest_word(name, (each.name for each in services.values() if each.app == close_app))
     return close and f"{close_app}.{close}"
 
 
@@ -119,16 +136,16 @@ def _unknown_devices(inventory: Inventory, service: Service) -> Iterator[Unknown
     for request in service.task.devices:
         kind, models = request.kind, inventory.device_models
         if kind not in models:
-            yield UnknownName(kind, f"no host has a {kind}", _closest(kind, models), True)
+            yield UnknownName(kind, f"no host has a {kind}", _closest_word(kind, models), True)
             continue
         for model in request.models:
             if model.casefold() not in map(str.casefold, models[kind]):
-                close = _closest(model, models[kind])
+                close = _closest_word(model, models[kind])
                 # Real models differ by one character, like A100 and V100, so this only warns.
                 yield UnknownName(model, f"no host has a {kind} of model {model}", close, False)
 
 
-def _unknown_to_datastores(snapshot: Snapshot, service: Service) -> Iterator[UnknownName]:
+def _unknown_datastore_names(snapshot: Snapshot, service: Service) -> Iterator[UnknownName]:
     stores = list(snapshot.datastores.values())
     facts = DatastoreFacts(stores, [store.size for store in stores])
     known = {*DATASTORE_FACTS, *(label for store in stores for label in store.labels)}
@@ -138,5 +155,5 @@ def _unknown_to_datastores(snapshot: Snapshot, service: Service) -> Iterator[Unk
         for name in sorted({*required, *ranked}):
             if facts.column(name) is None:
                 choices = known | RANK_PRESETS.keys() if name == volume.rank else known
-                close = _closest(name, choices)
+                close = _closest_word(name, choices)
                 yield UnknownName(name, f"no datastore has {name}", close, name in required)

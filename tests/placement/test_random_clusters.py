@@ -1,4 +1,4 @@
-"""Previews of random clusters, judged by a checker that shares nothing with the rules."""
+"""Checks previews of random clusters with a checker that shares no code with the rules."""
 
 import random
 
@@ -32,15 +32,15 @@ from tests.support.checker import Checker, Instance
 from tests.support.random_clusters import MEANINGS, networked_cluster, random_cluster
 
 
-def faults(seed, make=random_cluster):
+def find_faults(seed, make=random_cluster):
     before = make(random.Random(seed))
     result, checker = preview(before, 0), Checker(before, MEANINGS)
-    standing = [
+    not_lost = [
         assignment
         for assignment in result.outcome.assignments()
         if not before.is_lost(assignment.host)
     ]
-    assignments = {(assignment.service, assignment.index): assignment for assignment in standing}
+    assignments = {(assignment.service, assignment.index): assignment for assignment in not_lost}
     placed = {
         (assignment.service, assignment.index, assignment.host): assignment
         for assignment in result.outcome.assignments()
@@ -58,21 +58,21 @@ def faults(seed, make=random_cluster):
         if sorted(explained) != pending:
             yield "unexplained", key
         if not service.gang:
-            yield from (("had a place", key) for index in pending if checker.places(service, index))
+            yield from (("could fit", key) for index in pending if checker.places(service, index))
         elif pending and key in started:
             yield "split gang", key
         elif pending and checker.all_fit(service, pending):
-            yield "gang had a place", key
-    yield from (("restless", action) for action in plan(result.outcome, 0).actions)
+            yield "gang could fit", key
+    yield from (("changes again", action) for action in plan(result.outcome, 0).actions)
 
 
 @pytest.mark.parametrize("first", range(0, 300, 50))
-def test_no_rule_is_broken_and_nothing_pending_had_a_place(first):
-    assert [(seed, f) for seed in range(first, first + 50) for f in faults(seed)] == []
+def test_no_rule_is_broken_and_no_pending_instance_could_fit(first):
+    assert [(seed, f) for seed in range(first, first + 50) for f in find_faults(seed)] == []
 
 
 @pytest.mark.parametrize(
-    ("rule", "verdict"),
+    ("rule", "expected_fault"),
     [
         (PinRule, "scope"),
         (PoolRule, "scope"),
@@ -93,21 +93,21 @@ def test_no_rule_is_broken_and_nothing_pending_had_a_place(first):
         (SpreadRule, "spread"),
     ],
 )
-def test_the_checker_notices_a_rule_that_is_switched_off(monkeypatch, rule, verdict):
+def test_the_checker_notices_a_rule_that_is_switched_off(monkeypatch, rule, expected_fault):
     off = type("Off", (rule,), {"room": lambda *_: None})
     monkeypatch.setattr(ledger, "RULES", [off if r is rule else r for r in rules.RULES])
-    assert any(found == verdict for seed in range(300) for found, _ in faults(seed))
+    assert any(found == expected_fault for seed in range(300) for found, _ in find_faults(seed))
 
 
-def test_addresses_and_ingress_ports_are_honoured_and_nothing_pending_had_a_place():
-    assert [(seed, f) for seed in range(100) for f in faults(seed, networked_cluster)] == []
+def test_network_rules_are_obeyed_and_no_pending_instance_could_fit():
+    assert [(seed, f) for seed in range(100) for f in find_faults(seed, networked_cluster)] == []
 
 
 @pytest.mark.parametrize(
-    ("rule", "verdict"), [(AddressRule, "address"), (NetworkUpRule, "network")]
+    ("rule", "expected_fault"), [(AddressRule, "address"), (NetworkUpRule, "network")]
 )
-def test_the_checker_notices_a_network_rule_that_is_switched_off(monkeypatch, rule, verdict):
+def test_the_checker_notices_a_network_rule_that_is_switched_off(monkeypatch, rule, expected_fault):
     off = type("Off", (rule,), {"room": lambda *_: None})
     monkeypatch.setattr(ledger, "RULES", [off if r is rule else r for r in rules.RULES])
-    found = (name for seed in range(100) for name, _ in faults(seed, networked_cluster))
-    assert verdict in found
+    found = (name for seed in range(100) for name, _ in find_faults(seed, networked_cluster))
+    assert expected_fault in found

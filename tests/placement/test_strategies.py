@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from serviced_sched.analysis.preview import preview
 from serviced_sched.model.host import Pool
 from serviced_sched.model.task import Port, Task
-from serviced_sched.placement import picking, select
+from serviced_sched.placement import select, strategy_runner
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.placement.strategies import Strategy, find_strategy
@@ -84,20 +84,24 @@ def clusters(draw):
 @pytest.mark.parametrize("name", BUILT_IN)
 @settings(max_examples=200)
 @given(snapshot=clusters(), count=st.integers(1, 25))
-def test_the_vector_and_adapter_forms_agree(name, snapshot, count):
+def test_rank_and_select_host_pick_the_same_hosts(name, snapshot, count):
     ledger, new = Ledger(snapshot), snapshot.services["default.new"]
     both = find_strategy(name)
     assert both.rank
 
     def picks(strategy):
-        return list(picking.picks(strategy, ledger, new, ledger.room(PlacementRequest(new)), count))
+        return list(
+            strategy_runner.pick_hosts(
+                strategy, ledger, new, ledger.room(PlacementRequest(new)), count
+            )
+        )
 
     assert picks(both) == picks(Strategy(select_host=both.select_host))
 
 
 @pytest.fixture
 def place_with(monkeypatch):
-    """Places `web` x3 with a plug-in, before an ordinary service."""
+    """Returns a function that places three `web` instances with a plug-in, then another service."""
 
     def place(plugin, hosts="ab"):
         def find(name):
@@ -150,7 +154,7 @@ def test_a_batch_cannot_overfill_a_host(place_with):
     assert "returned 'a'" in reasons(result, "web")[2]
 
 
-def vandal(service, hosts):
+def clear_the_hosts(service, hosts):
     hosts.clear()
 
 
@@ -163,7 +167,7 @@ def vandal(service, hosts):
         (lambda service, hosts: hosts, "strategy mine returned ["),
         (lambda s, hosts: dataclasses.replace(hosts[0], host_id="z"), "strategy mine returned 'z'"),
         (lambda s, hosts: setattr(hosts[0], "total_memory", 0), "strategy mine raised Frozen"),
-        (vandal, "strategy mine accepts none of the hosts that have room"),
+        (clear_the_hosts, "strategy mine accepts none of the hosts that have room"),
         (
             SimpleNamespace(rank=lambda service, load: ([1, 2, 3],)),
             "strategy mine raised ValueError",
@@ -177,7 +181,7 @@ def test_a_bad_strategy_leaves_only_its_own_service_pending(place_with, plugin, 
     assert spread(result, "other") == {"a": 1, "b": 1}
 
 
-def test_a_strategy_that_the_leader_lacks_is_a_pending_reason():
+def test_a_strategy_that_is_not_installed_leaves_its_service_pending():
     result = outcome("a", [service("web", strategy="balanse")])
     assert reasons(result, "web") == {
         0: "no strategy named 'balanse' is installed; did you mean balance?"

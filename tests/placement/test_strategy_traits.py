@@ -1,4 +1,4 @@
-"""What a strategy declares decides how it is treated. Its name decides nothing."""
+"""The scheduler treats a strategy by what it declares, and never by its name."""
 
 from importlib.metadata import EntryPoint
 from random import Random

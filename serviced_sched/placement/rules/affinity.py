@@ -1,4 +1,7 @@
-"""Keeping services together or apart, per host or per label, whichever of them declares it."""
+"""Affinity and anti-affinity: rules that keep services together or apart, by host or by label.
+
+A term affects both the service that declares it and the services that it names.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -24,9 +27,9 @@ from serviced_sched.placement.table import Mask, Vector, per_domain
 
 
 class AffinityTerm(NamedTuple):
-    """One service's term, as it bears on one that declares it or that it names."""
+    """One affinity or anti-affinity term, with the service that declares it and those it names."""
 
-    owner: str
+    owner: str  # the key of the service that declares it
     term: Affinity
     targets: tuple[str, ...]  # the keys of the services that it names
 
@@ -35,20 +38,23 @@ class AffinityTerm(NamedTuple):
         return f"tag {self.term.tag}" if self.term.tag else self.term.service
 
 
-class _BondRule(Rule):
+class _TermRule(Rule):
+    """The base of both rules. It indexes the terms by the service or tag that they name."""
+
     ignores_neighbours = True
 
     def __init__(self, ledger: LedgerView) -> None:
         super().__init__(ledger)
         self._tagged: dict[str, set[str]] = defaultdict(set)
-        self._naming: dict[str, set[tuple[str, Affinity]]] = defaultdict(set)  # by key or "#tag"
-        # By the same names: how many hard terms name each, and how many of them are over a label.
-        self._hard: Counter[str] = Counter()
-        self._hard_over_label: Counter[str] = Counter()
+        # The key is a service's key, or "#" and a tag.
+        self._terms_by_target: dict[str, set[tuple[str, Affinity]]] = defaultdict(set)
+        # With the same keys, these count all hard terms, and the hard terms that use a label.
+        self._hard_counts: Counter[str] = Counter()
+        self._hard_label_counts: Counter[str] = Counter()
 
     @property
     def in_use(self) -> bool:
-        return bool(self._naming)
+        return bool(self._terms_by_target)
 
     def terms(self, service: Service) -> tuple[Affinity, ...]:
         terms: tuple[Affinity, ...] = getattr(service, self.name)
@@ -59,10 +65,10 @@ class _BondRule(Rule):
         for tag in service.tags:
             change(self._tagged[tag], service.key)
         for term in self.terms(service):
-            change(self._naming[target := target_of(service, term)], (service.key, term))
+            change(self._terms_by_target[target := target_of(service, term)], (service.key, term))
             if not term.soft:
-                self._hard[target] += sign
-                self._hard_over_label[target] += sign * (term.per != BY_HOST)
+                self._hard_counts[target] += sign
+                self._hard_label_counts[target] += sign * (term.per != BY_HOST)
 
     def related(self, service: Service) -> Collection[str]:
         terms = self.declared_terms(service) + self.terms_naming(service)
@@ -76,103 +82,113 @@ class _BondRule(Rule):
         return [self.table.domains(t.term.per).codes for t in terms if t.term.per != BY_HOST]
 
     def _has_hard_terms(self, service: Service) -> bool:
-        """Whether it declares one, or one names it. This is far quicker than `named_by`."""
-        if not self._hard:
+        """Returns whether the service declares a hard term, or is named by one.
+
+        This is much faster than `terms_naming`.
+        """
+        if not self._hard_counts:
             return False
-        is_named = any(map(self._hard.get, _names_of(service)))
+        is_named = any(map(self._hard_counts.get, _names_of(service)))
         return is_named or any(not term.soft for term in self.terms(service))
 
     def declared_terms(self, service: Service) -> list[AffinityTerm]:
-        return [self._bond(service.key, term) for term in self.terms(service)]
+        return [self._resolve_term(service.key, term) for term in self.terms(service)]
 
     def terms_naming(self, service: Service) -> list[AffinityTerm]:
-        """Other services' terms that name this one."""
-        if not self._naming:
+        """Returns the terms of other services that name this service."""
+        if not self._terms_by_target:
             return []
-        found = {pair for name in _names_of(service) for pair in self._naming.get(name, ())}
+        found = {
+            pair for name in _names_of(service) for pair in self._terms_by_target.get(name, ())
+        }
         others = [pair for pair in found if pair[0] != service.key]
-        return [self._bond(key, term) for key, term in sorted(others, key=repr)]
+        return [self._resolve_term(key, term) for key, term in sorted(others, key=repr)]
 
-    def _bond(self, owner: str, term: Affinity) -> AffinityTerm:
+    def _resolve_term(self, owner: str, term: Affinity) -> AffinityTerm:
         if term.tag:
             return AffinityTerm(owner, term, tuple(sorted(self._tagged.get(term.tag, ()))))
         return AffinityTerm(owner, term, (target_of(self.ledger.service(owner), term),))
 
-    def _around(self, per: str, counts: Vector) -> Vector:
-        """For each host, the sum over its domain. A host without the label is in none."""
+    def _sum_per_domain(self, per: str, counts: Vector) -> Vector:
+        """Returns for each host the sum over its domain. A host without the label gets 0."""
         if per == BY_HOST:
             return counts
         domains = self.table.domains(per)
         around: Vector = per_domain(domains, counts)[domains.codes] * (domains.codes > 0)
         return around
 
-    def _standing(self, keys: tuple[str, ...]) -> Vector:
+    def _staying_counts(self, keys: tuple[str, ...]) -> Vector:
         return sum(map(self.ledger.staying_counts, keys), self.table.zeros())
 
-    def _place(self, per: str, row: int) -> str:
+    def _describe_place(self, per: str, row: int) -> str:
         host, value = self.table.names[row], self.table.labels[row].get(per)
         return host if per == BY_HOST else f"{host} is in {per} {value}, which"
 
 
 def _names_of(service: Service) -> tuple[str, ...]:
-    """Returns the names by which a term can refer to it."""
+    """Returns the names by which a term can refer to the service."""
     return service.key, *[f"#{tag}" for tag in service.tags]
 
 
 def target_of(service: Service, term: Affinity) -> str:
+    """Returns the key of the service that a term names, or "#" and the tag that it names."""
     if term.tag:
         return f"#{term.tag}"
     return term.service if "." in term.service else service_key(service.app, term.service)
 
 
-class AntiAffinityRule(_BondRule):
+class AntiAffinityRule(_TermRule):
     name, stage = "anti_affinity", "matching"
 
     def room(self, request: PlacementRequest) -> Vector | None:
         room = None
-        for bond, rivals in self._terms_with_rivals(request.service):
-            if not bond.term.soft:
+        for entry, avoided in self._terms_with_avoided(request.service):
+            if not entry.term.soft:
                 most = (
-                    1 if request.service.key in rivals and bond.term.per == BY_HOST else UNLIMITED
+                    1 if request.service.key in avoided and entry.term.per == BY_HOST else UNLIMITED
                 )
-                allowed = most * (self._near(bond, rivals) == 0)
-                if bond.term.per != BY_HOST:  # a host without the label may be in any domain
-                    allowed *= self.table.domains(bond.term.per).codes > 0
+                allowed = most * (self._count_nearby(entry, avoided) == 0)
+                # A host without the label is refused, since it could be in any domain.
+                if entry.term.per != BY_HOST:
+                    allowed *= self.table.domains(entry.term.per).codes > 0
                 room = allowed if room is None else np.minimum(room, allowed)
         return room
 
     def refusal(self, request: PlacementRequest, row: int) -> str:
         service = request.service
-        if bond := self._lacks_label(service, row):
-            whose = "its" if bond.owner == service.key else f"{bond.owner}'s"
+        if entry := self._find_term_missing_label(service, row):
+            owner = "its" if entry.owner == service.key else f"{entry.owner}'s"
             host = self.table.names[row]
-            return f"{host} has no label {bond.term.per}, which {whose} anti-affinity needs"
-        bond, rivals = next(
-            (b, r)
-            for b, r in self._terms_with_rivals(service)
-            if not b.term.soft and self._near(b, r)[row]
+            return f"{host} has no label {entry.term.per}, which {owner} anti-affinity needs"
+        entry, avoided = next(
+            (entry, keys)
+            for entry, keys in self._terms_with_avoided(service)
+            if not entry.term.soft and self._count_nearby(entry, keys)[row]
         )
-        there = [key for key in rivals if self._near(bond, (key,))[row]]
-        whose = "its" if bond.owner == service.key else f"{bond.owner}'s"
-        place = self._place(bond.term.per, row)
-        return f"{place} has {format_list(there)}, against {whose} anti-affinity"
+        there = [key for key in avoided if self._count_nearby(entry, (key,))[row]]
+        owner = "its" if entry.owner == service.key else f"{entry.owner}'s"
+        place = self._describe_place(entry.term.per, row)
+        return f"{place} has {format_list(there)}, against {owner} anti-affinity"
 
     def fix(self, request: PlacementRequest, row: int) -> str:
         return "with a soft anti-affinity"
 
     def is_steady(self, service: Service) -> bool:
-        own = (bond.term for bond in self.declared_terms(service) if service.key in bond.targets)
+        own = (entry.term for entry in self.declared_terms(service) if service.key in entry.targets)
         return all(term.per == BY_HOST and not term.soft for term in own)
 
     def unmet_counts(self, service: Service) -> Iterator[Vector]:
+        """Yields, for each soft term, how many avoided instances are near each host."""
         return (
-            self._near(b, rivals) for b, rivals in self._terms_with_rivals(service) if b.term.soft
+            self._count_nearby(entry, avoided)
+            for entry, avoided in self._terms_with_avoided(service)
+            if entry.term.soft
         )
 
     def locality(self, service: Service) -> Locality:
         if not self._has_hard_terms(service):
             return "fixed"
-        is_over_label = any(map(self._hard_over_label.get, _names_of(service))) or any(
+        is_over_label = any(map(self._hard_label_counts.get, _names_of(service))) or any(
             not term.soft and term.per != BY_HOST for term in service.anti_affinity
         )
         return "group" if is_over_label else "host"
@@ -181,46 +197,53 @@ class AntiAffinityRule(_BondRule):
         return False
 
     def avoided_services(self, service: Service) -> Iterable[AvoidedServices]:
-        terms = self._terms_with_rivals(service)
+        terms = self._terms_with_avoided(service)
         return [AvoidedServices(keys, each.term.per, not each.term.soft) for each, keys in terms]
 
     def count_closed_hosts(self, services: Sequence[Service]) -> Mapping[str, int]:
-        """Each instance of a rival closes one host. Many services may have the same rivals."""
+        """Counts one closed host for each instance of an avoided service.
+
+        Many services may avoid the same services, so each sum is computed once.
+        """
         known: dict[tuple[tuple[str, ...], tuple[str, ...]], int] = {}
         counts = {}
         for service in filter(self._has_hard_terms, services):
-            avoided = tuple([target_of(service, t) for t in service.anti_affinity if not t.soft])
-            avoided_as = tuple(filter(self._hard.get, _names_of(service)))
-            if (avoided, avoided_as) not in known:
-                rivals = {key for name in avoided for key in self._keys_named(name)}
-                for name in avoided_as:
-                    rivals.update(key for key, term in self._naming[name] if not term.soft)
-                known[avoided, avoided_as] = sum(map(self.ledger.most_instances, rivals))
-            counts[service.key] = known[avoided, avoided_as]
+            targets = tuple([target_of(service, t) for t in service.anti_affinity if not t.soft])
+            targeted_as = tuple(filter(self._hard_counts.get, _names_of(service)))
+            if (targets, targeted_as) not in known:
+                keys = {key for name in targets for key in self._keys_named(name)}
+                for name in targeted_as:
+                    keys.update(key for key, term in self._terms_by_target[name] if not term.soft)
+                known[targets, targeted_as] = sum(map(self.ledger.most_instances, keys))
+            counts[service.key] = known[targets, targeted_as]
         return counts
 
     def _keys_named(self, name: str) -> Collection[str]:
         return self._tagged.get(name[1:], ()) if name.startswith("#") else (name,)
 
-    def _terms_with_rivals(self, service: Service) -> list[tuple[AffinityTerm, tuple[str, ...]]]:
-        """Each term, with the services that it keeps this one from."""
-        own = [(bond, bond.targets) for bond in self.declared_terms(service)]
-        return own + [(bond, (bond.owner,)) for bond in self.terms_naming(service)]
+    def _terms_with_avoided(self, service: Service) -> list[tuple[AffinityTerm, tuple[str, ...]]]:
+        """Returns each term that affects the service, with the services that it must avoid."""
+        own = [(entry, entry.targets) for entry in self.declared_terms(service)]
+        return own + [(entry, (entry.owner,)) for entry in self.terms_naming(service)]
 
-    def _lacks_label(self, service: Service, row: int) -> AffinityTerm | None:
-        """A hard term whose label the host does not have."""
+    def _find_term_missing_label(self, service: Service, row: int) -> AffinityTerm | None:
+        """Returns a hard term whose label the host does not have, if there is one."""
         known = {BY_HOST, *self.table.labels[row]}
-        hard = (bond for bond, _ in self._terms_with_rivals(service) if not bond.term.soft)
-        return next((bond for bond in hard if bond.term.per not in known), None)
+        hard = (entry for entry, _ in self._terms_with_avoided(service) if not entry.term.soft)
+        return next((entry for entry in hard if entry.term.per not in known), None)
 
-    def _near(self, bond: AffinityTerm, rivals: tuple[str, ...]) -> Vector:
-        # A rival that is stopping is still there; one on a lost host is taken to be gone.
-        present = sum(map(self.ledger.present_counts, rivals), self.table.zeros())
-        return self._around(bond.term.per, present * ~self.table.lost)
+    def _count_nearby(self, entry: AffinityTerm, avoided: tuple[str, ...]) -> Vector:
+        # An instance that is stopping still counts. One on a lost host is assumed to be gone.
+        present = sum(map(self.ledger.present_counts, avoided), self.table.zeros())
+        return self._sum_per_domain(entry.term.per, present * ~self.table.lost)
 
 
-class AffinityRule(_BondRule):
-    """An instance must join what it names. What it names must return to it, if it is left alone."""
+class AffinityRule(_TermRule):
+    """Places an instance near the services that its affinity names.
+
+    The service that declares the term is the follower, and a service that it names is a target. If
+    a follower runs with no target near it, the target's next instance must go there.
+    """
 
     name, stage = "affinity", "matching"
     applies_during_overlap = False
@@ -230,17 +253,26 @@ class AffinityRule(_BondRule):
         return self.ledger.rule(AntiAffinityRule)
 
     def room(self, request: PlacementRequest) -> Vector | None:
-        hard = [allowed for bond, allowed in self._wishes(request.service) if not bond.term.soft]
+        hard = [
+            allowed
+            for entry, allowed in self._hosts_by_term(request.service)
+            if not entry.term.soft
+        ]
         return UNLIMITED * np.logical_and.reduce(hard) if hard else None
 
     def refusal(self, request: PlacementRequest, row: int) -> str:
-        bond = next(b for b, ok in self._wishes(request.service) if not b.term.soft and not ok[row])
-        per, host = bond.term.per, self.table.names[row]
+        entry = next(
+            entry
+            for entry, ok in self._hosts_by_term(request.service)
+            if not entry.term.soft and not ok[row]
+        )
+        per, host = entry.term.per, self.table.names[row]
         if per != BY_HOST and per not in self.table.labels[row]:
-            return f"{host} has no label {per}, which an affinity goes by"
-        if bond.owner != request.service.key:
-            return f"{self._place(per, row)} has no {bond.owner} that waits for it, by affinity"
-        return f"{self._place(per, row)} has no instance of {bond.subject}, by its affinity"
+            return f"{host} has no label {per}, which an affinity needs"
+        place = self._describe_place(per, row)
+        if entry.owner != request.service.key:
+            return f"{place} has no instance of {entry.owner} that needs this service near it"
+        return f"{place} has no instance of {entry.subject}, which its affinity needs"
 
     def fix(self, request: PlacementRequest, row: int) -> str:
         return "with a soft affinity"
@@ -248,7 +280,7 @@ class AffinityRule(_BondRule):
     def is_steady(self, service: Service) -> bool:
         declared = self.declared_terms(service)
         return not self.terms_naming(service) and not any(
-            self._may_go_first(service, b) for b in declared
+            self._may_go_first(service, entry) for entry in declared
         )
 
     def has_steady_preferences(self, service: Service) -> bool:
@@ -256,14 +288,14 @@ class AffinityRule(_BondRule):
 
     def preferences(self, service: Service) -> list[Preference]:
         found = []
-        if (stranded := self._stranded_followers(service)) is not None:
-            found.append(Preference("room for what must join it", stranded))
+        if (left_out := self._count_followers_left_out(service)) is not None:
+            found.append(Preference("room for the instances that must join it", left_out))
         if (self.in_use or self._anti.in_use) and (unmet := self.unmet_affinity(service)).any():
             found.append(Preference("soft affinities", unmet, is_soft_affinity=True))
         return found
 
     def running_costs(self, service: Service) -> list[Vector]:
-        """Room for what must join it guides only a first placement."""
+        """Leaves out the room for followers, which guides only a first placement."""
         return [self.unmet_affinity(service)] if self.in_use or self._anti.in_use else []
 
     def locality(self, service: Service) -> Locality:
@@ -273,9 +305,11 @@ class AffinityRule(_BondRule):
         return ()
 
     def unmet_affinity(self, service: Service) -> Vector:
-        """Soft affinities and anti-affinities weigh alike."""
+        """Counts soft affinities and soft anti-affinities with equal weight."""
         apart = self._anti.unmet_counts(service)
-        together = (1 * ~allowed for bond, allowed in self._wishes(service) if bond.term.soft)
+        together = (
+            1 * ~allowed for entry, allowed in self._hosts_by_term(service) if entry.term.soft
+        )
         return sum((*apart, *together), self.table.zeros())
 
     def services_to_join(self, service: Service, *, only_hard: bool = False) -> Collection[str]:
@@ -285,70 +319,78 @@ class AffinityRule(_BondRule):
         return [key for each in terms for key in each.targets]
 
     def allowed_hosts(self, service: Service) -> Mask:
-        """The hosts that its own definition allows, whatever room they have.
+        """Returns the hosts that the service's own definition allows, whatever room they have.
 
-        A follower that waits elsewhere cannot hold it, or neither of the two could ever move.
+        A follower that waits on any other host does not restrict the service. Otherwise neither of
+        the two could ever move.
         """
         allowed = self.ledger.scope(service)
-        for bond, near in self._own_wishes(service):
-            if not bond.term.soft:
+        for entry, near in self._hosts_by_own_term(service):
+            if not entry.term.soft:
                 allowed &= near
         if (apart := self._anti.room(PlacementRequest(service))) is not None:
             allowed &= apart > 0
         return allowed
 
-    def _own_wishes(self, service: Service) -> Iterator[tuple[AffinityTerm, Mask]]:
-        for bond in self.declared_terms(service):
-            per = bond.term.per
-            near = self._around(per, self._standing(bond.targets))
-            if not near.any() and self._may_go_first(service, bond):
-                near = self._around(per, self.ledger.staying_counts(service.key))
+    def _hosts_by_own_term(self, service: Service) -> Iterator[tuple[AffinityTerm, Mask]]:
+        """Yields each term that the service declares, with the hosts that satisfy it."""
+        for entry in self.declared_terms(service):
+            per = entry.term.per
+            near = self._sum_per_domain(per, self._staying_counts(entry.targets))
+            if not near.any() and self._may_go_first(service, entry):
+                near = self._sum_per_domain(per, self.ledger.staying_counts(service.key))
                 if not near.any():
-                    near = self._around(per, self.table.zeros() + 1)
-            yield bond, near > 0
+                    near = self._sum_per_domain(per, self.table.zeros() + 1)
+            yield entry, near > 0
 
-    def _wishes(self, service: Service) -> Iterator[tuple[AffinityTerm, Mask]]:
-        yield from self._own_wishes(service)
-        for bond in self.terms_naming(service):
-            per = bond.term.per
-            waiting = self._around(per, self.ledger.staying_counts(bond.owner)) > 0
-            alone = waiting & (self._around(per, self._standing(bond.targets)) == 0)
+    def _hosts_by_term(self, service: Service) -> Iterator[tuple[AffinityTerm, Mask]]:
+        """Yields each term that restricts the service now, with the hosts that satisfy it."""
+        yield from self._hosts_by_own_term(service)
+        for entry in self.terms_naming(service):
+            per = entry.term.per
+            waiting = self._sum_per_domain(per, self.ledger.staying_counts(entry.owner)) > 0
+            alone = waiting & (self._sum_per_domain(per, self._staying_counts(entry.targets)) == 0)
             if alone.any() and (alone & self.allowed_hosts(service)).any():
                 vacated = self.ledger.vacated
-                yield bond, alone if vacated is None else alone | vacated
+                yield entry, alone if vacated is None else alone | vacated
 
-    def _may_go_first(self, service: Service, bond: AffinityTerm) -> bool:
-        """Where services name themselves or each other, one of them has to go first.
+    def _may_go_first(self, service: Service, entry: AffinityTerm) -> bool:
+        """Returns whether the service may start although no target of this term runs yet.
 
-        A soft term never waits, so it is no reason for a hard one to give way.
+        When services name themselves or each other, one of them has to go first. A service with a
+        soft term never waits, so a soft term is no reason to relax a hard one.
         """
-        return service.key in bond.targets or any(
-            back.owner in bond.targets and (bond.term.soft or not back.term.soft)
-            for back in self.terms_naming(service)
+        return service.key in entry.targets or any(
+            reverse.owner in entry.targets and (entry.term.soft or not reverse.term.soft)
+            for reverse in self.terms_naming(service)
         )
 
-    def _stranded_followers(self, service: Service) -> Vector | None:
-        """For the first instance of a group: how many of the rest each host would leave out."""
-        if not self._naming or self.ledger.staying_counts(service.key).any():
+    def _count_followers_left_out(self, service: Service) -> Vector | None:
+        """Returns how many followers would not fit if the service went to each host.
+
+        It applies only to the service's first instance. It returns None for later ones, and if all
+        followers fit everywhere.
+        """
+        if not self._terms_by_target or self.ledger.staying_counts(service.key).any():
             return None
-        bonds = [
-            b for b in self.declared_terms(service) if service.key in b.targets
+        entries = [
+            entry for entry in self.declared_terms(service) if service.key in entry.targets
         ] + self.terms_naming(service)
-        stranded, taken = self.table.zeros(), resources.size(service)
-        for bond in (bond for bond in bonds if not bond.term.soft):
-            follower = self.ledger.service(bond.owner)
+        left_out, taken = self.table.zeros(), resources.size(service)
+        for entry in (entry for entry in entries if not entry.term.soft):
+            follower = self.ledger.service(entry.owner)
             if follower.state != "running" or not isinstance(follower.instances, int):
                 continue
             wanted = follower.instances - (follower.key == service.key)
             rooms = (r.room(PlacementRequest(follower)) for r in self.ledger.rules if r is not self)
             room = np.minimum.reduce([room for room in rooms if room is not None])
-            if bond.term.per == BY_HOST and not follower.oversubscribe:
+            if entry.term.per == BY_HOST and not follower.oversubscribe:
                 free, size = resources.free(self.table) - taken[:, None], resources.size(follower)
-                for left, amount in zip(free, size.tolist(), strict=True):
+                for available, amount in zip(free, size.tolist(), strict=True):
                     if amount:
-                        room = np.minimum(room, resources.room(left, amount))
+                        room = np.minimum(room, resources.room(available, amount))
                 taken += wanted * size
-            stranded += np.maximum(
-                wanted - self._around(bond.term.per, np.minimum(room, wanted)), 0
+            left_out += np.maximum(
+                wanted - self._sum_per_domain(entry.term.per, np.minimum(room, wanted)), 0
             )
-        return stranded if stranded.any() else None
+        return left_out if left_out.any() else None

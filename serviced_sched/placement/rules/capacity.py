@@ -1,4 +1,7 @@
-"""Exact room. An oversubscribing service leaves CPU and memory to its strategy instead."""
+"""Rules for memory, CPU, the number of instances, and a pool's limits on size.
+
+The memory and CPU rules do not limit a service that oversubscribes. Its strategy decides instead.
+"""
 
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -62,8 +65,9 @@ class MemoryRule(_ResourceRule):
             format_size(self.shortfall(request.service, row)),
             format_size(request.service.memory),
         )
-        return f"{self.table.names[row]} lacks {lacking} of the {needed} of memory needed" + _held(
-            format_size, self.table.held_memory[row]
+        return (
+            f"{self.table.names[row]} lacks {lacking} of the {needed} of memory needed"
+            + _describe_held(format_size, self.table.held_memory[row])
         )
 
 
@@ -85,13 +89,14 @@ class CpuRule(_ResourceRule):
             to_cores(self.shortfall(request.service, row)),
             to_cores(request.service.cpu),
         )
-        return f"{self.table.names[row]} lacks {lacking} of the {needed} cpu needed" + _held(
-            to_cores, self.table.held_cpu[row]
+        return (
+            f"{self.table.names[row]} lacks {lacking} of the {needed} cpu needed"
+            + _describe_held(to_cores, self.table.held_cpu[row])
         )
 
 
-def _held(shown: Callable[[int], object], amount: int) -> str:
-    return f", as it holds {shown(int(amount))} for standbys" if amount else ""
+def _describe_held(format_amount: Callable[[int], object], amount: int) -> str:
+    return f", as it holds {format_amount(int(amount))} for standbys" if amount else ""
 
 
 class InstanceCeilingRule(LoadRule):
@@ -122,9 +127,9 @@ class MaxPerHostRule(HostLocalRule):
         return np.maximum(service.max_per_host - self.ledger.siblings(service), 0)
 
     def refusal(self, request: PlacementRequest, row: int) -> str:
-        has = self.ledger.siblings(request.service)[row]
+        has = counted(int(self.ledger.siblings(request.service)[row]), "instance")
         most = request.service.max_per_host
-        return f"{self.table.names[row]} has {has} of it, and max_per_host is {most}"
+        return f"{self.table.names[row]} has {has} of this service, and max_per_host is {most}"
 
     def fix(self, request: PlacementRequest, row: int) -> str:
         return f"with max_per_host: {self.ledger.siblings(request.service)[row] + 1}"
@@ -136,7 +141,7 @@ class MaxPerHostRule(HostLocalRule):
         return None
 
     def count_closed_hosts(self, services: Sequence[Service]) -> Mapping[str, int]:
-        """A strategy that requires separation has closed every host that this limit could."""
+        """Counts 0 if the strategy requires separation, which closes those hosts already."""
         return {
             service.key: 0
             if self.ledger.traits(service).separation == "require"
@@ -150,30 +155,31 @@ class SizePolicyRule(FixedRule):
     name, stage = "size", "allowed"
 
     def room(self, request: PlacementRequest) -> Vector | None:
-        return self.table.zeros() if self._breach(request.service) else None
+        return self.table.zeros() if self._describe_violation(request.service) else None
 
     def refusal(self, request: PlacementRequest, row: int) -> str:
-        host = self.table.names[row]
-        return (
-            f"{host} is in pool {request.service.pool}, which takes {self._breach(request.service)}"
-        )
+        host, service = self.table.names[row], request.service
+        return f"{host} is in pool {service.pool}, which takes {self._describe_violation(service)}"
 
     def fix(self, request: PlacementRequest, row: int) -> str:
-        return f"with {self._breach(request.service)}"
+        return f"with {self._describe_violation(request.service)}"
 
     def requirement(self, service: Service) -> Hashable:
-        return self._breach(service)
+        return self._describe_violation(service)
 
-    def _breach(self, service: Service) -> str:
+    def _describe_violation(self, service: Service) -> str:
+        """Says which size limits of its pool the service breaks, or returns an empty string."""
         pool = self.ledger.snapshot.pool(service.pool)
         if pool.min_size == pool.max_size == NO_SIZE:
             return ""
         bounds = []
-        for resource, shown in (("cpu", to_cores), ("memory", format_size)):
+        for resource, format_amount in (("cpu", to_cores), ("memory", format_size)):
             asked, low, high = (
                 getattr(s, resource) for s in (service, pool.min_size, pool.max_size)
             )
             if asked < low or 0 < high < asked:
                 word, bound = ("least", low) if asked < low else ("most", high)
-                bounds.append(f"at {word} {shown(bound)} {resource}, not {shown(asked)}")
+                bounds.append(
+                    f"at {word} {format_amount(bound)} {resource}, not {format_amount(asked)}"
+                )
         return " and ".join(bounds)

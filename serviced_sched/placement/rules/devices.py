@@ -1,4 +1,7 @@
-"""Cards, whole or shared. What is left of different cards does not add up."""
+"""The rule for devices such as GPUs, whole or shared.
+
+A share must fit on one device: the free parts of different devices do not add up.
+"""
 
 from collections.abc import Hashable
 
@@ -28,53 +31,57 @@ class DeviceRule(ClaimingRule, HostLocalRule):
             return None
         room: Vector = np.minimum.reduce([self._room(wanted) for wanted in service.task.devices])
         for wanted in service.task.devices:
-            room[self._pathless(service, wanted).any(axis=1)] = 0
+            room[self._devices_without_path(service, wanted).any(axis=1)] = 0
         return room
 
     def refusal(self, request: PlacementRequest, row: int) -> str:
         service = request.service
         for wanted in service.task.devices:
-            if (pathless := self._pathless(service, wanted)[row]).any():
-                device = self.ledger.devices.of_kind(wanted.kind).devices[row][pathless.argmax()]
+            if (lacks_path := self._devices_without_path(service, wanted)[row]).any():
+                device = self.ledger.devices.of_kind(wanted.kind).devices[row][lacks_path.argmax()]
                 return (
                     f"{self.table.names[row]} cannot pass {device.id} to a container "
                     "(give it a `path` or a `cdi` name in the agent's `device` setting)"
                 )
-        short = [wanted for wanted in service.task.devices if not self._room(wanted)[row]]
-        return f"{self.table.names[row]} {' and '.join(self._lack(r, row) for r in short)}"
+        unmet = [wanted for wanted in service.task.devices if not self._room(wanted)[row]]
+        shortages = (self._describe_shortage(wanted, row) for wanted in unmet)
+        return f"{self.table.names[row]} {' and '.join(shortages)}"
 
     def fix(self, request: PlacementRequest, row: int) -> str | None:
         service = request.service
-        if any(self._pathless(service, wanted)[row].any() for wanted in service.task.devices):
+        if any(
+            self._devices_without_path(service, wanted)[row].any()
+            for wanted in service.task.devices
+        ):
             return None
         fixes = []
-        for wanted in (r for r in service.task.devices if not self._room(r)[row]):
-            cards = self.ledger.devices.of_kind(wanted.kind)
-            free = sorted(cards.free[row][cards.of_models(wanted.models)[row]].tolist())
-            needed = cards.needed(wanted, row)
+        for wanted in (wanted for wanted in service.task.devices if not self._room(wanted)[row]):
+            matrix = self.ledger.devices.of_kind(wanted.kind)
+            free = sorted(matrix.free[row][matrix.of_models(wanted.models)[row]].tolist())
+            needed = matrix.needed(wanted, row)
             if len(free) >= needed and free[-needed] > 0:
                 fixes.append(f"a {wanted.kind} share of {free[-needed] / WHOLE:g}")
-            elif usable := int(cards.usable(wanted)[row].sum()):
+            elif usable := int(matrix.usable(wanted)[row].sum()):
                 fixes.append(f"{usable} {wanted.kind} instead of {needed}")
             else:
                 return None
         return f"with {' and '.join(fixes)}"
 
     def distance(self, request: PlacementRequest) -> NDArray[np.float64]:
-        """The part of each request that is lacking, and one more where no card suits it."""
-        far = np.zeros(len(self.table))
+        """Adds up the missing fraction of each request, plus 1 if no device is of its model."""
+        distance = np.zeros(len(self.table))
         for wanted in request.service.task.devices:
-            cards = self.ledger.devices.of_kind(wanted.kind)
-            suitable = cards.of_models(wanted.models)
-            offered = np.sort(suitable * cards.free.clip(0, wanted.share), axis=1)
+            matrix = self.ledger.devices.of_kind(wanted.kind)
+            suitable = matrix.of_models(wanted.models)
+            offered = np.sort(suitable * matrix.free.clip(0, wanted.share), axis=1)
             met = offered[:, -wanted.count :].sum(axis=1) / (wanted.count * wanted.share)
             if wanted.every:
                 met = offered.sum(axis=1) / (suitable.sum(axis=1).clip(1) * wanted.share)
-            far += 1 - met + ~suitable.any(axis=1)
-        return far
+            distance += 1 - met + ~suitable.any(axis=1)
+        return distance
 
     def is_steady(self, service: Service) -> bool:
-        return all(r.count == 1 or r.share == WHOLE for r in service.task.devices)
+        return all(wanted.count == 1 or wanted.share == WHOLE for wanted in service.task.devices)
 
     def locality(self, service: Service) -> Locality:
         return "host" if service.task.devices else "fixed"
@@ -88,7 +95,8 @@ class DeviceRule(ClaimingRule, HostLocalRule):
     def claim(self, request: PlacementRequest, row: int) -> tuple[str, ...]:
         claims = []
         for wanted in request.service.task.devices:
-            # Filling the same few cards could leave a gang's last members too few different ones.
+            # Filling the same few devices could leave too few different ones for a gang's last
+            # members.
             evenly = request.service.gang and wanted.count > 1
             chosen = self.ledger.devices.of_kind(wanted.kind).choose(wanted, row, evenly=evenly)
             claims += [device_claim(device_id, wanted.share) for device_id in chosen]
@@ -102,40 +110,50 @@ class DeviceRule(ClaimingRule, HostLocalRule):
             )
             self.ledger.devices.hold(row, slot, shares, sign)
 
-    def _pathless(self, service: Service, wanted: DeviceRequest) -> Mask:
-        """The cards that suit the request, but that Docker could not find."""
-        cards = self.ledger.devices.of_kind(wanted.kind)
+    def _devices_without_path(self, service: Service, wanted: DeviceRequest) -> Mask:
+        """Returns the devices that match the request, but that Docker could not find."""
+        matrix = self.ledger.devices.of_kind(wanted.kind)
         if service.task.runtime == "docker" and wanted.needs_path:
-            return cards.pathless & cards.of_models(wanted.models)
-        return np.zeros_like(cards.pathless)
+            return matrix.lacks_path & matrix.of_models(wanted.models)
+        return np.zeros_like(matrix.lacks_path)
 
     def _room(self, wanted: DeviceRequest) -> Vector:
-        """For shares of several cards this is an upper bound, and exact as to none or some."""
-        cards = self.ledger.devices.of_kind(wanted.kind)
+        """Returns how many instances with this request each host can take.
+
+        For shares of several devices the number is an upper bound, but it is 0 exactly when no
+        instance fits.
+        """
+        matrix = self.ledger.devices.of_kind(wanted.kind)
         if wanted.every:
-            suitable = cards.of_models(wanted.models)
-            least: Vector = cards.free.min(axis=1, where=suitable, initial=WHOLE).clip(0)
+            suitable = matrix.of_models(wanted.models)
+            least: Vector = matrix.free.min(axis=1, where=suitable, initial=WHOLE).clip(0)
             return np.where(suitable.any(axis=1), least // wanted.share, 0)
-        usable = cards.usable(wanted)
-        shares = (usable * (cards.free // wanted.share)).sum(axis=1)
+        usable = matrix.usable(wanted)
+        shares = (usable * (matrix.free // wanted.share)).sum(axis=1)
         room: Vector = (shares // wanted.count) * (usable.sum(axis=1) >= wanted.count)
         return room
 
-    def _lack(self, wanted: DeviceRequest, row: int) -> str:
-        cards = self.ledger.devices.of_kind(wanted.kind)
-        what = wanted.kind + f" of model {' or '.join(wanted.models)}" * bool(wanted.models)
-        suitable = np.flatnonzero(cards.of_models(wanted.models)[row]).tolist()
+    def _describe_shortage(self, wanted: DeviceRequest, row: int) -> str:
+        matrix = self.ledger.devices.of_kind(wanted.kind)
+        what = wanted.kind
+        if wanted.models:
+            what += f" of model {' or '.join(wanted.models)}"
+        suitable = np.flatnonzero(matrix.of_models(wanted.models)[row]).tolist()
         if len(suitable) < wanted.count:
-            return f"has {len(suitable) or 'no'} {what}" + f", not {wanted.count}" * bool(suitable)
+            if not suitable:
+                return f"has no {what}"
+            return f"has {len(suitable)} {what}, not {wanted.count}"
         assignments = self.ledger.assignments_on(self.table.names[row])
         taken = []
-        for card in sorted(suitable, key=lambda card: -cards.free[row, card]):
-            device, free = cards.devices[row][card], max(0, int(cards.free[row, card]))
+        for column in sorted(suitable, key=lambda column: -matrix.free[row, column]):
+            device, free = matrix.devices[row][column], max(0, int(matrix.free[row, column]))
             if free < wanted.share:
                 holders = [
-                    holder_name(c) for c in assignments if device.id in claimed_devices(c.claims)
+                    holder_name(each)
+                    for each in assignments
+                    if device.id in claimed_devices(each.claims)
                 ]
-                left = f"has {free / WHOLE:g} free and " * bool(free)
+                left = f"has {free / WHOLE:g} free and " if free else ""
                 taken.append(f"{device.id} {left}is held by {format_list(holders)}")
-        part = f", with {wanted.share / WHOLE:g} free," * (wanted.share < WHOLE)
-        return f"lacks {cards.needed(wanted, row)} {what}{part.rstrip(',')} ({format_list(taken)})"
+        part = f", with {wanted.share / WHOLE:g} free" if wanted.share < WHOLE else ""
+        return f"lacks {matrix.needed(wanted, row)} {what}{part} ({format_list(taken)})"

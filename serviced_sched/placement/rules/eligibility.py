@@ -1,4 +1,4 @@
-"""Rules that admit or refuse a host by its own facts: its pool, its state, its labels."""
+"""Rules that allow or refuse a host by its own facts, such as its pool, state or labels."""
 
 from abc import abstractmethod
 from collections.abc import Collection, Hashable
@@ -26,7 +26,7 @@ _MAX_CACHED = 1024
 
 
 class HostFactRule(FixedRule):
-    """Services that ask the same of a host share one vector."""
+    """A rule that tests one fact of each host. Services that want the same share one array."""
 
     def __init__(self, ledger: LedgerView) -> None:
         super().__init__(ledger)
@@ -34,10 +34,11 @@ class HostFactRule(FixedRule):
 
     @abstractmethod
     def wanted(self, service: Service) -> str | None:
-        """What the service asks of a host; None for nothing."""
+        """Returns what the service asks of a host, or None if it asks nothing."""
 
     @abstractmethod
-    def admits(self, host: Host, wanted: str) -> bool: ...
+    def admits(self, host: Host, wanted: str) -> bool:
+        """Returns whether the host offers what `wanted` returned."""
 
     def room(self, request: PlacementRequest) -> Vector | None:
         wanted = self.wanted(request.service)
@@ -122,7 +123,7 @@ class ReachableRule(HostFactRule):
 
 
 class CordonRule(FixedRule):
-    """An instance may still be updated where it is."""
+    """Refuses new instances on a cordoned host. An instance there may still be updated in place."""
 
     name, stage = "cordon", "allowed"
     applies_to_running = False
@@ -151,29 +152,31 @@ class BurstRule(HostFactRule):
 
     def __init__(self, ledger: LedgerView) -> None:
         super().__init__(ledger)
-        self._any = bool(self.table.burst.any())
+        self._has_burst_hosts = bool(self.table.burst.any())
 
     def wanted(self, service: Service) -> str | None:
-        return "ordinary" if self._any and not service.burst else None
+        return "ordinary" if self._has_burst_hosts and not service.burst else None
 
     def admits(self, host: Host, wanted: str) -> bool:
         return not host.burst
 
     def refusal(self, request: PlacementRequest, row: int) -> str:
-        return f"{self.table.names[row]} is a burst host, which takes `burst: true`"
+        return (
+            f"{self.table.names[row]} is a burst host, and the service does not set `burst: true`"
+        )
 
     def preferences(self, service: Service) -> list[Preference]:
-        if not (self._any and service.burst):
+        if not (self._has_burst_hosts and service.burst):
             return []
         cost = resources.burst_cost(self.table, service)
         return [Preference("ordinary hosts before burst hosts", cost)]
 
     def running_costs(self, service: Service) -> list[Vector]:
-        """How full a host is guides only a first placement."""
-        return [self.table.burst * 1] if self._any and service.burst else []
+        """Leaves out how full a host is, which guides only a first placement."""
+        return [self.table.burst * 1] if self._has_burst_hosts and service.burst else []
 
     def is_steady(self, service: Service) -> bool:
-        return not (self._any and service.burst and service.oversubscribe)
+        return not (self._has_burst_hosts and service.burst and service.oversubscribe)
 
 
 class RuntimeUpRule(HostFactRule):
@@ -191,23 +194,23 @@ class RuntimeUpRule(HostFactRule):
 
 
 class RequiresRule(Rule):
-    """A service's `requires`, over the facts of each host before the instance is added."""
+    """Checks a service's `requires` against each host's facts before the instance is added."""
 
     name, stage = "requires", "matching"
     ignores_neighbours = stops_per_host_instances = True
 
     def __init__(self, ledger: LedgerView) -> None:
         super().__init__(ledger)
-        self._fixed: dict[str, Vector] = {}
+        self._cached_room: dict[str, Vector] = {}
 
     def room(self, request: PlacementRequest) -> Vector | None:
         service = request.service
         if not service.requires:
             return None
-        if (room := self._fixed.get(service.requires)) is None:
+        if (room := self._cached_room.get(service.requires)) is None:
             room = UNLIMITED * parse_requirement(service.requires).holds(self._facts(service))
-            if self.is_steady(service) and len(self._fixed) < _MAX_CACHED:
-                self._fixed[service.requires] = room
+            if self.is_steady(service) and len(self._cached_room) < _MAX_CACHED:
+                self._cached_room[service.requires] = room
         return room
 
     def refusal(self, request: PlacementRequest, row: int) -> str:
@@ -235,11 +238,11 @@ class RequiresRule(Rule):
         return "its `requires` depends on usage"
 
     def related(self, service: Service) -> Collection[str]:
-        """Each fact is about its own host."""
+        """Returns no service, because each fact depends only on its own host."""
         return ()
 
     def can_be_broken(self, service: Service) -> bool:
-        """A condition on usage is for the moment of placing, as the instance itself changes it."""
+        """Applies a condition on usage only at placement, as the instance itself changes usage."""
         return self.is_steady(service)
 
     def requirement(self, service: Service) -> Hashable:

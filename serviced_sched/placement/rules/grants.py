@@ -1,4 +1,4 @@
-"""What an app's grant allows: which hosts, and how much on all of them together."""
+"""Rules for an app's grant: which hosts the app may use, and its quota on all of them together."""
 
 from collections.abc import Collection, Hashable
 
@@ -9,7 +9,8 @@ from serviced_sched.placement.rules.interface import FixedRule, LedgerView, Loca
 from serviced_sched.placement.table import Vector
 from serviced_sched.placement.usage.quotas import cost_of, format_amount
 
-Reach = tuple[tuple[str, ...] | None, tuple[str, ...] | None]  # pools and hosts
+# Holds the patterns of the granted pools and hosts. None allows all.
+_GrantedHosts = tuple[tuple[str, ...] | None, tuple[str, ...] | None]
 
 
 class GrantRule(FixedRule):
@@ -17,19 +18,19 @@ class GrantRule(FixedRule):
 
     def __init__(self, ledger: LedgerView) -> None:
         super().__init__(ledger)
-        self._room: dict[Reach, Vector | None] = {(None, None): None}
+        self._room: dict[_GrantedHosts, Vector | None] = {(None, None): None}
 
-    def requirement(self, service: Service) -> Reach:
+    def requirement(self, service: Service) -> _GrantedHosts:
         grant = self.ledger.snapshot.grant(service.app)
         return (grant.pools, grant.hosts) if grant else (None, None)
 
     def room(self, request: PlacementRequest) -> Vector | None:
-        if (reach := self.requirement(request.service)) not in self._room:
-            pools, hosts = reach
-            self._room[reach] = self.table.room_if(
+        if (granted := self.requirement(request.service)) not in self._room:
+            pools, hosts = granted
+            self._room[granted] = self.table.room_if(
                 lambda host: covers(pools, host.pool) and covers(hosts, host.name)
             )
-        return self._room[reach]
+        return self._room[granted]
 
     def refusal(self, request: PlacementRequest, row: int) -> str:
         service = request.service
@@ -42,23 +43,27 @@ class GrantRule(FixedRule):
         return f"once app {request.service.app} is granted it"
 
     def why_no_host(self, request: PlacementRequest) -> str:
-        """Empty if it may use any of the hosts that it is meant for."""
+        """Returns a reason if the app may use none of the hosts that the service is meant for."""
         service = request.service
         if (room := self.room(request)) is None:
             return ""
-        meant = [
+        intended_rows = [
             row
             for row, host in enumerate(self.table.hosts)
             if host.pool == service.pool and service.host in ("", host.name)
         ]
-        if not meant or room[meant].any():
+        if not intended_rows or room[intended_rows].any():
             return ""
         where = f"in pool {service.pool}" if not service.host else "that this is pinned to"
         return f"app {service.app} is not authorised to use any host {where}"
 
 
 class QuotaRule(Rule):
-    """It caps a group, but every host is in it, so `total` spares it being asked at each step."""
+    """Limits an app's total over all hosts.
+
+    The limit is the same for every host, so `total` enforces it, and the rule need not be asked
+    again after each instance.
+    """
 
     name, stage = "quota", "allowed"
 
@@ -78,15 +83,15 @@ class QuotaRule(Rule):
         service = request.service
         if self.total(request):
             return ""
-        book, cost = self.ledger.quotas, cost_of(service)
-        used = book.used[service.app]
-        short = (
+        usage, cost = self.ledger.quotas, cost_of(service)
+        used = usage.used[service.app]
+        exceeded = (
             f"{format_amount(r, used[r])}, with a quota of {format_amount(r, limit)}"
-            + f", and this needs {format_amount(r, cost[r])}" * (r != "instances")
-            for r, limit in book.limits(service.app).items()
+            + ("" if r == "instances" else f", and this needs {format_amount(r, cost[r])}")
+            for r, limit in usage.limits(service.app).items()
             if cost[r] and used[r] + cost[r] > limit
         )
-        return f"app {service.app} has {'; it has '.join(short)}"
+        return f"app {service.app} has {'; it has '.join(exceeded)}"
 
     def is_steady(self, service: Service) -> bool:
         return True
@@ -104,5 +109,5 @@ class QuotaRule(Rule):
         return None
 
     def guaranteed_repairs(self, wanted: int) -> int:
-        """A repair fills a slot that the quota counts already."""
+        """Covers every repair, because a repair fills a slot that the quota counts already."""
         return wanted

@@ -1,4 +1,4 @@
-"""A container on the cluster network needs a host whose network is up, and a free address."""
+"""Rules for the cluster network: a container needs a host whose network is up, and an address."""
 
 from collections.abc import Collection, Hashable
 
@@ -36,7 +36,11 @@ class NetworkUpRule(HostFactRule):
 
 
 class AddressRule(Rule):
-    """All hosts draw on one range, so it links them, but only while the range is nearly full."""
+    """Requires a free address for the instance.
+
+    All hosts take subnets from one range. So a placement on one host can affect the others, but
+    only while the range is nearly full.
+    """
 
     name, stage = "address", "room"
 
@@ -48,12 +52,14 @@ class AddressRule(Rule):
         service = request.service
         if self.is_steady(service):
             return None
-        book = self.ledger.subnets
-        slots = book.demand.free_slots(service.task.group(service.app, service.name))
-        return np.where(book.networked, slots + SUBNET_SLOTS * book.demand.free_subnets, UNLIMITED)
+        subnets = self.ledger.subnets
+        slots = subnets.demand.free_slots(service.task.group(service.app, service.name))
+        return np.where(
+            subnets.networked, slots + SUBNET_SLOTS * subnets.demand.free_subnets, UNLIMITED
+        )
 
     def is_steady(self, service: Service) -> bool:
-        """Whether all its instances would have addresses, wherever they went."""
+        """Returns whether all the service's instances would get addresses, on whichever hosts."""
         if not service.task.needs_address:
             return True
         hosts = len(self.table.names)
@@ -84,6 +90,6 @@ class AddressRule(Rule):
         return service.task.needs_address
 
     def guaranteed_repairs(self, wanted: int) -> int:
-        """The range is only sure to last if each instance could have a subnet of its own."""
+        """Counts a subnet for each repair, since each instance might need one of its own."""
         subnets = self.ledger.subnets
         return wanted if subnets.has_spare(wanted) else subnets.demand.free_subnets

@@ -1,6 +1,6 @@
-"""A fixed host port has one holder on each address of a host.
+"""The rule for published ports: only one instance may hold a port on each address of a host.
 
-An ingress port needs no holder on a host that has the cluster network.
+An instance need not hold an ingress port on a host that has the cluster network.
 """
 
 from collections.abc import Hashable, Iterator
@@ -27,19 +27,22 @@ class PortRule(ClaimingRule, HostLocalRule):
 
     def __init__(self, ledger: LedgerView) -> None:
         super().__init__(ledger)
-        # By port, address and row. Several only while a successor waits, or in a snapshot file.
+        # Lists the holders by port, address and row. A list has several only while a successor
+        # waits, or if a snapshot file says so.
         self._holders: dict[str, dict[str, dict[int, list[Assignment]]]] = {}
 
     def room(self, request: PlacementRequest) -> Vector | None:
         task = request.service.task
         if not (task.ports and (claims := port_claims(task.ports))):
             return None
-        fewer = port_claims(host_ports(task, is_networked=self.ledger.subnets.is_in_use))
-        if fewer == claims:
+        networked_claims = port_claims(host_ports(task, is_networked=self.ledger.subnets.is_in_use))
+        if networked_claims == claims:
             return self._room(claims)
-        if not fewer and self.ledger.subnets.networked.all():
+        if not networked_claims and self.ledger.subnets.networked.all():
             return None
-        return np.where(self.ledger.subnets.networked, self._room(fewer), self._room(claims))
+        return np.where(
+            self.ledger.subnets.networked, self._room(networked_claims), self._room(claims)
+        )
 
     def refusal(self, request: PlacementRequest, row: int) -> str:
         taken = dict.fromkeys(
@@ -86,7 +89,7 @@ class PortRule(ClaimingRule, HostLocalRule):
     def _clashes(
         self, claims: tuple[str, ...]
     ) -> Iterator[tuple[str, dict[int, list[Assignment]]]]:
-        """Each port that these claims need, with those who hold it, by row."""
+        """Yields each port that these claims need, with the assignments that hold it, by row."""
         for port, wanted in claimed_ports(claims):
             for address, holders in self._holders.get(port, {}).items():
                 if addresses_clash(wanted, address):

@@ -1,4 +1,7 @@
-"""Evening a service out over labels: over zones, then over the racks of each zone, and so on."""
+"""The spread rule, which distributes a service evenly over the values of labels.
+
+With several labels, it evens out the zones, for example, and then the racks within each zone.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
@@ -21,11 +24,11 @@ from serviced_sched.placement.table import Mask, Vector
 
 
 class Level(NamedTuple):
-    """Each vector has a row for each host."""
+    """One label of a service's `spread`, and how it groups the hosts. Each array is by row."""
 
     spread: Spread
-    group: Vector  # numbered from 0
-    parent: Vector  # its group at the level above
+    group: Vector  # the host's group, numbered from 0
+    parent: Vector  # the host's group at the level above
     labelled: Mask
 
 
@@ -55,7 +58,7 @@ class SpreadRule(Rule):
         if not level.labelled[row]:
             return f"{host} has no label {label} to spread over"
         counts = self._counts(service, level)
-        count, least = counts[row], self._least(counts, level, eligible)[row]
+        count, least = counts[row], self._lowest_counts(counts, level, eligible)[row]
         return (
             f"{host} would give its {label} {count + 1} instances while another has {least}, "
             f"and max_skew is {level.spread.max_skew}"
@@ -80,7 +83,7 @@ class SpreadRule(Rule):
         return "group" if service.spread and service.has_hard_spread else "fixed"
 
     def related(self, service: Service) -> Collection[str]:
-        """Only the service's own instances count."""
+        """Returns no service, because only the service's own instances count."""
         return ()
 
     def requirement(self, service: Service) -> Hashable:
@@ -99,7 +102,7 @@ class SpreadRule(Rule):
         return [group, level.labelled, self._counts(service, level)]
 
     def levels(self, service: Service) -> list[Level]:
-        """Hosts that lack a label form one group."""
+        """Returns a level for each label of the spread. Hosts that lack a label form one group."""
         if service.spread not in self._levels:
             levels, parent = [], self.table.zeros()
             for spread in service.spread:
@@ -112,7 +115,7 @@ class SpreadRule(Rule):
         return self._levels[service.spread]
 
     def eligible_hosts(self, service: Service) -> Mask:
-        """The hosts whose groups the skew is measured over. Not the closed ones, or burst."""
+        """Returns the hosts whose groups count for the skew: those in scope, open and not burst."""
         return self.ledger.scope(service) & self.table.is_open & ~self.table.burst
 
     def removal_order(
@@ -121,47 +124,52 @@ class SpreadRule(Rule):
         assignments: Sequence[Assignment],
         first: Callable[[Assignment], Any],
     ) -> Iterable[Assignment] | None:
-        return self._thin_out(self.levels(service), assignments, first) if service.spread else None
+        return (
+            self._remove_from_fullest(self.levels(service), assignments, first)
+            if service.spread
+            else None
+        )
 
-    def _thin_out(
+    def _remove_from_fullest(
         self,
         levels: list[Level],
         assignments: Sequence[Assignment],
         first: Callable[[Assignment], Any],
     ) -> Iterator[Assignment]:
-        """Yields from the fullest group each time, and there the lowest by `first`."""
-        leaves: dict[tuple[int, ...], list[Assignment]] = defaultdict(list)
+        """Yields from the fullest group each time, and within it the lowest by `first`."""
+        by_path: dict[tuple[int, ...], list[Assignment]] = defaultdict(list)
         sizes: dict[tuple[int, int], int] = defaultdict(int)
         for assignment in sorted(assignments, key=first, reverse=True):
             path = tuple(int(level.group[self.table.row[assignment.host]]) for level in levels)
-            leaves[path].append(assignment)
-            for place in enumerate(path):
-                sizes[place] += 1
-        while leaves:
+            by_path[path].append(assignment)
+            for group_key in enumerate(path):
+                sizes[group_key] += 1
+        while by_path:
             path = min(
-                leaves, key=lambda p: ([-sizes[n] for n in enumerate(p)], first(leaves[p][-1]))
+                by_path, key=lambda p: ([-sizes[n] for n in enumerate(p)], first(by_path[p][-1]))
             )
-            yield leaves[path].pop()
-            for place in enumerate(path):
-                sizes[place] -= 1
-            if not leaves[path]:
-                del leaves[path]
+            yield by_path[path].pop()
+            for group_key in enumerate(path):
+                sizes[group_key] -= 1
+            if not by_path[path]:
+                del by_path[path]
 
     def _counts(self, service: Service, level: Level) -> Vector:
+        """Returns for each host how many of the service's instances its group has."""
         counts: Vector = np.bincount(level.group, self.ledger.staying_counts(service.key)).astype(
             np.int64
         )
         return counts[level.group]
 
-    def _least(self, counts: Vector, level: Level, eligible: Mask) -> Vector:
-        """For each host, the lowest count among the groups that share its parent."""
+    def _lowest_counts(self, counts: Vector, level: Level, eligible: Mask) -> Vector:
+        """Returns for each host the lowest count among the groups that share its parent."""
         counted, least = eligible & level.labelled, np.full(len(self.table), UNLIMITED)
         np.minimum.at(least, level.parent[counted], counts[counted])
         return least[level.parent]
 
     def _allows(self, service: Service, level: Level, eligible: Mask) -> Mask:
         counts = self._counts(service, level)
-        skew = counts + 1 - self._least(counts, level, eligible)
+        skew = counts + 1 - self._lowest_counts(counts, level, eligible)
         even = skew <= (level.spread.max_skew or 0)
         vacated = self.ledger.vacated
         return level.labelled & (even if vacated is None else even | vacated)

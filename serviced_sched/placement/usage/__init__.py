@@ -1,1 +1,1 @@
-"""What the assignments use, counted one assignment at a time for the ledger."""
+"""Counts what the assignments use. The ledger updates these counts one assignment at a time."""

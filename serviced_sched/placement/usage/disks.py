@@ -13,17 +13,22 @@ from serviced_sched.placement.usage.interface import AssignmentView
 
 
 class DiskUsage:
-    """A disk takes room while a copy claims it or it is on record, and its service declares it."""
+    """Counts the space that disks take on each datastore.
+
+    A disk takes space while its service declares it, and either an assignment claims it or it has a
+    volume record.
+    """
 
     def __init__(self, ledger: AssignmentView) -> None:
         self._ledger = ledger
         self.datastores = dict(sorted(ledger.snapshot.datastores.items()))
         self._used = {name: ledger.table.zeros() for name in self.datastores}  # by row
         self._hosts: dict[str, Mask] = {}
-        # A shared disk is one disk from whichever host it is held, so it has no host here.
+        # A shared disk counts once, whichever hosts hold it, so its key has an empty host name.
         self._holds: dict[str, Counter[tuple[Disk, str]]] = defaultdict(Counter)  # by service
 
     def hosts_with(self, store: Datastore) -> Mask:
+        """Returns the hosts that have this datastore."""
         if store.name not in self._hosts:
             facts = HostFacts(self._ledger)
             everywhere = np.ones(len(facts), bool)
@@ -37,7 +42,7 @@ class DiskUsage:
         return not grant or covers(grant.datastores, store.name)
 
     def free(self, store: Datastore) -> Vector:
-        """As seen from each host."""
+        """Returns the free space of the datastore, as seen from each host."""
         used = self._used[store.name]
         return store.size - (np.full_like(used, used.sum()) if store.shared else used)
 
@@ -45,13 +50,13 @@ class DiskUsage:
         store = self.datastores.get(disk.datastore)
         holds, key = self._holds[disk.service], (disk, "" if store and store.shared else host)
         holds[key] += sign
-        if holds[key] == (sign > 0):  # the first hold, or the last release
+        if holds[key] == (sign > 0):  # This is the first hold, or the last release.
             self._count(*key, sign)
         if not holds[key]:
             del holds[key]
 
     def recount(self, service: str, sign: int) -> None:
-        """Called before and after a service changes, as its sizes may."""
+        """Removes (-1) or adds (1) a service's disks around a change, which may resize them."""
         for key in self._holds.get(service, ()):
             self._count(*key, sign)
 

@@ -1,4 +1,4 @@
-"""The sizes of the instances that each pool runs or has pending."""
+"""The mix of each pool: the sizes of its running and pending instances, with their counts."""
 
 from collections import Counter, defaultdict
 
@@ -11,7 +11,7 @@ class Mix:
     def __init__(self, table: HostTable) -> None:
         self._hosts_in = Counter(host.pool for host in table.hosts)
         self._counts: dict[str, Counter[Shape]] = defaultdict(Counter)
-        self._frozen: dict[str, tuple[tuple[Shape, int], ...]] = {}
+        self._sorted: dict[str, tuple[tuple[Shape, int], ...]] = {}
 
     def count(self, service: Service, sign: int) -> None:
         if service.state in ("running", "paused"):
@@ -19,10 +19,10 @@ class Mix:
             number = wanted if isinstance(wanted, int) else self._hosts_in[service.pool]
             shape = Shape(service.cpu, service.memory, service.task.devices)
             self._counts[service.pool][shape] += sign * number
-            self._frozen.pop(service.pool, None)
+            self._sorted.pop(service.pool, None)
 
     def of_pool(self, pool: str) -> tuple[tuple[Shape, int], ...]:
-        """In an order that does not depend on the order in which services came."""
-        if pool not in self._frozen:
-            self._frozen[pool] = tuple(sorted((+self._counts[pool]).items(), key=repr))
-        return self._frozen[pool]
+        """Returns each size with its count, in an order that does not depend on history."""
+        if pool not in self._sorted:
+            self._sorted[pool] = tuple(sorted((+self._counts[pool]).items(), key=repr))
+        return self._sorted[pool]

@@ -1,4 +1,4 @@
-"""What each app's slots take of its quota. A slot counts once, however many copies it has."""
+"""How much of its quota each app uses. A slot counts once, however many assignments it has."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ from serviced_sched.placement.usage.volumes import VolumeIndex
 
 
 def sized(snapshot: Snapshot, service: Service) -> Service:
-    """As it is placed: with its pool's default size where it gives none."""
+    """Returns the service with its pool's default CPU and memory where it sets none."""
     default = snapshot.pool(service.pool).default_size
     cpu, memory = service.cpu or default.cpu, service.memory or default.memory
     same = (cpu, memory) == (service.cpu, service.memory)
@@ -26,7 +26,7 @@ def sized(snapshot: Snapshot, service: Service) -> Service:
 
 
 def limits_of(snapshot: Snapshot, app: str) -> dict[str, int]:
-    """By resource; empty for an app with no quota."""
+    """Returns the app's limit for each resource. It is empty if the app has no quota."""
     quota = grant.quota if (grant := snapshot.grant(app)) else NO_QUOTA
     limits = zip(Quota.__struct_fields__, astuple(quota), strict=True)
     return {resource: limit for resource, limit in limits if limit is not None}
@@ -43,11 +43,13 @@ def format_amount(resource: str, number: int) -> str:
 
 
 class QuotaUsage:
-    """A quota admits slots, so it has no say in where one that it has admitted goes next.
+    """Counts each app's slots against its quota.
 
-    A request's `quota_slot` tells the two kinds apart. A request for no slot in particular is
-    taken to mean the slots that a trial has set aside, or else first the service's lost slots,
-    because repairs come first.
+    A quota limits only new slots. It never stops a slot that it counts already from moving to
+    another host. A request's `quota_slot` says which kind of slot it is for.
+
+    A request for no particular slot is taken to be for the slots that a trial has removed. If there
+    are none, it is first for the service's lost slots, because repairs come first.
     """
 
     def __init__(self, ledger: AssignmentView, volumes: VolumeIndex) -> None:
@@ -55,10 +57,11 @@ class QuotaUsage:
         self.is_needed = any(g.quota != NO_QUOTA for g in ledger.snapshot.grants.values())
         self.used: dict[str, Counter[str]] = defaultdict(Counter)  # by app, then by resource
         self._limits: dict[str, dict[str, int]] = {}
-        self._slots: dict[str, Counter[int]] = defaultdict(Counter)  # each one's copies
+        # Holds the number of assignments of each slot, by service and then by index.
+        self._slots: dict[str, Counter[int]] = defaultdict(Counter)
         self._set_aside: Counter[str] = Counter()
-        # The serials of trial copies that stand for counted slots, by service.
-        self._stand_ins: dict[str, set[int]] = defaultdict(set)
+        # Holds, by service, the serials of trial assignments that fill slots counted already.
+        self._trial_serials: dict[str, set[int]] = defaultdict(set)
         self.is_ignored = False  # set by `Trial.ignore_quotas`
 
     def limits(self, app: str) -> dict[str, int]:
@@ -82,16 +85,20 @@ class QuotaUsage:
         if not (limits := self.limits(service.app)):
             return UNLIMITED
         used, cost = self.used[service.app], cost_of(service)
-        fits = (max(limit - used[r], 0) // cost[r] for r, limit in limits.items() if cost[r])
-        return min(min(fits, default=UNLIMITED) + self._owed(request), UNLIMITED)
+        fits = (
+            max(limit - used[resource], 0) // cost[resource]
+            for resource, limit in limits.items()
+            if cost[resource]
+        )
+        return min(min(fits, default=UNLIMITED) + self._already_counted(request), UNLIMITED)
 
     def count(self, assignment: Assignment, sign: int) -> None:
         key = assignment.service
-        if assignment.goal == "standby" or assignment.serial in self._stand_ins.get(key, ()):
+        if assignment.goal == "standby" or assignment.serial in self._trial_serials.get(key, ()):
             return
         slots = self._slots[key]
         slots[assignment.index] += sign
-        if slots[assignment.index] == (sign > 0):  # its first copy, or its last
+        if slots[assignment.index] == (sign > 0):  # This is the slot's first or last assignment.
             used, service = self.used[split_key(key)[0]], self._ledger.service(key)
             used["cpu"] += sign * service.cpu
             used["memory"] += sign * service.memory
@@ -100,37 +107,45 @@ class QuotaUsage:
             del slots[assignment.index]
 
     def recount(self, service: Service, sign: int) -> None:
-        """Called before and after a service changes, as its size may."""
+        """Removes (-1) or adds (1) a service's usage around a change, which may resize it."""
         if slots := self._slots.get(service.key):
             self.used[service.app].update(cost_of(service, sign * len(slots)) | {"instances": 0})
 
     def set_aside(self, assignments: Iterable[Assignment], sign: int) -> None:
-        """Copies that are only thought away keep their share, so evicting them frees none."""
-        for assignment in assignments if self.is_needed else ():
+        """Keeps counting assignments that a trial removes, so that evicting them frees no quota."""
+        if not self.is_needed:
+            return
+        for assignment in assignments:
             self.count(assignment, sign)
             self._set_aside[assignment.service] += sign * (
                 assignment.goal not in ("stop", "standby")
             )
 
     def begin_trial(self, assignment: Assignment, request: PlacementRequest) -> None:
-        if self.limits(request.service.app) and self._owed(request):
-            self._stand_ins[assignment.service].add(assignment.serial)
+        """Notes whether a trial's new assignment fills a slot that is counted already."""
+        if self.limits(request.service.app) and self._already_counted(request):
+            self._trial_serials[assignment.service].add(assignment.serial)
 
     def end_trial(self, assignment: Assignment) -> None:
-        if serials := self._stand_ins.get(assignment.service):
+        if serials := self._trial_serials.get(assignment.service):
             serials.discard(assignment.serial)
 
-    def _owed(self, request: PlacementRequest) -> int:
-        """How many of the instances that it asks for are counted already."""
+    def _already_counted(self, request: PlacementRequest) -> int:
+        """Returns how many of the requested instances the quota counts already."""
         service = request.service
         if request.quota_slot == "new":
             return 0
         if request.quota_slot == "counted" or self._set_aside[service.key]:
             return UNLIMITED
-        return max(self._lost(service) - len(self._stand_ins.get(service.key, ())), 0)
+        return max(
+            self._count_lost_slots(service) - len(self._trial_serials.get(service.key, ())), 0
+        )
 
-    def _lost(self, service: Service) -> int:
-        """Its slots that could be repaired anywhere. One that has data asks for itself."""
+    def _count_lost_slots(self, service: Service) -> int:
+        """Counts the service's slots on lost hosts that could be repaired on any host.
+
+        A slot that stays with its data is left out, because it makes a request of its own.
+        """
         ledger, table = self._ledger, self._ledger.table
         if service.instances == PER_HOST or not table.lost.any():
             return 0

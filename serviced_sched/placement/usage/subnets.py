@@ -13,9 +13,10 @@ from serviced_sched.placement.usage.interface import AssignmentView
 
 
 class SubnetUsage:
-    """The hosts' documents are the record. It reads them only when it is first asked.
+    """The subnets of each host, and the free subnets of the range.
 
-    For another `network_range`, make a new ledger.
+    The hosts' documents are the source of truth, and are read only when first needed. If
+    `network_range` changes, make a new ledger.
     """
 
     def __init__(self, ledger: AssignmentView) -> None:
@@ -23,26 +24,27 @@ class SubnetUsage:
         self._groups: dict[tuple[str, str], Group | None] = {}  # by service and revision
         self._demand: SubnetDemand | None = None
         self.is_in_use = any(map(self.is_networked, ledger.table.names))
-        # A bound that needs no bookkeeping. Each subnet in use holds a copy, or a single address
-        # that an earlier range gave out.
-        self._least_free = capacity(self._snapshot.settings.network_range, "subnets")
-        self._least_free -= len(self._snapshot.endpoints) + len(self._snapshot.peers)
+        # This lower bound on the free subnets is cheap to keep. Each subnet in use holds an
+        # assignment, or a single address that an earlier range gave out.
+        self._min_free = capacity(self._snapshot.settings.network_range, "subnets")
+        self._min_free -= len(self._snapshot.endpoints) + len(self._snapshot.peers)
 
     @cached_property
     def networked(self) -> Mask:
-        """By row."""
+        """The result of `is_networked` for each row."""
         return self._ledger.table.column(lambda host: self.is_networked(host.name)) > 0
 
     def forget_rows(self) -> None:
-        """Drops all that is kept by row, as the ledger has a new host table."""
+        """Drops everything that is stored by row. Call it when the ledger has a new host table."""
         vars(self).pop("networked", None)
         self._demand = None
 
     def is_networked(self, name: str) -> bool:
-        """Whether the host's containers are on the cluster network.
+        """Returns whether the host's containers are on the cluster network.
 
-        A host whose record is missing or unreadable names no network, and nor may one that failed
-        to set it up. So only a working agent's word takes a host's subnets away.
+        A host names no network if its record is missing or unreadable, and it may name none if it
+        failed to set the network up. So a host loses its subnets only when a working agent says
+        that it has no network.
         """
         host, document = self._snapshot.hosts[name], self._snapshot.host_assignments.get(name)
         if self._snapshot.format < NETWORK_FORMAT:
@@ -53,7 +55,7 @@ class SubnetUsage:
         return has_subnets and (not host.reachable or NETWORK_FAULT in host.faults)
 
     def group_of(self, assignment: Assignment) -> Group | None:
-        """None if it needs no address, or if its task is unknown."""
+        """Returns the assignment's group, or None if it needs no address or its task is unknown."""
         key = assignment.service, assignment.revision
         if key not in self._groups:
             if not (task := self._snapshot.task_of(assignment)):
@@ -64,18 +66,21 @@ class SubnetUsage:
         return self._groups[key]
 
     def of(self, host: str) -> tuple[Subnet, ...]:
-        """Without any that another host's document claims too, and with a better right."""
+        """Returns the host's subnets, except any to which another host has a stronger claim."""
         return self._by_host.get(host, ())
 
     def set(self, host: str, subnets: tuple[Subnet, ...]) -> None:
-        """The caller takes the new ones from `pool`, and releases the old ones to it."""
+        """Sets the host's subnets. The caller takes new ones from `pool`, and releases old ones."""
         if self._demand:
             self._demand.hold(host, self.of(host), -1)
             self._demand.hold(host, subnets, 1)
         self._by_host[host] = subnets
 
     def is_in_range(self, subnet: Subnet) -> bool:
-        """A subnet of an earlier range keeps its containers, but takes no new one."""
+        """Returns whether the subnet is in the present network range.
+
+        A subnet of an earlier range keeps its containers, but takes no new ones.
+        """
         network = parse_range(self._snapshot.settings.network_range)
         return 0 <= number_of(subnet.cidr) - int(network.network_address) < network.num_addresses
 
@@ -90,14 +95,14 @@ class SubnetUsage:
         return pool
 
     def count(self, assignments: Collection[Assignment], sign: int) -> None:
-        """Told of all copies just before they are placed (1) or removed (-1)."""
-        self._least_free -= sign * len(assignments)
+        """Counts assignments just before the ledger adds (`sign` 1) or removes (-1) them."""
+        self._min_free -= sign * len(assignments)
         if self._demand:
             self._demand.count(assignments, sign)
 
     def has_spare(self, count: int) -> bool:
-        """Whether so many subnets are left, once every copy in the ledger has an address."""
-        if count <= self._least_free or not self.is_in_use:
+        """Returns whether `count` subnets are left once every assignment has an address."""
+        if count <= self._min_free or not self.is_in_use:
             return True
         return count <= self.demand.free_subnets
 
@@ -118,55 +123,66 @@ class SubnetUsage:
         by_host = {host: document.subnets for host, document in documents if document.subnets}
         distinct = {subnet.cidr for subnets in by_host.values() for subnet in subnets}
         if len(distinct) < sum(map(len, by_host.values())):
-            self._settle_disputes(by_host)
+            self._resolve_conflicts(by_host)
         return by_host
 
-    def _settle_disputes(self, by_host: dict[str, tuple[Subnet, ...]]) -> None:
-        """After a restore, a worker's own document may hold what the store gives to another."""
+    def _resolve_conflicts(self, by_host: dict[str, tuple[Subnet, ...]]) -> None:
+        """Leaves each subnet with only one host.
+
+        After a restore, a worker's own document may hold a subnet that the store gives to another
+        host.
+        """
         claims: dict[str, list[tuple[str, Subnet]]] = defaultdict(list)
         for host, subnets in sorted(by_host.items()):
             for subnet in subnets:
                 claims[subnet.cidr].append((host, subnet))
-        for rivals in claims.values():
-            ranked = sorted(rivals, key=lambda claim: self._right_to(*claim), reverse=True)
+        for conflicting in claims.values():
+            ranked = sorted(
+                conflicting, key=lambda claim: self._claim_strength(*claim), reverse=True
+            )
             for host, subnet in ranked[1:]:
                 by_host[host] = tuple(each for each in by_host[host] if each is not subnet)
 
-    def _right_to(self, name: str, subnet: Subnet) -> tuple[bool, int, bool]:
-        """The subnet stays where taking it away would disturb the most containers."""
+    def _claim_strength(self, name: str, subnet: Subnet) -> tuple[bool, int, bool]:
+        """Ranks a host's claim, so that a subnet stays where the most containers depend on it."""
         host, report = self._snapshot.hosts.get(name), self._snapshot.reports.get(name)
         reports = (report.assignments.get(serial) for serial in subnet.serials) if report else ()
-        running = sum(own is not None and own.phase in ("running", "paused") for own in reports)
+        running = sum(
+            instance is not None and instance.phase in ("running", "paused") for instance in reports
+        )
         is_adopted = bool(self._snapshot.host_assignments[name].adopted)
         return host is not None and host.reachable, running, is_adopted
 
 
 class SubnetDemand:
-    """How many subnets the ledger's copies need beyond those that their hosts have.
+    """Counts how many more subnets the ledger's assignments need than their hosts have.
 
-    A subnet counts as held until its host's document is written without it, so nothing is placed
-    on the strength of a copy that has yet to stop.
+    A subnet counts as held until its host's document is written without it. So no placement relies
+    on the address of an instance that has not stopped yet.
     """
 
     def __init__(self, ledger: AssignmentView, subnets: SubnetUsage) -> None:
-        self._ledger, self._book, self._table = ledger, subnets, ledger.table
+        self._ledger, self._subnets, self._table = ledger, subnets, ledger.table
         self._held: dict[Group, Counter[int]] = defaultdict(Counter)  # subnets, by row
         self._wanted: dict[Group, Counter[int]] = defaultdict(Counter)  # addresses, by row
-        # By group, host, service and index, where a copy follows: how many do, and how many do not.
+        # For each slot with a follower (an assignment with the goal "follow"), this holds the
+        # number of followers and of other assignments. The key is group, host, service and index.
         self._slots: dict[tuple[Group, str, str, int], tuple[int, int]] = {}
-        self._unknown: dict[tuple[str, int], Group | None] = {}  # by host and serial; no task
-        # By host and serial. These use no address of the range, and free none when they go.
-        self._outside = {
+        # Holds the groups of assignments whose task was unknown, by host and serial.
+        self._groups_without_task: dict[tuple[str, int], Group | None] = {}
+        # These assignments, by host and serial, are in subnets of an earlier range. They use no
+        # address of the present range, and free none when they are removed.
+        self._outside_range = {
             (host, serial)
             for host in self._table.names
-            for subnet in self._book.of(host)
-            if not self._book.is_in_range(subnet)
+            for subnet in self._subnets.of(host)
+            if not self._subnets.is_in_range(subnet)
             for serial in subnet.serials
             if serial
         }
-        self._lacking = 0
+        self._missing_subnets = 0
         for host in self._table.names:
-            self.hold(host, self._book.of(host), 1)
+            self.hold(host, self._subnets.of(host), 1)
             self._count(
                 sorted(
                     ledger.assignments_on(host), key=lambda assignment: assignment.goal == "follow"
@@ -176,24 +192,27 @@ class SubnetDemand:
 
     @property
     def free_subnets(self) -> int:
-        return max(self._book.pool.free - self._lacking, 0)
+        return max(self._subnets.pool.free - self._missing_subnets, 0)
 
     def free_slots(self, group: Group) -> Vector:
-        """On each host: the addresses that the group can have with no further subnet."""
+        """Returns how many more addresses the group can have on each host without a new subnet."""
         slots, held, wanted = self._table.zeros(), self._held[group], self._wanted[group]
-        is_overdrawn = self._lacking > self._book.pool.free  # so what is lacking may never come
+        # If the range is exhausted, a host may never get the subnets that it lacks.
+        is_range_exhausted = self._missing_subnets > self._subnets.pool.free
         for row in held.keys() | wanted.keys():
-            subnets = held[row] + (0 if is_overdrawn else self._lack(group, row))
+            subnets = held[row] + (0 if is_range_exhausted else self._missing_on_host(group, row))
             slots[row] = max(subnets * SUBNET_SLOTS - wanted[row], 0)
         return slots
 
     def hold(self, host: str, subnets: Iterable[Subnet], sign: int) -> None:
-        for subnet in filter(self._book.is_in_range, subnets):
+        for subnet in filter(self._subnets.is_in_range, subnets):
             self._change(self._held, subnet.group, self._table.row[host], sign)
 
     def count(self, assignments: Collection[Assignment], sign: int) -> None:
-        """Before the ledger has changed. A follower looks for its predecessor in the ledger, so it
-        is the first to come and the last to go.
+        """Counts assignments before the ledger changes.
+
+        A follower looks for its predecessor in the ledger, so followers are added first and removed
+        last.
         """
         for follows in (sign > 0, sign < 0):
             self._count(
@@ -206,19 +225,19 @@ class SubnetDemand:
             )
 
     def _count(self, assignments: Iterable[Assignment], sign: int) -> None:
-        rows, networked = self._table.row, self._book.networked
+        rows, networked = self._table.row, self._subnets.networked
         for assignment in assignments:
             if networked[row := rows[assignment.host]] and (
                 group := self._group_of(assignment, sign)
             ):
                 follows = assignment.goal == "follow"
                 inherited = (
-                    self._inherited(assignment, group, sign) if follows or self._slots else 0
+                    self._count_inherited(assignment, group, sign) if follows or self._slots else 0
                 )
                 self._change(self._wanted, group, row, sign - inherited)
 
-    def _inherited(self, assignment: Assignment, group: Group, sign: int) -> int:
-        """The change in how many followers will take over their predecessors' addresses."""
+    def _count_inherited(self, assignment: Assignment, group: Group, sign: int) -> int:
+        """Returns the change in how many followers will take over their predecessors' addresses."""
         key, follows = (
             (group, assignment.host, assignment.service, assignment.index),
             assignment.goal == "follow",
@@ -239,30 +258,41 @@ class SubnetDemand:
         return min(after) - min(before)
 
     def _group_of(self, assignment: Assignment, sign: int) -> Group | None:
-        """The same when it goes as when it came, although its task may be known by then."""
-        if self._outside and (assignment.host, assignment.serial) in self._outside:
+        """Returns the assignment's group, or None if it takes no address of the range.
+
+        The answer on removal is the same as when it was added, even if its task has become known
+        since.
+        """
+        if self._outside_range and (assignment.host, assignment.serial) in self._outside_range:
             return None
-        if self._unknown and (key := (assignment.host, assignment.serial)) in self._unknown:
-            return self._unknown.pop(key) if sign < 0 else self._unknown[key]
         if (
-            (group := self._book.group_of(assignment))
+            self._groups_without_task
+            and (key := (assignment.host, assignment.serial)) in self._groups_without_task
+        ):
+            return (
+                self._groups_without_task.pop(key) if sign < 0 else self._groups_without_task[key]
+            )
+        if (
+            (group := self._subnets.group_of(assignment))
             or sign <= 0
             or self._ledger.snapshot.task_of(assignment)
         ):
             return group
         holding = (
             each.group
-            for each in self._book.of(assignment.host)
+            for each in self._subnets.of(assignment.host)
             if assignment.serial in each.serials
         )
-        return self._unknown.setdefault((assignment.host, assignment.serial), next(holding, None))
+        return self._groups_without_task.setdefault(
+            (assignment.host, assignment.serial), next(holding, None)
+        )
 
     def _change(self, counts: dict[Group, Counter[int]], group: Group, row: int, by: int) -> None:
-        self._lacking -= self._lack(group, row)
+        self._missing_subnets -= self._missing_on_host(group, row)
         counts[group][row] += by
         if not counts[group][row]:
             del counts[group][row]
-        self._lacking += self._lack(group, row)
+        self._missing_subnets += self._missing_on_host(group, row)
 
-    def _lack(self, group: Group, row: int) -> int:
+    def _missing_on_host(self, group: Group, row: int) -> int:
         return max(-(-self._wanted[group][row] // SUBNET_SLOTS) - self._held[group][row], 0)

@@ -32,11 +32,15 @@ from serviced_sched.placement.usage.interface import AssignmentView
 
 
 class StoredVolume(NamedTuple):
+    """A volume record, with the host that holds it."""
+
     host: str
     record: VolumeRecord
 
 
 class VolumeChange(NamedTuple):
+    """A change to a volume record, with what is needed to undo it."""
+
     host: str
     volume: VolumeId
     before: VolumeRecord | None
@@ -47,12 +51,14 @@ class VolumeIndex:
 
     def __init__(self, ledger: AssignmentView, disks: DiskUsage) -> None:
         self._ledger, self._disks = ledger, disks
-        self.changes: list[VolumeChange] = []  # since they were last taken; `undo` reverts them
+        # These are the changes since the last `take_changes`. `undo` reverts them.
+        self.changes: list[VolumeChange] = []
         self._by_id: dict[VolumeId, dict[str, VolumeRecord]] = {}
         self._by_host: dict[str, dict[VolumeId, VolumeRecord]] = defaultdict(dict)
         self._by_user: dict[str, dict[int, set[tuple[str, VolumeId]]]] = {}
         self._by_path: dict[str, set[VolumeId]] = defaultdict(set)  # bind mounts, of any app
-        self._moved: dict[tuple[str, VolumeKind, str], int] = {}  # places that are not defaults
+        # Counts the records at each place that is not a volume's default location.
+        self._custom_locations: dict[tuple[str, VolumeKind, str], int] = {}
         self._found: dict[tuple[str, str], dict[str, FoundVolume]] = {}
         self._found_on: dict[str, tuple[FoundVolume, ...]] = {}
 
@@ -64,14 +70,14 @@ class VolumeIndex:
                 for host, record in records.items():
                     disks.hold(record.disk, host, 1)
 
-    # The records.
+    # Reading and changing the records.
 
     def on_host(self, host: str) -> tuple[VolumeRecord, ...]:
         records = self._by_host.get(host)
         return tuple(records[volume] for volume in sorted(records)) if records else ()
 
     def locations(self, volume: VolumeId) -> dict[str, VolumeRecord]:
-        """By host. Do not change it."""
+        """Returns the volume's records by host. Do not change the result."""
         return self._by_id.get(volume, {})
 
     def all(self) -> Iterator[StoredVolume]:
@@ -82,8 +88,8 @@ class VolumeIndex:
         places = self._by_user.get(service, {}).get(index, ())
         return [StoredVolume(host, self._by_id[volume][host]) for host, volume in sorted(places)]
 
-    def hosts_of_left_path(self, path: str) -> set[str]:
-        """Where only removed services have written to this path, under whatever app."""
+    def hosts_with_leftover_data(self, path: str) -> set[str]:
+        """Returns the hosts where only removed services, of any app, have written to this path."""
         services = self._ledger.snapshot.services
         return {
             host
@@ -96,7 +102,7 @@ class VolumeIndex:
         }
 
     def indexes_of(self, service: str) -> list[int]:
-        """Of the service's instances that have used any data."""
+        """Returns the indexes of the service's instances that have used any data."""
         return sorted(self._by_user.get(service, ()))
 
     def put(self, host: str, record: VolumeRecord) -> None:
@@ -142,13 +148,15 @@ class VolumeIndex:
             if not slots:
                 del self._by_user[service]
         if record.location:
-            self._moved[record.place] = self._moved.get(record.place, 0) + sign
-            if not self._moved[record.place]:
-                del self._moved[record.place]
+            self._custom_locations[record.place] = (
+                self._custom_locations.get(record.place, 0) + sign
+            )
+            if not self._custom_locations[record.place]:
+                del self._custom_locations[record.place]
         if record.id.kind == "disk":
             self._disks.hold(record.disk, host, sign)
 
-    # Volumes that the workers have found, and that may be on no record.
+    # Volumes that the workers have found on their hosts, which may have no record.
 
     def set_report(self, host: str, report: HostReport) -> None:
         found = report.storage.found if report.storage else ()
@@ -161,25 +169,25 @@ class VolumeIndex:
             self._found.setdefault((volume.app, volume.name), {})[host] = volume
 
     def reported_locations(self, volume: VolumeId) -> dict[str, FoundVolume]:
-        """By host. Do not change it."""
+        """Returns what workers have found of this volume, by host. Do not change the result."""
         if not self._found or volume.kind not in ("volume", "docker"):
             return {}
         app = volume.app if volume.kind == "volume" else ""
-        if (app, volume.kind, volume.default_location) in self._moved:
+        if (app, volume.kind, volume.default_location) in self._custom_locations:
             return {}
         return self._found.get((app, volume.default_location), {})
 
-    # What follows for a service.
+    # Questions about a service's data.
 
     def is_local(self, record: VolumeRecord) -> bool:
-        """Whether only its own host can reach it."""
+        """Returns whether only the record's own host can reach the data."""
         if record.id.kind == "disk":
             store = self._ledger.snapshot.datastores.get(record.datastore)
             return not (store and store.shared)
         return record.id.kind != "remote"
 
     def may_have_data(self, service: Service) -> bool:
-        """A quick test that is false for most services."""
+        """Returns False if the service certainly has no data. This is fast, and rules out most."""
         return bool(service.task.volumes) or service.key in self._by_user
 
     def has_data(self, service: Service) -> bool:
@@ -189,22 +197,29 @@ class VolumeIndex:
         return not service.disposable_data and self.has_data(service)
 
     def on_disconnect(self, assignment: Assignment) -> OnDisconnect:
-        """Never `auto`. The only writer of data on shared storage must not be started twice."""
+        """Returns the assignment's `on_disconnect` policy, with `auto` resolved.
+
+        The only writer of data on shared storage waits, because it must not be started twice.
+        """
         service, stores = self._ledger.service(assignment.service), self._ledger.snapshot.datastores
         if service.on_disconnect != "auto":
             return service.on_disconnect
-        only_read = {volume.source for volume in service.sized_volumes if volume.read_only}
+        read_only = {volume.source for volume in service.sized_volumes if volume.read_only}
         disks = claimed_disks(assignment.claims).items()
-        used = (stores.get(claim.datastore) for name, claim in disks if name not in only_read)
+        used = (stores.get(claim.datastore) for name, claim in disks if name not in read_only)
         is_shared = any(store and store.shared for store in used)
         return "wait" if is_shared or service.is_only_remote_writer else "replace"
 
     def has_image_volumes(self, service: Service) -> bool:
-        places = (place for own in self._by_user.get(service.key, {}).values() for place in own)
+        places = (
+            place
+            for places_of_slot in self._by_user.get(service.key, {}).values()
+            for place in places_of_slot
+        )
         return any(self._is_image_volume(service, self._by_id[v][host]) for host, v in places)
 
     def mounted_by(self, service: Service, index: int) -> list[StoredVolume]:
-        """The records that this instance has used, and that its present definition mounts."""
+        """Returns the records that this instance has used, and that its definition still mounts."""
         if not (used := self.used_by(service.key, index)):
             return []
         declared = {volume_id(service.key, index, volume) for volume in service.task.volumes}
@@ -214,7 +229,7 @@ class VolumeIndex:
         return [stored for stored in used if stored.record.id in declared | kept]
 
     def last_host(self, service: Service, index: int) -> str | None:
-        """The host that holds an instance's local data."""
+        """Returns the host that holds an instance's local data, if there is one."""
         for host, record in self.mounted_by(service, index):
             if self.is_local(record):
                 return host
@@ -232,7 +247,7 @@ class VolumeIndex:
         return None
 
     def disks_of_slot(self, service: str, index: int) -> dict[str, DiskPlace]:
-        """The disks that an instance has, by volume. Of two, the one that it used last."""
+        """Returns an instance's disks by volume. Of a volume's two disks, the last used wins."""
         places = {}
         for volume in self._ledger.service(service).task.volumes:
             wanted = volume_id(service, index, volume) if volume.size else None
@@ -242,7 +257,7 @@ class VolumeIndex:
         return places
 
     def left_behind(self, service: Service, index: int, host: str) -> list[StoredVolume]:
-        """The data that an instance would be without, if it started on this host."""
+        """Returns the data that an instance could not reach if it started on this host."""
         mounted = self.mounted_by(service, index)
         return [s for s in mounted if s.host != host and self.is_local(s.record)]
 
@@ -252,22 +267,27 @@ class VolumeIndex:
     # Keeping the records in step with the assignments.
 
     def reserve(self, service: Service, assignment: Assignment) -> None:
-        """A copy that has yet to run fixes the host of a new volume for all that will share it."""
-        for volume, wanted in self._wanted(service, assignment):
+        """Records a new volume before its first instance runs.
+
+        That fixes the volume's host for all instances that will share it.
+        """
+        for volume, wanted in self._data_volumes(service, assignment):
             if wanted.kind not in ("disk", "remote") and not self.locations(wanted):
-                self.put(assignment.host, self._new(service, volume, wanted, assignment.host))
+                self.put(
+                    assignment.host, self._new_record(service, volume, wanted, assignment.host)
+                )
 
     def use(self, service: Service, assignment: Assignment) -> None:
-        """Record that this copy's instance mounts its data on this copy's host."""
+        """Records that the assignment's instance mounts its data on the assignment's host."""
         instance, claims = (assignment.service, assignment.index), claimed_disks(assignment.claims)
         kept = set()
-        for volume, wanted in self._wanted(service, assignment):
+        for volume, wanted in self._data_volumes(service, assignment):
             claim = claims.get(volume.source) if volume.size else None
             if volume.size and not claim:
                 continue
             datastore = claim.datastore if claim else ""
-            record = self._take(wanted, assignment.host, datastore) or replace(
-                self._new(service, volume, wanted, assignment.host), datastore=datastore
+            record = self._take_record(wanted, assignment.host, datastore) or replace(
+                self._new_record(service, volume, wanted, assignment.host), datastore=datastore
             )
             users = self._with_user(record, instance)
             project = record.project or service.project
@@ -281,31 +301,40 @@ class VolumeIndex:
                 self.release(host, record, instance)
 
     def confirm(self, service: Service, assignment: Assignment) -> None:
-        """This copy has run, so its data exists."""
-        for _, wanted in self._wanted(service, assignment):
+        """Records that the assignment's data exists, because its instance has run."""
+        for _, wanted in self._data_volumes(service, assignment):
             if record := self.locations(wanted).get(assignment.host):
                 self.put(assignment.host, replace(record, exists=True))
 
     def abandon(self, service: Service, assignment: Assignment) -> None:
-        """This copy has gone without running. What was never created goes with its last user."""
-        gone = None if assignment.is_dormant else assignment
-        for _, wanted in self._wanted(service, assignment):
+        """Handles an assignment that was removed before it ran.
+
+        The record of a volume that was never created is erased with its last user.
+        """
+        removed = None if assignment.is_dormant else assignment
+        for _, wanted in self._data_volumes(service, assignment):
             record = self.locations(wanted).get(assignment.host)
-            if record and not record.exists and not self._is_awaited(record, assignment.host, gone):
+            if (
+                record
+                and not record.exists
+                and not self._has_other_users(record, assignment.host, removed)
+            ):
                 self.erase(assignment.host, wanted)
 
-    def _is_awaited(self, record: VolumeRecord, host: str, gone: Assignment | None) -> bool:
-        """Whether another instance may have written to it, or is about to."""
-        if set(record.users) - ({(gone.service, gone.index)} if gone else set()):
+    def _has_other_users(self, record: VolumeRecord, host: str, removed: Assignment | None) -> bool:
+        """Returns whether another instance may have written to the volume, or is about to."""
+        if set(record.users) - ({(removed.service, removed.index)} if removed else set()):
             return True
         return any(
             wanted == record.id
             for assignment in self._ledger.assignments_on(host)
-            for _, wanted in self._wanted(self._ledger.service(assignment.service), assignment)
+            for _, wanted in self._data_volumes(
+                self._ledger.service(assignment.service), assignment
+            )
         )
 
     def is_unwritten(self, service: Service, index: int) -> bool:
-        """Whether an instance's data has yet to be created, and is its alone."""
+        """Returns whether an instance's data is not created yet, and has no other user."""
         return not any(
             record.exists
             or record.users != ((service.key, index),)
@@ -314,34 +343,40 @@ class VolumeIndex:
         )
 
     def release(self, host: str, record: VolumeRecord, instance: Instance) -> None:
-        """The data stays on record when its last user has gone."""
+        """Removes an instance from a volume's users. The record stays even with no user left."""
         users = tuple(user for user in record.users if user != instance)
         self.put(host, replace(record, users=users))
 
-    def _wanted(
+    def _data_volumes(
         self, service: Service, assignment: Assignment
     ) -> Iterator[tuple[Volume, VolumeId]]:
         for volume in filter(is_data, service.task.volumes):
             if wanted := volume_id(service.key, assignment.index, volume):
                 yield volume, wanted
 
-    def _take(self, wanted: VolumeId, host: str, datastore: str) -> VolumeRecord | None:
-        """Its record on that host. The record of shared storage follows its latest user."""
+    def _take_record(self, wanted: VolumeId, host: str, datastore: str) -> VolumeRecord | None:
+        """Returns the volume's record for this host, if there is one.
+
+        The record of shared storage moves to the host of its latest user, so it is erased from
+        other hosts.
+        """
         known = self.locations(wanted)
         record = known[host] if host in known and known[host].datastore == datastore else None
         if wanted.kind in ("disk", "remote"):
-            # It has two for a moment, if a leader wrote only one of a move's two documents.
+            # A volume briefly has two records if a leader wrote only one of a move's two documents.
             for holder, other in list(known.items()):
                 if holder != host and other.datastore == datastore and not self.is_local(other):
                     self.erase(holder, wanted)
                     record = record or replace(other, mount_point="")
         return record
 
-    def _new(self, service: Service, volume: Volume, wanted: VolumeId, host: str) -> VolumeRecord:
+    def _new_record(
+        self, service: Service, volume: Volume, wanted: VolumeId, host: str
+    ) -> VolumeRecord:
         return VolumeRecord(
             wanted,
             target=volume.target if is_anonymous(service.name, volume) else "",
-            location=free_location(wanted, self._moved),
+            location=free_location(wanted, self._custom_locations),
             external=volume.external,
             exists=host in self.reported_locations(wanted),
         )
@@ -349,7 +384,7 @@ class VolumeIndex:
     def _with_user(self, record: VolumeRecord, instance: Instance) -> tuple[Instance, ...]:
         if instance in record.users:
             return record.users
-        # A removed service's claim on it ends when another takes it.
+        # A removed service stops being a user when another service takes the volume.
         services = map(self._ledger.snapshot.services.get, {key for key, _ in record.users})
         live = {service.key for service in services if service and service.state != "removed"}
         return tuple(sorted({instance, *(user for user in record.users if user[0] in live)}))

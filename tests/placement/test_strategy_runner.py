@@ -1,4 +1,4 @@
-"""Ranking hosts once for many instances picks what ranking them for each would."""
+"""Ranking the hosts once for a batch picks the same hosts as ranking them for each instance."""
 
 from random import Random
 
@@ -7,21 +7,21 @@ import pytest
 
 from serviced_sched.model.service import Spread
 from serviced_sched.placement.ledger import Ledger
-from serviced_sched.placement.picking import _lowest
 from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.placement.select import choose
+from serviced_sched.placement.strategy_runner import _lowest_positions
 from tests.support.builders import G, cluster, host, service
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_a_partial_sort_gives_the_beginning_of_the_whole_one(seed):
+def test_a_partial_sort_matches_the_start_of_a_full_sort(seed):
     draw = np.random.default_rng(seed)
     for size in (1, 2, 7, 40):
         for values in ([0], [0, 1, 2], [0.5, -np.inf, np.inf, np.nan], range(100)):
             ranks = [draw.choice(values, size) for _ in range(3)]
             whole = np.lexsort(ranks[::-1]).tolist()
             for most in (1, 2, size // 2 + 1, size, size + 3):
-                assert _lowest(ranks, size, most).tolist() == whole[:most]
+                assert _lowest_positions(ranks, size, most).tolist() == whole[:most]
 
 
 @pytest.mark.parametrize("spread", [(), (Spread("zone"),)], ids=["steady", "spread"])
@@ -33,11 +33,11 @@ def test_a_batch_goes_where_its_instances_would_go_one_at_a_time(strategy, sprea
         for n in range(24)
     ]
     ledger = Ledger(cluster(hosts, [service("web", cpu=500, strategy=strategy, spread=spread)]))
-    web, singly = PlacementRequest(ledger.service("default.web")), []
+    web, one_by_one = PlacementRequest(ledger.service("default.web")), []
     batch = choose(ledger, web, 70).hosts
     with ledger.trial() as trial:
-        while len(singly) < 70 and (found := choose(ledger, web, 1).hosts):
-            singly += found
+        while len(one_by_one) < 70 and (found := choose(ledger, web, 1).hosts):
+            one_by_one += found
             trial.place(web, found[0])
     assert len(batch) >= len(hosts)
-    assert batch == singly
+    assert batch == one_by_one

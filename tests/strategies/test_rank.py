@@ -10,8 +10,11 @@ from serviced_sched.placement.strategies import why_unusable
 from tests.support.builders import G, cluster, host, service
 
 
-def ranked(hosts, count, by=None, old="", loads=None, **fields):
-    """The hosts of `count` new instances, in order. `old` is where others of 1G already run."""
+def chosen_hosts(hosts, count, by=None, old="", loads=None, **fields):
+    """Returns the hosts of `count` new instances, in order.
+
+    `old` lists the hosts of other instances, of 1G each, that are running already.
+    """
     web = service("web", strategy="rank", strategy_options={"by": by} if by else {}, **fields)
     snapshot = cluster(hosts, [service("old", len(old)), web], {"old": old})
     for name, load in (loads or {}).items():
@@ -21,31 +24,31 @@ def ranked(hosts, count, by=None, old="", loads=None, **fields):
     return "".join(choice.hosts)
 
 
-def test_the_default_stripes_and_ties_go_to_the_first_name():
-    assert ranked("abc", 6, old="aab") == "cbcabc"
+def test_the_default_is_striping_and_ties_go_to_the_first_name():
+    assert chosen_hosts("abc", 6, old="aab") == "cbcabc"
 
 
 def test_packing_fills_the_host_with_most_instances_first():
-    assert ranked("abc", 8, "packing", old="bbc") == "bbbbbbcc"
+    assert chosen_hosts("abc", 8, "packing", old="bbc") == "bbbbbbcc"
 
 
 def test_fixed_follows_the_priority_label():
     priorities = {"a": {}, "b": {"priority": "9"}, "c": {"priority": "10"}}
     hosts = [host(name, memory=2 * G, labels=labels) for name, labels in priorities.items()]
-    assert ranked(hosts, 7, "fixed") == "ccbbaa"
+    assert chosen_hosts(hosts, 7, "fixed") == "ccbbaa"
 
 
 def test_load_aware_counts_measured_load_and_what_it_has_just_placed():
-    assert ranked("ab", 4, "load-aware", loads={"a": 0.55, "b": 0.25}, cpu=1000) == "bbba"
+    assert chosen_hosts("ab", 4, "load-aware", loads={"a": 0.55, "b": 0.25}, cpu=1000) == "bbba"
 
 
 def test_an_expression_is_evaluated_again_after_each_instance():
-    assert ranked([host("a"), host("b", memory=10 * G)], 5, "free_memory / 1G") == "bbaba"
+    assert chosen_hosts([host("a"), host("b", memory=10 * G)], 5, "free_memory / 1G") == "bbaba"
 
 
 @pytest.mark.parametrize("by", ["packing", "fixed", "instances * 2"])
 def test_oversubscribing_takes_hosts_that_fit_and_then_the_least_overfull(by):
-    assert ranked("ab", 8, by, memory=4 * G, oversubscribe=True) == "aabbabab"
+    assert chosen_hosts("ab", 8, by, memory=4 * G, oversubscribe=True) == "aabbabab"
 
 
 @pytest.mark.parametrize(
@@ -60,7 +63,9 @@ def test_a_presets_batches_equal_picking_one_at_a_time(preset, expression):
             for name in "abcd"
         ]
         old, count = rng.choices("abcd", k=4), rng.randint(1, 14)
-        assert ranked(hosts, count, preset, old) == ranked(hosts, count, expression, old)
+        assert chosen_hosts(hosts, count, preset, old) == chosen_hosts(
+            hosts, count, expression, old
+        )
 
 
 def test_options_are_checked():

@@ -1,4 +1,7 @@
-"""Each case lists the hosts that serviced's own code picks, over every order of the hosts."""
+"""Compares the built-in strategies with serviced's.
+
+Each case lists the hosts that serviced's own code picks, over every order of the hosts.
+"""
 
 import json
 from importlib import import_module
@@ -14,17 +17,19 @@ LINES = (Path(__file__).parents[1] / "data" / "serviced-cases.jsonl").read_text(
 CASES = [json.loads(line) for line in LINES]
 
 
-def adapter(running, key="service"):
+def service_config(running, key="service"):
     return ServiceConfig(running[key], running["cpu_percent"], running["memory_bytes"], "")
 
 
-def chosen_by_adapter_form(case):
+def chosen_by_select_host(case):
     hosts = [
-        StrategyHost(h["id"], h["cores"], h["memory_bytes"], tuple(map(adapter, h["running"])))
+        StrategyHost(
+            h["id"], h["cores"], h["memory_bytes"], tuple(map(service_config, h["running"]))
+        )
         for h in case["hosts"]
     ]
     strategy = import_module(f"serviced_strategies.{case['strategy'].replace('-', '_')}")
-    chosen = strategy.select_host(adapter(case["service"], "id"), hosts)
+    chosen = strategy.select_host(service_config(case["service"], "id"), hosts)
     return chosen and chosen.host_id
 
 
@@ -50,7 +55,7 @@ def chosen_by_planner(case, oversubscribe=True):
     return actions[0].host if actions else None
 
 
-@pytest.mark.parametrize("choose", [chosen_by_adapter_form, chosen_by_planner])
+@pytest.mark.parametrize("choose", [chosen_by_select_host, chosen_by_planner])
 def test_every_choice_is_one_that_serviced_makes(choose):
     assert len(CASES) == 400
     wrong = [case["name"] for case in CASES if choose(case) not in (case["acceptable"] or [None])]
@@ -68,8 +73,8 @@ def has_exact_room(each, request):
 def test_without_oversubscribing_the_ranking_is_the_same_over_hosts_with_exact_room():
     differing = 0
     for case in CASES:
-        roomy = [each for each in case["hosts"] if has_exact_room(each, case["service"])]
+        with_room = [each for each in case["hosts"] if has_exact_room(each, case["service"])]
         exact = chosen_by_planner(case, oversubscribe=False)
-        assert exact == chosen_by_adapter_form(case | {"hosts": roomy}), case["name"]
+        assert exact == chosen_by_select_host(case | {"hosts": with_room}), case["name"]
         differing += exact != chosen_by_planner(case)
-    assert differing > 40  # the cases do tell the two modes apart
+    assert differing > 40  # This shows that the cases distinguish the two modes.

@@ -10,11 +10,11 @@ def outcome(*arguments, **keywords):
     return preview(cluster(*arguments, **keywords), 0).outcome
 
 
-def publishing(*ports):
+def task_with_ports(*ports):
     return Task(image="web", ports=ports)
 
 
-def test_an_exact_fit_is_a_fit_and_one_byte_more_is_not():
+def test_an_instance_may_fill_a_host_exactly_but_not_exceed_it_by_a_byte():
     assert where(outcome("a", [service("web", memory=8 * G, cpu=8000)]), "web") == {0: "a"}
     assert where(outcome("a", [service("web", memory=8 * G + 1)]), "web") == {}
 
@@ -27,7 +27,7 @@ def test_capacity_is_the_total_times_the_overcommit_less_the_reserve():
     assert spread(result, "web") == {"a": 7}
 
 
-def test_what_does_not_fit_blocks_nothing_else():
+def test_an_instance_that_does_not_fit_blocks_no_other():
     result = outcome("a", [service("big", memory=9 * G), service("small")])
     assert (where(result, "big"), where(result, "small")) == ({}, {0: "a"})
 
@@ -47,16 +47,16 @@ def test_oversubscribing_falls_back_on_the_least_overfull_host():
 
 def test_a_fixed_port_has_one_holder_per_host_and_protocol():
     services = [
-        service("web", 3, publishing(Port(80, 8080)), oversubscribe=True),
-        service("udp", 2, publishing(Port(80, 8080, "udp"))),
-        service("dynamic", 4, publishing(Port(8080))),
+        service("web", 3, task_with_ports(Port(80, 8080)), oversubscribe=True),
+        service("udp", 2, task_with_ports(Port(80, 8080, "udp"))),
+        service("dynamic", 4, task_with_ports(Port(8080))),
     ]
     result = outcome("ab", services)
     assert [len(where(result, name)) for name in ("web", "udp", "dynamic")] == [2, 2, 4]
 
 
-def test_a_port_is_held_by_a_placement_that_states_no_claims():
-    services = [service(name, task=publishing(Port(80, 80))) for name in ("old", "new")]
+def test_an_assignment_that_lists_no_claims_still_holds_its_port():
+    services = [service(name, task=task_with_ports(Port(80, 80))) for name in ("old", "new")]
     hosts = [host("a", memory=64 * G), host("b")]
     assert where(outcome(hosts, services, {"old": "a"}), "new") == {0: "b"}
 
@@ -89,5 +89,5 @@ def test_a_pending_instance_says_why(hosts, wanted, reason):
 
 
 def test_a_refused_port_names_its_holder():
-    result = outcome("a", [service("web", 2, publishing(Port(80, 8080)))])
+    result = outcome("a", [service("web", 2, task_with_ports(Port(80, 8080)))])
     assert reasons(result, "web") == {1: "a has port 8080/tcp taken by default.web/0"}

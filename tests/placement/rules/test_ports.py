@@ -11,13 +11,13 @@ from serviced_sched.model.task import Port, Task
 from tests.support.builders import cluster, reasons, service, where
 
 
-def listening(name, *addresses, **fields):
+def service_on_port(name, *addresses, **fields):
     ports = tuple(Port(80, 8080, host_ip=address) for address in addresses)
     return service(name, task=Task(image=name, ports=ports), **fields)
 
 
-def test_one_port_on_two_addresses_is_no_clash():
-    path = Path(__file__).parents[1] / "data/faults/same-port-two-addresses.yaml"
+def test_one_port_on_two_addresses_does_not_clash():
+    path = Path(__file__).parents[2] / "data/faults/same-port-two-addresses.yaml"
     outcome = preview(load_snapshot(path)[0], 0).outcome
     assert [assignment.service for assignment in outcome.assignments()] == [
         "ports.inner",
@@ -31,13 +31,15 @@ def test_one_port_on_two_addresses_is_no_clash():
 )
 @pytest.mark.parametrize(("first", "second"), ["xy", "yx"])
 def test_the_same_address_a_wildcard_and_the_default_clash(addresses, first, second):
-    services = [listening("x", "10.0.0.1"), listening("y", *addresses)]
+    services = [service_on_port("x", "10.0.0.1"), service_on_port("y", *addresses)]
     outcome = preview(cluster("a", services, {first: "a"}), 0).outcome
     assert reasons(outcome, second) == {0: f"a has port 8080/tcp taken by default.{first}/0"}
 
 
-def test_a_stored_claim_that_names_no_address_holds_them_all():
-    snapshot = cluster("a", [listening("x", "10.0.0.1"), listening("y", "10.0.0.2")], {"x": "a"})
+def test_a_stored_claim_with_no_address_holds_the_port_on_all_addresses():
+    snapshot = cluster(
+        "a", [service_on_port("x", "10.0.0.1"), service_on_port("y", "10.0.0.2")], {"x": "a"}
+    )
     document = snapshot.host_assignments["a"]
     stored = replace(document.assignments[0], claims=("port:8080/tcp",))
     snapshot.host_assignments["a"] = replace(document, assignments=(stored,))
@@ -46,13 +48,17 @@ def test_a_stored_claim_that_names_no_address_holds_them_all():
 
 @pytest.mark.parametrize(("address", "failures"), [("10.0.0.2", 0), ("10.0.0.1", 2)])
 def test_a_repair_may_share_a_port_number(address, failures):
-    services = [listening("x", "10.0.0.1"), listening("y", address)]
+    services = [service_on_port("x", "10.0.0.1"), service_on_port("y", address)]
     snapshot = cluster("ab", services, {"x": "a", "y": "b"})
     assert len(check(snapshot, 0, "host", 5).failures) == failures
 
 
 def test_the_solver_knows_which_addresses_clash():
-    services = [listening("x", "10.0.0.1"), listening("y", "10.0.0.2"), listening("z", "")]
+    services = [
+        service_on_port("x", "10.0.0.1"),
+        service_on_port("y", "10.0.0.2"),
+        service_on_port("z", ""),
+    ]
     result = optimize(cluster("ab", services), 0, 30)
     assert (result.ordinary.placed.total(), result.best.placed.total()) == (2, 3)
     assert (result.status, result.notes) == ("optimal", [])

@@ -41,7 +41,7 @@ def change_at_random(ledger, trial, draw):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_nested_trials_leave_no_trace_even_after_an_error(seed):
+def test_nested_trials_undo_all_their_changes_even_after_an_error(seed):
     draw = Random(seed)
     ledger = Ledger(preview(granted_cluster(draw), 0).outcome)
     before = answers(ledger)

@@ -22,9 +22,9 @@ def test_each_instance_goes_where_it_leaves_the_lowest_score(seed):
     ]
     web = service("web", 8, cpu=500, memory=2 * G, strategy="min-variance")
 
-    def score(homes):
-        memory = [(h.reserve_memory + homes.count(h.name) * web.memory) / h.memory for h in hosts]
-        cpu = [(h.reserve_cpu + homes.count(h.name) * web.cpu) / h.cpu for h in hosts]
+    def score(placed):
+        memory = [(h.reserve_memory + placed.count(h.name) * web.memory) / h.memory for h in hosts]
+        cpu = [(h.reserve_cpu + placed.count(h.name) * web.cpu) / h.cpu for h in hosts]
         return pstdev(memory) + pstdev(cpu)
 
     expected = []
@@ -33,7 +33,7 @@ def test_each_instance_goes_where_it_leaves_the_lowest_score(seed):
     assert list(where(preview(cluster(hosts, [web]), 0).outcome, "web").values()) == expected
 
 
-def test_what_reserves_nothing_is_spread_by_number():
+def test_instances_that_reserve_nothing_are_spread_by_count():
     web = service("web", 6, memory=0, strategy="min-variance")
     outcome = preview(cluster(["a", "b", host("c", cpu=0, memory=0)], [web]), 0).outcome
     assert spread(outcome, "web") == {"a": 2, "b": 2, "c": 2}

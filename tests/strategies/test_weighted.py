@@ -13,8 +13,11 @@ from serviced_sched.placement.strategies import why_unusable
 from tests.support.builders import G, cluster, host, service
 
 
-def counts(hosts, count, weights, old=None, loads=None, **fields):
-    """How many of `count` each host gets. `old` is where others of one core and 1G already run."""
+def counts_by_host(hosts, count, weights, old=None, loads=None, **fields):
+    """Returns how many of `count` new instances each host gets.
+
+    `old` lists the hosts of other instances, of one core and 1G each, that are running already.
+    """
     options = {cost: str(weight) for cost, weight in weights.items()}
     web = service("web", strategy="weighted", strategy_options=options, **fields)
     others = service("old", len(old or ""), cpu=1000)
@@ -34,7 +37,7 @@ def counts(hosts, count, weights, old=None, loads=None, **fields):
 def test_novas_examples_reach_the_optimum(count, multiplier, expected):
     hosts = [host("a", cpu=16000), host("b"), host("c")]
     old = "a" * 6 + "b" + "c" * 6
-    assert counts(hosts, count, {"cpu": multiplier}, old, cpu=2000, memory=0) == expected
+    assert counts_by_host(hosts, count, {"cpu": multiplier}, old, cpu=2000, memory=0) == expected
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -79,43 +82,46 @@ def check_against_brute_force(rng):
         if sum(way) == count
     }
     old = "".join(name * n for name, n in used.items())
-    found = counts(hosts, count, weights, old, loads, cpu=cpu, memory=memory)
+    found = counts_by_host(hosts, count, weights, old, loads, cpu=cpu, memory=memory)
     assert prices[found] == pytest.approx(min(prices.values()))
 
 
 @pytest.mark.parametrize("memory", [G, 0])
-def test_the_defaults_spread_even_what_reserves_nothing(memory):
-    assert counts("abc", 4, {}, "aa", memory=memory) == (0, 2, 2)
+def test_the_defaults_also_spread_instances_that_reserve_nothing(memory):
+    assert counts_by_host("abc", 4, {}, "aa", memory=memory) == (0, 2, 2)
 
 
 def test_stacking_fills_equal_hosts_in_name_order():
-    assert counts("abcd", 19, {"memory": -1}) == (8, 8, 3, 0)
+    assert counts_by_host("abcd", 19, {"memory": -1}) == (8, 8, 3, 0)
 
 
 def test_one_huge_host_does_not_change_the_balance_between_costs():
     hosts = [host("a", cpu=12000), host("b", memory=10 * G), host("c")]
     huge = host("d", cpu=10**6, memory=0)
-    assert counts(hosts, 1, {}, cpu=1000) == (1, 0, 0)
-    assert counts([*hosts, huge], 1, {}, cpu=1000) == (1, 0, 0, 0)
+    assert counts_by_host(hosts, 1, {}, cpu=1000) == (1, 0, 0)
+    assert counts_by_host([*hosts, huge], 1, {}, cpu=1000) == (1, 0, 0, 0)
 
 
 @pytest.mark.parametrize(("affinity", "expected"), [(0, (4, 0)), (0.4, (2, 2)), (9, (4, 0))])
 def test_a_soft_affinity_is_traded_against_other_costs_only_when_weighed(affinity, expected):
     near = (Affinity(service="old", soft=True),)
-    assert counts("ab", 4, {"memory": 1, "affinity": affinity}, "aaa", affinity=near) == expected
+    assert (
+        counts_by_host("ab", 4, {"memory": 1, "affinity": affinity}, "aaa", affinity=near)
+        == expected
+    )
 
 
 def test_oversubscribing_stacks_only_as_far_as_hosts_fit():
     fields = {"memory": 4 * G, "oversubscribe": True}
-    assert counts("ab", 3, {"memory": -1}, **fields) == (2, 1)
-    assert counts("ab", 8, {"memory": -1}, **fields) == (4, 4)
+    assert counts_by_host("ab", 3, {"memory": -1}, **fields) == (2, 1)
+    assert counts_by_host("ab", 8, {"memory": -1}, **fields) == (4, 4)
 
 
 def test_stacking_thousands_leaves_at_most_one_host_part_full():
     rng = random.Random(1)
     sizes = [rng.randint(4, 64) for _ in range(1000)]
     hosts = [host(f"h{row:04}", memory=size * G) for row, size in enumerate(sizes)]
-    found = counts(hosts, 10_000, {"memory": -1})
+    found = counts_by_host(hosts, 10_000, {"memory": -1})
     assert sum(found) == 10_000
     assert sum(n not in (0, size) for n, size in zip(found, sizes, strict=True)) <= 1
 

@@ -84,10 +84,12 @@ def capacity(
     request = PlacementRequest(service, quota_slot="new")
     added = _NewInstances(ledger, request)
     added.fill(None)
-    fit, limits = len(added), _count_limits(ledger, request) if len(added) < MAX_INSTANCES else []
+    fit = len(added)
+    limits = _count_limits(ledger, request) if fit < MAX_INSTANCES else []
     labels = list(dict.fromkeys(filter(None, (label, pool.redundancy))))
     redundant, loss = _count_redundant(state, added, labels)
     if redundant < fit and pool.redundancy and table.in_pool(pool.name).sum() <= _MAX_GUARDED_HOSTS:
+        # The redundancy guard may choose other hosts than the strategy does, and so fit more.
         added.resize(0)
         most = len(find_hosts(state, request, fit, guarded=True).hosts)
         guarded = _NewInstances(ledger, request)
@@ -117,7 +119,7 @@ def capacity(
 class _NewInstances:
     """The new instances, in the order in which they were placed.
 
-    The ledger holds only the first of them. `resize` sets how many.
+    `resize(n)` leaves only the first n of them in the ledger.
     """
 
     def __init__(self, ledger: Ledger, request: PlacementRequest) -> None:

@@ -87,9 +87,8 @@ def solve_loss(
     else:
         found = make_arrangement(requests, _replay_suggestions(ledger, requests, suggestions))
         min_unplaced = max(best.min_unplaced, len(requests) - most)
-        best = min(best, found, key=lambda each: len(each.unplaced))._replace(
-            min_unplaced=min_unplaced
-        )
+        best = min(best, found, key=lambda each: len(each.unplaced))
+        best = best._replace(min_unplaced=min_unplaced)
     return decide(ledger, requests, best, lambda _: time.monotonic() < deadline)
 
 
@@ -116,12 +115,10 @@ def _replay_suggestions(
     for each in suggestions:
         by_oversubscribe[ledger.service(each.service).oversubscribe].append(each)
     placements: list[Placement] = []
+    # Services that oversubscribe need no room, so they are placed last.
+    normal, oversubscribing = by_oversubscribe[False], by_oversubscribe[True]
     with ledger.trial() as trial:
-        # Services that oversubscribe need no room, so they are placed last.
-        for candidates in (
-            by_oversubscribe[False],
-            [*by_oversubscribe[False], *by_oversubscribe[True]],
-        ):
+        for candidates in (normal, normal + oversubscribing):
             before = -1
             while before < len(placements):
                 before = len(placements)

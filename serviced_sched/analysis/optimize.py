@@ -125,7 +125,7 @@ def optimize(
 
 
 def _why_keep_ordinary(state: PlanState, request: PlacementRequest) -> str:
-    """Says why the solver must leave this slot as in the ordinary plan, or returns ""."""
+    """Says why the solver must leave this slot as in the ordinary plan. Empty if it need not."""
     service, has_data = request.service, request.only_host or request.disks
     if service.disposable_data and service.instances != PER_HOST and has_data:
         return "it goes back to the host that has its disposable data, if it can"

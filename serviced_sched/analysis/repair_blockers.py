@@ -123,7 +123,7 @@ class Blockers:
         return any(ledger.table.reachable[row] and not gone[row] for row in rows)
 
     def _describe_lost_dependency(self, service: Service, gone: Mask) -> str:
-        """Describes a per-host dependency that runs only on the lost hosts, or returns "".
+        """Describes a per-host dependency that runs only on the lost hosts, if there is one.
 
         Any other dependency is repaired too, or is itself reported as blocked or short of room.
         """

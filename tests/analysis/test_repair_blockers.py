@@ -40,7 +40,7 @@ def metrics(snapshot):
     }
 
 
-def test_check_plan_and_capacity_all_tell_of_the_brake(tmp_path):
+def test_check_plan_and_capacity_all_report_the_brake(tmp_path):
     with Machine(tmp_path) as machine:
         checked = machine.run("check", "--lose", "zone", "--cluster", BRAKE, status=1).out
         planned = machine.run("plan", "--without", "zone=x", "--cluster", BRAKE, status=1).out
@@ -51,7 +51,7 @@ def test_check_plan_and_capacity_all_tell_of_the_brake(tmp_path):
     assert (room["fit"], room["fit_redundant"]) == (31, 0)
 
 
-def test_the_brake_is_judged_by_its_own_settings_and_exceptions():
+def test_the_check_follows_the_brakes_settings_and_ignores_cordoned_hosts():
     snapshot = load_snapshot(BRAKE)[0]
     assert blocked(snapshot, "zone") == {"x": ["brake"]}
     snapshot.settings = Settings(brake_share=0.6)
@@ -111,7 +111,7 @@ def test_a_restored_store_repairs_nothing():
         ({"instances": 0}, {"a": ["dependency"]}),
     ],
 )
-def test_what_a_service_or_its_dependency_waits_for(fields, expected):
+def test_a_repair_is_blocked_by_the_services_settings_or_by_its_dependency(fields, expected):
     snapshot = shop(**fields)
     assert blocked(snapshot) == expected
     assert (capacity_report(snapshot, 0, memory="1G")["fit_redundant"] == 0) == bool(expected)
@@ -124,7 +124,7 @@ def test_only_a_dependency_that_is_failing_blocks_a_repair(health, hosts):
     assert list(blocked(snapshot)) == hosts
 
 
-def test_a_per_host_dependency_may_be_lost_for_good():
+def test_a_per_host_dependency_that_runs_nowhere_else_blocks_a_repair():
     snapshot = shop("a", instances="per-host", requires="name = a")
     assert blocked(snapshot) == {"a": ["dependency"]}
     redefine(snapshot, "db", requires="")

@@ -60,7 +60,7 @@ def add_constraints(problem: Problem) -> Constraints:
 
 
 def why_not_formulated(ledger: Ledger, service: Service) -> str:
-    """Names a rule that limits the service but has no formulation, or returns ""."""
+    """Names a rule that limits the service but has no formulation. Empty if there is none."""
     for rule in ledger.complex_rules:
         if type(rule) not in _FORMULATIONS and rule.locality(service) != "fixed":
             return f"the solver has no formulation of rule {rule.name}"

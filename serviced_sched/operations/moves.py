@@ -25,7 +25,7 @@ from serviced_sched.operations.listings.rows import slot_row, slot_with_reason
 from serviced_sched.operations.operation import Change, ClusterView, QueuedRequest, command
 from serviced_sched.operations.service_lookup import find_service
 from serviced_sched.operations.visibility import resolve_name
-from serviced_sched.planning.queue.submit import numbered
+from serviced_sched.planning.queue.submit import number_jobs
 from serviced_sched.planning.redundancy.losses import lost_assignment
 from serviced_sched.planning.slots import is_current
 from serviced_sched.planning.state import PlanState
@@ -172,7 +172,7 @@ def _preview_job(snapshot: Snapshot, job: Job, now: float) -> DryRun:
 
     If the preview ends before the job's turn comes, it is previewed as if it started now.
     """
-    snapshot, job = snapshot.fork(), job if job.id else numbered(snapshot, [job], now)[0]
+    snapshot, job = snapshot.fork(), job if job.id else number_jobs(snapshot, [job], now)[0]
     snapshot.jobs[job.id] = job
     result = preview(snapshot, now)
     if result.outcome.status(job).started is None:

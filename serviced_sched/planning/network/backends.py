@@ -36,8 +36,9 @@ def network_backends(
     """
 
     def on_network(assignment: Assignment) -> Iterator[Backend]:
-        subnets = snapshot.host_assignments[assignment.host].subnets or ()
-        for subnet in subnets if snapshot.report(assignment).on_network else ():
+        if not snapshot.report(assignment).on_network:
+            return
+        for subnet in snapshot.host_assignments[assignment.host].subnets or ():
             if assignment.serial in subnet.serials and network in subnet.group.networks:
                 address = dict(subnet.addresses())[assignment.serial]
                 for port, protocol in ports:

@@ -25,7 +25,7 @@ def last_job_numbers(snapshot: Snapshot) -> tuple[int, int]:
     return job_number(last.get(False, "0")), job_number(last.get(True, "0"))
 
 
-def numbered(snapshot: Snapshot, jobs: Iterable[Job], now: float) -> list[Job]:
+def number_jobs(snapshot: Snapshot, jobs: Iterable[Job], now: float) -> list[Job]:
     first = last_job_numbers(snapshot)[0] + 1
     return [replace(job, id=str(n), submitted=now) for n, job in enumerate(jobs, first)]
 
@@ -56,7 +56,7 @@ def check_and_number_jobs(
             raise NotFound(f"no job {dependency.job!r} to come after; `jobs` lists them")
     fields = {"by": by, "priority": options.priority, "after": options.after}
     with_options = (replace(job, reason=options.reason or job.reason, **fields) for job in jobs)
-    new = numbered(snapshot, with_options, now)
+    new = number_jobs(snapshot, with_options, now)
     rules = filters.match_filters(snapshot.filters.values(), new)
     updated_services = {job.service for job in new if job.is_update}
 

@@ -39,7 +39,7 @@ from serviced_sched.placement.usage.assignments import AssignmentIndex
 from serviced_sched.placement.usage.devices import DeviceUsage
 from serviced_sched.placement.usage.disks import DiskUsage
 from serviced_sched.placement.usage.mix import Mix
-from serviced_sched.placement.usage.quotas import QuotaUsage, sized
+from serviced_sched.placement.usage.quotas import QuotaUsage, with_default_size
 from serviced_sched.placement.usage.standbys import StandbyUsage
 from serviced_sched.placement.usage.subnets import SubnetUsage
 from serviced_sched.placement.usage.volumes import VolumeIndex
@@ -62,7 +62,9 @@ class Ledger:
         self.snapshot = snapshot
         self.table: HostTable = HostTable(snapshot)
         self._rule_classes = RULES if rules is None else rules
-        self._services = {key: sized(snapshot, each) for key, each in snapshot.services.items()}
+        self._services = {
+            key: with_default_size(snapshot, each) for key, each in snapshot.services.items()
+        }
         self._on_host: list[dict[int, Assignment]] = [{} for _ in self.table.names]
         self._assignment_index = AssignmentIndex(self.table)
         # Marks the host whose instance is being replaced in place. `Trial.stay_on` sets it.
@@ -204,7 +206,7 @@ class Ledger:
                 del self._services[key], self.snapshot.services[key]
             if service:
                 self.snapshot.services[key] = service
-                self._services[key] = sized(self.snapshot, service)
+                self._services[key] = with_default_size(self.snapshot, service)
                 self.quotas.recount(self._services[key], 1)
                 self._count_service(self._services[key], 1)
 

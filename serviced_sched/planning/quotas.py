@@ -11,7 +11,12 @@ from serviced_sched.model.names import split_key
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.placement.ledger import Ledger
-from serviced_sched.placement.usage.quotas import cost_of, format_amount, limits_of, sized
+from serviced_sched.placement.usage.quotas import (
+    cost_of,
+    format_amount,
+    limits_of,
+    with_default_size,
+)
 
 
 def usage_by_app(snapshot: Snapshot, *, staying: bool = False) -> dict[str, Counter[str]]:
@@ -30,7 +35,7 @@ def usage_by_app(snapshot: Snapshot, *, staying: bool = False) -> dict[str, Coun
             continue
         if staying and isinstance(service.instances, int):
             count = min(count, service.instances)
-        usage[split_key(key)[0]].update(cost_of(sized(snapshot, service), count))
+        usage[split_key(key)[0]].update(cost_of(with_default_size(snapshot, service), count))
     return usage
 
 

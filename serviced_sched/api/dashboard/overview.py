@@ -28,7 +28,7 @@ from serviced_sched.operations.jobs import jobs_report
 from serviced_sched.operations.listings.instances import iter_instances
 from serviced_sched.operations.listings.rows import brake_report, event_row, slot_with_reason
 from serviced_sched.operations.listings.views import Views, ViewsFactory
-from serviced_sched.placement.usage.quotas import sized
+from serviced_sched.placement.usage.quotas import with_default_size
 from serviced_sched.store import event_log
 from serviced_sched.store.cache import StoreCache
 
@@ -158,7 +158,9 @@ def _host_summary(snapshot: Snapshot, row: api.HostRow) -> api.OverviewHost:
 
 
 def _service_summary(snapshot: Snapshot, row: api.ServiceRow) -> api.OverviewService:
-    service = sized(snapshot, snapshot.services[service_key(row["app"], row["service"])])
+    service = with_default_size(
+        snapshot, snapshot.services[service_key(row["app"], row["service"])]
+    )
     update = snapshot.status(snapshot.jobs[row["job"]]) if row["job"] else None
     return {
         "app": row["app"],

@@ -13,7 +13,7 @@ from serviced_sched.model.units import to_cores
 from serviced_sched.operations.listings.index import ListingIndex
 from serviced_sched.operations.listings.query import Page, Paging, Selection
 from serviced_sched.placement.ledger import Ledger
-from serviced_sched.placement.usage.quotas import sized
+from serviced_sched.placement.usage.quotas import with_default_size
 
 HOST_STATES: tuple[api.HostState, ...] = get_args(api.HostState)
 
@@ -67,7 +67,11 @@ def sum_usage(snapshot: Snapshot, hosts: Iterable[Host]) -> Iterator[Usage]:
             if assignment.takes_room
         ]
         for key in set(keys).difference(cpu):
-            service = sized(snapshot, snapshot.services[key]) if key in snapshot.services else None
+            service = (
+                with_default_size(snapshot, snapshot.services[key])
+                if key in snapshot.services
+                else None
+            )
             cpu[key], memory[key] = (service.cpu, service.memory) if service else (0, 0)
         yield Usage(sum(map(cpu.__getitem__, keys)), sum(map(memory.__getitem__, keys)), len(keys))
 

@@ -17,7 +17,7 @@ from serviced_sched.placement.usage.interface import AssignmentView
 from serviced_sched.placement.usage.volumes import VolumeIndex
 
 
-def sized(snapshot: Snapshot, service: Service) -> Service:
+def with_default_size(snapshot: Snapshot, service: Service) -> Service:
     """Returns the service with its pool's default CPU and memory where it sets none."""
     default = snapshot.pool(service.pool).default_size
     cpu, memory = service.cpu or default.cpu, service.memory or default.memory

@@ -1,4 +1,7 @@
-"""A rule that exists only here, and that declares nothing, is obeyed by every search."""
+"""Every search obeys a new rule that defines only the required methods.
+
+`OnePerRack` exists only in this file, and is also an example of how to write a rule.
+"""
 
 import re
 from collections import Counter
@@ -43,21 +46,21 @@ class OnePerRack(Rule):
 
 
 @pytest.fixture(autouse=True)
-def registered(monkeypatch):
+def register_rule(monkeypatch):
     monkeypatch.setattr(ledger, "RULES", (*RULES, OnePerRack))
 
 
 def racks(layout, **fields):
-    """Takes the hosts of each rack, like "ab c"."""
+    """Makes hosts from a layout like "ab c": a word is a rack, and a letter is a host."""
     groups = enumerate(layout.split())
     return [host(name, labels={"rack": f"r{n}"}, **fields) for n, own in groups for name in own]
 
 
-def racked(name, instances=1, **fields):
+def racked_service(name, instances=1, **fields):
     return service(name, instances, tags=("racked",), **fields)
 
 
-def fullest_rack(snapshot, hosts=None):
+def most_in_one_rack(snapshot, hosts=None):
     if hosts is None:
         own = (each for each in snapshot.assignments() if snapshot.services[each.service].tags)
         hosts = [each.host for each in own if each.is_active]
@@ -75,8 +78,8 @@ def losses_that_leave_some_pending(snapshot):
     return {name: "stuck" for name, outcome in outcomes.items() if any(outcome.waiting.values())}
 
 
-def test_check_finds_the_loss_that_the_rule_makes_fatal():
-    snapshot = cluster(racks("ab c"), [racked("web", 2)], {"web": "ac"})
+def test_check_finds_the_host_loss_that_the_rule_makes_unrepairable():
+    snapshot = cluster(racks("ab c"), [racked_service("web", 2)], {"web": "ac"})
     assert failing_losses(snapshot) == losses_that_leave_some_pending(snapshot) == {"c": "stuck"}
 
 
@@ -86,8 +89,8 @@ def test_check_agrees_with_a_plan_without_the_host():
         draw = Random(seed)
         layout = draw.choice(["ab c d", "ab cd e", "a b c de", "abc d e"])
         services = [
-            racked("web", 2, memory=draw.randint(1, 4) * G),
-            racked("db", memory=draw.randint(1, 6) * G),
+            racked_service("web", 2, memory=draw.randint(1, 4) * G),
+            racked_service("db", memory=draw.randint(1, 6) * G),
             service("other", draw.randint(1, 4), memory=draw.randint(1, 4) * G),
         ]
         snapshot = preview(cluster(racks(layout), services), 0).outcome
@@ -100,13 +103,13 @@ def test_check_agrees_with_a_plan_without_the_host():
 
 def test_required_redundancy_keeps_a_rack_spare():
     pool = Pool("default", redundancy="host")
-    outcome = preview(cluster(racks("a b c"), [racked("web", 3)], pools=[pool]), 0).outcome
+    outcome = preview(cluster(racks("a b c"), [racked_service("web", 3)], pools=[pool]), 0).outcome
     assert len(where(outcome, "web")) == 2
     assert "requires redundancy" in reasons(outcome, "web")[2]
 
 
 def test_capacity_counts_racks():
-    snapshot = cluster(racks("a b c d"), [web := racked("web")], {"web": "a"})
+    snapshot = cluster(racks("a b c d"), [web := racked_service("web")], {"web": "a"})
     found = capacity(snapshot, 0, web, "host")
     assert (found.fit, found.redundant, found.limits) == (3, 2, [("one_per_rack", 4)])
 
@@ -116,37 +119,40 @@ def hosts_after(snapshot, plan, name):
     return list((where(snapshot, name) | moved).values())
 
 
-def test_rebalancing_fixes_a_rack_that_has_two():
-    snapshot = cluster(racks("ab cd"), [racked("web", 2)], {"web": "ab"})
+def test_rebalancing_fixes_a_rack_that_has_two_instances():
+    snapshot = cluster(racks("ab cd"), [racked_service("web", 2)], {"web": "ab"})
     plan = rebalance(snapshot, 0)
     assert len(plan.moves) == 1
-    assert fullest_rack(snapshot, hosts_after(snapshot, plan, "web")) == 1
+    assert most_in_one_rack(snapshot, hosts_after(snapshot, plan, "web")) == 1
 
 
 @pytest.mark.parametrize("consolidate", [False, True])
-def test_rebalancing_puts_no_two_in_one_rack(consolidate):
-    services = [racked("web", 2, memory=2 * G), service("fixed", memory=5 * G, movable=False)]
+def test_rebalancing_never_puts_two_instances_in_one_rack(consolidate):
+    services = [
+        racked_service("web", 2, memory=2 * G),
+        service("fixed", memory=5 * G, movable=False),
+    ]
     snapshot = cluster(racks("ab c"), services, {"web": "ac", "fixed": "c"})
     plan = rebalance(snapshot, 0, consolidate=consolidate)
-    assert fullest_rack(snapshot, hosts_after(snapshot, plan, "web")) == 1
+    assert most_in_one_rack(snapshot, hosts_after(snapshot, plan, "web")) == 1
 
 
 def test_preemption_stops_the_instance_elsewhere_in_the_rack():
-    services = [racked("low", host="a"), racked("high", priority=5, host="b")]
+    services = [racked_service("low", host="a"), racked_service("high", priority=5, host="b")]
     snapshot = cluster(racks("ab"), services, {"low": "a"}, [Pool("default", preempt=True)])
     outcome = preview(snapshot, 0).outcome
     assert (where(outcome, "high"), where(outcome, "low")) == ({0: "b"}, {})
 
 
 def test_preemption_frees_no_host_in_a_rack_that_is_taken():
-    services = [service("low", memory=8 * G, host="b"), racked("high", 2, priority=5)]
+    services = [service("low", memory=8 * G, host="b"), racked_service("high", 2, priority=5)]
     pool = Pool("default", preempt=True)
     outcome = preview(cluster(racks("ab"), services, {"low": "b", "high": "a"}, [pool]), 0).outcome
     assert (where(outcome, "high"), where(outcome, "low")) == ({0: "a"}, {0: "b"})
 
 
 def test_making_room_moves_nothing_into_a_rack_that_is_taken():
-    services = [racked("web", 2, memory=2 * G), service("large", memory=7 * G)]
+    services = [racked_service("web", 2, memory=2 * G), service("large", memory=7 * G)]
     snapshot = cluster(racks("a b"), services, {"web": "ab"}, [Pool("default", make_room=True)])
     assert where(preview(snapshot, 0).outcome, "web") == {0: "a", 1: "b"}
 
@@ -160,26 +166,29 @@ def test_making_room_moves_nothing_into_a_rack_that_is_taken():
 )
 def test_the_solver_leaves_its_services_to_the_ordinary_plan(monkeypatch, locality, why):
     monkeypatch.setattr(OnePerRack, "locality", lambda self, service: locality)
-    result = optimize(cluster(racks("ab cd"), [racked("web", 3)]), 0, 10, "fewest-hosts")
+    result = optimize(cluster(racks("ab cd"), [racked_service("web", 3)]), 0, 10, "fewest-hosts")
     assert result.notes == [f"default.web is as in the ordinary plan: {why}"]
     assert len(where(result.preview.outcome, "web")) == 2
-    assert fullest_rack(result.preview.outcome) == 1
+    assert most_in_one_rack(result.preview.outcome) == 1
 
 
-def test_the_solver_places_the_services_that_the_rule_declares_no_concern(monkeypatch):
+def test_the_solver_places_the_services_for_which_the_rule_is_fixed(monkeypatch):
     monkeypatch.setattr(OnePerRack, "locality", lambda self, s: "group" if s.tags else "fixed")
     sizes = {"one": 4, "two": 4, "large": 8}
-    services = [racked("web", 3, memory=0), *(service(n, memory=m * G) for n, m in sizes.items())]
+    services = [
+        racked_service("web", 3, memory=0),
+        *(service(n, memory=m * G) for n, m in sizes.items()),
+    ]
     result = optimize(cluster(racks("a b"), services), 0, 10)
     assert (result.ordinary.placed[0], result.best.placed[0]) == (4, 5)
-    assert fullest_rack(result.preview.outcome) == 1
+    assert most_in_one_rack(result.preview.outcome) == 1
 
 
-def test_a_declared_host_local_rule_is_not_taken_for_memory(monkeypatch):
-    """The sums must allow for each lost instance using up a whole host."""
+def test_a_rule_with_host_locality_is_not_treated_like_memory(monkeypatch):
+    """The check must assume that each lost instance may use up a whole host."""
     monkeypatch.setattr(OnePerRack, "locality", lambda self, service: "host")
     hosts = [replace(each, memory=64 * G) for each in racks("a b c")]
-    snapshot = cluster(hosts, [racked("web", 3)], {"web": "abc"})
+    snapshot = cluster(hosts, [racked_service("web", 3)], {"web": "abc"})
     assert failing_losses(snapshot) == dict.fromkeys("abc", "stuck")
 
 

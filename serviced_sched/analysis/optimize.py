@@ -24,7 +24,7 @@ from serviced_sched.placement.feasibility import why_unpredictable
 from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.planning.planner import Planner
 from serviced_sched.planning.proposals import is_tractable, slot_key
-from serviced_sched.planning.slots import demand, slots_of
+from serviced_sched.planning.slots import compute_demand, slots_of
 from serviced_sched.planning.state import PlanState
 
 Status = Literal["optimal", "feasible", "restricted", "too-large"]
@@ -85,7 +85,7 @@ def optimize(
     requests = [each for each in planner.openings(now) if only is None or each.service.key in only]
     state = planner.state
     running = [s for s in map(state.ledger.service, snapshot.services) if s.state == "running"]
-    vacant = {s.key: len(demand(state, s, slots_of(state, s)).vacancies) for s in running}
+    vacant = {s.key: len(compute_demand(state, s, slots_of(state, s)).vacancies) for s in running}
     wanted: Counter[int] = Counter()
     for service in (service for service in running if vacant[service.key]):
         wanted[service.priority] += vacant[service.key]
@@ -230,7 +230,7 @@ def _count_plan(state: PlanState, vacant: dict[str, int], result: Preview) -> Pl
     for key, number in vacant.items():
         service = state.ledger.service(key)
         if number:
-            left = demand(after, service, slots_of(after, service)).vacancies
+            left = compute_demand(after, service, slots_of(after, service)).vacancies
             placed[service.priority] += number - len(left)
     waiting = (entry for entries in result.outcome.waiting.values() for entry in entries)
     table = after.ledger.table

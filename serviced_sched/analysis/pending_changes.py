@@ -15,7 +15,7 @@ from serviced_sched.planning.place import assign_placements, dry_run
 from serviced_sched.planning.redundancy.losses import (
     is_replaced_when_lost,
 )
-from serviced_sched.planning.slots import SlotReasons, demand, slots_of
+from serviced_sched.planning.slots import SlotReasons, compute_demand, slots_of
 from serviced_sched.planning.start_order import sort_services
 from serviced_sched.planning.state import PlanState
 
@@ -36,7 +36,9 @@ def apply_pending_changes(state: PlanState, now: float) -> Iterator[str]:
     changing = sort_services(
         state, [k for k in state.snapshot.services if _has_pending_changes(ledger, k)]
     )
-    surplus = [slot for s in changing for slot in demand(state, s, slots_of(state, s)).surplus]
+    surplus = [
+        slot for s in changing for slot in compute_demand(state, s, slots_of(state, s)).surplus
+    ]
     for slot in surplus:
         for assignment in filter(None, (slot.standby, slot.successor, slot.active)):
             state.forget(assignment, "it is surplus")
@@ -60,7 +62,7 @@ def apply_pending_changes(state: PlanState, now: float) -> Iterator[str]:
             yield f"{_AS_PLACED}: {counted(len(placements), 'instance')} on hosts that are down"
     placed = pending = 0
     for service in (service for service in changing if not service.held):
-        wanted = demand(state, service, slots_of(state, service)).vacancies
+        wanted = compute_demand(state, service, slots_of(state, service)).vacancies
         vacancies = [vacancy for vacancy in wanted if not vacancy.lost]
         chosen = dry_run(state, service, vacancies, SlotReasons())
         assign_placements(state, chosen)

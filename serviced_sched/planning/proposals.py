@@ -27,7 +27,7 @@ from serviced_sched.planning.place import assign_placements, could_fill, vacancy
 from serviced_sched.planning.rate_limits import DispatchLimiter
 from serviced_sched.planning.reconcile import prepare_vacancies
 from serviced_sched.planning.redundancy import guard
-from serviced_sched.planning.slots import Vacancy, demand, slots_of
+from serviced_sched.planning.slots import Vacancy, compute_demand, slots_of
 from serviced_sched.planning.start_order import Gates, level_rank
 from serviced_sched.planning.state import PlanState
 
@@ -110,7 +110,7 @@ def adopt(state: PlanState, dispatch: DispatchLimiter, services: Sequence[Servic
         _slot_key(service, vacancy.slot, vacancy.host)
         for service in services
         if offered and service.state == "running"
-        for vacancy in demand(state, service, slots_of(state, service)).vacancies
+        for vacancy in compute_demand(state, service, slots_of(state, service)).vacancies
     }
     left = {each.suggestion for each in later} | {offered[key] for key in vacant & offered.keys()}
     for name, proposal in list(proposals.items()):
@@ -153,7 +153,7 @@ def contested_services(
     for service in map(ledger.service, refused if starts else ()):
         rivals = (key for key in started if key != service.key)
         if any(ledger.service(key).pool == service.pool for key in rivals):
-            vacancies = demand(state, service, slots_of(state, service)).vacancies
+            vacancies = compute_demand(state, service, slots_of(state, service)).vacancies
             needed = len(vacancies) if service.gang else 1
             if not why_unpredictable(ledger, service) and _totals_fit(state, service, needed):
                 refused_services.append((service, vacancies))

@@ -28,7 +28,7 @@ from serviced_sched.planning.slots import (
     Slot,
     SlotReasons,
     Vacancy,
-    demand,
+    compute_demand,
     has_completed,
     is_current,
     slots_of,
@@ -108,7 +108,7 @@ def prepare_vacancies(state: PlanState, gates: Gates, service: Service) -> list[
     if service.change_options and any(slot.occupant for slot in slots.values()):
         return []  # Filling a vacancy may restart all instances, which `reconcile` decides.
     gate = try_take_over_data(state, service) or gates.why_not_start(service)
-    wanted = demand(state, version_to_start(state, service), slots)
+    wanted = compute_demand(state, version_to_start(state, service), slots)
     _stop_surplus(state, service, slots, wanted)
     _resume(state, gates, service, slots, gate, ignored_reasons)
     return _find_due_vacancies(state, gates, service, wanted, gate, ignored_reasons)
@@ -161,7 +161,7 @@ def find_due_slots(state: PlanState, service: Service) -> set[int]:
         due = []
         if each.state == "running":
             gate = why_data_is_in_use(state, each) or gates.why_not_start(each)
-            wanted = demand(state, each, slots_of(state, each))
+            wanted = compute_demand(state, each, slots_of(state, each))
             due = _find_due_vacancies(state, gates, each, wanted, gate, SlotReasons())
     return {vacancy.slot for vacancy in due}
 
@@ -355,7 +355,7 @@ def _reconcile_running(
     gate = try_take_over_data(state, service) or gates.why_not_start(service)
     slots, changes = slots_of(state, service), state.changes
     starting = version_to_start(state, service)
-    wanted = demand(state, starting, slots)
+    wanted = compute_demand(state, starting, slots)
     option = _find_restart_option(state, starting, slots, wanted, may_start=not (gate or hold))
     _stop_surplus(state, service, slots, wanted)
     if option:
@@ -493,7 +493,7 @@ def _pause_or_stop(state: PlanState, gates: Gates, service: Service, reasons: Sl
     slots = slots_of(state, service)
     pausing = service.state == "paused"
     if pausing:
-        _stop_surplus(state, service, slots, demand(state, service, slots))
+        _stop_surplus(state, service, slots, compute_demand(state, service, slots))
     active = (slot.active for slot in slots.values() if slot.active)
     for assignment in (
         each for slot in slots.values() for each in slot.stopping if each.host in state.lost

@@ -108,7 +108,7 @@ def has_completed(state: PlanState, service: Service, assignment: Assignment) ->
     )
 
 
-def demand(state: PlanState, service: Service, slots: dict[int, Slot]) -> Demand:
+def compute_demand(state: PlanState, service: Service, slots: dict[int, Slot]) -> Demand:
     if isinstance(service.instances, int):
         return _counted_demand(state, service, slots, service.instances)
     return _per_host_demand(state, service, slots)

@@ -11,7 +11,7 @@ from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.reasons import Reason
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.placement.rules.interface import Rule
-from serviced_sched.planning.slots import demand, is_current, slots_of
+from serviced_sched.planning.slots import compute_demand, is_current, slots_of
 from serviced_sched.planning.state import PlanState
 
 LEVEL_TIMEOUT = 600.0  # After this many seconds, a start level no longer holds up the next.
@@ -148,7 +148,7 @@ class Gates:
         return (
             any(map(is_done, assignments))
             and all(is_done(each) or each.host in state.lost for each in assignments)
-            and not demand(state, service, slots_of(state, service)).vacancies
+            and not compute_demand(state, service, slots_of(state, service)).vacancies
         )
 
     def _levels(self, app: str) -> list[int]:

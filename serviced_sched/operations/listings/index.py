@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from serviced_sched.model.assignment import Assignment, HostAssignments
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.planning.slots import Vacancy, demand, slots_of
+from serviced_sched.planning.slots import Vacancy, compute_demand, slots_of
 from serviced_sched.planning.state import PlanState
 
 _FIRST_BATCH_SIZE = 8
@@ -196,7 +196,7 @@ class ListingIndex:
 
 def _summarise_service(state: PlanState, service: Service) -> SlotSummary:
     slots = slots_of(state, service)
-    surplus, vacancies = demand(state, service, slots)
+    surplus, vacancies = compute_demand(state, service, slots)
     taken = {index: slot.occupant for index, slot in slots.items() if slot.occupant}
     wanted = len(taken.keys() | {vacancy.slot for vacancy in vacancies}) - len(surplus)
     if service.state != "running":

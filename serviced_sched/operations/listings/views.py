@@ -22,7 +22,7 @@ from serviced_sched.operations.listings.instances import (
 from serviced_sched.operations.listings.query import EVERYTHING, WHOLE_LIST, Page, Paging, Selection
 from serviced_sched.operations.listings.rows import brake_report, sort_counts
 from serviced_sched.operations.listings.services import list_services
-from serviced_sched.planning.slots import Vacancy, demand, slots_of
+from serviced_sched.planning.slots import Vacancy, compute_demand, slots_of
 from serviced_sched.planning.state import PlanState
 
 
@@ -110,7 +110,7 @@ class Views:
     def vacancies(self, service: Service) -> list[Vacancy]:
         if service.state != "running":
             return []
-        return demand(self.state, service, slots_of(self.state, service)).vacancies
+        return compute_demand(self.state, service, slots_of(self.state, service)).vacancies
 
     def reasons(self, service: Service) -> dict[int, str]:
         return waiting_reasons(self.snapshot, service.key)

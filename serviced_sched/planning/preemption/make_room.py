@@ -20,7 +20,7 @@ from serviced_sched.planning.preemption.candidates import CHOOSE_COST, Candidate
 from serviced_sched.planning.preemption.relocate import MoveSearch
 from serviced_sched.planning.preemption.victims import find_victims
 from serviced_sched.planning.reconcile import find_due_slots
-from serviced_sched.planning.slots import SlotReasons, Vacancy, demand, slots_of
+from serviced_sched.planning.slots import SlotReasons, Vacancy, compute_demand, slots_of
 from serviced_sched.planning.state import PlanState
 
 PAUSE_AFTER_FAILURE = 60.0  # Each further failure doubles the pause.
@@ -194,7 +194,7 @@ def _refused_groups(
     state: PlanState, service: Service, refused: Container[int]
 ) -> list[list[Vacancy]]:
     """Returns the vacancies that every host refused, in groups that must be filled together."""
-    vacancies = demand(state, service, slots_of(state, service)).vacancies
+    vacancies = compute_demand(state, service, slots_of(state, service)).vacancies
     due = [vacancy for vacancy in vacancies if not vacancy.blocked_by and vacancy.slot in refused]
     if service.gang:
         return [due] if due and len(due) == len(vacancies) else []

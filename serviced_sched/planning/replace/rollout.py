@@ -15,7 +15,7 @@ from serviced_sched.planning import version_history
 from serviced_sched.planning.quotas import growth_over_quota
 from serviced_sched.planning.replace.budget import Budget, describe_failure, is_stable, policy_of
 from serviced_sched.planning.replace.successors import successor_for_update
-from serviced_sched.planning.slots import demand, is_current, slots_of
+from serviced_sched.planning.slots import compute_demand, is_current, slots_of
 from serviced_sched.planning.state import PlanState
 
 
@@ -198,7 +198,7 @@ def why_update_is_impossible(state: PlanState, service: Service) -> Iterator[str
     wanted = Budget(state, service, slots.values()).wanted
     if service.state != "running" or not 0 < wanted <= service.min_available_of(wanted):
         return
-    surplus = {slot.index for slot in demand(state, service, slots).surplus}
+    surplus = {slot.index for slot in compute_demand(state, service, slots).surplus}
     assignments = state.ledger.assignments_of(service.key)
     # The successors of an earlier update are about to give their room back.
     with state.ledger.trial() as trial:

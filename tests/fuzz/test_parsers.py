@@ -79,7 +79,7 @@ def task_key(key):
 
 def configure(text):
     name, _, value = text.partition("=")
-    return cluster_settings.configured(DEFAULT_SETTINGS, {name: value})
+    return cluster_settings.update_settings(DEFAULT_SETTINGS, {name: value})
 
 
 # Each row has a parser, a function that uses its value, and valid texts.

@@ -448,7 +448,7 @@ def test_the_listings_show_addresses_networks_and_ingress_ports(sim, network_rep
     )
     port = {"address": "10.0.0.1", "published": 8080, "target": 80, "protocol": "tcp"}
     assert row["ports"] == [port | {"ingress": True}]
-    hosts = list(sim._viewer.of(sim.snapshot()).hosts())
+    hosts = list(sim._views_factory.make_views(sim.snapshot()).hosts())
     assert [each["network"] for each in hosts] == ["wireguard"] * 5 + ["local"]
     tables.print_instances(rows, sim.now, why=True)
     tables.print_hosts(hosts)

@@ -10,11 +10,12 @@ The search reads the clock, so the planner must not call it.
 
 import time
 from collections.abc import Collection
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from serviced_sched.analysis.exact_repair import solve_loss
 from serviced_sched.analysis.pending_changes import apply_pending_changes
 from serviced_sched.analysis.repair_blockers import Blocker, Blockers, Cause
+from serviced_sched.model.api import CheckVerdict
 from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import counted
@@ -39,14 +40,11 @@ from serviced_sched.planning.state import PlanState
 _MAX_NAMED = 20  # The most instances that are named for one loss. `plan --without` names them all.
 
 
-Verdict = Literal["stuck", "blocked", "unknown"]
-
-
 class Failure(NamedTuple):
     """A loss that the leader would not repair by itself, or for which the time ran out."""
 
     lose: str
-    verdict: Verdict
+    verdict: CheckVerdict
     unplaced: int  # The instances left over by the best arrangement that was found.
     reasons: dict[Assignment, str]  # Why each of the first of those instances is left over.
     blocked_by: tuple[Cause, ...] = ()  # This is filled in for the verdict "stuck" too.

@@ -13,7 +13,6 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from serviced_sched import __version__
 from serviced_sched.agent.agent import Agent
 from serviced_sched.agent.leader.metrics import PREFIX
-from serviced_sched.analysis.redundancy_check import Verdict
 from serviced_sched.api.auth import ThisAgent, require_monitor
 from serviced_sched.api.dashboard.overview import OverviewCache
 from serviced_sched.api.openapi import text_answer
@@ -90,7 +89,8 @@ def redundancy_metrics(assessment: api.AssessmentResult) -> Iterator[Metric]:
     redundant = {by: not losses for by, losses in failures.items()}
     yield _gauges("redundant", "1 if any one such loss would be repaired.", "by", redundant)
     verdicts = _count_each(
-        (loss["verdict"] for losses in failures.values() for loss in losses), get_args(Verdict)
+        (loss["verdict"] for losses in failures.values() for loss in losses),
+        get_args(api.CheckVerdict),
     )
     yield _gauges("unrepaired_losses", "Losses that would not be repaired.", "verdict", verdicts)
     unreserved = assessment["unreserved"]

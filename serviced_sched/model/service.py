@@ -9,7 +9,6 @@ from serviced_sched.model.builds import has_digest
 from serviced_sched.model.mounts import is_data, kind_of_mount
 from serviced_sched.model.names import DEFAULT_APP, DEFAULT_POOL, service_key
 from serviced_sched.model.project import Project
-from serviced_sched.model.storage import DiskPlace
 from serviced_sched.model.supervision import NO_SUPERVISION, ImageCheck, Supervision
 from serviced_sched.model.task import Task, Volume
 from serviced_sched.model.value import Value
@@ -134,8 +133,6 @@ class Service(Value, frozen=True, dict=True):
     project: Project | None = None  # the Compose project that changed it last
     # The build of this version, if its task names none; it is not part of the revision.
     reported_build: str = ""
-    # Always empty. It is a field of the stored format, whose records are refused if they set it.
-    disks: dict[str, DiskPlace] = msgspec.field(default_factory=dict)
     order: int = 0  # among equal priorities, the lowest is placed first
 
     @cached_property  # it is read very often, and all the service's assignments share the string

@@ -60,7 +60,6 @@ def check_service(_name: str, service: Service) -> None:
         isinstance(minimum, int) or _PERCENTAGE.fullmatch(minimum),
         "its min_available is neither a number nor a percentage",
     )
-    _require(not service.disks, "it holds disks, which are never stored")
     if service.requires:
         parse_requirement(service.requires)
 

@@ -402,7 +402,7 @@ def _write_service(service: Service, networks: Mapping[str, Keys], counted: bool
     if counted:
         keys["instances"] = service.instances
     keys |= {"cpu": to_cores(service.cpu), "memory": service.memory}
-    unwritten = ("instances", "task", "project", "revision", "state", "restarts", "order", "disks")
+    unwritten = ("instances", "task", "project", "revision", "state", "restarts", "order")
     derived = ("update_config", "image_check", "restart_unhealthy", "start_only", "restarts_with")
     keys |= _without(
         non_default_fields(service, rollback_config=_write_update_policy),

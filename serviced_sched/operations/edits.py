@@ -246,13 +246,14 @@ def edit_for_scale(service: Service, instances: int) -> Edit:
     return Edit(service, scaled)
 
 
-def check_scale(snapshot: Snapshot, service: Service, instances: int) -> None:
+def check_scale(snapshot: Snapshot, services: Sequence[Service], instances: int) -> None:
     """Raises BadInput if the new count would exceed the cluster's limit on instances.
 
     Nothing else is checked, because a service may be scaled even while it has other problems.
     """
     after = snapshot.fork_intents()
-    after.set_service(replace(service, instances=min(instances, MAX_INSTANCES)))
+    for service in services:
+        after.set_service(replace(service, instances=min(instances, MAX_INSTANCES)))
     check_totals(after, "the cluster", snapshot)
 
 

@@ -131,11 +131,11 @@ def _run_action(
     overridden = {name for name, commanded in schedule.overridden if commanded >= time}
     skipped |= {s.key: f"{s.name} got a later command" for s in targets if s.name in overridden}
     if action == "scale":
-        keys = (service.key for service in targets if service.key not in skipped)
-        requests = (services.ScaleRequest(key, schedule.instances) for key in keys)
-        records = [
-            each for request in requests for each in _run_command(services.scale, cluster, request)
-        ]
+        if not (keys := [service.key for service in targets if service.key not in skipped]):
+            return [], list(skipped.values())
+        # One request scales them all, because a service that shrinks makes room for one that grows.
+        scale = services.ScaleRequest(keys[0], schedule.instances, keys[1:], skip_warnings=True)
+        records = _run_command(services.scale, cluster, scale)
     else:
         request = services.ControlRequest(
             action, schedule.services, schedule.app, skip=skipped, job=options

@@ -75,6 +75,8 @@ class ApplyRequest(QueuedRequest, frozen=True):
 class ScaleRequest(CommandRequest, frozen=True):
     service: str
     instances: int
+    other_services: Sequence[str] = ()  # these get the same count, in the same change
+    skip_warnings: bool = False  # finding them reads every assignment of the cluster
 
 
 class ControlRequest(QueuedRequest, frozen=True):
@@ -172,12 +174,13 @@ def apply(cluster: ClusterView, request: ApplyRequest) -> Change[api.ApplyResult
 @command("operator", per_app=True)
 def scale(cluster: ClusterView, request: ScaleRequest) -> Change[api.ChangeResult]:
     snapshot = cluster.snapshot
-    service = find_service(snapshot, resolve_name(cluster, request.service))
-    check_scale(snapshot, service, request.instances)
-    edits = [edit_for_scale(service, request.instances)]
-    warnings = (
-        find_warnings(snapshot_after(snapshot, edits), edits) if snapshot.grant(service.app) else []
-    )
+    names = resolve_names(cluster, [request.service, *request.other_services])
+    services = [find_service(snapshot, name) for name in names]
+    check_scale(snapshot, services, request.instances)
+    edits = [edit_for_scale(service, request.instances) for service in services]
+    warnings = []
+    if not request.skip_warnings and any(snapshot.grant(service.app) for service in services):
+        warnings = find_warnings(snapshot_after(snapshot, edits), edits)
     return _store_edits(cluster, "scale", edits, NO_OPTIONS, warnings)
 
 

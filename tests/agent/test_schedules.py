@@ -6,10 +6,11 @@ from datetime import datetime
 import pytest
 from msgspec.structs import replace
 
+from serviced_sched.model import limits
 from serviced_sched.model.access import Token
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.job import Filter
-from serviced_sched.operations import schedules
+from serviced_sched.operations import schedules, warnings
 from serviced_sched.store.election import Term
 from serviced_sched.store.interface import StoreUnavailable
 from tests.support.builders import host
@@ -285,3 +286,20 @@ def test_a_scheduled_start_does_not_resume_enlarged_instances_past_the_quota(sho
     shop.now += 2
     shop.run(1)
     assert "grow to 4G" in outcome(shop)
+
+
+def test_a_scheduled_scale_checks_the_total_of_all_its_services_together(shop, monkeypatch):
+    shop.apply(WEB, {"name": "api", "instances": 6})
+    add_schedule(shop, "s", "scale", ("web", "api"), instances=4, at="+1s")
+    monkeypatch.setattr(limits, "INSTANCES", limits.INSTANCES._replace(most=8))
+    skip_time(shop, 1)
+    assert outcome(shop) == "fired: "
+    assert [each.instances for each in shop.snapshot().services.values()] == [4, 4]
+
+
+def test_a_scheduled_scale_does_not_count_the_cluster_for_warnings(shop, monkeypatch):
+    shop.operator.set_grant("default", {"memory": "2G"})
+    add_schedule(shop, "s", "scale", instances=4, at="+1s")
+    monkeypatch.setattr(warnings, "Ledger", lambda _: pytest.fail("it built a ledger"))
+    skip_time(shop, 1)
+    assert web(shop).instances == 4

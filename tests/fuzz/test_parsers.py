@@ -19,8 +19,7 @@ from serviced_sched.model.expressions import parse_ranking, parse_requirement
 from serviced_sched.model.expressions.facts import Texts
 from serviced_sched.model.names import check_host_name
 from serviced_sched.model.schedule import Schedule
-from serviced_sched.operations import cron
-from serviced_sched.operations import settings as cluster_settings
+from serviced_sched.operations import cron, setting_values
 from serviced_sched.planning.queue import filters
 from serviced_sched.security.keyring import parse_keys
 from serviced_sched.store.zookeeper.config import EnsembleAddress
@@ -79,7 +78,7 @@ def task_key(key):
 
 def configure(text):
     name, _, value = text.partition("=")
-    return cluster_settings.update_settings(DEFAULT_SETTINGS, {name: value})
+    return setting_values.update_settings(DEFAULT_SETTINGS, {name: value})
 
 
 # Each row has a parser, a function that uses its value, and valid texts.
@@ -121,7 +120,12 @@ PARSERS = {
     "dependency": (job.parse_dependency, repr, "12:done,failed", "a3"),
     "reason": (job.check_reason, repr, "rate-limit:2:drains; patching"),
     "filter": (filters.check_condition, repr, "kind in [drain, rollout] and priority < 0"),
-    "setting": (configure, cluster_settings.values, "rebalance-gain=0.5", "max_running_jobs=3"),
+    "setting": (
+        configure,
+        setting_values.settings_by_name,
+        "rebalance-gain=0.5",
+        "max_running_jobs=3",
+    ),
     "listen": (split_address, repr, "localhost:80", "[::1]:7", "127.0.0.1", ":0"),
     "server": (lambda text: find_agent(text, "t"), repr, "https://[::1]:7/a", "localhost:80"),
     "ensemble": (

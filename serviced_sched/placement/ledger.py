@@ -504,6 +504,7 @@ class Trial:
     def __exit__(self, *_: object) -> None:
         while self._undo_log:
             self._undo_log.pop()()
+        self._placed = None
 
     def place(
         self, request: PlacementRequest, host: str, claims: tuple[str, ...] | None = None

@@ -75,6 +75,7 @@ class StoreCache:
         self._store, self._wake = store, wake
         self._feed: Feed | None = None
         self._lock = threading.RLock()
+        self._is_held_fresh = False
         self._subscriptions: WeakSet[Subscription] = WeakSet()
         # These hold the values as they are stored. Three kinds differ from what `table` shows:
         # services and their history gain their tasks, and hosts gain their liveness.
@@ -91,11 +92,21 @@ class StoreCache:
         """Updates and locks the cache.
 
         With `fresh`, it then holds every write that has been acknowledged through any agent.
+
+        Inside a fresh block, another call updates nothing. A command is committed against the
+        cache's versions, so these must stay the ones that it was decided on.
         """
         with self._lock:
+            if self._is_held_fresh:
+                yield self
+                return
             self._feed = self._feed or self._open_feed()
             self._update(self._feed.poll(fresh=fresh))
-            yield self
+            self._is_held_fresh = fresh
+            try:
+                yield self
+            finally:
+                self._is_held_fresh = False
 
     def table(self, kind: RecordKind[T]) -> dict[str, T]:
         """Returns the records of one kind, by name. The cache keeps the table up to date."""

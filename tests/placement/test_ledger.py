@@ -56,6 +56,16 @@ def test_nested_trials_undo_all_their_changes_even_after_an_error(seed):
     assert answers(ledger) == before
 
 
+def test_a_trial_can_be_used_again_after_it_has_been_undone():
+    ledger = Ledger(cluster("a", [web := service("web", memory=G)]))
+    trial, before = ledger.trial(), answers(ledger)
+    for _ in range(2):
+        with trial:
+            trial.place(PlacementRequest(web), "a")
+            assert answers(ledger) != before
+        assert answers(ledger) == before
+
+
 def test_a_ledger_obeys_only_the_rules_that_it_is_given():
     snapshot = cluster("a", [web := service("web", memory=9 * G)])
     assert np.all(Ledger(snapshot, [PoolRule]).room(PlacementRequest(web)))

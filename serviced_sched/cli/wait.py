@@ -25,7 +25,13 @@ from serviced_sched.client import Client, Unreachable
 from serviced_sched.model.names import service_key
 
 if TYPE_CHECKING:
-    from serviced_sched.model.api import ChangeResult, JobDetail, ServiceChange, ServiceRow
+    from serviced_sched.model.api import (
+        ApplyResult,
+        ChangeResult,
+        JobDetail,
+        ServiceChange,
+        ServiceRow,
+    )
 
 # This many service names fit in a request. To watch more, the wait lists every service.
 _MAX_NAMES_IN_REQUEST = 200
@@ -201,7 +207,7 @@ def wait_for_job(client: Client, job_id: str, timeout: float) -> bool:
 
 
 def wait_for_changes(
-    client: Client, result: ChangeResult, timeout: float, *, is_update: bool = True
+    client: Client, result: ApplyResult | ChangeResult, timeout: float, *, is_update: bool = True
 ) -> bool:
     """Returns whether the services that a command changed settled in time.
 

@@ -530,7 +530,7 @@ class OptimizationReport(TypedDict):
 class ChangeResult(TypedDict):
     """What a command on services has stored."""
 
-    changes: list[ChangeRow]
+    changes: list[ServiceChange]
     jobs: list[str]  # the ids of the jobs that it created
     warnings: list[Prose]
 
@@ -540,9 +540,12 @@ class RollbackResult(ChangeResult):
     """What a rollback has stored."""
 
 
-class ApplyResult(ChangeResult):
-    """What applying definitions has stored."""
+class ApplyResult(TypedDict):
+    """What applying definitions has stored. Only this command changes pools and datastores."""
 
+    changes: list[ChangeRow]
+    jobs: list[str]  # the ids of the jobs that it created
+    warnings: list[Prose]
     optimization: NotRequired[OptimizationReport]  # present if the request had `optimize`
 
 

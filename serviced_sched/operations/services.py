@@ -158,13 +158,9 @@ def apply(cluster: ClusterView, request: ApplyRequest) -> Change[api.ApplyResult
         warnings += warn_of_missing_secrets(latest, definitions.services)
         proposal = solved.suggestions if solved else request.proposal
         change = _store_edits(latest, "apply", edits, request.job, warnings, proposal)
-        stored = change.answer
-        answer = api.ApplyResult(
-            changes=stored["changes"], jobs=stored["jobs"], warnings=stored["warnings"]
-        )
         if solved:
-            answer["optimization"] = optimization_report(solved)
-        return Change(answer, change.records, change.events)
+            change.answer["optimization"] = optimization_report(solved)
+        return change
 
     if request.dry_run:
         return Change(store(cluster).answer)
@@ -181,7 +177,7 @@ def scale(cluster: ClusterView, request: ScaleRequest) -> Change[api.ChangeResul
     warnings = []
     if not request.skip_warnings and any(snapshot.grant(service.app) for service in services):
         warnings = find_warnings(snapshot_after(snapshot, edits), edits)
-    return _store_edits(cluster, "scale", edits, NO_OPTIONS, warnings)
+    return _store_service_edits(cluster, "scale", edits, NO_OPTIONS, warnings)
 
 
 @command("operator", per_app=True)
@@ -200,7 +196,7 @@ def control(cluster: ClusterView, request: ControlRequest) -> Change[api.ChangeR
         after = snapshot.fork()
         after.services.update((s.key, replace(s, state="running")) for s in services)
         check_quota_growth(snapshot, after)
-    return _store_edits(cluster, verb, edits, request.job)
+    return _store_service_edits(cluster, verb, edits, request.job)
 
 
 @command("operator", per_app=True, viewer_dry_run=True)
@@ -225,7 +221,7 @@ def rollback(
     warnings += unknown_build_warnings(edit.after)
     warnings += ingress_warnings(after, [edit])
     warnings += data_change_warnings(after, service_changes([edit]))
-    change = _store_edits(cluster, "rollback", [edit], request.job, warnings)
+    change = _store_service_edits(cluster, "rollback", [edit], request.job, warnings)
     return Change(change.answer, change.records, change.events)
 
 
@@ -259,6 +255,23 @@ def _edits_to_apply(
     return edits, after
 
 
+def _store_service_edits(
+    cluster: ClusterView,
+    verb: str,
+    edits: Sequence[Edit],
+    options: JobOptions,
+    warnings: Sequence[str] = (),
+) -> Change[api.ChangeResult]:
+    """Like `_store_edits`, for edits of services only, whose answer has a narrower type."""
+    change = _store_edits(cluster, verb, edits, options, warnings)
+    answer: api.ChangeResult = {
+        "changes": [row for row in change.answer["changes"] if "service" in row],
+        "jobs": change.answer["jobs"],
+        "warnings": change.answer["warnings"],
+    }
+    return Change(answer, change.records, change.events)
+
+
 def _store_edits(
     cluster: ClusterView,
     verb: str,
@@ -266,7 +279,7 @@ def _store_edits(
     options: JobOptions,
     warnings: Sequence[str] = (),
     proposal: Sequence[Suggestion] = (),
-) -> Change[api.ChangeResult]:
+) -> Change[api.ApplyResult]:
     """Returns the change that stores the edits, with the jobs and the events that they cause."""
     snapshot, now = cluster.snapshot, cluster.now
     needed = [e for e in edits if e.outcome != "unchanged" or repairs_record(cluster, e.after)]
@@ -280,7 +293,7 @@ def _store_edits(
     new_jobs, wait_warnings = jobs.prepare_jobs(cluster, update_jobs, options)
     logged = {event.service for event in events}
     events += (jobs.request_event(job, now) for job in new_jobs if job.service not in logged)
-    answer: api.ChangeResult = {
+    answer: api.ApplyResult = {
         "changes": change_rows(edits),
         "jobs": [job.id for job in new_jobs],
         "warnings": [*warnings, *wait_warnings],

@@ -38,6 +38,12 @@ def test_the_client_applies_scales_reads_and_removes_a_service(client):
     ]
 
 
+@pytest.mark.parametrize("result", [types.ChangeResult, types.RollbackResult])
+def test_a_command_on_services_is_typed_as_changing_only_services(result):
+    # With a union here, mypy would refuse `change["version"]` in a correct script.
+    assert get_type_hints(result)["changes"] == list[types.ServiceChange]
+
+
 def test_each_kind_of_error_has_its_own_exception(cluster, client):
     with pytest.raises(BadInput) as caught:
         client.apply({"services": [{"name": "a", "memroy": 1}, {"name": "b", "cpu": "lots"}]})

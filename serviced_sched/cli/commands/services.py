@@ -148,10 +148,9 @@ def _report_and_wait(
 
     def describe(result: ChangeResult) -> None:
         for change in result["changes"]:
-            if "service" in change:
-                is_unchanged = change["change"] == "unchanged"
-                text = f"unchanged ({change['state']})" if is_unchanged else progress
-                print_line(f"{service_name(change)}: {text}")
+            is_unchanged = change["change"] == "unchanged"
+            text = f"unchanged ({change['state']})" if is_unchanged else progress
+            print_line(f"{service_name(change)}: {text}")
 
     target.show(result, describe)
     print_warnings(result["warnings"])

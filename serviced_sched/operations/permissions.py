@@ -60,7 +60,7 @@ def check_app(token: Token, app: str | None, subject: str = "this") -> None:
     """
     if not token.covers(app):
         hint = f"; anything with no `app` is in app {DEFAULT_APP}" if app == DEFAULT_APP else ""
-        raise Forbidden(f"{describe_app_limit(token)}, and {subject} lies outside that{hint}")
+        raise Forbidden(f"{describe_app_limit(token)}, and {subject} is outside that limit{hint}")
 
 
 def describe_app_limit(token: Token) -> str:

@@ -221,7 +221,7 @@ def test_a_limited_token_cannot_reach_another_app_through_its_own_file(
 
 
 def test_the_error_says_that_an_app_key_is_outside_the_tokens_apps(client_with_token, apps):
-    with pytest.raises(Forbidden, match="an `app` of the definitions lies outside"):
+    with pytest.raises(Forbidden, match="an `app` of the definitions is outside that limit"):
         client_with_token("operator", apps[0]).apply(
             app_file(apps[0], WEB, WEB | {"name": "stray", "app": "typo"})
         )

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.surface.cluster import ADMIN_TOKEN, virtual_cluster
-from tests.surface.scenario import Caller
+from tests.support.api_cluster import ADMIN_TOKEN, virtual_cluster
+from tests.support.api_scenario import Caller
 
 HOST = "node1.prod"
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import pytest
 from jsonschema import Draft202012Validator
 
-from tests.surface.cluster import ADMIN_TOKEN, virtual_cluster
-from tests.surface.scenario import Caller, Exchange, exchanges
+from tests.support.api_cluster import ADMIN_TOKEN, virtual_cluster
+from tests.support.api_scenario import Caller, Exchange, exchanges
 
 APPS = ("shop", "ml", "ops", "guest")
 LIMITED_TOKENS = {"shop-ci": "shop", "ml-ci": "ml", "shop-spy": "shop", "ml-spy": "ml"}

@@ -16,8 +16,8 @@ from serviced_sched.operations import services
 from serviced_sched.operations.operation import Change, ClusterView, command
 from serviced_sched.operations.service_lookup import find_service
 from serviced_sched.operations.visibility import resolve_name
-from tests.surface.cluster import ADMIN_TOKEN, virtual_cluster
-from tests.surface.scenario import Caller
+from tests.support.api_cluster import ADMIN_TOKEN, virtual_cluster
+from tests.support.api_scenario import Caller
 
 SHOP = {"app": "shop", "services": [{"name": "web", "image": "web", "instances": 1}]}
 

@@ -14,9 +14,7 @@ import httpx
 from serviced_sched.model.devices import Device
 from serviced_sched.store.interface import Put
 from serviced_sched.store.layout import EMPTY, RESTORED
-from tests.support.builders import G
-from tests.surface.cluster import ADMIN_TOKEN
-from tests.surface.definitions import (
+from tests.support.api_apps import (
     API,
     DB,
     INFRASTRUCTURE,
@@ -27,6 +25,8 @@ from tests.surface.definitions import (
     shop_with,
     too_large_for_one_commit,
 )
+from tests.support.api_cluster import ADMIN_TOKEN
+from tests.support.builders import G
 
 DRY_RUN = {"dry_run": True}
 

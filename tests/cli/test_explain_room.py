@@ -1,5 +1,8 @@
+import json
+
 import pytest
 
+from serviced_sched.cli.commands.explain import _print_explanation
 from tests.support.local import Machine
 
 
@@ -29,6 +32,17 @@ def test_explain_names_the_settings_that_would_make_room(run):
     out = run("explain", "big", status=1)
     assert "1 move would make room on a:\n  x/0 from a to b\nTo allow this, set `make_room" in out
     assert "would make room on a:\n  x/0 on a\nTo allow this, set `preempt: true`" in out
+
+
+def test_explain_does_not_count_hidden_instances_as_none(run, capsys):
+    report = json.loads(run("explain", "big", "-o", "json", status=1))
+    report["make_room"]["moves"] = report["preempt"]["victims"] = []  # as a limited token gets it
+
+    _print_explanation(report)
+
+    out = capsys.readouterr().out
+    assert "Moving other apps' instances would make room on a.\nTo allow this" in out
+    assert "Stopping other apps' instances of lower priority would make room on a.\n" in out
 
 
 def test_explain_says_why_nothing_can_move(run):

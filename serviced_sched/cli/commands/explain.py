@@ -69,20 +69,26 @@ def _print_ways_to_make_room(report: Explanation) -> None:
     verb = "would make"
     if report["state"] == "placed":
         verb = "will make" if report["reason"] else "made"
+    # A token limited to apps gets an empty list if all the moves or victims are in other apps.
     if moving and moving["reason"]:
         print_line()
         print_line(f"Moves cannot make room: {moving['reason']}.")
     elif moving:
         print_line()
-        count = counted(len(moving["moves"]), "move")
-        print_line(f"{count} {verb} room on {moving['host']}:")
+        if count := len(moving["moves"]):
+            print_line(f"{counted(count, 'move')} {verb} room on {moving['host']}:")
+        else:
+            print_line(f"Moving other apps' instances {verb} room on {moving['host']}.")
         for move in moving["moves"]:
             print_line(f"  {instance_name(move)} from {move['from']} to {move['to']}")
         _print_setting_hint(report, "make_room", moving["allowed"])
     if stopping:
         print_line()
-        count = counted(len(stopping["victims"]), "instance")
-        print_line(f"Stopping {count} of lower priority would make room on {stopping['host']}:")
+        effect = f"of lower priority would make room on {stopping['host']}"
+        if count := len(stopping["victims"]):
+            print_line(f"Stopping {counted(count, 'instance')} {effect}:")
+        else:
+            print_line(f"Stopping other apps' instances {effect}.")
         for victim in stopping["victims"]:
             print_line(f"  {instance_name(victim)} on {victim['host']}")
         _print_setting_hint(report, "preempt", stopping["allowed"])

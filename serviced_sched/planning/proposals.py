@@ -148,9 +148,11 @@ def contested_services(
     if is_repair_open(state, actions):
         return state.undecided
     starts = {(a.service, a.index, a.host) for a in actions if refused and a.kind == "start"}
+    if not starts:
+        return frozenset()
     started = Counter(key for key, _, _ in starts)
     refused_services = []
-    for service in map(ledger.service, refused if starts else ()):
+    for service in map(ledger.service, refused):
         rivals = (key for key in started if key != service.key)
         if any(ledger.service(key).pool == service.pool for key in rivals):
             vacancies = compute_demand(state, service, slots_of(state, service)).vacancies

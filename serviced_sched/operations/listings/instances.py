@@ -215,9 +215,7 @@ def _select_services(
         keys.update(key for key in undefined if selection.has_app(split_key(key)[0]))
     if selection.host is not None:
         document = listing_index.snapshot.host_assignments.get(selection.host)
-        keys.intersection_update(
-            assignment.service for assignment in (document.assignments if document else ())
-        )
+        keys &= {each.service for each in document.assignments} if document else set()
     ordered = sorted(((key not in defined, *split_key(key)), key) for key in keys)
     ordered = ordered[bisect_left(ordered, start[0], key=itemgetter(0)) if start else 0 :]
     summaries: Iterator[SlotSummary] = iter(())

@@ -23,7 +23,7 @@ class FullDisk:
         self.up = machine.up("--data-dir", disk)
         machine.client.apply({"services": [once, IDLE | {"name": "idle", "instances": 2}]})
         until(lambda: self.states() == ["running"] * 3 and self.runs.exists())
-        sleepers = until(lambda: [p for p in machine.sleepers() if "600" in p.cmdline()][1:])
+        sleepers = until(lambda: [p for p in machine.sleepers() if "600" in p.info["cmdline"]][1:])
 
         with suppress(OSError), (disk / "filler").open("wb", buffering=0) as filler:
             while True:

@@ -123,6 +123,12 @@ class Planner:
             state.add_host(*joined)
         if resized:
             state.resize_host(*resized)
+        # A new planner would skip the services that a resize leaves up to date. This one must too,
+        # because a service that is looked at moves those that it joins ahead in the order.
+        for key in self._services_on(host.name for host in resized) - self._unsettled:
+            if not is_up_to_date(state, state.snapshot.services[key]):
+                self._unsettled.add(key)
+        resized_names = {host.name for host in resized}
         for host in hosts:
             if host is not known[host.name]:
                 state.set_host(host)
@@ -131,7 +137,8 @@ class Planner:
                 self._absent[host.name] = host
             if host.name in state.lost and not state.snapshot.is_lost(host.name):
                 state.set_lost(host.name, False)
-            self._recheck_services_on(host.name)
+            if host.name not in resized_names:
+                self._unsettled |= self._services_on([host.name])
         self._absent = dict(sorted(self._absent.items()))
         self._unsettled |= state.host_dependent
 
@@ -278,13 +285,13 @@ class Planner:
         lost = [host.name for host in host_loss.find_newly_lost(state, self._absent.values())]
         for name in lost:
             state.set_lost(name, True)
-            self._recheck_services_on(name)
+        self._unsettled |= self._services_on(lost)
         if lost:  # A takeover uses room that other standbys shared.
             self._unsettled |= state.host_dependent
         return lost
 
-    def _recheck_services_on(self, host: str) -> None:
-        known = self.state.snapshot.services
-        self._unsettled.update(
-            each.service for each in self.state.ledger.assignments_on(host) if each.service in known
-        )
+    def _services_on(self, hosts: Iterable[str]) -> set[str]:
+        """Returns the keys of the defined services that have an assignment on these hosts."""
+        ledger, known = self.state.ledger, self.state.snapshot.services
+        keys = (each.service for host in hosts for each in ledger.assignments_on(host))
+        return {key for key in keys if key in known}

@@ -81,7 +81,9 @@ def with_standbys(draw):
     "make", [random_cluster, granted_cluster, networked_cluster, with_standbys]
 )
 @pytest.mark.parametrize(
-    "seeds", [range(20), pytest.param(range(20, 150), marks=pytest.mark.full)], ids=["few", "many"]
+    "seeds",
+    [[*range(20), 118], pytest.param(range(20, 150), marks=pytest.mark.full)],
+    ids=["few", "many"],
 )
 def test_a_warm_planner_equals_a_cold_one_after_hosts_change(make, seeds):
     kinds, actions = set(), 0

@@ -162,10 +162,10 @@ class MaskedLogs:
     def __init__(self, runtime: Runtime, secrets: CopySecrets | None) -> None:
         self._runtime, self._secrets = runtime, secrets
 
-    def logs(self, ref: CopyRef, tail: int | None, set_tasks: bool) -> Generator[bytes, None, None]:
+    def logs(self, ref: CopyRef, tail: int | None, follow: bool) -> Generator[bytes, None, None]:
         runtime, secrets = self._runtime, self._secrets
         masker = Masker(secrets.values(runtime, ref) if secrets else runtime.secrets(ref))
-        with closing(runtime.logs(ref, tail, set_tasks)) as chunks:
+        with closing(runtime.logs(ref, tail, follow)) as chunks:
             yield from map(masker.feed, chunks)
         if rest := masker.end():
             yield rest

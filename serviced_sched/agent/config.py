@@ -12,6 +12,7 @@ from serviced_sched.model.names import DEFAULT_POOL
 from serviced_sched.model.network_view import NetworkSettings
 from serviced_sched.model.task import RuntimeName
 from serviced_sched.model.units import MILLICORES
+from serviced_sched.security.identity_folder import IdentityFolder
 from serviced_sched.security.tls import KeyPair
 
 ANY_CLUSTER = "*"
@@ -30,6 +31,7 @@ class AgentConfig:
     token: str = field(default="", repr=False)
     metrics_token: str = field(default="", repr=False)
     secret_keys: tuple[str, ...] = field(default=(), repr=False)  # The first one encrypts.
+    identity: IdentityFolder | None = None  # It has one after `bootstrap` or `join`.
     key_pair: KeyPair | None = None  # With one, the API speaks only TLS.
     ca_file: Path | None = None  # the CA that signed other agents' certificates
     stores_commands: bool = True  # false if it has only the workers' password to ZooKeeper

@@ -23,6 +23,7 @@ from serviced_sched.model.cluster import Cluster, Member, Settings
 from serviced_sched.model.endpoints import Backend
 from serviced_sched.model.events import EventPage
 from serviced_sched.model.host import Cordon, Host, Pool
+from serviced_sched.model.identity import Authority, HostIdentity, JoinToken
 from serviced_sched.model.job import Filter, Job, JobStatus
 from serviced_sched.model.network_records import Ingress, NetworkRecord, Peer, ServiceEndpoints
 from serviced_sched.model.report import HostReport
@@ -400,6 +401,37 @@ TOKENS = declare(
         name_of=attrgetter("name"),
         remedy=_token_remedy,
         on_rollback=record_recovery.choose_token,
+    )
+)
+AUTHORITIES = declare(
+    RecordKind(
+        "authorities",
+        Authority,
+        writer="command",
+        consistency="atomic",
+        name_of=attrgetter("purpose"),
+        remedy="restore a backup",
+    )
+)
+IDENTITIES = declare(
+    RecordKind(
+        "identities",
+        HostIdentity,
+        writer="command",
+        consistency="atomic",
+        name_of=attrgetter("name"),
+        remedy="run `join` on that host, with a token from `join-token --host {name}`",
+    )
+)
+JOIN_TOKENS = declare(
+    RecordKind(
+        "join-tokens",
+        JoinToken,
+        writer="command",
+        consistency="atomic",
+        name_of=attrgetter("id"),
+        disposable=True,
+        is_expired=lambda token, now: now >= token.expires,
     )
 )
 STAGED = declare(

@@ -21,6 +21,7 @@ from serviced_sched.model.cluster import Cluster, Member, Orphan, Settings
 from serviced_sched.model.endpoints import Backend
 from serviced_sched.model.events import EventPage
 from serviced_sched.model.host import Cordon, Host, Pool
+from serviced_sched.model.identity import Authority, HostIdentity, JoinToken
 from serviced_sched.model.job import Filter, Job, JobStatus
 from serviced_sched.model.network_records import Ingress, NetworkRecord, Peer, ServiceEndpoints
 from serviced_sched.model.report import HostReport
@@ -54,6 +55,9 @@ WRITTEN_BY_COMMANDS = {
     "secrets": SealedSecret,
     "meta/settings": Settings,
     "meta/verdicts": HostRulings,
+    "authorities": Authority,
+    "identities": HostIdentity,
+    "join-tokens": JoinToken,
 }
 KINDS = {
     "revisions": Task,

@@ -1,0 +1,110 @@
+"""The records that say which hosts belong to a cluster: its CAs, identities and join tokens."""
+
+from collections.abc import Iterable
+from hashlib import sha256
+from typing import Final, Literal
+
+from msgspec.structs import replace
+
+from serviced_sched.model.cluster import Role
+from serviced_sched.model.names import DEFAULT_POOL
+from serviced_sched.model.secret import SealedSecret
+from serviced_sched.model.value import Value
+
+# Agents verify each other by these names, and not by their addresses. So a host may change its
+# address or be behind a load balancer, and no worker can pass for a scheduler. Nobody can register
+# a name under .invalid, and nothing looks these names up.
+RESERVED_ZONE: Final = "serviced-sched.invalid"
+SCHEDULER_NAME: Final = f"scheduler.{RESERVED_ZONE}"  # every scheduler's certificate lists it
+
+# The managed ZooKeeper has a CA of its own, so that it accepts no worker's certificate.
+Purpose = Literal["hosts", "zookeeper"]
+
+
+def tls_name(host: str) -> str:
+    """Returns the name that only this host's certificate lists.
+
+    It is a hash, because host names may differ only in case, or have letters that DNS forbids.
+    """
+    return f"{sha256(host.encode()).hexdigest()[:32]}.host.{RESERVED_ZONE}"
+
+
+class CA(Value, frozen=True):
+    id: str  # the SHA-256 of its public key, which join tokens pin
+    certificate: str  # PEM
+    key: SealedSecret  # encrypted with the secrets' key, which only schedulers have
+    # Its certificate as signed by the CA before it, in PEM. Agents send this with their own, so
+    # that a client which knows only the earlier CA can still verify them.
+    cross_certificate: str = ""
+
+
+class Authority(Value, frozen=True):
+    """The CAs for one purpose. There are several only during a rotation."""
+
+    purpose: Purpose
+    cas: tuple[CA, ...]  # all are trusted; the newest comes last
+    signing: str  # the id of the one that issues certificates
+
+    @property
+    def signer(self) -> CA:
+        return next(ca for ca in self.cas if ca.id == self.signing)
+
+    @property
+    def ids(self) -> tuple[str, ...]:
+        return tuple(ca.id for ca in self.cas)
+
+    @property
+    def bundle(self) -> str:
+        """The certificates of all the trusted CAs, in PEM."""
+        return "".join(ca.certificate for ca in self.cas)
+
+    @property
+    def is_rotating(self) -> bool:
+        return len(self.cas) > 1
+
+
+class Trust(Value, frozen=True):
+    """What one agent or ZooKeeper member is known to be using, as ids of CAs."""
+
+    issuer: str = ""  # the CA that signed its certificate
+    trusted: tuple[str, ...] = ()
+
+
+def advance_rotation(authority: Authority, holders: Iterable[Trust]) -> Authority:
+    """Returns the authority after the next step of its rotation, or unchanged if that must wait.
+
+    The newest CA starts to sign once everyone trusts it. The others are dropped once everyone has
+    a certificate from it. So no connection is ever refused.
+    """
+    newest = authority.cas[-1]
+    if authority.signing != newest.id:
+        is_trusted = all(newest.id in each.trusted for each in holders)
+        return replace(authority, signing=newest.id) if is_trusted else authority
+    is_used = all(each.issuer == newest.id for each in holders)
+    return replace(authority, cas=(newest,)) if is_used else authority
+
+
+class HostIdentity(Value, frozen=True):
+    """A host that has joined. Its certificates are accepted only while this record has their id."""
+
+    name: str
+    id: str  # random, and new at each join
+    role: Role  # a scheduler may be a worker too
+    addresses: tuple[str, ...] = ()  # the names and IP addresses that its certificate lists
+    urls: tuple[str, ...] = ()  # where other hosts and clients reach a scheduler's API
+    pool: str = DEFAULT_POOL  # the only pool that a worker may register in
+    joined: float = 0.0
+    expires: float = 0.0  # when its latest certificate does
+    trust: Trust = Trust()
+
+
+class JoinToken(Value, frozen=True):
+    """Lets hosts join. The store holds only the hash of its secret."""
+
+    id: str
+    sha256: str
+    role: Role
+    created: float
+    expires: float
+    host: str = ""  # the only name that it admits; it may then replace a host of that name
+    pool: str = ""  # the only pool that it admits hosts to

@@ -1,0 +1,218 @@
+"""Makes keys and CAs, and issues certificates. Everything is PEM text, and the keys are P-256."""
+
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from hashlib import sha256
+from ipaddress import ip_address
+from typing import NamedTuple
+
+from cryptography import x509
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from serviced_sched.model.errors import BadInput
+from serviced_sched.model.identity import (
+    CA,
+    SCHEDULER_NAME,
+    Authority,
+    HostIdentity,
+    Purpose,
+    tls_name,
+)
+from serviced_sched.security.keyring import Keyring
+
+CA_LIFE = 20 * 365 * 86400.0
+# A certificate is valid from this long before it was issued, for hosts whose clocks are behind.
+CLOCK_SKEW = 3600.0
+# Every certificate from ZooKeeper's CA has this subject, which ZooKeeper makes its superuser.
+ZOOKEEPER_USER = "scheduler"
+
+_KEY_OWNER = "@ca"  # No app can have this name, so a CA's key cannot be passed off as a secret.
+_PEM = serialization.Encoding.PEM
+
+
+class Holder(NamedTuple):
+    """What a host's certificate says."""
+
+    name: str
+    identity: str  # the id of its `HostIdentity`
+    issuer: str  # the id of the CA
+    issued: float
+    expires: float
+
+
+def new_private_key() -> str:
+    return _key_to_pem(ec.generate_private_key(ec.SECP256R1()))
+
+
+def signing_request(private_key: str) -> str:
+    """Returns a request that holds only the public key. The issuer chooses everything else."""
+    builder = x509.CertificateSigningRequestBuilder().subject_name(x509.Name([]))
+    return builder.sign(_load_key(private_key), SHA256()).public_bytes(_PEM).decode()
+
+
+def new_authority(purpose: Purpose, keyring: Keyring, now: float) -> Authority:
+    ca = new_ca(purpose, keyring, now)
+    return Authority(purpose, (ca,), ca.id)
+
+
+def new_ca(purpose: Purpose, keyring: Keyring, now: float, previous: CA | None = None) -> CA:
+    key = ec.generate_private_key(ec.SECP256R1())
+    ca_id = key_id(key.public_key())
+    subject = _name(f"serviced-sched CA for {purpose} {ca_id[:12]}")
+    builder = (
+        _builder(subject, key.public_key(), now, CA_LIFE)
+        .add_extension(x509.BasicConstraints(ca=True, path_length=None), critical=True)
+        .add_extension(_key_usage(signs_certificates=True), critical=True)
+    )
+    return CA(
+        ca_id,
+        _sign(builder, subject, key),
+        keyring.seal(_KEY_OWNER, ca_id, _key_to_pem(key).encode()),
+        _sign_as(builder, previous, keyring) if previous else "",
+    )
+
+
+def open_key(ca: CA, keyring: Keyring) -> str:
+    """Returns the CA's private key. Raises Blocked if the keyring cannot decrypt it."""
+    return keyring.open(f"{_KEY_OWNER}.{ca.id}", ca.key).decode()
+
+
+def issue_host_certificate(
+    ca: CA, keyring: Keyring, request: str, host: HostIdentity, now: float, life: float
+) -> str:
+    """Returns the certificate, followed by the CA's cross certificate if it has one."""
+    subject = x509.Name(
+        [
+            x509.NameAttribute(NameOID.ORGANIZATIONAL_UNIT_NAME, host.role),
+            x509.NameAttribute(NameOID.SERIAL_NUMBER, host.id),
+            x509.NameAttribute(NameOID.COMMON_NAME, host.name),
+        ]
+    )
+    names = [tls_name(host.name), *host.addresses]
+    if host.role == "scheduler":
+        names.append(SCHEDULER_NAME)
+    builder = _leaf_builder(subject, _requested_key(request), names, now, life)
+    return _sign_as(builder, ca, keyring) + ca.cross_certificate
+
+
+def issue_zookeeper_certificate(
+    ca: CA, keyring: Keyring, request: str, addresses: Iterable[str], now: float, life: float
+) -> str:
+    """Returns a certificate for a scheduler's ZooKeeper member, and for its agent as a client."""
+    builder = _leaf_builder(_name(ZOOKEEPER_USER), _requested_key(request), addresses, now, life)
+    return _sign_as(builder, ca, keyring)
+
+
+def read_holder(certificate: x509.Certificate) -> Holder:
+    """Reads a certificate that one of the cluster's CAs issued. It does not verify it."""
+    subject = {each.oid: str(each.value) for each in certificate.subject}
+    issuer = certificate.extensions.get_extension_for_class(x509.AuthorityKeyIdentifier).value
+    return Holder(
+        subject[NameOID.COMMON_NAME],
+        subject.get(NameOID.SERIAL_NUMBER, ""),
+        (issuer.key_identifier or b"").hex(),
+        certificate.not_valid_before_utc.timestamp() + CLOCK_SKEW,
+        certificate.not_valid_after_utc.timestamp(),
+    )
+
+
+def key_id(key: CertificatePublicKeyTypes) -> str:
+    encoding, form = serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo
+    return sha256(key.public_bytes(encoding, form)).hexdigest()
+
+
+def _requested_key(request: str) -> CertificatePublicKeyTypes:
+    try:
+        parsed = x509.load_pem_x509_csr(request.encode())
+        key = parsed.public_key()
+    except ValueError:
+        raise BadInput("the signing request is not in PEM format") from None
+    is_p256 = isinstance(key, ec.EllipticCurvePublicKey) and isinstance(key.curve, ec.SECP256R1)
+    if not (is_p256 and parsed.is_signature_valid):
+        raise BadInput("the signing request must be for a P-256 key, and be signed with that key")
+    return key
+
+
+def _leaf_builder(
+    subject: x509.Name,
+    key: CertificatePublicKeyTypes,
+    names: Iterable[str],
+    now: float,
+    life: float,
+) -> x509.CertificateBuilder:
+    uses = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
+    listed = x509.SubjectAlternativeName(map(_alternative_name, dict.fromkeys(names)))
+    return (
+        _builder(subject, key, now, life)
+        .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
+        .add_extension(_key_usage(signs_certificates=False), critical=True)
+        .add_extension(x509.ExtendedKeyUsage(uses), critical=False)
+        .add_extension(listed, critical=False)
+    )
+
+
+def _builder(
+    subject: x509.Name, key: CertificatePublicKeyTypes, now: float, life: float
+) -> x509.CertificateBuilder:
+    return (
+        x509.CertificateBuilder()
+        .subject_name(subject)
+        .public_key(key)
+        .serial_number(x509.random_serial_number())
+        .not_valid_before(datetime.fromtimestamp(now - CLOCK_SKEW, UTC))
+        .not_valid_after(datetime.fromtimestamp(now + life, UTC))
+        .add_extension(x509.SubjectKeyIdentifier(bytes.fromhex(key_id(key))), critical=False)
+    )
+
+
+def _sign_as(builder: x509.CertificateBuilder, ca: CA, keyring: Keyring) -> str:
+    issuer = x509.load_pem_x509_certificate(ca.certificate.encode()).subject
+    return _sign(builder, issuer, _load_key(open_key(ca, keyring)))
+
+
+def _sign(
+    builder: x509.CertificateBuilder, issuer: x509.Name, key: ec.EllipticCurvePrivateKey
+) -> str:
+    issuer_id = x509.AuthorityKeyIdentifier(bytes.fromhex(key_id(key.public_key())), None, None)
+    builder = builder.issuer_name(issuer).add_extension(issuer_id, critical=False)
+    return builder.sign(key, SHA256()).public_bytes(_PEM).decode()
+
+
+def _key_usage(*, signs_certificates: bool) -> x509.KeyUsage:
+    return x509.KeyUsage(
+        digital_signature=True,
+        key_cert_sign=signs_certificates,
+        crl_sign=signs_certificates,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        encipher_only=False,
+        decipher_only=False,
+    )
+
+
+def _name(common_name: str) -> x509.Name:
+    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common_name)])
+
+
+def _alternative_name(text: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ip_address(text))
+    except ValueError:
+        return x509.DNSName(text)
+
+
+def _load_key(pem: str) -> ec.EllipticCurvePrivateKey:
+    key = serialization.load_pem_private_key(pem.encode(), None)
+    assert isinstance(key, ec.EllipticCurvePrivateKey)
+    return key
+
+
+def _key_to_pem(key: ec.EllipticCurvePrivateKey) -> str:
+    form, encryption = serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    return key.private_bytes(_PEM, form, encryption).decode()

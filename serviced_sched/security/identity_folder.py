@@ -1,0 +1,77 @@
+"""The folder in which a host that has joined a cluster keeps its keys and certificates."""
+
+from pathlib import Path
+
+import msgspec
+from cryptography import x509
+
+from serviced_sched.model.cluster import Role
+from serviced_sched.model.errors import BadInput
+from serviced_sched.model.value import Value
+from serviced_sched.security.certificates import Holder, read_holder
+from serviced_sched.security.private_files import write_private
+from serviced_sched.security.tls import KeyPair
+
+
+class Enrolment(Value, frozen=True):
+    """What a host must know before it can reach its cluster. Its agent keeps this up to date."""
+
+    role: Role
+    schedulers: tuple[str, ...] = ()  # the URLs of their APIs
+    manages_zookeeper: bool = False  # false for a worker, and with an external ensemble
+
+
+class IdentityFolder:
+    """`DATA_DIR/NAME.identity`. Only the agent's user can enter it.
+
+    A key shares a file with its certificate, so that one rename replaces both.
+    """
+
+    def __init__(self, data_dir: Path, name: str) -> None:
+        self.path = path = data_dir / f"{name}.identity"
+        self.ca_file = path / "ca.pem"  # the trusted CAs of the hosts
+        self.host_file = path / "host.pem"
+        self._enrolment_file = path / "enrolment.json"
+        # Only a scheduler has these.
+        self.secret_key_file = path / "secret-key"
+        self.token_file = path / "token"  # this host's own administrator's token
+
+    @property
+    def has_joined(self) -> bool:
+        """`save_enrolment` comes last in a join, so an interrupted one does not count."""
+        return self._enrolment_file.exists()
+
+    @property
+    def key_pair(self) -> KeyPair:
+        return KeyPair(self.host_file, self.host_file)
+
+    def enrolment(self) -> Enrolment:
+        try:
+            return msgspec.json.decode(self._enrolment_file.read_bytes(), type=Enrolment)
+        except (OSError, msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise _unreadable(self._enrolment_file, error) from None
+
+    def holder(self) -> Holder:
+        try:
+            return read_holder(x509.load_pem_x509_certificate(self.host_file.read_bytes()))
+        except (OSError, ValueError) as error:
+            raise _unreadable(self.host_file, error) from None
+
+    def save_enrolment(self, enrolment: Enrolment) -> None:
+        write_private(self._enrolment_file, msgspec.json.encode(enrolment))
+
+    def save_certificate(self, private_key: str, certificate: str) -> None:
+        write_private(self.host_file, private_key + certificate)
+
+    def save_cas(self, bundle: str) -> None:
+        write_private(self.ca_file, bundle)
+
+
+def _unreadable(path: Path, error: Exception) -> BadInput:
+    if isinstance(error, PermissionError):
+        return BadInput(f"{path}: cannot be read: {error.strerror}; run as the agent's user")
+    cause = error.strerror if isinstance(error, OSError) else "it is damaged"
+    return BadInput(
+        f"{path}: cannot be read: {cause}; run `serviced-sched join` again, with a token from "
+        "`join-token --host NAME`"
+    )

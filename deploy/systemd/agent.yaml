@@ -24,7 +24,10 @@ data-dir: /var/lib/serviced-sched
 # The agent remembers its cluster. To have it create or join another, give the id of the one to leave.
 #leave-cluster: 74ec5280e45c
 
-# --- TLS and passwords. Without them, keep the API and ZooKeeper on a trusted network.
+# --- TLS and passwords. Beyond loopback, the agent needs either these or `insecure`.
+
+# Allows plain HTTP and an open ZooKeeper. Anyone who reaches that ZooKeeper is root on every worker.
+#insecure: false
 
 # The API's certificate, for the name or address that this host advertises, and its key.
 #tls-cert-file: /etc/serviced-sched/tls.crt

@@ -107,7 +107,9 @@ class Testbed(Cluster):
         return super().launch(
             name,
             kind=partial(kind, host),
-            environment={"DOCKER_HOST": host.docker_url} | (environment or {}),
+            # This is a variable, because the previous release does not know the flag.
+            environment={"DOCKER_HOST": host.docker_url, "SERVICED_SCHED_INSECURE": "true"}
+            | (environment or {}),
             **{"listen": f"{host.address}:{API_PORT}", "publish": host.address} | flags,
         )
 

@@ -24,7 +24,7 @@ _REFUSAL_CHECK_INTERVAL = 0.2
 
 @command(
     "agent --config /etc/serviced-sched/agent.yaml",
-    "agent --zookeeper zk1:2181 --listen 10.0.0.5:4980 --role worker",
+    "agent --zookeeper zk1:2181 --role worker --insecure",
 )
 def agent(
     flags: AgentFlags,
@@ -48,11 +48,13 @@ def agent(
         read_logging,
         read_zookeeper_security,
     )
+    from serviced_sched.cli.launch.exposure import check_agent_exposure
     from serviced_sched.cli.launch.network_config import read_network
 
     stopping = watch_stop_signals()
     sources = SettingSources(vars(flags), config)
     ensemble, root = read_ensemble(sources)
+    exposure = check_agent_exposure(sources)
     listener = open_listener(sources)
     settings = read_agent_config(sources, listener)
     if network_settings := read_network(sources, settings):
@@ -62,6 +64,8 @@ def agent(
         )
 
     start_logging(*read_logging(sources))
+    if exposure:
+        log.warning("%s", exposure)
     store = open_zookeeper(sources, settings.session_timeout)
     member = Agent(settings, store, f"ZooKeeper at {ensemble}, under {root}")
     server = ApiServer(member, listener)

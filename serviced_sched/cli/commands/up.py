@@ -14,7 +14,7 @@ from serviced_sched.cli.commands.definitions import DefinitionFiles, mention_unr
 from serviced_sched.cli.decorators import command
 from serviced_sched.cli.launch.process import exit_now, start_logging, watch_stop_signals
 from serviced_sched.cli.options import ComposeFlags, Files, parse_option
-from serviced_sched.cli.output import print_line
+from serviced_sched.cli.output import print_line, print_message
 from serviced_sched.cli.wait import wait_for_all_services
 from serviced_sched.client import Client
 from serviced_sched.client.config import xdg_folder
@@ -37,6 +37,9 @@ def up(
     listen: Annotated[
         str, typer.Option(metavar="ADDR", help="The API's address; port 0 takes a free one.")
     ] = "127.0.0.1:0",
+    insecure: Annotated[
+        bool, typer.Option("--insecure", help="Allow --listen beyond loopback, in plain HTTP.")
+    ] = False,
     data_dir: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="The cluster's state. Default: under XDG_DATA_HOME."),
@@ -50,8 +53,11 @@ def up(
     ] = None,
 ) -> None:
     """Run a whole cluster on this machine, until Ctrl-C stops it and its instances."""
+    from serviced_sched.cli.launch.exposure import check_up_exposure
     from serviced_sched.cli.launch.local_cluster import run_local_cluster
 
+    if exposure := check_up_exposure(listen, insecure):
+        print_message("warning", exposure)
     options = replace(compose.to_options(), makes_folders=True)
     loaded = DefinitionFiles(files or [], options)
     if not files:

@@ -80,6 +80,14 @@ class AgentFlags:
     zookeeper_worker_password_file: Annotated[
         _Text, _security_flag("The password of every agent.")
     ] = None
+    insecure: Annotated[
+        bool | None,
+        typer.Option(
+            "--insecure/--no-insecure",
+            help="Allow plain HTTP, or an open ZooKeeper, beyond loopback. Default: off.",
+            rich_help_panel="TLS and passwords",
+        ),
+    ] = None
     data_dir: Annotated[_Text, _flag("DIR", "The agent's state. Default: under XDG_DATA_HOME.")] = (
         None
     )

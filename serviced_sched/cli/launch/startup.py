@@ -103,11 +103,7 @@ def leave_network(folder: DaemonFolder) -> None:
 
 
 def secure_zookeeper(store: ZooKeeperStore, security: Security, stopping: threading.Event) -> None:
-    """Warns if the password is sent without TLS. On a scheduler, it also repairs the ACLs."""
-    if security.user and not security.ca_file:
-        log.warning(
-            "the password to ZooKeeper travels in clear text; set zookeeper-ca-file for TLS"
-        )
+    """Repairs the ACLs, on a scheduler that has passwords."""
     # A thread does this, so that a large tree does not delay the election.
     if security.user == "scheduler":
         threading.Thread(target=_repair_acls, args=(store, stopping), daemon=True).start()

@@ -30,6 +30,15 @@ def pytest_sessionstart(session):
         compileall.compile_dir(session.config.rootpath / folder, quiet=1)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _no_contexts_of_the_developer(tmp_path_factory):
+    """A test must never send a command to a cluster that the developer has logged in to."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        patch.delenv("SERVICED_SCHED_CONTEXT", raising=False)
+        yield
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """`make test` runs three lanes on two cores, since tests on Docker mostly wait.

@@ -17,7 +17,11 @@ _TOKEN_VARIABLE = "SERVICED_SCHED_TOKEN"
 _TOKEN_FILE_VARIABLE = "SERVICED_SCHED_TOKEN_FILE"
 HOST_PATTERN = r"(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?"
 
-_XDG_DEFAULTS = {"XDG_STATE_HOME": ".local/state", "XDG_DATA_HOME": ".local/share"}
+_XDG_DEFAULTS = {
+    "XDG_CONFIG_HOME": ".config",
+    "XDG_DATA_HOME": ".local/share",
+    "XDG_STATE_HOME": ".local/state",
+}
 _SERVER = re.compile(
     rf"(?:(?P<scheme>https?)://)?(?P<host>{HOST_PATTERN}|\[[\da-f:.]+\])"
     r"(?::(?P<port>\d{1,5}))?(?P<path>/[\w.~%/-]*)?",

@@ -61,6 +61,7 @@ class Machine:
         deaf.bind(("127.0.0.1", 0))
         self.deaf_address = f"127.0.0.1:{deaf.getsockname()[1]}"
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(_NOT_INHERITED)} | {
+            "XDG_CONFIG_HOME": str(self.folder / "config"),
             "XDG_STATE_HOME": str(self.folder / "state"),
             "XDG_DATA_HOME": str(self.folder / "data"),
             "DOCKER_HOST": f"unix://{self.folder}/no-docker.sock",

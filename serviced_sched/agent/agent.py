@@ -61,6 +61,7 @@ class Agent:
             version=__version__,
             session_timeout=config.session_timeout,
             format=FORMAT_VERSION,
+            has_identity=config.identity is not None,
         )
         self._control = system.loop("the control loop", self._control_step)
         self._work = system.loop("the worker loop", self._worker_step)

@@ -1,18 +1,28 @@
-"""Finds out who is calling. Users send a token, and agents send the called agent's own secret."""
+"""Finds out who is calling.
+
+Users send a token. A host that calls a scheduler shows its certificate. An agent that calls a
+worker sends that worker's own secret.
+"""
 
 import time
 from typing import Annotated
 
+from cryptography import x509
 from fastapi import Depends, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from starlette.requests import HTTPConnection
 
 from serviced_sched.agent.agent import Agent
+from serviced_sched.api.peers import peer_of
 from serviced_sched.model.access import ADMINISTRATOR, Token
-from serviced_sched.model.errors import Denied, Unreachable
+from serviced_sched.model.errors import Denied, Forbidden, Unreachable
+from serviced_sched.model.identity import HostIdentity, not_a_member
 from serviced_sched.operations.operation import Access
 from serviced_sched.operations.permissions import check_unexpired
 from serviced_sched.operations.token_store import find_token
 from serviced_sched.security import tokens
+from serviced_sched.security.certificates import Holder, read_holder
+from serviced_sched.store import layout, records
 
 read_bearer = HTTPBearer(auto_error=False)
 Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(read_bearer)]
@@ -52,6 +62,31 @@ def authenticate(agent: Agent, bearer: HTTPAuthorizationCredentials | None) -> T
     if agent.membership.is_orphaned:  # The caller would mistake empty answers for real ones.
         raise Unreachable("the store no longer holds this agent's cluster; restore the store")
     return token
+
+
+def presented_certificate(connection: HTTPConnection) -> Holder:
+    """Returns what the caller's certificate says. Raises Denied if it has none that is in date."""
+    if not (certificate := peer_of(connection).certificate):
+        raise Denied("this route is for hosts that have joined, and needs a host's certificate")
+    holder = read_holder(x509.load_der_x509_certificate(certificate))
+    if time.time() > holder.expires:  # A resumed TLS session does not check this again.
+        raise Denied(f"the certificate of {holder.name} has expired")
+    return holder
+
+
+def authenticate_host(agent: Agent, connection: HTTPConnection) -> HostIdentity:
+    """Returns the calling host. It reads the store, so it blocks.
+
+    Raises Denied without a valid certificate, and Forbidden if the host is no longer a member.
+    """
+    holder = presented_certificate(connection)
+    key = records.IDENTITIES.key(holder.name)
+    identity = layout.fetch(agent.store, key, HostIdentity, records.remedy(key))
+    if agent.membership.is_orphaned:  # The caller would think that it has been removed.
+        raise Unreachable("the store no longer holds this agent's cluster; restore the store")
+    if not identity or identity.id != holder.identity:
+        raise Forbidden(not_a_member(holder.name))
+    return identity
 
 
 def require_monitor(agent: ThisAgent, bearer: Bearer) -> None:

@@ -2,8 +2,6 @@
 
 import logging
 import math
-import pathlib
-import ssl
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import closing
 from functools import partial
@@ -16,6 +14,7 @@ from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from serviced_sched.agent.agent import Agent
+from serviced_sched.agent.calls import AgentVerifier, explain_refusal
 from serviced_sched.api.auth import Bearer, CallerToken, ThisAgent, authenticate, require_agent
 from serviced_sched.api.openapi import text_answer
 from serviced_sched.api.routing import allow, operator_router
@@ -25,7 +24,7 @@ from serviced_sched.model.errors import Denied, NotFound, SchedulerError, Unreac
 from serviced_sched.operations.operation import Access
 from serviced_sched.operations.visibility import check_instance_visible
 from serviced_sched.runtime.interface import RuntimeFailure
-from serviced_sched.security.tls import client_context, explain_tls_error, tls_error_behind
+from serviced_sched.security.tls import tls_error_behind
 from serviced_sched.store import layout
 
 log = logging.getLogger(__name__)
@@ -67,7 +66,8 @@ async def logs(
         )
     worker = await anyio.to_thread.run_sync(_fetch_member, agent, host)
     query = {"follow": follow} | ({} if tail is None else {"tail": tail})
-    relayed = _relay(host, worker, f"/internal/logs/{serial}", query, agent.config.ca_file)
+    verifier = AgentVerifier.of_agent(agent.config, agent.store)
+    relayed = _relay(host, worker, f"/internal/logs/{serial}", query, verifier)
     return await _start_response(relayed, is_token_valid)
 
 
@@ -177,16 +177,14 @@ async def _relay(
     worker: Member,
     path: str,
     query: dict[str, bool | int],
-    ca_file: pathlib.Path | None,
+    verifier: AgentVerifier,
 ) -> _Chunks:
     hint = "start it with a --listen and --advertise that other agents can reach"
     headers = {"Authorization": f"Bearer {worker.secret}"}
     timeout = httpx.Timeout(_CONNECT_TIMEOUT, read=None)
     try:
         # Loading the certificates is slow, and would hold up every other request.
-        verify: ssl.SSLContext | bool = False
-        if not worker.url.startswith("http:"):
-            verify = await anyio.to_thread.run_sync(client_context, ca_file)
+        verify = await anyio.to_thread.run_sync(verifier.context, host, worker)
         async with (
             httpx.AsyncClient(
                 headers=headers, timeout=timeout, verify=verify, trust_env=False
@@ -204,9 +202,7 @@ async def _relay(
                 yield chunk
     except (httpx.HTTPError, ValueError, KeyError) as error:
         if tls_error := tls_error_behind(error):
-            name = httpx.URL(worker.url).host
-            problem, fix = explain_tls_error(
-                tls_error, name, "the ca-file of the agent that was asked"
-            )
-            raise Unreachable(f"agent {host} at {worker.url} {problem}; {fix}") from error
+            ca_setting = "the ca-file of the agent that was asked"
+            problem = explain_refusal(tls_error, host, worker, ca_setting)
+            raise Unreachable(f"agent {host} at {worker.url} {problem}") from error
         raise Unreachable(f"agent {host} does not answer at {worker.url}; {hint}") from error

@@ -1,6 +1,8 @@
 """The HTTP application, and the thread that serves it."""
 
+import asyncio
 import socket
+import ssl
 import threading
 import time
 from functools import partial
@@ -13,10 +15,12 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from serviced_sched import __version__
 from serviced_sched.agent.agent import Agent
+from serviced_sched.agent.config import AgentConfig
 from serviced_sched.api import errors, logs, metrics, worker_images
 from serviced_sched.api.auth import ThisAgent
 from serviced_sched.api.dashboard.overview import OverviewCache
 from serviced_sched.api.openapi import ERRORS, DescribedApp, Responses, json_answer
+from serviced_sched.api.peers import with_peer
 from serviced_sched.api.read_only_store import ReadOnlyStore
 from serviced_sched.api.routes import (
     backups,
@@ -39,6 +43,7 @@ from serviced_sched.model import api
 from serviced_sched.operations.builds.finder import BuildFinder
 from serviced_sched.operations.operation import AgentContext
 from serviced_sched.operations.runner import Operations
+from serviced_sched.security.host_server import host_server_context
 from serviced_sched.security.tls import renewing_context
 
 _MAX_HEADER_BYTES = 64 * 1024
@@ -123,10 +128,14 @@ def _probe_response(name: str, is_ok: bool) -> JSONResponse:
     return JSONResponse({name: is_ok}, 200 if is_ok else 503)
 
 
-class _HeaderLimitProtocol(HttpToolsProtocol):
-    """Adds a limit on headers to the fast httptools parser, which would buffer any amount."""
+class _HttpProtocol(HttpToolsProtocol):
+    """Tells routes about the peer. It also limits headers, since httptools buffers any amount."""
 
     _header_bytes = 0  # received since the last part of a body, or since the end of a request
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.app_state = with_peer(self.app_state, transport)  # A WebSocket inherits it.
 
     def data_received(self, data: bytes) -> None:
         self._header_bytes += len(data)
@@ -143,16 +152,21 @@ class _HeaderLimitProtocol(HttpToolsProtocol):
         super().on_message_complete()
 
 
+def _tls_context(config: AgentConfig) -> ssl.SSLContext | None:
+    if config.identity:
+        return host_server_context(config.identity, config.key_pair)
+    return renewing_context(config.key_pair) if config.key_pair else None
+
+
 class ApiServer:
     def __init__(self, agent: Agent, listener: socket.socket) -> None:
-        pair = agent.config.key_pair
         # Loaded here, so that a bad certificate fails the caller and not the server's thread.
-        context = renewing_context(pair) if pair else None
+        context = _tls_context(agent.config)
         config = uvicorn.Config(
             make_app(agent),
-            http=_HeaderLimitProtocol,
+            http=_HttpProtocol,
             loop="asyncio",
-            ws="none",
+            ws="websockets-sansio",
             log_config=None,
             log_level="error",
             access_log=False,

@@ -10,12 +10,12 @@ from fastapi import APIRouter, Depends, Request, Response
 from starlette.requests import ClientDisconnect
 
 from serviced_sched.agent.agent import Agent
+from serviced_sched.agent.calls import AgentVerifier
 from serviced_sched.api.auth import ThisAgent, require_agent
 from serviced_sched.model.builds import Names, RegistryAnswer
 from serviced_sched.model.cluster import Member
 from serviced_sched.model.errors import BadInput, Unreachable
 from serviced_sched.runtime.interface import LOOKUP_SECONDS, ImageSource, RuntimeFailure
-from serviced_sched.security.tls import client_context
 
 Answer = TypeVar("Answer")
 
@@ -30,15 +30,13 @@ def connect_to_workers(
 ) -> Iterator[Mapping[str, ImageSource]]:
     """Provides an image source for each worker. This agent's own images are read without HTTP."""
     local = {agent.config.name: agent.images} if agent.images else {}
-    is_plain_http = all(worker.url.startswith("http:") for worker in workers.values())
-    verify = False if is_plain_http else client_context(agent.config.ca_file)
-    with httpx.Client(timeout=LOOKUP_SECONDS + 1, verify=verify, trust_env=False) as http:
-        yield {**{host: _RemoteImages(http, worker) for host, worker in workers.items()}, **local}
+    verifier = AgentVerifier.of_agent(agent.config, agent.store)
+    yield {**{host: _RemoteImages(verifier, host, each) for host, each in workers.items()}, **local}
 
 
 class _RemoteImages:
-    def __init__(self, http: httpx.Client, worker: Member) -> None:
-        self._http, self._worker = http, worker
+    def __init__(self, verifier: AgentVerifier, host: str, worker: Member) -> None:
+        self._verifier, self._host, self._worker = verifier, host, worker
 
     def on_host(self, images: Sequence[str]) -> dict[str, Names]:
         return self._post("on-host", images, dict[str, Names])
@@ -50,7 +48,14 @@ class _RemoteImages:
         url = f"{self._worker.url}{router.prefix}/{route}"
         headers = {"Authorization": f"Bearer {self._worker.secret}"}
         try:
-            response = self._http.post(url, json=images, headers=headers).raise_for_status()
+            response = httpx.post(
+                url,
+                json=images,
+                headers=headers,
+                timeout=LOOKUP_SECONDS + 1,
+                verify=self._verifier.context(self._host, self._worker),
+                trust_env=False,
+            ).raise_for_status()
             return msgspec.json.decode(response.content, type=kind)
         except (httpx.HTTPError, httpx.InvalidURL, msgspec.DecodeError) as error:
             raise RuntimeFailure(f"{url} does not answer: {error}") from error

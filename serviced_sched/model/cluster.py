@@ -26,6 +26,7 @@ class Member(Value, frozen=True):
     version: str
     session_timeout: float
     format: int = 1  # the newest store format that it reads
+    has_identity: bool = False  # whether its API has a certificate from the cluster's CA
 
 
 class Orphan(Value, frozen=True):

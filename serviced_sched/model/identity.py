@@ -29,6 +29,10 @@ def tls_name(host: str) -> str:
     return f"{sha256(host.encode()).hexdigest()[:32]}.host.{RESERVED_ZONE}"
 
 
+def is_reserved_name(name: str) -> bool:
+    return f".{name.lower().rstrip('.')}".endswith(f".{RESERVED_ZONE}")
+
+
 class CA(Value, frozen=True):
     id: str  # the SHA-256 of its public key, which join tokens pin
     certificate: str  # PEM
@@ -108,3 +112,18 @@ class JoinToken(Value, frozen=True):
     expires: float
     host: str = ""  # the only name that it admits; it may then replace a host of that name
     pool: str = ""  # the only pool that it admits hosts to
+
+
+def not_a_member(host: str) -> str:
+    """Returns the message for a host whose certificate belongs to no identity."""
+    return (
+        f"{host} is no longer a member of this cluster: it was removed or replaced, or it joined "
+        f"after the backup that was restored. {way_back(host)}"
+    )
+
+
+def way_back(host: str) -> str:
+    return (
+        f"To bring it back, run `serviced-sched join-token --host {host}` on a scheduler, and "
+        "`serviced-sched join TOKEN` here; no container is restarted"
+    )

@@ -42,6 +42,7 @@ class Holder(NamedTuple):
     issuer: str  # the id of the CA
     issued: float
     expires: float
+    key: str  # the id of its public key
 
 
 def new_private_key() -> str:
@@ -117,7 +118,12 @@ def read_holder(certificate: x509.Certificate) -> Holder:
         (issuer.key_identifier or b"").hex(),
         certificate.not_valid_before_utc.timestamp() + CLOCK_SKEW,
         certificate.not_valid_after_utc.timestamp(),
+        key_id(certificate.public_key()),
     )
+
+
+def to_pem(certificate: x509.Certificate) -> str:
+    return certificate.public_bytes(_PEM).decode()
 
 
 def key_id(key: CertificatePublicKeyTypes) -> str:

@@ -1,5 +1,6 @@
 """The folder in which a host that has joined a cluster keeps its keys and certificates."""
 
+import ssl
 from pathlib import Path
 
 import msgspec
@@ -7,10 +8,11 @@ from cryptography import x509
 
 from serviced_sched.model.cluster import Role
 from serviced_sched.model.errors import BadInput
+from serviced_sched.model.identity import SCHEDULER_NAME
 from serviced_sched.model.value import Value
-from serviced_sched.security.certificates import Holder, read_holder
+from serviced_sched.security.certificates import Holder, read_holder, to_pem
 from serviced_sched.security.private_files import write_private
-from serviced_sched.security.tls import KeyPair
+from serviced_sched.security.tls import KeyPair, named_context
 
 
 class Enrolment(Value, frozen=True):
@@ -56,6 +58,18 @@ class IdentityFolder:
             return read_holder(x509.load_pem_x509_certificate(self.host_file.read_bytes()))
         except (OSError, ValueError) as error:
             raise _unreadable(self.host_file, error) from None
+
+    def cas(self) -> str:
+        """Returns the certificates of the trusted CAs, in PEM."""
+        try:
+            bundle = self.ca_file.read_bytes()
+            return "".join(map(to_pem, x509.load_pem_x509_certificates(bundle)))
+        except (OSError, ValueError) as error:
+            raise _unreadable(self.ca_file, error) from None
+
+    def scheduler_context(self) -> ssl.SSLContext:
+        """Returns a context for calling any scheduler as this host. Make one for each call."""
+        return named_context(SCHEDULER_NAME, self.cas(), self.key_pair)
 
     def save_enrolment(self, enrolment: Enrolment) -> None:
         write_private(self._enrolment_file, msgspec.json.encode(enrolment))

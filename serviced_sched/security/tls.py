@@ -3,9 +3,10 @@
 import logging
 import socket
 import ssl
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from serviced_sched.model.errors import BadInput
 
@@ -36,9 +37,41 @@ def client_context(ca_file: Path | None, own: KeyPair | None = None) -> ssl.SSLC
     return context
 
 
-def server_context(own: KeyPair) -> ssl.SSLContext:
+def named_context(name: str, cas: str, own: KeyPair | None = None) -> ssl.SSLContext:
+    """Returns a client context that asks for this name and verifies it, at any address.
+
+    `cas` holds the trusted certificates, in PEM.
+    """
+    context = _NamedContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.name = name
+    context.load_verify_locations(cadata=cas)
+    if own:
+        _load_pair(context, own)
+    return context
+
+
+class _NamedContext(ssl.SSLContext):
+    """Libraries take the name from the URL, and each has a different way to change it, or none."""
+
+    name: str
+
+    def wrap_socket(self, sock: socket.socket, *_: Any, **options: Any) -> ssl.SSLSocket:
+        options["server_hostname"] = self.name
+        return super().wrap_socket(sock, **options)
+
+    def wrap_bio(
+        self, incoming: ssl.MemoryBIO, outgoing: ssl.MemoryBIO, *_: Any, **__: Any
+    ) -> ssl.SSLObject:
+        return super().wrap_bio(incoming, outgoing, server_hostname=self.name)
+
+
+def server_context(own: KeyPair, clients_ca_file: Path | None = None) -> ssl.SSLContext:
+    """With a CA file, it asks each client for a certificate, and verifies any that it gets."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     _load_pair(context, own)
+    if clients_ca_file:
+        _load_certificates(context, clients_ca_file)
+        context.verify_mode = ssl.CERT_OPTIONAL
     return context
 
 
@@ -52,6 +85,17 @@ def _load_certificates(context: ssl.SSLContext, path: Path) -> None:
 
 
 def _load_pair(context: ssl.SSLContext, own: KeyPair) -> None:
+    """OpenSSL opens the certificate and then the key, so a renewal can come between the two."""
+    while True:
+        before = read_files(own)
+        try:
+            return _load_pair_once(context, own)
+        except BadInput:
+            if read_files(own) == before:
+                raise
+
+
+def _load_pair_once(context: ssl.SSLContext, own: KeyPair) -> None:
     def refuse_passphrase() -> NoReturn:  # OpenSSL would ask on the terminal
         raise BadInput(f"{own.key}: is encrypted; decrypt it with `openssl pkey -in OLD -out NEW`")
 
@@ -150,12 +194,12 @@ def renewing_context(pair: KeyPair) -> ssl.SSLContext:
 
     The two files never change at the same moment, so each handshake uses the latest valid pair.
     """
-    seen = _read_pair(pair)
+    seen = read_files(pair)
     first = latest = server_context(pair)
 
     def choose(connection: ssl.SSLObject, *_: object) -> None:
         nonlocal seen, latest
-        if (contents := _read_pair(pair)) != seen:
+        if (contents := read_files(pair)) != seen:
             seen = contents
             try:
                 latest = server_context(pair)
@@ -168,7 +212,15 @@ def renewing_context(pair: KeyPair) -> ssl.SSLContext:
     return first
 
 
-def _read_pair(pair: KeyPair) -> list[bytes]:
+def read_files(paths: Iterable[Path]) -> list[bytes]:
+    """Returns the contents, to tell whether they have changed, or nothing if one is unreadable."""
     with suppress(OSError):
-        return [path.read_bytes() for path in pair]
+        return [_read_start(path) for path in paths]
     return []
+
+
+def _read_start(path: Path) -> bytes:
+    if not path.is_file():  # A pipe can be read only once, and a device may never end.
+        return b""
+    with path.open("rb") as file:
+        return file.read(_MAX_PEM_BYTES)

@@ -1,15 +1,14 @@
 """Tests the network paths between hosts, by calling the agents at both ends of each path."""
 
 import secrets
-import ssl
 from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import TypeVar
 
 import httpx
 import msgspec
 
+from serviced_sched.agent.calls import AgentVerifier, explain_refusal
 from serviced_sched.model.cluster import Member
 from serviced_sched.model.host import Host
 from serviced_sched.model.network import NETWORK_FAULT
@@ -25,7 +24,7 @@ from serviced_sched.model.network_paths import (
     classify_path,
     tunnel_between,
 )
-from serviced_sched.security.tls import client_context, explain_tls_error, tls_error_behind
+from serviced_sched.security.tls import tls_error_behind
 
 T = TypeVar("T")
 
@@ -38,13 +37,13 @@ def probe_paths(
     agents: Mapping[str, Member],
     origin: str,
     only: Collection[str],
-    ca_file: Path | None,
+    verifier: AgentVerifier,
     timeout: float,
 ) -> PathReport:
     """Tests the hosts in `only`, or all hosts if it is empty. `timeout` is for each step."""
     obstacles = {name: _why_untestable(hosts.get(name), agents) for name in only or hosts}
     testable = [name for name, obstacle in obstacles.items() if not obstacle]
-    calls = _AgentCalls(agents, ca_file, timeout)
+    calls = _AgentCalls(agents, verifier, timeout)
     calls.failures |= {name: obstacles[name] for name in only if obstacles[name]}
     chosen = choose_paths(testable, origin)
     listening = calls.call_all({target for _, target in chosen}, Arrivals)
@@ -96,9 +95,11 @@ def _result(
 
 
 class _AgentCalls:
-    def __init__(self, agents: Mapping[str, Member], ca_file: Path | None, timeout: float) -> None:
+    def __init__(
+        self, agents: Mapping[str, Member], verifier: AgentVerifier, timeout: float
+    ) -> None:
         self.failures: dict[str, str] = {}  # by host
-        self._agents, self._ca_file, self._timeout = agents, ca_file, timeout
+        self._agents, self._verifier, self._timeout = agents, verifier, timeout
 
     def call_all(
         self, names: Iterable[str], kind: type[T], body: Callable[[str], object] | None = None
@@ -113,9 +114,6 @@ class _AgentCalls:
 
     def _call(self, name: str, kind: type[T], body: object) -> T | None:
         agent = self._agents[name]
-        verify: ssl.SSLContext | bool = False
-        if not agent.url.startswith("http:"):
-            verify = client_context(self._ca_file)
         try:
             response = httpx.request(
                 "POST" if body else "GET",
@@ -123,7 +121,7 @@ class _AgentCalls:
                 content=msgspec.json.encode(body) if body else None,
                 headers={"Authorization": f"Bearer {agent.secret}"},
                 timeout=self._timeout,
-                verify=verify,
+                verify=self._verifier.context(name, agent),
                 trust_env=False,
             )
             if response.is_success:
@@ -132,9 +130,7 @@ class _AgentCalls:
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             problem = "does not answer, so that TCP port may be blocked"
             if tls_error := tls_error_behind(error):
-                problem = "; ".join(
-                    explain_tls_error(tls_error, httpx.URL(agent.url).host, "the ca-file")
-                )
+                problem = explain_refusal(tls_error, name, agent, "the ca-file")
         except (ValueError, KeyError, TypeError):
             problem = "does not answer like an agent"
         self.failures[name] = f"its agent at {agent.url} {problem}"

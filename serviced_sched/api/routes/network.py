@@ -8,6 +8,7 @@ from fastapi import APIRouter, Depends, Query, Request
 from msgspec.structs import replace
 
 from serviced_sched.agent.agent import Agent
+from serviced_sched.agent.calls import AgentVerifier
 from serviced_sched.agent.dns.resolver import resolve_host
 from serviced_sched.agent.network import protocol
 from serviced_sched.agent.network.connectivity import PROBES_ROUTE, probe_paths
@@ -71,7 +72,8 @@ router.include_router(_for_agents)
 def _test_paths(agent: Agent, only: list[str], timeout: float) -> PathReport:
     with agent.cache.current() as cache:
         hosts, agents = dict(cache.snapshot.hosts), dict(cache.agents)
-    return probe_paths(hosts, agents, agent.config.name, only, agent.config.ca_file, timeout)
+    verifier = AgentVerifier.of_agent(agent.config, agent.store)
+    return probe_paths(hosts, agents, agent.config.name, only, verifier, timeout)
 
 
 def _resolve_and_send(agent: Agent, batches: list[ProbeBatch]) -> SendResult:

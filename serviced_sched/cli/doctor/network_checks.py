@@ -8,6 +8,7 @@ from ipaddress import IPv4Network
 
 import msgspec
 
+from serviced_sched.agent.calls import AgentVerifier
 from serviced_sched.agent.network.connectivity import STEPS, probe_paths
 from serviced_sched.cli.deadline import BackgroundCall
 from serviced_sched.cli.doctor.findings import (
@@ -29,6 +30,7 @@ from serviced_sched.runtime.network.kernel_state import read_kernel_state
 from serviced_sched.runtime.network.routing import overlapping_route
 from serviced_sched.runtime.network.tools import missing_tools
 from serviced_sched.store.cache import StoreCache
+from serviced_sched.store.records import AUTHORITIES
 
 _LOCAL_NETWORK_HINT = "or, to do without the cluster network, set `network: local`"
 _TUNNELS = {"wireguard": "WireGuard", "vxlan": "VXLAN"}
@@ -222,6 +224,8 @@ def _test_paths(
     step = min(time_limit / (STEPS + 1), _MAX_STEP_SECONDS)
     if cache and scope.host:
         origin = scope.host.settings.name
-        return probe_paths(cache.snapshot.hosts, cache.agents, origin, only, scope.ca_file, step)
+        authority = cache.table(AUTHORITIES).get("hosts")
+        verifier = AgentVerifier(scope.ca_file, lambda: authority.bundle if authority else "")
+        return probe_paths(cache.snapshot.hosts, cache.agents, origin, only, verifier, step)
     with Client(scope.server, scope.token, timeout=time_limit, ca_file=scope.ca_file) as client:
         return msgspec.convert(client.network_paths(only, timeout=step), PathReport)

@@ -21,6 +21,7 @@ from serviced_sched.model.assignment import HostAssignments
 from serviced_sched.model.brake import HostRulings
 from serviced_sched.model.cluster import Cluster, Member, Settings
 from serviced_sched.model.endpoints import Backend
+from serviced_sched.model.ensemble import Ensemble
 from serviced_sched.model.events import EventPage
 from serviced_sched.model.host import Cordon, Host, Pool
 from serviced_sched.model.identity import Authority, HostIdentity, JoinToken
@@ -598,6 +599,18 @@ STATUS = declare(
         compressed=True,
         snapshot_table="reports",
         remedy=_WORKER_REMEDY,
+    )
+)
+
+# The members of the managed ZooKeeper. A backup is restored to other members, so it omits them.
+ENSEMBLE = declare(
+    RecordKind(
+        "ensemble/members",
+        Ensemble,
+        writer="scheduler",
+        consistency="loose",
+        transient=True,
+        remedy="the schedulers rewrite it",
     )
 )
 

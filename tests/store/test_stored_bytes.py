@@ -19,6 +19,7 @@ from serviced_sched.model.assignment import HostAssignments
 from serviced_sched.model.brake import HostRulings
 from serviced_sched.model.cluster import Cluster, Member, Orphan, Settings
 from serviced_sched.model.endpoints import Backend
+from serviced_sched.model.ensemble import Ensemble
 from serviced_sched.model.events import EventPage
 from serviced_sched.model.host import Cordon, Host, Pool
 from serviced_sched.model.identity import Authority, HostIdentity, JoinToken
@@ -78,6 +79,7 @@ KINDS = {
     "events": EventPage,
     "leader/lock": Holder,
     "meta/cluster": Cluster,
+    "ensemble/members": Ensemble,
 }
 
 

@@ -1,0 +1,1 @@
+"""Runs the ZooKeeper member of a scheduler's host, when the cluster manages its own ZooKeeper."""

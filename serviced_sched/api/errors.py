@@ -13,7 +13,15 @@ from serviced_sched.formats.native.source import (
     shorten,
 )
 from serviced_sched.model import api
-from serviced_sched.model.errors import HTTP_STATUS, BadInput, Denied, Problem, SchedulerError
+from serviced_sched.model.errors import (
+    HTTP_STATUS,
+    NOT_STARTED_HEADER,
+    BadInput,
+    Denied,
+    NotStarted,
+    Problem,
+    SchedulerError,
+)
 
 
 def install(app: FastAPI) -> None:
@@ -35,6 +43,8 @@ async def _handle_error(request: Request, error: Exception) -> Response:
         if isinstance(error, kind):
             problems = error.problems if isinstance(error, BadInput) else ()
             headers = {"WWW-Authenticate": "Bearer"} if kind is Denied else {}
+            if isinstance(error, NotStarted):
+                headers[NOT_STARTED_HEADER] = "true"
             return _error_response(status, str(error), problems, headers)
     return _error_response(500, "the agent failed to handle this request; its log says why", (), {})
 

@@ -19,6 +19,7 @@ from serviced_sched.api.auth import authenticate, is_agents_own_token, read_bear
 from serviced_sched.api.json_body import JsonRequest, run_inline_if_quick
 from serviced_sched.api.openapi import json_answer
 from serviced_sched.model import limits
+from serviced_sched.model.errors import NotStarted, Unreachable
 from serviced_sched.operations.listings.query import Page
 from serviced_sched.operations.operation import Access, Operation
 from serviced_sched.operations.permissions import check_app
@@ -99,9 +100,12 @@ class OperatorRoute(APIRoute):
 
         async def check_and_handle(request: Request) -> Response:
             agent, bearer = request.app.state.agent, await read_bearer(request)
-            token = await run_inline_if_quick(
-                authenticate, agent, bearer, is_quick=is_agents_own_token(agent, bearer)
-            )
+            try:
+                token = await run_inline_if_quick(
+                    authenticate, agent, bearer, is_quick=is_agents_own_token(agent, bearer)
+                )
+            except Unreachable as error:
+                raise NotStarted(str(error)) from error
             # The body is not read yet, so this check assumes a dry run. It is repeated below.
             access.check(token, dry_run=True)
             url_length = len(request.scope["raw_path"]) + len(request.scope["query_string"])

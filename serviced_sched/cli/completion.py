@@ -82,7 +82,12 @@ def _ask_agent(
         # The shell expands ~ only when the line is run.
         token_file = Path(options["token_file"]).expanduser() if options.get("token_file") else None
         ca_file = str(Path(options["ca_file"]).expanduser()) if options.get("ca_file") else None
-        target = Target(server=options.get("server"), token_file=token_file, ca_file=ca_file)
+        target = Target(
+            context=options.get("context"),
+            server=options.get("server"),
+            token_file=token_file,
+            ca_file=ca_file,
+        )
         with target.connect() as client:
             return ask(client)
 

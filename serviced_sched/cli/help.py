@@ -21,6 +21,7 @@ _FIRST_STEPS = ("up", "ps", "apply", "logs")
 
 
 _CLUSTER_OPTIONS = {
+    "context",
     "server",
     "token_file",
     "ca_file",

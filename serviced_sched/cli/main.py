@@ -40,15 +40,17 @@ def _show_version(context: typer.Context, wanted: bool) -> None:
 @app.callback()
 @command()
 def _root(
-    context: typer.Context,
-    target: Annotated[Target, Only("server", "token_file", "ca_file", "cluster", "output")],
+    invocation: typer.Context,
+    target: Annotated[
+        Target, Only("context", "server", "token_file", "ca_file", "cluster", "output")
+    ],
     version: Annotated[
         bool,
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
     """Decides which host runs each instance of a service, starts it there, and keeps it running."""
-    pass_to_subcommand(context, target)
+    pass_to_subcommand(invocation, target)
 
 
 def main() -> None:

@@ -45,20 +45,22 @@ class StoreOptions:
             "--root": self.root,
             "--data-dir": self.data_dir,
             "--server": target.server,
+            "--context": target.context,
         }
         for option, text in texts.items():
             if text == "":
                 raise BadInput(f"{option} is empty; give it a value, or leave it out")
         used = [option for option, value in (texts | {"--config": self.config}).items() if value]
-        if (self.data_dir or target.server) and len(used) > 1:
+        of_agent = {"--server", "--context"}.intersection(used)
+        if (self.data_dir and len(used) > 1) or (of_agent and of_agent != set(used)):
             raise BadInput(f"name the cluster in one way, not by {' and '.join(used)}")
-        if target.ca_file is not None and used and not target.server:
+        if target.ca_file is not None and used and not of_agent:
             raise BadInput(
                 f"--ca-file is the CA of an agent, so it does not go with {used[0]}; "
                 "for TLS to ZooKeeper, set zookeeper-ca-file in --config or as a variable"
             )
         if self.data_dir:
             return "folder"
-        if target.server or target.ca_file is not None:
+        if of_agent or target.ca_file is not None:
             return "agent"
         return "zookeeper" if used or any(map(os.environ.get, _AGENT_VARIABLES)) else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sized
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
@@ -14,12 +15,22 @@ from serviced_sched.cli.decorators import Only
 from serviced_sched.cli.output import Format, print_message, show
 from serviced_sched.client import Client, Forbidden
 from serviced_sched.client.config import find_ca_file, read_token
+from serviced_sched.client.contexts import UP, load_contexts
 from serviced_sched.model.errors import BadInput, Unreachable, did_you_mean
+from serviced_sched.model.names import check_host_name
 
 if TYPE_CHECKING:
     from serviced_sched.cli.offline import SnapshotFile
 
 T = TypeVar("T")
+
+
+def context_names() -> list[str]:
+    """Offers the names for shell completion. Each is checked, because zsh evaluates them."""
+    with suppress(BadInput, ValueError):
+        return [*map(check_host_name, load_contexts().contexts), UP]
+    return []
+
 
 Output = Annotated[Format, typer.Option("--output", "-o", help="How to print the result.")]
 ClusterFile = Annotated[
@@ -28,7 +39,16 @@ ClusterFile = Annotated[
 Server = Annotated[
     str | None,
     typer.Option(
-        metavar="ADDR", help="Any agent. Default: SERVICED_SCHED_SERVER, or a running `up`."
+        metavar="ADDR",
+        help="Any agent, or several with commas. Default: SERVICED_SCHED_SERVER, or the context's.",
+    ),
+]
+ContextName = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="From `login`. Default: SERVICED_SCHED_CONTEXT, the current one, or a running `up`.",
+        autocompletion=context_names,
     ),
 ]
 TokenFile = Annotated[
@@ -49,10 +69,11 @@ CaFile = Annotated[
 
 @dataclass
 class Target:
-    """The five shared options, for a command that works on an agent or on a snapshot file."""
+    """The shared options, for a command that works on an agent or on a snapshot file."""
 
     output: Output = Format.table
     cluster: ClusterFile = None
+    context: ContextName = None
     server: Server = None
     token_file: TokenFile = None
     ca_file: CaFile = None
@@ -81,7 +102,7 @@ class Target:
     def connect(self) -> Client:
         self._has_connected = True
         token = read_token(self.token_file) if self.token_file else None
-        return Client(self.server, token, ca_file=check_ca_file(self.ca_file))
+        return Client(self.server, token, ca_file=check_ca_file(self.ca_file), context=self.context)
 
     def open(self) -> Client | SnapshotFile:
         """Returns the snapshot that --cluster names, or else a client. Their methods match."""
@@ -96,7 +117,7 @@ class Target:
 
 
 # A command that needs an agent takes this, and so has no --cluster.
-AgentTarget = Annotated[Target, Only("output", "server", "token_file", "ca_file")]
+AgentTarget = Annotated[Target, Only("output", "context", "server", "token_file", "ca_file")]
 
 
 def check_ca_file(ca_file: str | None) -> Path | None:

@@ -96,9 +96,9 @@ def command_group(name: str, about: str, commands: Mapping[str, CommandFunction]
 
     @group.callback(invoke_without_command=True)
     @command()
-    def run_group(context: typer.Context, target: Target) -> None:
-        if context.invoked_subcommand:
-            pass_to_subcommand(context, target)
+    def run_group(invocation: typer.Context, target: Target) -> None:
+        if invocation.invoked_subcommand:
+            pass_to_subcommand(invocation, target)
         else:
             commands["list"](**vars(target))
 

@@ -1,9 +1,10 @@
-"""Finds the agent to call and the token to send, and reads the files that hold them."""
+"""Reads the addresses, tokens and files that say which agent to call."""
 
 import io
 import json
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,11 +13,16 @@ from serviced_sched.model.errors import BadInput
 
 DEFAULT_PORT = 4980
 DEFAULT_LISTEN = f"127.0.0.1:{DEFAULT_PORT}"
+SERVER_VARIABLE = "SERVICED_SCHED_SERVER"
+CONTEXT_VARIABLE = "SERVICED_SCHED_CONTEXT"
 CA_VARIABLE = "SERVICED_SCHED_CA_FILE"
 _TOKEN_VARIABLE = "SERVICED_SCHED_TOKEN"
 _TOKEN_FILE_VARIABLE = "SERVICED_SCHED_TOKEN_FILE"
 HOST_PATTERN = r"(?:[\w-]{1,63}\.)*[\w-]{1,63}\.?"
 
+Servers = str | Sequence[str]  # A text may hold several addresses, with commas between them.
+
+_MAX_SERVERS = 32
 _XDG_DEFAULTS = {
     "XDG_CONFIG_HOME": ".config",
     "XDG_DATA_HOME": ".local/share",
@@ -71,33 +77,21 @@ def local_cluster_file() -> Path:
     return xdg_folder("XDG_STATE_HOME") / "up.json"
 
 
-def find_agent(
-    server: str | None, token: str | None, ca_file: Path | None = None
-) -> ServerAndToken:
-    """Tries the arguments, the environment, a running `up` and the default address, in order."""
-    url = server_url(server, ca_file)
-    token = check_token_text(token, "token") if token else token_in_environment()
-    # The token of `up` is never sent to another server.
-    if not token and (local := find_running_up()) and url == local.server:
-        token = local.token
-    return ServerAndToken(url, token)
-
-
-def server_url(server: str | None, ca_file: Path | None) -> str:
-    """Returns the agent's URL. With a CA file, an address that has no scheme uses https."""
-    server = find_named_server(server)
-    if server is None:
-        server = local.server if (local := find_running_up()) else DEFAULT_LISTEN
-    return _as_url(server, "https" if ca_file else "http")
-
-
-def find_named_server(server: str | None) -> str | None:
-    """Returns the address that the user gave as an argument or a variable, if any."""
+def find_named_server(server: Servers | None) -> Servers | None:
+    """Returns the addresses that the user gave as an argument or a variable, if any."""
     # An empty argument is probably a script's unset variable. It must cause an error, and must not
     # select a different cluster.
     if server is not None:
         return server
-    return os.environ.get("SERVICED_SCHED_SERVER") or None
+    return os.environ.get(SERVER_VARIABLE) or None
+
+
+def server_urls(servers: Servers, scheme: str) -> tuple[str, ...]:
+    """Returns the URL of each address. `scheme` is for those that have none."""
+    addresses = servers.split(",") if isinstance(servers, str) else servers or [""]
+    if len(addresses) > _MAX_SERVERS:
+        raise BadInput(f"server: give at most {_MAX_SERVERS} addresses")
+    return tuple(dict.fromkeys(_as_url(address, scheme) for address in addresses))
 
 
 def find_ca_file(ca_file: str | os.PathLike[str] | None = None) -> Path | None:

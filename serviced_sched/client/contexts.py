@@ -3,12 +3,12 @@
 import fcntl
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
 
-from serviced_sched.client.config import find_running_up, read_text, xdg_folder
+from serviced_sched.client.config import find_running_up, local_cluster_file, read_text, xdg_folder
 from serviced_sched.model.errors import BadInput, NotFound, did_you_mean, parsed_field
 from serviced_sched.model.names import check_host_name, valid_name
 from serviced_sched.model.value import Value
@@ -30,6 +30,15 @@ class Login(Value, frozen=True, tag="login", tag_field="kind"):
     def urls(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys((*self.servers, *self.schedulers)))
 
+    def updated(self, ca: str, schedulers: Sequence[str]) -> "Login":
+        """Returns the context with what the cluster now says about itself.
+
+        An address that the user gave is dropped only if it was a scheduler's, and no longer is.
+        """
+        gone = set(self.schedulers) - set(schedulers)
+        servers = tuple(server for server in self.servers if server not in gone)
+        return Login(servers, self.token, ca, tuple(schedulers)) if schedulers else self
+
 
 class HostContext(Value, frozen=True, tag="host", tag_field="kind"):
     """The context of a host that has joined. Its agent keeps the identity folder current."""
@@ -50,7 +59,7 @@ class Contexts(msgspec.Struct, omit_defaults=True):
     """The content of the contexts' file."""
 
     current: str = ""
-    # The address of the `up` that ran when `current` was chosen. One that starts later was no part
+    # The `up` that ran when `current` was chosen. One that starts later was no part
     # of that choice.
     chosen_over: str = ""
     contexts: dict[str, Context] = {}
@@ -77,7 +86,10 @@ class Contexts(msgspec.Struct, omit_defaults=True):
 
 
 def running_up_id() -> str:
-    return up.server if (up := find_running_up()) else ""
+    """Returns a text that differs for each start of `up`. It is empty if none is running."""
+    with suppress(OSError):
+        return str(local_cluster_file().stat().st_mtime_ns) if find_running_up() else ""
+    return ""
 
 
 def contexts_file() -> Path:
@@ -133,6 +145,13 @@ def save_context(
     with edit_contexts() as saved:
         saved.contexts[name] = Login(tuple(servers), token, ca_pem, tuple(schedulers))
         saved.use(name)
+
+
+def update_context(name: str, old: Login, new: Login) -> None:
+    """Stores what a client has learned, unless the user has logged in or out meanwhile."""
+    with suppress(BadInput), edit_contexts() as saved:  # A read-only file must still be usable.
+        if saved.contexts.get(name) == old:
+            saved.contexts[name] = new
 
 
 def save_host_context(data_dir: Path, host: str, local_url: str = "") -> str:

@@ -51,6 +51,10 @@ class Unreachable(SchedulerError):
     """An agent or the store did not answer."""
 
 
+class NotStarted(Unreachable):
+    """No agent began to carry out the request, so it is safe to send it to another."""
+
+
 class Denied(SchedulerError):
     """The token is missing or wrong."""
 
@@ -58,6 +62,8 @@ class Denied(SchedulerError):
 class Forbidden(Denied):
     """The token is valid, but does not allow this."""
 
+
+NOT_STARTED_HEADER = "Serviced-Sched-Not-Started"  # marks the 503 of a `NotStarted`
 
 # Subclasses come before their bases.
 HTTP_STATUS: dict[type[SchedulerError], int] = {

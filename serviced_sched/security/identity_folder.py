@@ -2,17 +2,20 @@
 
 import ssl
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
-from cryptography import x509
 
 from serviced_sched.model.cluster import Role
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.identity import SCHEDULER_NAME
 from serviced_sched.model.value import Value
-from serviced_sched.security.certificates import Holder, read_holder, to_pem
 from serviced_sched.security.private_files import write_private
 from serviced_sched.security.tls import KeyPair, named_context
+
+# Every command on a host reads this folder, so the slow import of cryptography is put off.
+if TYPE_CHECKING:
+    from serviced_sched.security.certificates import Holder
 
 
 class Enrolment(Value, frozen=True):
@@ -53,7 +56,11 @@ class IdentityFolder:
         except (OSError, msgspec.DecodeError, UnicodeDecodeError) as error:
             raise _unreadable(self._enrolment_file, error) from None
 
-    def holder(self) -> Holder:
+    def holder(self) -> "Holder":
+        from cryptography import x509
+
+        from serviced_sched.security.certificates import read_holder
+
         try:
             return read_holder(x509.load_pem_x509_certificate(self.host_file.read_bytes()))
         except (OSError, ValueError) as error:
@@ -61,6 +68,10 @@ class IdentityFolder:
 
     def cas(self) -> str:
         """Returns the certificates of the trusted CAs, in PEM."""
+        from cryptography import x509
+
+        from serviced_sched.security.certificates import to_pem
+
         try:
             bundle = self.ca_file.read_bytes()
             return "".join(map(to_pem, x509.load_pem_x509_certificates(bundle)))

@@ -150,6 +150,14 @@ def peer_lacks_tls(error: ssl.SSLError) -> bool:
     return not is_alert and not isinstance(error, ssl.SSLCertVerificationError)
 
 
+def is_wrong_name(error: ssl.SSLError) -> bool:
+    return isinstance(error, ssl.SSLCertVerificationError) and error.verify_code in _WRONG_NAME
+
+
+def is_unknown_issuer(error: ssl.SSLError) -> bool:
+    return isinstance(error, ssl.SSLCertVerificationError) and error.verify_code in _UNKNOWN_ISSUER
+
+
 def explain_tls_error(error: ssl.SSLError, host: str, ca_setting: str) -> tuple[str, str]:
     """Returns why a handshake with `host` failed, as words to follow its name, and the fix."""
     if peer_lacks_tls(error):
@@ -159,13 +167,13 @@ def explain_tls_error(error: ssl.SSLError, host: str, ca_setting: str) -> tuple[
         )
     if not isinstance(error, ssl.SSLCertVerificationError):
         return f"refused the TLS handshake ({_format_reason(error)})", "see its log"
-    if error.verify_code in _WRONG_NAME:
+    if is_wrong_name(error):
         fix = f"use a name that the certificate lists, or issue one that lists {host}"
         return f"has a certificate that is not for {host}", fix
     if error.verify_code in _OUT_OF_DATE:
         fix = "renew it, or set this machine's clock"
         return f"has a certificate that is out of date ({error.verify_message})", fix
-    if error.verify_code in _UNKNOWN_ISSUER:
+    if is_unknown_issuer(error):
         fix = f"give that CA's certificate in {ca_setting}"
         return f"has a certificate from an unknown CA ({error.verify_message})", fix
     return f"has a certificate that is not valid ({error.verify_message})", "issue a new one"

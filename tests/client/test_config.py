@@ -7,7 +7,13 @@ import subprocess
 import pytest
 
 from serviced_sched.client import BadInput, Client
-from serviced_sched.client.config import find_agent, local_cluster_file
+from serviced_sched.client.config import local_cluster_file
+from serviced_sched.client.destination import find_destination
+
+
+def find_agent(server, token):
+    found = find_destination(server, token)
+    return *found.servers, found.token
 
 
 @pytest.fixture
@@ -47,7 +53,7 @@ def test_the_address_of_a_killed_up_is_not_used(write_up_file):
     ],
 )
 def test_a_server_is_a_host_an_address_or_a_url(write_up_file, server, url):
-    assert find_agent(server, None).server == url
+    assert find_destination(server).servers == (url,)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from serviced_sched.cli.launch.config import parse_devices
 from serviced_sched.cli.launch.process import split_address
-from serviced_sched.client.config import find_agent
+from serviced_sched.client.config import server_urls
 from serviced_sched.formats.native.entry import Context
 from serviced_sched.formats.native.source import Source
 from serviced_sched.formats.native.task import TaskEntry
@@ -127,7 +127,7 @@ PARSERS = {
         "max_running_jobs=3",
     ),
     "listen": (split_address, repr, "localhost:80", "[::1]:7", "127.0.0.1", ":0"),
-    "server": (lambda text: find_agent(text, "t"), repr, "https://[::1]:7/a", "localhost:80"),
+    "server": (lambda text: server_urls(text, "http"), repr, "https://[::1]:7/a", "localhost:80"),
     "ensemble": (
         lambda text: EnsembleAddress.parse(text, "/r"),
         repr,

@@ -8,9 +8,8 @@ import typer
 
 from serviced_sched.cli.decorators import Only, command
 from serviced_sched.cli.output import print_line
-from serviced_sched.cli.target import Target, check_ca_file
-from serviced_sched.client import Client
-from serviced_sched.client.config import ServerAndToken, find_agent, read_token
+from serviced_sched.cli.target import Target
+from serviced_sched.client.config import ServerAndToken
 
 
 @command("dashboard")
@@ -24,14 +23,12 @@ def dashboard(
         ),
     ] = None,
     *,
-    target: Annotated[Target, Only("server", "token_file", "ca_file")],
+    target: Annotated[Target, Only("context", "server", "token_file", "ca_file")],
 ) -> None:
     """Print a link to the dashboard, which signs in with your token."""
-    ca_file = check_ca_file(target.ca_file)
-    token = read_token(target.token_file) if target.token_file else None
-    with Client(target.server, token, ca_file=ca_file) as client:
+    with target.connect() as client:
         client.whoami()  # This explains a wrong address or token better than a browser would.
-    print_line(format_link(find_agent(target.server, token, ca_file), with_token))
+    print_line(format_link(ServerAndToken(client.server, client.destination.token), with_token))
 
 
 def format_link(agent: ServerAndToken, with_token: bool | None = None) -> str:

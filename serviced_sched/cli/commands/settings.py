@@ -11,7 +11,8 @@ from serviced_sched.cli.output import print_line, print_table, print_warnings
 from serviced_sched.cli.store_options import StoreOptions
 from serviced_sched.cli.target import AgentTarget, Target
 from serviced_sched.cli.typer_ext import command_group
-from serviced_sched.client.config import find_named_server, find_running_up
+from serviced_sched.client.config import find_running_up
+from serviced_sched.client.destination import is_cluster_chosen
 from serviced_sched.model.cluster import DEFAULT_SETTINGS
 from serviced_sched.operations.setting_values import (
     SETTINGS,
@@ -47,8 +48,8 @@ _SettingFlags: Any = make_dataclass(
 def init(store_options: StoreOptions, target: AgentTarget, flags: _SettingFlags) -> None:
     """Give a new cluster its settings. Later, `config set` changes them.
 
-    If no cluster is named, it uses the environment, then a running `up`, then `up`'s default
-    folder.
+    If no cluster is named, it uses the environment, then the current context or a running `up`,
+    then `up`'s default folder.
     """
     from serviced_sched.cli import direct_store
 
@@ -60,10 +61,14 @@ def init(store_options: StoreOptions, target: AgentTarget, flags: _SettingFlags)
     if access == "zookeeper":
         where, settings = direct_store.initialise_zookeeper(store_options, texts)
     elif access != "folder" and (
-        access or target.token_file or find_named_server(target.server) or find_running_up()
+        access
+        or target.token_file
+        or is_cluster_chosen(target.server, target.context)
+        or find_running_up()
     ):
         client = target.connect()
-        where, settings = f"at {client.server}", client.init(texts)
+        settings = client.init(texts)
+        where = f"at {client.server}"
     else:
         folder = store_options.folder
         where, settings = f"of `up` in {folder}", direct_store.initialise_folder(folder, texts)

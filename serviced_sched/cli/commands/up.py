@@ -2,6 +2,7 @@
 
 import sys
 import time
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -18,6 +19,8 @@ from serviced_sched.cli.output import print_line, print_message
 from serviced_sched.cli.wait import wait_for_all_services
 from serviced_sched.client import Client
 from serviced_sched.client.config import xdg_folder
+from serviced_sched.client.contexts import UP, load_contexts
+from serviced_sched.model.errors import BadInput
 from serviced_sched.model.units import counted, parse_cpu, parse_size
 
 # After this many seconds the table appears, even if something is still pending.
@@ -82,9 +85,16 @@ def up(
             print_line()
             hint = "" if sys.stdout.isatty() else " (`serviced-sched dashboard` signs you in)"
             print_line(f"Dashboard: {format_link(agent)}{hint}")
-            print_line("In another terminal, try `serviced-sched ps`. Ctrl-C stops everything.")
+            print_line(f"In another terminal, {_first_step()}. Ctrl-C stops everything.")
         # This polls, because a signal that goes to another thread, as after Ctrl-Z, would not
         # interrupt a wait that has no timeout.
         while not stopping.wait(_SIGNAL_CHECK_INTERVAL):
             pass
     exit_now(0)
+
+
+def _first_step() -> str:
+    with suppress(BadInput):  # `up` itself needs no context, so a damaged file must not stop it.
+        if load_contexts().current not in ("", UP):
+            return f"run `serviced-sched context use {UP}`, and then try `serviced-sched ps`"
+    return "try `serviced-sched ps`"

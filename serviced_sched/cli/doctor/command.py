@@ -18,7 +18,7 @@ from serviced_sched.cli.doctor.findings import (
 from serviced_sched.cli.options import parse_option
 from serviced_sched.cli.output import Format, print_json
 from serviced_sched.cli.store_options import Root, ZooKeeper
-from serviced_sched.cli.target import CaFile, Output, TokenFile
+from serviced_sched.cli.target import CaFile, ContextName, Output, TokenFile
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.units import parse_duration
 
@@ -42,6 +42,7 @@ def doctor(
     ] = None,
     zookeeper: ZooKeeper = None,
     root: Root = None,
+    context: ContextName = None,
     server: Annotated[
         str | None,
         typer.Option(
@@ -73,7 +74,7 @@ def doctor(
     flags = {"zookeeper": zookeeper, "root": root, "ca_file": ca_file}
     if host and len(set(host)) < 2:
         raise BadInput("--host: a path has two ends; give it for at least two hosts")
-    scope = find_scope(config, INSTALLED_CONFIG, flags, server, token_file)
+    scope = find_scope(config, INSTALLED_CONFIG, flags, server, token_file, context)
     findings = run_checks(scope, seconds, host or ())
     if output is Format.json:
         print_json(as_json(findings))

@@ -227,5 +227,5 @@ def _test_paths(
         authority = cache.table(AUTHORITIES).get("hosts")
         verifier = AgentVerifier(scope.ca_file, lambda: authority.bundle if authority else "")
         return probe_paths(cache.snapshot.hosts, cache.agents, origin, only, verifier, step)
-    with Client(scope.server, scope.token, timeout=time_limit, ca_file=scope.ca_file) as client:
+    with Client(scope.destination, timeout=time_limit) as client:
         return msgspec.convert(client.network_paths(only, timeout=step), PathReport)

@@ -5,6 +5,7 @@ Only one of the two may be reachable, so both give the same `ClusterFacts`.
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeVar
 
@@ -24,15 +25,9 @@ from serviced_sched.cli.launch.network_config import read_network
 from serviced_sched.cli.launch.process import url_of
 from serviced_sched.cli.target import check_ca_file
 from serviced_sched.client import Client, Denied, SchedulerError
-from serviced_sched.client.config import (
-    find_agent,
-    find_named_server,
-    read_token,
-    server_url,
-    token_file_in_environment,
-    token_in_environment,
-)
+from serviced_sched.client.config import read_token, token_file_in_environment, token_in_environment
 from serviced_sched.client.connection import HandshakeFailed
+from serviced_sched.client.destination import Destination, find_destination, is_cluster_named
 from serviced_sched.model.access import Token
 from serviced_sched.model.cluster import Cluster
 from serviced_sched.model.errors import BadInput
@@ -53,6 +48,7 @@ from serviced_sched.store.zookeeper.diagnostics import (
     unwritable_path,
 )
 
+_CHOICE_TIMEOUT = 2.0
 _LOOPBACK_OF_WILDCARD = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
@@ -87,6 +83,11 @@ class CheckScope(NamedTuple):
     token_file: TokenFile | None
     token: str
     ca_file: Path | None
+    context_ca: str = ""  # PEM
+
+    @property
+    def destination(self) -> Destination:
+        return Destination((self.server or "",), self.token, self.ca_file or self.context_ca)
 
 
 class AgentFacts(msgspec.Struct):
@@ -144,9 +145,10 @@ def find_scope(
     flags: Mapping[str, str | None],
     server: str | None,
     token_path: Path | None,
+    context: str | None = None,
 ) -> CheckScope:
     """Decides what to examine. Raises BadInput for settings that any agent would refuse."""
-    is_server_named = find_named_server(server) is not None
+    is_server_named = is_cluster_named(server, context)
     # A named server may belong to another cluster, so it gets this host's token only on request.
     if not config and not is_server_named and _may_exist(installed_config):
         config = installed_config
@@ -165,14 +167,19 @@ def find_scope(
         client_context(ca_file)  # This call only validates the file.
     if host and not is_server_named:
         return CheckScope(host, _local_agent_url(host), True, token_file, token, ca_file)
-    # A running `up` may supply the token, but not in place of a file that is unreadable.
-    token = token if token_file else find_agent(server, token or None, ca_file).token
-    return CheckScope(host, server_url(server, ca_file), False, token_file, token, ca_file)
+    found = find_destination(server, token or None, ca_file, context)
+    # A context or `up` may supply the token, but not in place of a file that is unreadable.
+    token = token if token_file else found.token
+    # If no agent answers, the checks say why.
+    with Client(found, timeout=_CHOICE_TIMEOUT) as client, suppress(SchedulerError):
+        client.find_server()
+    context_ca = ca if isinstance(ca := client.destination.ca, str) else ""
+    return CheckScope(host, client.server, False, token_file, token, ca_file, context_ca)
 
 
-def ask_agent(server: str, token: str, timeout: float, ca_file: Path | None) -> AgentAnswer:
+def ask_agent(destination: Destination, timeout: float) -> AgentAnswer:
     try:
-        with Client(server, token, timeout=timeout, ca_file=ca_file) as client:
+        with Client(destination, timeout=timeout) as client:
             status = {**client.status(), "hosts": client.hosts()}
             facts = msgspec.convert(status, ClusterFacts)
             return AgentAnswer("answered", facts=facts, token_name=client.whoami()["name"])

@@ -31,9 +31,9 @@ def run_checks(scope: CheckScope, timeout: float, path_hosts: Sequence[str] = ()
     """
     agent_call = None
     if scope.server:
-        ask = partial(ask_agent, scope.server, scope.token, timeout, scope.ca_file)
+        ask = partial(ask_agent, scope.destination, timeout)
         agent_call = BackgroundCall(ask, timeout)
-    fetch = partial(security_checks.fetch_certificate, scope.server, scope.ca_file, timeout)
+    fetch = partial(security_checks.fetch_certificate, scope.destination, timeout)
     certificate_call = BackgroundCall(fetch, timeout)
     if scope.host:
         findings, members, store = _check_local_host(scope.host, timeout)

@@ -32,6 +32,7 @@ from serviced_sched.cli.doctor.probes import (
     TokenFile,
 )
 from serviced_sched.cli.launch.process import url_of
+from serviced_sched.client.destination import Destination
 from serviced_sched.model.access import ADMIN
 from serviced_sched.security.tls import client_context
 from serviced_sched.store.zookeeper.config import EnsembleAddress
@@ -171,12 +172,12 @@ def check_acls(store: StoreAnswer | None) -> Finding:
     return ok("acls", f"all {audit.total} znodes are protected")
 
 
-def fetch_certificate(server: str | None, ca_file: Path | None, timeout: float) -> bytes:
+def fetch_certificate(destination: Destination, timeout: float) -> bytes:
     """Returns the agent's certificate, or nothing if it does not verify. `check_agent` says why."""
-    url = urlsplit(server or "")
+    url = urlsplit(destination.servers[0])
     with suppress(OSError):
         if url.scheme == "https":
-            context = client_context(ca_file)
+            context = destination.tls() or client_context(None)
             with (
                 socket.create_connection((url.hostname, url.port or 443), timeout) as plain,
                 context.wrap_socket(plain, server_hostname=url.hostname) as secured,

@@ -6,6 +6,8 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import TypedDict
 
@@ -17,12 +19,15 @@ from serviced_sched.cli.direct_store import (
     open_folder_store,
     retry_until_available,
 )
+from serviced_sched.cli.key_files import HOW_TO_GET_KEY, KeyPlace, fit_keys, save_keys
+from serviced_sched.cli.passphrases import HOW_TO_GIVE, ask_for_new_passphrase, passphrase_to_open
 from serviced_sched.client import Client
 from serviced_sched.model.errors import BadInput, Blocked, Unreachable
 from serviced_sched.model.units import format_list
 from serviced_sched.store import backup as backup_file
 from serviced_sched.store import layout
 from serviced_sched.store.backup import Backup, Copier, decode_cluster, find_missing_records
+from serviced_sched.store.backup_keys import has_ca, missing_key_ids
 from serviced_sched.store.interface import Store, StoreUnavailable, folder_of
 from serviced_sched.store.restore import restorable_records, restore
 from serviced_sched.store.zookeeper.config import StoreDenied
@@ -40,6 +45,8 @@ class BackupSummary(TypedDict):
     taken: str
     version: str
     records: dict[str, int]  # The number of records in each folder.
+    encrypted: bool
+    complete: bool  # Whether it holds the key to every secret and CA in it.
     warnings: list[str]
 
 
@@ -49,54 +56,72 @@ class RestoreResult(TypedDict):
     replaced: str | None  # The id of the cluster that the store held before.
     restart: Sequence[str]  # The agents that had joined that cluster.
     kept: Sequence[str]  # The access records that the restore left as they were.
+    key_file: str | None  # The file that the backup's keys were written to.
     dry_run: bool
 
 
-def load_backup(name: str) -> Backup:
+def load_backup(name: str, passphrase_file: Path | None = None) -> Backup:
+    passphrase = partial(passphrase_to_open, passphrase_file)
     if name == STREAM:
-        return backup_file.decode(sys.stdin.buffer, "standard input")
+        return backup_file.decode(sys.stdin.buffer, "standard input", passphrase)
     try:
         with Path(name).open("rb") as file:
-            return backup_file.decode(file, name)
+            return backup_file.decode(file, name, passphrase)
     except OSError as error:
         raise BadInput(f"{name}: cannot be read: {error.strerror}") from None
 
 
-def save_backup(name: str, data: bytes, cluster: str | None) -> None:
-    """Writes a backup. `cluster` is the id of the cluster in it, or None if that is unreadable."""
+def save_backup(name: str, data: bytes, summary: BackupSummary) -> None:
     if name == STREAM:
         typer.echo(data, nl=False)
         return
     try:
         path = Path(os.path.realpath(name))
-        _check_replaceable(name, path, cluster)
+        _check_replaceable(name, path, summary)
         _replace(path, data)
     except OSError as error:
         raise BadInput(f"{name}: cannot be written: {error.strerror}") from None
 
 
-def take_backup(source: Store | Client) -> tuple[bytes, Backup]:
-    """Returns the bytes of the backup file, and its decoded contents."""
-    if not isinstance(source, Client):
+def take_backup(
+    source: Store | Client, key_place: KeyPlace, passphrase: str | None, *, may_ask: bool
+) -> tuple[bytes, Backup]:
+    """Returns the bytes of the backup file, and its decoded contents.
+
+    With `may_ask`, it asks for a passphrase if it has none and the cluster has a CA.
+    """
+    if isinstance(source, Client):
+        data, backup = _fetch_backup(source, passphrase)
+    else:
         backup = retry_until_available(Copier(source).take)
-        return backup_file.encode(backup), backup
-    data = source.backup()
-    try:
-        return data, backup_file.decode(io.BytesIO(data), f"the answer of {source.server}")
-    except BadInput as error:  # The agent sent the bad data, so this is not the user's mistake.
-        raise Unreachable(str(error)) from None
+        if passphrase:
+            keys = key_place.read()
+            return backup_file.encrypt(backup, keys, passphrase), backup._replace(keys=keys)
+        data = backup_file.encode(backup)
+    if may_ask and not passphrase and has_ca(backup.records):
+        return take_backup(source, key_place, ask_for_new_passphrase(), may_ask=False)
+    return data, backup
 
 
-def take_backup_from_folder(folder: Path) -> tuple[bytes, Backup]:
+def open_backed_up_folder(folder: Path) -> AbstractContextManager[Store | Client]:
     if not database_file(folder).is_file():
         raise BadInput(f"--data-dir: {folder} holds no store; name the folder that `up` uses")
-    with open_folder_or_ask_up(folder) as source:
-        return take_backup(source)
+    return open_folder_or_ask_up(folder)
 
 
-def restore_into_store(store: Store, backup: Backup, replace: bool, dry_run: bool) -> RestoreResult:
+def restore_into_store(
+    store: Store, backup: Backup, key_place: KeyPlace, replace: bool, dry_run: bool
+) -> RestoreResult:
+    """Saves the backup's keys where the agents read them, and then restores its records."""
     try:
-        outcome = restore(store, backup, replace=replace, dry_run=dry_run)
+        outcome = restore(store, backup, replace=replace, dry_run=True)
+        cluster = decode_cluster(backup.records[layout.CLUSTER])
+        is_rollback = cluster is not None and cluster.id == outcome.replaced
+        backup, key_file = fit_keys(backup, key_place, is_rollback)
+        if not dry_run:
+            if key_file:
+                save_keys(key_file, backup.keys or ())
+            outcome = restore(store, backup, replace=replace)
     except StoreDenied:
         raise
     except StoreUnavailable as error:
@@ -105,17 +130,18 @@ def restore_into_store(store: Store, backup: Backup, replace: bool, dry_run: boo
         "replaced": outcome.replaced or None,
         "restart": outcome.old_agents,
         "kept": outcome.kept,
+        "key_file": str(key_file) if key_file else None,
         "dry_run": dry_run,
     }
 
 
 def restore_into_folder(
-    folder: Path, backup: Backup, replace: bool, dry_run: bool
+    folder: Path, backup: Backup, key_place: KeyPlace, replace: bool, dry_run: bool
 ) -> RestoreResult:
     with tempfile.TemporaryDirectory() as scratch:
         creates = not database_file(folder).exists()
         with open_folder_store(Path(scratch) if dry_run and creates else folder) as store:
-            return restore_into_store(store, backup, replace, dry_run)
+            return restore_into_store(store, backup, key_place, replace, dry_run)
 
 
 def summarize(backup: Backup) -> BackupSummary:
@@ -134,48 +160,62 @@ def summarize(backup: Backup) -> BackupSummary:
         warnings.append(
             f"not restored, as no store accepts their name or size: {_format_keys(unrestorable)}"
         )
-    if counts[layout.SECRETS]:
-        warnings.append(
-            "secrets are encrypted, and their key is not in the backup; keep a copy of the agents' "
-            "--secret-key-file, or of `secret-key` in the folder of `up`"
-        )
     return {
         "cluster": cluster.id if cluster else None,
         "taken": backup.taken,
         "version": backup.version,
         "records": dict(sorted(counts.items())),
+        "encrypted": backup.keys is not None,
+        "complete": not missing_key_ids(records, backup.keys or ()),
         "warnings": warnings,
     }
 
 
-def _check_replaceable(name: str, path: Path, cluster: str | None) -> None:
+def _fetch_backup(client: Client, passphrase: str | None) -> tuple[bytes, Backup]:
+    data, name = client.backup(passphrase), f"the answer of {client.server}"
+    try:
+        return data, backup_file.decode(io.BytesIO(data), name, lambda: passphrase or "")
+    except BadInput as error:  # The agent sent the bad data, so this is not the user's mistake.
+        raise Unreachable(str(error)) from None
+
+
+def _check_replaceable(name: str, path: Path, summary: BackupSummary) -> None:
     if not Path(name).exists():
         return
     if not path.is_file():
         raise BadInput(f"{name}: is not a regular file; name one, or - for standard output")
     with path.open("rb") as file:
-        if path.stat().st_size and not backup_file.is_backup_file(file):
+        file_format = backup_file.read_format(file)
+        if path.stat().st_size and file_format is None:
             raise BadInput(f"{name}: exists, and is not a backup; name another file")
         earlier = decode_cluster(backup_file.find_record(file, layout.CLUSTER) or b"")
-    if earlier and earlier.id != cluster:
+    if earlier and earlier.id != (cluster := summary["cluster"]):
         raise Blocked(
             f"{name}: is a backup of cluster {earlier.id}, but the store holds cluster "
             f"{cluster or '(unreadable)'}, so the file is left as it is. If the store was wiped, "
             "`restore` this file; otherwise name another"
         )
+    if (file_format or 0) > backup_file.PLAIN_FORMAT and not (
+        summary["encrypted"] and summary["complete"]
+    ):
+        raise Blocked(
+            f"{name}: is an encrypted backup, which may hold the only copy of the secrets' key. "
+            "This backup would lack the key, so the file is left as it is; "
+            f"{HOW_TO_GET_KEY if summary['encrypted'] else HOW_TO_GIVE}, or name another file"
+        )
 
 
 def _replace(path: Path, data: bytes) -> None:
     """Replaces a file atomically, so that even a power cut leaves the old or the new file."""
-    descriptor, partial = tempfile.mkstemp(dir=path.parent, prefix=".backup-")  # Its mode is 0600.
+    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".backup-")  # Its mode is 0600.
     try:
         with os.fdopen(descriptor, "wb") as file:
             file.write(data)
             file.flush()
             os.fsync(descriptor)
-        Path(partial).replace(path)
+        Path(draft).replace(path)
     finally:
-        Path(partial).unlink(missing_ok=True)
+        Path(draft).unlink(missing_ok=True)
     folder = os.open(path.parent, os.O_RDONLY)
     try:
         os.fsync(folder)

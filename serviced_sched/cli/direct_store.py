@@ -33,13 +33,17 @@ _RETRY_INTERVAL = 0.05
 _NULL_HANDLER = logging.NullHandler()
 
 
-@contextmanager
-def connect_to_zookeeper(options: StoreOptions, *, to_write: bool) -> Iterator[tuple[str, Store]]:
-    """Connects with an agent's settings, and yields the store's location as text and the store."""
+def read_agent_settings(options: StoreOptions) -> SettingSources:
     config = options.config
     if not config and (variable := os.environ.get("SERVICED_SCHED_CONFIG")):
         config = Path(variable)
-    sources = SettingSources({"zookeeper": options.zookeeper, "root": options.root}, config)
+    return SettingSources({"zookeeper": options.zookeeper, "root": options.root}, config)
+
+
+@contextmanager
+def connect_to_zookeeper(options: StoreOptions, *, to_write: bool) -> Iterator[tuple[str, Store]]:
+    """Connects with an agent's settings, and yields the store's location as text and the store."""
+    sources = read_agent_settings(options)
     hosts, root = read_ensemble(sources)
     security = read_zookeeper_security(sources)
     if to_write and security.user == "worker":

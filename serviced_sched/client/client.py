@@ -459,9 +459,13 @@ class Client(Connection):
 
     # Backups
 
-    def backup(self) -> bytes:
-        """Returns the file that `serviced-sched restore` reads."""
-        with self._request("GET", "/v1/backup") as response:
+    def backup(self, passphrase: str | None = None) -> bytes:
+        """Returns the file that `serviced-sched restore` reads.
+
+        With a passphrase, the file is encrypted, and also holds the key to the secrets and the CA.
+        """
+        body = without_none(passphrase=passphrase) or None
+        with self._request("POST" if body else "GET", "/v1/backup", json=body) as response:
             return response.read()
 
 

@@ -4,9 +4,11 @@ docs/backup.md describes the file format, which every later release must read.
 """
 
 import codecs
+import io
 import re
 import threading
-from collections.abc import Collection, Mapping
+import zlib
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from hashlib import sha256
@@ -19,12 +21,16 @@ from serviced_sched.model.assignment import UNKNOWN_REVISION, HostAssignments
 from serviced_sched.model.cluster import FORMAT_VERSION, Cluster
 from serviced_sched.model.errors import BadInput, Blocked
 from serviced_sched.model.limits import BACKUP_SIZE
+from serviced_sched.security.passphrase import Encryption, WrongPassphrase, new_encryption
 from serviced_sched.store import election, layout
 from serviced_sched.store.interface import Record, Store, StoreUnavailable, folder_of
 from serviced_sched.store.records import durable_folders, folders_where
 from serviced_sched.store.staging import Overlay
 
-FILE_FORMAT = 1
+FILE_FORMAT = (
+    2  # It is for encrypted files. Plain ones stay in the format that every release reads.
+)
+PLAIN_FORMAT = 1  # Plain files stay in the format that every release reads.
 # This is the cluster's id during a restore, so that no agent joins it or creates a new cluster.
 RESTORING = "restoring"
 
@@ -40,6 +46,7 @@ class Backup(NamedTuple):
     epoch: int  # of the latest leader; 0 if there has been none
     taken: str  # ISO 8601
     version: str  # of the program that took it
+    keys: tuple[str, ...] | None = None  # the secrets' keys; None unless the file was encrypted
 
 
 class _Header(msgspec.Struct):
@@ -47,6 +54,21 @@ class _Header(msgspec.Struct):
     taken: str
     version: str
     epoch: Annotated[int, msgspec.Meta(ge=0)]
+
+
+class _EncryptedHeader(msgspec.Struct):
+    serviced_sched_backup: int
+    taken: str
+    version: str
+    encryption: Encryption
+
+
+class _Ciphertext(msgspec.Struct):
+    encrypted: bytes
+
+
+class _Keys(msgspec.Struct):
+    secret_keys: tuple[str, ...]
 
 
 class _Entry(msgspec.Struct):
@@ -59,13 +81,30 @@ class _Trailer(msgspec.Struct):
 
 
 def encode(backup: Backup) -> bytes:
-    header = _Header(FILE_FORMAT, backup.taken, backup.version, backup.epoch)
+    """Returns a plain file, which never holds the keys."""
+    header = _Header(PLAIN_FORMAT, backup.taken, backup.version, backup.epoch)
     entries = (_Entry(key, data) for key, data in sorted(backup.records.items()))
-    body = b"".join(msgspec.json.encode(value) + b"\n" for value in (header, *entries))
-    return body + msgspec.json.encode(_Trailer(sha256(body).hexdigest())) + b"\n"
+    return _with_checksum(_as_lines(header, *entries))
 
 
-def decode(file: BinaryIO, name: str) -> Backup:
+def encrypt(backup: Backup, keys: Sequence[str], passphrase: str) -> bytes:
+    """Returns an encrypted file, which holds the plain file and the keys.
+
+    The cluster's record stays readable, so that no backup of another cluster replaces the file.
+    """
+    encryption = new_encryption()
+    public = _as_lines(
+        _EncryptedHeader(FILE_FORMAT, backup.taken, backup.version, encryption),
+        _Entry(layout.CLUSTER, backup.records[layout.CLUSTER]),
+    )
+    # The keys are not compressed with the records, whose size would then say something about them.
+    private = _as_lines(_Keys(tuple(keys))) + zlib.compress(encode(backup), 1)
+    ciphertext = encryption.encrypt(passphrase, private, public)
+    return _with_checksum(public + _as_lines(_Ciphertext(ciphertext)))
+
+
+def decode(file: BinaryIO, name: str, passphrase: Callable[[], str] | None = None) -> Backup:
+    """Reads a file of any format. It calls `passphrase` only for an undamaged, encrypted file."""
     first = _read_first_line(file)
     if not (start := _START.match(first)):
         raise BadInput(
@@ -83,18 +122,21 @@ def decode(file: BinaryIO, name: str) -> Backup:
     trailer = _decode_line(
         last, _Trailer, f"{name}: is cut short, as it does not end in its checksum"
     )
-    altered = f"{name}: has been altered or damaged"
+    altered = _altered(name)
     if not lines or sha256(b"\n".join(lines) + b"\n").hexdigest() != trailer.sha256:
         raise BadInput(f"{altered}, as its checksum does not match; use another copy")
+    if int(start[1]) > PLAIN_FORMAT:
+        return _decrypt(lines, name, passphrase)
     header = _decode_line(lines[0], _Header, altered)
     entries = (_decode_line(line, _Entry, altered) for line in lines[1:])
     records = {entry.key: entry.data for entry in entries}
     return Backup(records, header.epoch, header.taken, header.version)
 
 
-def is_backup_file(file: BinaryIO) -> bool:
-    """Returns whether the file starts like a backup of any format. It may still be damaged."""
-    return _START.match(_read_first_line(file)) is not None
+def read_format(file: BinaryIO) -> int | None:
+    """Returns the format of a file that starts like a backup. It may still be damaged."""
+    start = _START.match(_read_first_line(file))
+    return int(start[1]) if start else None
 
 
 def find_record(file: BinaryIO, key: str) -> bytes | None:
@@ -200,6 +242,39 @@ def find_missing_records(records: Mapping[str, bytes]) -> dict[str, set[str]]:
             if absent := {each for each in needed if visible.get(each) is None}:
                 found[key] = absent
     return found
+
+
+def _decrypt(lines: list[bytes], name: str, passphrase: Callable[[], str] | None) -> Backup:
+    altered = _altered(name)
+    encryption = _decode_line(lines[0], _EncryptedHeader, altered).encryption
+    ciphertext = _decode_line(lines[-1], _Ciphertext, altered).encrypted
+    if not passphrase:
+        raise BadInput(f"{name}: is encrypted, and needs its passphrase")
+    try:
+        private = encryption.decrypt(passphrase(), ciphertext, b"\n".join(lines[:-1]) + b"\n")
+        keys, _, compressed = private.partition(b"\n")
+        plain = zlib.decompressobj().decompress(compressed, BACKUP_SIZE.most + 1)
+    except WrongPassphrase:
+        raise BadInput(
+            f"{name}: the passphrase is wrong, or someone has altered the file; "
+            "give the passphrase that `backup` was given"
+        ) from None
+    except zlib.error:
+        raise BadInput(f"{altered}; use another copy") from None
+    backup = decode(io.BytesIO(plain), name)
+    return backup._replace(keys=_decode_line(keys, _Keys, altered).secret_keys)
+
+
+def _altered(name: str) -> str:
+    return f"{name}: has been altered or damaged"
+
+
+def _as_lines(*values: msgspec.Struct) -> bytes:
+    return b"".join(msgspec.json.encode(value) + b"\n" for value in values)
+
+
+def _with_checksum(body: bytes) -> bytes:
+    return body + _as_lines(_Trailer(sha256(body).hexdigest()))
 
 
 def _read_first_line(file: BinaryIO) -> bytes:

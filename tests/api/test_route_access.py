@@ -109,6 +109,7 @@ EXPECTED = {
     ],
     "POST /v1/schedules/{schedule}/remove": [NEITHER],
     "GET /v1/backup": [NEITHER],
+    "POST /v1/backup": [refused(passphrase="a long enough phrase")],
     "GET /v1/tokens": [NEITHER],
     "POST /v1/tokens/{name}": [refused(role="admin")],
     "POST /v1/tokens/{name}/revoke": [NEITHER],

@@ -151,5 +151,5 @@ def test_changed_line_ends_and_a_byte_order_mark_are_accepted():
 
 
 def test_a_newer_format_is_named_whatever_follows_its_number():
-    with pytest.raises(BadInput, match=r"backup format 2, .* upgrade"):
-        decode_bytes(b'{"serviced_sched_backup":2}\n\xff')
+    with pytest.raises(BadInput, match=r"backup format 3, .* upgrade"):
+        decode_bytes(b'{"serviced_sched_backup":3}\n\xff')

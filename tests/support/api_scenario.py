@@ -179,6 +179,7 @@ def _read_everything(_cluster, admin):
     admin.get("/services/{service}/explanation", service="ml.huge", index=1)
     admin.get("/network/paths", host=["a1", "b1", "nowhere"])
     admin.get("/backup")
+    admin.post("/backup", {"passphrase": "a long enough phrase"})
     [probe] = admin.get("/instances", service="probe", host="a1").json()
     admin.get("/instances/{id}/logs", id=probe["id"])
     admin.get("/instances/{id}/logs", id=probe["id"], tail=1)

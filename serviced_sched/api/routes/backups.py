@@ -1,11 +1,14 @@
-"""The route that takes a backup of the store."""
+"""The routes that take a backup of the store."""
 
+import threading
 from typing import Annotated
 
 from fastapi import Depends, Request, Response
+from pydantic import Field
 
 from serviced_sched.api.auth import ThisAgent
 from serviced_sched.api.openapi import text_answer
+from serviced_sched.api.parameters import Body
 from serviced_sched.api.routing import operator_router
 from serviced_sched.store import backup as backup_file
 from serviced_sched.store.backup import Copier
@@ -13,6 +16,12 @@ from serviced_sched.store.backup import Copier
 router = operator_router()
 
 _JSON_LINES = "application/x-ndjson"
+_ANSWER = text_answer(_JSON_LINES, "One JSON object on each line")
+_ONE_AT_A_TIME = threading.Lock()  # Deriving a key from a passphrase takes much memory.
+
+
+class EncryptedBackupBody(Body):
+    passphrase: str = Field(description="Encrypts the file")
 
 
 async def _copier(request: Request, agent: ThisAgent) -> Copier:
@@ -22,11 +31,17 @@ async def _copier(request: Request, agent: ThisAgent) -> Copier:
     return copier
 
 
-@router.get(
-    "/backup",
-    response_class=Response,
-    responses={200: text_answer(_JSON_LINES, "One JSON object on each line")},
-)
+@router.get("/backup", response_class=Response, responses={200: _ANSWER})
 def backup(copier: Annotated[Copier, Depends(_copier)]) -> Response:
     """Returns every stored record, as the file that `restore` reads."""
     return Response(backup_file.encode(copier.take()), media_type=_JSON_LINES)
+
+
+@router.post("/backup", response_class=Response, responses={200: _ANSWER})
+def encrypted_backup(
+    body: EncryptedBackupBody, agent: ThisAgent, copier: Annotated[Copier, Depends(_copier)]
+) -> Response:
+    """Returns every stored record and this agent's keys for secrets, as an encrypted file."""
+    with _ONE_AT_A_TIME:
+        data = backup_file.encrypt(copier.take(), agent.config.secret_keys, body.passphrase)
+    return Response(data, media_type=_JSON_LINES)

@@ -1,5 +1,8 @@
 """`backup` and `restore`: copy a cluster's stored state to a file, and put it back."""
 
+import sys
+from contextlib import ExitStack
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -7,6 +10,7 @@ import typer
 from serviced_sched.cli.decorators import Only, command
 from serviced_sched.cli.options import DryRun
 from serviced_sched.cli.output import print_json, print_line, print_warnings
+from serviced_sched.cli.passphrases import PassphraseFile, choose_new_passphrase
 from serviced_sched.cli.store_options import StoreOptions
 from serviced_sched.cli.target import AgentTarget, Target
 from serviced_sched.model.errors import BadInput
@@ -14,44 +18,76 @@ from serviced_sched.model.units import counted
 
 if TYPE_CHECKING:
     from serviced_sched.cli.backups import BackupSummary, RestoreResult
+    from serviced_sched.client import Client
+    from serviced_sched.store.interface import Store
+
+
+_KeyFile = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE", help="The agents' key for secrets. Default: as in their settings."
+    ),
+]
 
 
 @command(
-    "backup cluster.backup",
+    "backup cluster.backup --passphrase-file phrase",
     "backup cluster.backup --zookeeper zk1:2181  # with no agent",
 )
 def backup(
     file: Annotated[str, typer.Argument(metavar="FILE", help="To write; - is standard output.")],
     store_options: StoreOptions,
+    passphrase_file: PassphraseFile = None,
+    encrypt: Annotated[
+        bool | None,
+        typer.Option(
+            "--encrypt/--no-encrypt",
+            help="Ask for a passphrase, or use none. Default: ask at a terminal, if there is a CA.",
+        ),
+    ] = None,
+    secret_key_file: _KeyFile = None,
+    *,
     target: AgentTarget,
 ) -> None:
     """Copy all stored state to a file, through an agent or straight from the store.
 
-    Secrets stay encrypted, and their key is not in it.
+    With a passphrase, the file is encrypted, and also holds the key to the secrets and the CA.
     """
-    from serviced_sched.cli import backups, direct_store
+    from serviced_sched.cli import backups, direct_store, key_files
 
     if file == backups.STREAM and target.is_json:
         raise BadInput("the backup itself goes to standard output; name a file, or drop -o json")
-    match store_options.choose_access(target):
-        case "zookeeper":
-            with direct_store.connect_to_zookeeper(store_options, to_write=False) as (_, store):
-                data, contents = backups.take_backup(store)
-        case "folder":
-            data, contents = backups.take_backup_from_folder(store_options.folder)
-        case _:
-            with target.connect() as client:
-                data, contents = backups.take_backup(client)
+    access = store_options.choose_access(target)
+    key_place = key_files.find_key_place(access, store_options, secret_key_file)
+    if secret_key_file and not key_place.read():
+        raise BadInput(f"--secret-key-file: {secret_key_file} does not exist; check the path")
+    passphrase = choose_new_passphrase(passphrase_file, encrypt)
+    may_ask = encrypt is None and sys.stdin.isatty() and sys.stderr.isatty()
+    with ExitStack() as stack:
+        source: Store | Client
+        if access == "zookeeper":
+            _, source = stack.enter_context(
+                direct_store.connect_to_zookeeper(store_options, to_write=False)
+            )
+        elif access == "folder":
+            source = stack.enter_context(backups.open_backed_up_folder(store_options.folder))
+        else:
+            source = stack.enter_context(target.connect())
+        data, contents = backups.take_backup(source, key_place, passphrase, may_ask=may_ask)
     summary = backups.summarize(contents)
-    backups.save_backup(file, data, summary["cluster"])
+    summary["warnings"] += key_files.warnings_of_backup(contents)
+    backups.save_backup(file, data, summary)
     print_warnings(summary["warnings"])
     if target.is_json:
         print_json({**summary, "file": file, "bytes": len(data)})
     elif file != backups.STREAM:
-        print_line(f"Wrote {_describe_contents(summary)} to {file}.")
+        how = ", encrypted" if summary["encrypted"] else ""
+        print_line(f"Wrote {_describe_contents(summary)} to {file}{how}.")
 
 
-@command("restore cluster.backup --zookeeper zk1:2181 --dry-run")
+@command(
+    "restore cluster.backup --zookeeper zk1:2181 --dry-run",
+)
 def restore(
     file: Annotated[
         str, typer.Argument(metavar="FILE", help="From `backup`; - is standard input.")
@@ -61,6 +97,8 @@ def restore(
         bool, typer.Option("--replace", help="Discard the cluster that the store holds.")
     ] = False,
     dry_run: DryRun = False,
+    passphrase_file: PassphraseFile = None,
+    secret_key_file: _KeyFile = None,
     *,
     target: Annotated[Target, Only("output")],
 ) -> None:
@@ -68,18 +106,20 @@ def restore(
 
     The leader then changes nothing until `brake release`.
     """
-    from serviced_sched.cli import backups, direct_store
+    from serviced_sched.cli import backups, direct_store, key_files
 
     if not (access := store_options.choose_access(target)):
         raise BadInput("name the store to restore into, with --zookeeper, --config or --data-dir")
-    contents = backups.load_backup(file)
+    key_place = key_files.find_key_place(access, store_options, secret_key_file)
+    contents = backups.load_backup(file, passphrase_file)
     summary = backups.summarize(contents)
+    summary["warnings"] += key_files.warnings_of_restore(contents, key_place)
     if access == "zookeeper":
         with direct_store.connect_to_zookeeper(store_options, to_write=True) as (where, store):
-            result = backups.restore_into_store(store, contents, replace, dry_run)
+            result = backups.restore_into_store(store, contents, key_place, replace, dry_run)
     else:
-        where = f"in {store_options.folder}"
-        result = backups.restore_into_folder(store_options.folder, contents, replace, dry_run)
+        folder, where = store_options.folder, f"in {store_options.folder}"
+        result = backups.restore_into_folder(folder, contents, key_place, replace, dry_run)
     print_warnings(summary["warnings"])
     if target.is_json:
         print_json({**summary, **result})
@@ -99,9 +139,14 @@ def _print_restored(
         print_line(
             f"Access is not rolled back, so these keep their state: {', '.join(result['kept'])}."
         )
+    if result["key_file"]:
+        written = "would be" if result["dry_run"] else "was"
+        print_line(f"The key for secrets {written} written to {result['key_file']}.")
     if result["dry_run"]:
         return
     steps = ["Start `serviced-sched up` with this --data-dir."] if is_for_up else []
+    if result["key_file"] and not is_for_up:
+        steps.append("Give that file, as secret-key-file, to each agent that has lost its own.")
     if result["restart"]:
         steps.append(
             f"Restart the agents that had joined it, with --leave-cluster {result['replaced']}: "

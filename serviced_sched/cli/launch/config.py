@@ -216,7 +216,7 @@ def read_agent_config(sources: SettingSources, listener: socket.socket) -> Agent
         settings,
         token=_read_admin_token(sources, required="scheduler" in settings.roles),
         metrics_token=sources.parse_path("metrics_token_file", read_token) or "",
-        secret_keys=sources.parse_path("secret_key_file", read_keys) or _keys_in_environment(),
+        secret_keys=sources.parse_path("secret_key_file", read_keys) or keys_in_environment(),
     )
 
 
@@ -339,7 +339,7 @@ def _parse_passwords(text: str, where: str) -> tuple[str, ...]:
     return found
 
 
-def _keys_in_environment() -> tuple[str, ...]:
+def keys_in_environment() -> tuple[str, ...]:
     text = os.environ.get(_KEY_VARIABLE)
     return parse_keys(text, _KEY_VARIABLE) if text else ()
 

@@ -8,6 +8,8 @@ from msgspec.structs import replace
 
 from serviced_sched import __version__
 from serviced_sched.agent.config import AgentConfig
+from serviced_sched.agent.gateway.connection import Scheduler
+from serviced_sched.agent.gateway.gateway import Gateway
 from serviced_sched.agent.leader.campaign import Leader
 from serviced_sched.agent.membership import Membership, Refused
 from serviced_sched.agent.network.protocol import DaemonFolder
@@ -71,7 +73,8 @@ class Agent:
             self.network = WorkerNetwork(
                 config.network, folder, store, system.loop, self._work.wake
             )
-        self.cache = StoreCache(store, system.clock, self._control.wake, system.steady)
+        self.gateway: Gateway | None = None
+        self.cache = StoreCache(store, system.clock, self._notice_store, system.steady)
         self.membership = Membership(
             store,
             config.name,
@@ -82,6 +85,17 @@ class Agent:
             config.leaves_cluster,
             config.creation_delay,
         )
+        if config.identity and "scheduler" in config.roles:
+            scheduler = Scheduler(
+                config.name,
+                self.member.run,
+                store,
+                self.cache,
+                self.keyring,
+                lambda: self.membership.cluster,
+                system.clock,
+            )
+            self.gateway = Gateway(scheduler, system)
         self._rewind_guard = RewindGuard(store, self.cache, self._saved, system.clock)
         election = Election(store, config.name, self.member.run)
         self._leader = Leader(
@@ -119,6 +133,8 @@ class Agent:
 
     def start(self) -> None:
         self._control.start()
+        if self.gateway:
+            self.gateway.loop.start()
         if self._is_worker:
             self._work.start()
 
@@ -130,6 +146,8 @@ class Agent:
 
     def stop(self, *, stop_instances: bool = False) -> None:
         """Hands over leadership first. Instances keep running unless asked otherwise."""
+        if self.gateway:  # Its hosts are about to be cut off, which must not end their sessions.
+            self.gateway.loop.stop(0)
         self.stop_leading()
         self._work.stop(None if stop_instances else _HANDOVER_WAIT)
         if self.network:
@@ -159,6 +177,11 @@ class Agent:
     @property
     def _is_registered(self) -> bool:
         return not self._is_worker or (self.worker is not None and self.worker.registered)
+
+    def _notice_store(self) -> None:
+        self._control.wake()
+        if self.gateway:
+            self.gateway.notice_store()
 
     def _control_step(self) -> float:
         try:

@@ -13,6 +13,7 @@ from serviced_sched.model.errors import BadInput
 from serviced_sched.store import layout
 from serviced_sched.store.backup import RESTORING
 from serviced_sched.store.interface import Conflict, Delete, Put, Record, Store, StoreUnavailable
+from serviced_sched.store.remote.protocol import HostRemoved
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +62,8 @@ class Membership:
             joined = self._join_own_cluster(now) and self._claim_name(now)
         except Conflict:  # Someone else wrote first, and the feed will bring that write.
             pass
+        except HostRemoved as removal:
+            raise Refused(str(removal)) from None
         except StoreUnavailable:
             self._name_taken_since = None  # Sessions do not age while the ensemble is down.
             raise

@@ -27,6 +27,7 @@ from serviced_sched.api.routes import (
     cluster,
     dashboard,
     endpoints,
+    gateway,
     grants,
     hosts,
     jobs,
@@ -45,6 +46,7 @@ from serviced_sched.operations.operation import AgentContext
 from serviced_sched.operations.runner import Operations
 from serviced_sched.security.host_server import host_server_context
 from serviced_sched.security.tls import renewing_context
+from serviced_sched.store.interface import MAX_COMMIT_BYTES
 
 _MAX_HEADER_BYTES = 64 * 1024
 _GROUPS = (
@@ -92,6 +94,7 @@ def make_app(agent: Agent) -> FastAPI:
     for group in _GROUPS:
         app.include_router(group.router, responses=ERRORS)
     app.include_router(dashboard.pages)
+    app.include_router(gateway.router)
     app.add_api_route("/healthz", healthz, responses=_probe_answers(api.Liveness))
     app.add_api_route("/readyz", readyz, responses=_probe_answers(api.Readiness))
     errors.install(app)
@@ -167,6 +170,9 @@ class ApiServer:
             http=_HttpProtocol,
             loop="asyncio",
             ws="websockets-sansio",
+            ws_max_size=2 * MAX_COMMIT_BYTES,
+            ws_ping_interval=None,  # Hosts send pings of their own.
+            ws_per_message_deflate=False,
             log_config=None,
             log_level="error",
             access_log=False,

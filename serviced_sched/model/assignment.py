@@ -133,6 +133,7 @@ class HostAssignments(Value, frozen=True):
     volumes: tuple[VolumeRecord, ...] = ()
     # None: the cluster network is not in use here, so its containers go on local bridges.
     subnets: tuple[Subnet, ...] | None = None
+    receipts: tuple[str, ...] = ()  # Only a gateway adds them; see `receipts.py`.
 
     @property
     def is_empty(self) -> bool:

@@ -100,6 +100,7 @@ class HostIdentity(Value, frozen=True):
     joined: float = 0.0
     expires: float = 0.0  # when its latest certificate does
     trust: Trust = Trust()
+    receipt_key: str = ""  # random, and never shown to the host; see `receipts.py`
 
 
 class JoinToken(Value, frozen=True):

@@ -42,6 +42,7 @@ REVISIONS = records.REVISIONS.folder
 SCHEDULES = records.SCHEDULES.folder
 SECRETS = records.SECRETS.folder
 SERVICES = records.SERVICES.folder
+SESSIONS = records.SESSIONS.folder
 STAGED = records.STAGED.folder
 STATUS = records.STATUS.folder
 TOKENS = records.TOKENS.folder
@@ -95,12 +96,17 @@ def fits(value: object) -> bool:
     return size <= _MAX_DECOMPRESSED_BYTES and len(encode(value)) <= _MAX_RECORD_BYTES
 
 
+def expanded(data: bytes) -> bytes:
+    """Returns a record's JSON, whether or not it is compressed. Raises zlib.error."""
+    if data.startswith(_ZLIB_START):
+        return zlib.decompressobj().decompress(data, _MAX_DECOMPRESSED_BYTES)
+    return data
+
+
 def decode(data: bytes, value_type: type[T]) -> T:
     """Checks only the types. Raises CorruptRecord."""
     try:
-        if data.startswith(_ZLIB_START):
-            data = zlib.decompressobj().decompress(data, _MAX_DECOMPRESSED_BYTES)
-        return msgspec.json.decode(data, type=value_type)
+        return msgspec.json.decode(expanded(data), type=value_type)
     except (zlib.error, msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise CorruptRecord(str(error)) from error
 

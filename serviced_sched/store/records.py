@@ -24,6 +24,7 @@ from serviced_sched.model.endpoints import Backend
 from serviced_sched.model.ensemble import Ensemble
 from serviced_sched.model.events import EventPage
 from serviced_sched.model.host import Cordon, Host, Pool
+from serviced_sched.model.host_session import HostSession
 from serviced_sched.model.identity import Authority, HostIdentity, JoinToken
 from serviced_sched.model.job import Filter, Job, JobStatus
 from serviced_sched.model.network_records import Ingress, NetworkRecord, Peer, ServiceEndpoints
@@ -575,6 +576,16 @@ INGRESS = declare(
 AGENTS = declare(
     RecordKind(
         "agents", Member, writer="worker", consistency="loose", transient=True, disposable=True
+    )
+)
+SESSIONS = declare(
+    RecordKind(
+        "sessions",
+        HostSession,
+        writer="scheduler",
+        consistency="loose",
+        transient=True,
+        remedy="a scheduler rewrites it when its host connects",
     )
 )
 HOSTS = declare(

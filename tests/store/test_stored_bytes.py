@@ -22,6 +22,7 @@ from serviced_sched.model.endpoints import Backend
 from serviced_sched.model.ensemble import Ensemble
 from serviced_sched.model.events import EventPage
 from serviced_sched.model.host import Cordon, Host, Pool
+from serviced_sched.model.host_session import HostSession
 from serviced_sched.model.identity import Authority, HostIdentity, JoinToken
 from serviced_sched.model.job import Filter, Job, JobStatus
 from serviced_sched.model.network_records import Ingress, NetworkRecord, Peer, ServiceEndpoints
@@ -76,6 +77,7 @@ KINDS = {
     "status": HostReport,
     "status/orphan": Orphan,
     "agents": Member,
+    "sessions": HostSession,
     "events": EventPage,
     "leader/lock": Holder,
     "meta/cluster": Cluster,

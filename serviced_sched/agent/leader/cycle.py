@@ -13,6 +13,7 @@ from serviced_sched.agent.leader.metrics import LeaderMetrics
 from serviced_sched.agent.leader.network_records import NetworkPublisher
 from serviced_sched.agent.leader.planning import PlanCommitter, PlanMaker, PlanRecorder
 from serviced_sched.agent.leader.schedules import ScheduleRunner
+from serviced_sched.agent.leader.sessions import SessionExpiry
 from serviced_sched.model.events import Event
 from serviced_sched.store.cache import StoreCache
 from serviced_sched.store.election import Term
@@ -35,6 +36,7 @@ CONTROLLERS: list[type[Controller]] = [
     EndpointPublisher,
     PlanCommitter,
     # No worker is waiting for these.
+    SessionExpiry,
     RebalancePlanner,
     Sweeper,
 ]

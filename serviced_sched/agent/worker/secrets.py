@@ -97,7 +97,9 @@ def _partial_match_start(text: bytes, pattern: bytes) -> int:
 class CopySecrets:
     """Several threads call this, so each dictionary is read or written in single steps."""
 
-    def __init__(self, keyring: Keyring, fetch: Callable[[str], SealedSecret | None]) -> None:
+    def __init__(
+        self, keyring: Keyring, fetch: Callable[[str], SealedSecret | bytes | None]
+    ) -> None:
         self._keyring, self._fetch = keyring, fetch
         self._tasks: Mapping[CopyRef, Task | None] = {}
         self._given: dict[CopyRef, dict[str, bytes]] = {}
@@ -148,6 +150,8 @@ class CopySecrets:
             sealed = self._fetch(secret)
         except SchedulerError as error:
             raise RuntimeFailure(f"secret {secret}: {error}") from None
+        if isinstance(sealed, bytes):  # A joined worker has no key.
+            return sealed
         if not sealed:
             raise RuntimeFailure(f"secret {secret} does not exist; run `secret set {secret}`")
         try:

@@ -22,6 +22,7 @@ from serviced_sched.runtime.interface import CopyRef
 from serviced_sched.store import layout
 from serviced_sched.store.interface import Put, Record, Store, version_after
 from serviced_sched.store.records import ASSIGNMENTS, REVISIONS, STATUS
+from serviced_sched.store.remote.store import RemoteStore
 
 log = logging.getLogger(__name__)
 
@@ -116,8 +117,10 @@ class WorkerSession:
         self._earlier_offer = self.reported.ahead
         return self.reported
 
-    def secret(self, name: str) -> SealedSecret | None:
-        """Reads a secret from the store. Any thread may call this."""
+    def secret(self, name: str) -> SealedSecret | bytes | None:
+        """Reads a secret, which a gateway has already decrypted. Any thread may call this."""
+        if isinstance(self._store, RemoteStore):
+            return self._store.secret(name)
         key = layout.key(layout.SECRETS, name)
         return layout.fetch(self._store, key, SealedSecret, f"run `secret set {name}`")
 

@@ -1,0 +1,1 @@
+"""A scheduler's gateway, which is the only way to the store for workers that have joined."""

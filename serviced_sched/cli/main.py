@@ -50,7 +50,7 @@ def _root(
     ] = False,
 ) -> None:
     """Decides which host runs each instance of a service, starts it there, and keeps it running."""
-    pass_to_subcommand(invocation, target)
+    pass_to_subcommand(invocation, target, invocation.invoked_subcommand or "")
 
 
 def main() -> None:

@@ -63,6 +63,9 @@ _PANELS = {
         "events": "commands.streams:events",
     },
     "Share a cluster": {
+        "login": "commands.login:login",
+        "logout": "commands.contexts:logout",
+        "context": "commands.contexts:GROUP",
         "token": "commands.tokens:GROUP",
         "grant": "commands.grants:GROUP",
         "secret": "commands.secrets:GROUP",

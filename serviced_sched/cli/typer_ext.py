@@ -7,6 +7,7 @@ before raising Typer's upper bound. It imports the wording of help and errors on
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from inspect import signature
 from typing import Any
 
 import typer
@@ -97,17 +98,17 @@ def command_group(name: str, about: str, commands: Mapping[str, CommandFunction]
     @group.callback(invoke_without_command=True)
     @command()
     def run_group(invocation: typer.Context, target: Target) -> None:
-        if invocation.invoked_subcommand:
-            pass_to_subcommand(invocation, target)
-        else:
-            commands["list"](**vars(target))
+        name = invocation.invoked_subcommand or "list"
+        pass_to_subcommand(invocation, target, name)
+        if not invocation.invoked_subcommand:
+            accepted = signature(commands[name]).parameters
+            commands[name](**{key: value for key, value in vars(target).items() if key in accepted})
 
     return group
 
 
-def pass_to_subcommand(context: typer.Context, target: Target) -> None:
+def pass_to_subcommand(context: typer.Context, target: Target, name: str) -> None:
     """Makes the shared options that came before the subcommand into that subcommand's defaults."""
-    name = context.invoked_subcommand or ""
     defaults = vars(Target())
     options = {key: value for key, value in vars(target).items() if value != defaults[key]}
     subcommand = context.command.get_command(context, name)  # type: ignore[attr-defined]

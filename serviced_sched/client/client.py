@@ -100,6 +100,7 @@ class Client(Connection):
         return self._call(
             "POST",
             "/v1/plan",
+            is_read=True,
             json=body | without_none(optimize=optimize),
             no_read_timeout=optimize is not None,
         )
@@ -189,7 +190,9 @@ class Client(Connection):
         """Yields the output of an instance. `id` comes from a row of `instances()`."""
         params = {"follow": follow} | ({} if tail is None else {"tail": tail})
         path = f"/v1/instances/{check_path_segment(id, 'instance')}/logs"
-        with self._request("GET", path, params=params, no_read_timeout=follow) as response:
+        with self._request(
+            "GET", path, params=params, no_read_timeout=follow, is_stream=True
+        ) as response:
             yield from response.iter_bytes()
 
     # Maintenance, rebalancing and redundancy
@@ -379,7 +382,8 @@ class Client(Connection):
         )
 
     def compare_secret(self, app: str, name: str, value: str | bytes) -> api.SecretComparison:
-        return self._call("POST", f"{_secret_path(app, name)}/compare", json=_secret_body(value))
+        path = f"{_secret_path(app, name)}/compare"
+        return self._call("POST", path, json=_secret_body(value), is_read=True)
 
     def remove_secret(self, app: str, name: str) -> api.SecretResult:
         return self._call("POST", f"{_secret_path(app, name)}/remove")
@@ -465,7 +469,9 @@ class Client(Connection):
         With a passphrase, the file is encrypted, and also holds the key to the secrets and the CA.
         """
         body = without_none(passphrase=passphrase) or None
-        with self._request("POST" if body else "GET", "/v1/backup", json=body) as response:
+        with self._request(
+            "POST" if body else "GET", "/v1/backup", is_read=True, json=body
+        ) as response:
             return response.read()
 
 

@@ -12,10 +12,16 @@ import msgspec
 
 from serviced_sched.client.config import CA_VARIABLE, Servers, bad_address_error, find_ca_file
 from serviced_sched.client.contexts import HostContext
-from serviced_sched.client.destination import Destination, find_destination
+from serviced_sched.client.destination import (
+    DIRECTORY_PATH,
+    Destination,
+    find_destination,
+    read_directory,
+)
 from serviced_sched.client.failover import (
     Watchdog,
     choose_server,
+    combine_failures,
     last_good_server,
     remember_good_server,
 )
@@ -37,12 +43,12 @@ States = str | Sequence[str]  # One state, or a list of states of which any may 
 Answer = TypeVar("Answer")
 
 PAGE_SIZE = 5000
+NO_PROXY = dict.fromkeys(("http://", "all://localhost", "all://127.0.0.1", "all://[::1]"))
 _CONNECT_TIMEOUT = 5.0
 _PROBE_TIMEOUT = 2.0
 _CHOICE_TIMEOUT = 10.0
 _TRUST_ANSWER_FOR = 2.0  # For this long after an answer, a read goes to that agent without a probe.
 _UPDATE_INTERVAL = 60.0
-_NO_PROXY = ("http://", "all://localhost", "all://127.0.0.1", "all://[::1]")
 _SEGMENT = re.compile(r"\w[\w.-]*")
 _ERROR_OF_STATUS = {status: kind for kind, status in HTTP_STATUS.items()}
 
@@ -56,6 +62,10 @@ class HandshakeFailed(Unreachable):
     def __init__(self, problem: str, fix: str) -> None:
         super().__init__(f"{problem}; {fix}")
         self.problem, self.fix = problem, fix
+
+
+class StreamBroken(Unreachable):
+    """An answer that had begun to arrive was cut off."""
 
 
 class Connection:
@@ -97,6 +107,11 @@ class Connection:
         """Returns the URL of the agent that a request would go to now."""
         return self._choose_server(False, {})
 
+    def directory(self) -> tuple[str, tuple[str, ...]]:
+        """Returns the cluster's own CAs in PEM, and its schedulers' URLs."""
+        with self._request("GET", DIRECTORY_PATH) as response:
+            return read_directory(response.read())
+
     def _use(self, destination: Destination) -> None:
         """An earlier HTTP client stays open, because another thread may be following a log."""
         is_tls = any(server.startswith("https:") for server in destination.servers)
@@ -111,7 +126,7 @@ class Connection:
             # variables, because a proxy would see the token. A host calls its cluster directly.
             verify=is_tls and (destination.tls() or True),
             trust_env=is_tls and not isinstance(destination.context, HostContext),
-            mounts=dict.fromkeys(_NO_PROXY),
+            mounts=NO_PROXY,
         )
         self._cleanup.callback(http.close)
         self._http, self.destination = http, destination
@@ -153,7 +168,7 @@ class Connection:
 
         A stream does not move to another agent once it has begun, since its start would repeat.
         """
-        is_dry_run = path == "/v1/plan" or options.get("json", {}).get("dry_run") is True
+        is_dry_run = (options.get("json") or {}).get("dry_run") is True
         is_read = is_read or method == "GET" or is_dry_run
         timeout = httpx.Timeout(
             self.timeout,
@@ -175,10 +190,10 @@ class Connection:
                     return
             except Unreachable as error:
                 self._trusted_until = 0.0
+                if has_begun and is_stream:
+                    raise StreamBroken(str(error)) from error.__cause__
                 if has_begun or not (is_read or isinstance(error, NotStarted)):
-                    if failures:
-                        raise _combine(f"{error}. These failed before it:", failures) from error
-                    raise
+                    raise combine_failures([*failures, server], failures | {server: error})  # noqa: B904
                 failures[server] = error
 
     def _choose_server(self, is_read: bool, failures: dict[str, Unreachable]) -> str:
@@ -198,10 +213,7 @@ class Connection:
             if chosen and choice.is_ready and chosen != self.server:
                 remember_good_server(servers, chosen)
         if not chosen:
-            if len(servers) == 1:
-                raise failures[servers[0]]
-            in_order = {server: failures[server] for server in servers}
-            raise _combine(f"none of the {len(servers)} agents could serve this:", in_order)
+            raise combine_failures(servers, failures)
         self.server = chosen
         if time.monotonic() >= self._next_update:
             self._update_context(chosen)
@@ -221,7 +233,7 @@ class Connection:
 
         def fetch_directory() -> bytes:
             timeout = httpx.Timeout(min(self.timeout, _PROBE_TIMEOUT))
-            with self._exchange(server, "GET", "/v1/directory", None, timeout) as response:
+            with self._exchange(server, "GET", DIRECTORY_PATH, None, timeout) as response:
                 return response.read()
 
         self._next_update = time.monotonic() + _UPDATE_INTERVAL
@@ -304,14 +316,6 @@ class Connection:
         if kind is Denied:
             return Denied(body.error + self.destination.explain_denial())
         return kind(*body.problems) if body.problems else kind(body.error)
-
-
-def _combine(heading: str, failures: dict[str, Unreachable]) -> Unreachable:
-    lines = (
-        str(error) if server in str(error) else f"{server}: {error}"
-        for server, error in failures.items()
-    )
-    return Unreachable("\n".join([heading, *lines]))
 
 
 def check_path_segment(name: str, kind: str) -> str:

@@ -31,6 +31,7 @@ from serviced_sched.security.tls import (
     peer_lacks_tls,
 )
 
+DIRECTORY_PATH = "/v1/directory"
 _CLUSTER_CA_NAME = "serviced-sched CA for hosts "
 
 
@@ -144,13 +145,13 @@ def find_destination(
     if server is None and context is None:
         server, context = config.find_named_server(None), _context_in_environment()
     if context is not None:
-        found = _open_context(load_contexts(), context, token, ca_file)
+        found = open_context(load_contexts(), context, token, ca_file)
         return found if server is None else _narrow(found, server) or _refuse_outsider(found)
     if server is not None:
         return _find_named(server, token, ca_file)
     saved = load_contexts()
     if name := _current_name(saved):
-        return _open_context(saved, name, token, ca_file)
+        return open_context(saved, name, token, ca_file)
     up = find_running_up()
     found = _find_named(up.server if up else config.DEFAULT_LISTEN, token, ca_file)
     return found._replace(is_default=True)
@@ -191,7 +192,7 @@ def _find_named(server: Servers, token: str, ca_file: Path | None) -> Destinatio
     try:
         saved = load_contexts()
         name = _context_in_environment() or saved.current
-        if name and (found := _narrow(_open_context(saved, name, token, ca_file), server)):
+        if name and (found := _narrow(open_context(saved, name, token, ca_file), server)):
             return found
     except (BadInput, Denied, Unreachable):
         pass  # The user named the addresses, so a context that cannot be read must not matter.
@@ -214,7 +215,9 @@ def _refuse_outsider(found: Destination) -> Destination:
     )
 
 
-def _open_context(saved: Contexts, name: str, token: str, ca_file: Path | None) -> Destination:
+def open_context(
+    saved: Contexts, name: str, token: str = "", ca_file: Path | None = None
+) -> Destination:
     if name == UP:
         if not (up := find_running_up()):
             raise Unreachable(

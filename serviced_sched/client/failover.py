@@ -5,7 +5,7 @@ import socket
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from hashlib import sha256
 from pathlib import Path
@@ -69,6 +69,15 @@ def choose_server(servers: Sequence[str], probe: Probe, timeout: float) -> Choic
             raise answer
     failures |= {each: Unreachable(f"no agent answers at {each} (timed out)") for each in waiting}
     return Choice(min(unready, key=servers.index, default=None), False, failures)
+
+
+def combine_failures(servers: Sequence[str], failures: Mapping[str, Unreachable]) -> Unreachable:
+    """Returns one error, which names each address and says what happened there."""
+    if len(servers) == 1:
+        return failures[servers[0]]
+    texts = ((server, str(failures[server])) for server in servers)
+    lines = (text if server in text else f"{server}: {text}" for server, text in texts)
+    return Unreachable("\n".join([f"{len(servers)} agents were tried:", *lines]))
 
 
 def last_good_server(servers: Sequence[str]) -> str:

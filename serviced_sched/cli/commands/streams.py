@@ -19,11 +19,13 @@ from serviced_sched.cli.output import Format, print_json, print_line, print_mess
 from serviced_sched.cli.tables import format_service, instance_name
 from serviced_sched.cli.target import AgentTarget
 from serviced_sched.client import Client, Denied, NotFound, SchedulerError, Unreachable
+from serviced_sched.client.connection import StreamBroken
 
 if TYPE_CHECKING:
     from serviced_sched.model.api import EventRow, Events, InstanceRow
 
 _EVENT_POLL_INTERVAL = 0.5
+_RECONNECT_DELAY = 0.2
 _Follow = Annotated[bool, typer.Option("--follow", "-f", help="Keep printing new output.")]
 _Tail = Annotated[
     int | None,
@@ -96,8 +98,7 @@ def _read_logs(
         for row in group:
             end_error = None
             try:
-                assert row["id"]  # Only a pending instance has none.
-                for lines in _split_lines(client.logs(row["id"], tail=tail, follow=follow)):
+                for lines in _read_log(client, row, tail, follow):
                     items.put((row, lines))
             except SchedulerError as error:
                 end_error = _find_cause(client, error) if follow else error
@@ -117,6 +118,24 @@ def _read_logs(
         if item:
             print_message("error", f"{instance_name(row)}: {item}")
             failures.append(item)
+
+
+def _read_log(
+    client: Client, row: InstanceRow, tail: int | None, follow: bool
+) -> Iterator[list[bytes]]:
+    """Yields one instance's lines. A followed log goes on through any other agent."""
+    assert row["id"]  # Only a pending instance has none.
+    while True:
+        try:
+            yield from _split_lines(client.logs(row["id"], tail=tail, follow=follow))
+            return
+        except StreamBroken as error:
+            if not follow or len(client.destination.servers) == 1:
+                raise
+            note = "connecting again, and lines written meanwhile are not shown"
+            print_message("warning", f"{instance_name(row)}: {error}; {note}")
+        tail = 0
+        time.sleep(_RECONNECT_DELAY)
 
 
 def _find_cause(client: Client, error: SchedulerError) -> SchedulerError:

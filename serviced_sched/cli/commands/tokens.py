@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Sequence
 from datetime import datetime
 from enum import StrEnum
@@ -14,7 +15,8 @@ from serviced_sched.cli.decorators import command
 from serviced_sched.cli.output import print_line, print_table, print_warnings
 from serviced_sched.cli.target import AgentTarget, Target
 from serviced_sched.cli.typer_ext import command_group
-from serviced_sched.model.errors import BadInput
+from serviced_sched.client import Client
+from serviced_sched.model.errors import BadInput, SchedulerError
 
 if TYPE_CHECKING:
     from serviced_sched.model.api import TokenRow
@@ -54,6 +56,8 @@ def create(
     # The time is shown because a duration is easy to get wrong: 6m is minutes, and 30 is seconds.
     if created["expires"] and not target.is_json:
         typer.echo(f"Token {name} expires at {_format_time(created['expires'])}.", err=True)
+    if not target.is_json and (line := _login_command(client)):
+        typer.echo(f"Its user logs in with this, and is asked for the token:\n  {line}", err=True)
 
 
 @command("token list")
@@ -76,6 +80,21 @@ def revoke(name: _Name, target: AgentTarget) -> None:
 def whoami(target: AgentTarget) -> None:
     """Show the token in use."""
     target.show(target.connect().whoami(), lambda token: _print_tokens([token]))
+
+
+def _login_command(client: Client) -> str:
+    """Returns the command that logs in to a cluster which has its own CA, or else nothing."""
+    from serviced_sched.client.pinning import split_certificates
+
+    if not client.server.startswith("https:"):  # Anyone could have changed a plain answer.
+        return ""
+    try:
+        cas, schedulers = client.directory()
+    except SchedulerError:
+        return ""
+    addresses = ",".join(schedulers or [client.server])
+    fingerprints = ",".join(split_certificates(cas.encode()))
+    return shlex.join(["serviced-sched", "login", addresses, "--ca-fingerprint", fingerprints])
 
 
 def _add_local_zone(when: str) -> str:

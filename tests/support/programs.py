@@ -31,19 +31,24 @@ def program(name):
 
 
 def free_port():
-    """Returns a port that is free for TCP and UDP.
+    return free_ports(1)
 
-    No other test gets it while this process lives.
+
+def free_ports(count):
+    """Returns the first of some consecutive ports that are free for TCP and UDP.
+
+    No other test gets them while this process lives.
     """
     for _ in _PORTS:
-        port = secrets.choice(_PORTS)
+        first = secrets.choice(_PORTS[: len(_PORTS) - count + 1])
         with suppress(OSError), ExitStack() as reserving:
-            # An abstract name has one holder at a time, and leaves nothing behind.
-            name = reserving.enter_context(socket.socket(socket.AF_UNIX))
-            name.bind(f"\0serviced-sched-test-port-{port}")
-            for kind in socket.SOCK_STREAM, socket.SOCK_DGRAM:
-                with socket.socket(type=kind) as probe:
-                    probe.bind(("", port))
+            for port in range(first, first + count):
+                # An abstract name has one holder at a time, and leaves nothing behind.
+                name = reserving.enter_context(socket.socket(socket.AF_UNIX))
+                name.bind(f"\0serviced-sched-test-port-{port}")
+                for kind in socket.SOCK_STREAM, socket.SOCK_DGRAM:
+                    with socket.socket(type=kind) as probe:
+                        probe.bind(("", port))
             _reservations.push(reserving.pop_all())
-            return port
+            return first
     raise RuntimeError(f"no port is free in {_PORTS}")

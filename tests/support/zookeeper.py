@@ -19,6 +19,11 @@ NETTY_JARS = [
 SMALL_QUICK_JVM = ["-Xmx256m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC", "-XX:-UsePerfData"]
 
 
+def require_zookeeper():
+    if not (shutil.which("java") and JAR.exists()):
+        missing("ZooKeeper", "apt-get install zookeeper")
+
+
 class ZooKeeperServer:
     """A real server, by default on loopback, with sessions of 1 to 60 s.
 
@@ -27,8 +32,7 @@ class ZooKeeperServer:
     """
 
     def __init__(self, folder, settings=None, host="127.0.0.1"):
-        if not (shutil.which("java") and JAR.exists()):
-            missing("ZooKeeper", "apt-get install zookeeper")
+        require_zookeeper()
         self._folder = Path(folder)
         self._host, self._port = host, free_port()
         self._process = None

@@ -60,12 +60,12 @@ class Client:
         security = address.security
         # Half of the session is for noticing a silent server, and half for resuming on another.
         self.reply_timeout = session_timeout / 2
-        # No attempt to connect may use up the session: a server that is starting can accept and
-        # never answer. kazoo gives a handshake one share of the session for each server listed.
-        servers = address.servers * 3 if len(address.servers) == 1 else address.servers
+        self._session_timeout = session_timeout
+        servers = _attempts(address)
         self.handler = Handler(security, session_timeout / len(servers), on_error)
         self.kazoo = KazooClient(
             hosts=",".join(servers),
+            randomize_hosts=not address.in_order,
             timeout=session_timeout,
             client_id=resume,
             handler=self.handler,
@@ -74,6 +74,12 @@ class Client:
             connection_retry=KazooRetry(max_tries=-1, delay=0.05, max_delay=_MAX_RECONNECT_DELAY),
             logger=_kazoo_log,
         )
+
+    def set_servers(self, address: EnsembleAddress) -> None:
+        """Applies from the next time that it connects."""
+        servers = _attempts(address)
+        self.handler.connect_timeout = self._session_timeout / len(servers)
+        self.kazoo.set_hosts(",".join(servers))
 
     def abandon(self) -> None:
         """Stops without telling the server, so that another client can resume the session."""
@@ -96,6 +102,15 @@ class Client:
         thread = threading.Thread(target=stop, name="zookeeper-stop", daemon=True)
         thread.start()
         return thread
+
+
+def _attempts(address: EnsembleAddress) -> tuple[str, ...]:
+    """Returns the servers to list, so that no attempt to connect can use up the session.
+
+    A server that is starting can accept and never answer. kazoo gives a handshake one share of the
+    session for each server listed.
+    """
+    return address.servers * 3 if len(address.servers) == 1 else address.servers
 
 
 class Inbox:

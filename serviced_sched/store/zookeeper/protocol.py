@@ -275,7 +275,7 @@ class Handler(SequentialThreadingHandler):  # type: ignore[misc]
     ) -> None:
         super().__init__()
         self._security, self._on_error = security, on_error
-        self._connect_timeout = connect_timeout
+        self.connect_timeout = connect_timeout
         self._is_disconnected_for_good = False
         self._connections = 0
         self.has_had_session = False
@@ -283,7 +283,7 @@ class Handler(SequentialThreadingHandler):  # type: ignore[misc]
 
     def create_connection(self, address: tuple[str, int], hostname: str, **_: Any) -> Wire:
         port = address[1]
-        plain = super().create_connection(address=address, timeout=self._connect_timeout)
+        plain = super().create_connection(address=address, timeout=self.connect_timeout)
         try:
             created = self._security.wrap_socket(plain, hostname, port)
         except StoreDenied as denial:
@@ -327,7 +327,7 @@ class Handler(SequentialThreadingHandler):  # type: ignore[misc]
             self._on_error(self._security.handshake_failure(error, host, port))
 
     def _check_for_tls(self, host: str, port: int) -> None:
-        if speaks_tls(host, port, self._connect_timeout):
+        if speaks_tls(host, port, self.connect_timeout):
             self._on_error(tls_required(host, port))
 
 

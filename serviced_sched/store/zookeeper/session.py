@@ -58,6 +58,12 @@ class Session:
         connection.check_open()
         return connection
 
+    def set_servers(self, servers: tuple[str, ...]) -> None:
+        with self._state:
+            if servers != self._address.servers:
+                self._address = self._address._replace(servers=servers)
+                self._client.set_servers(self._address)
+
     def close(self) -> None:
         with self._state:
             if self._closed.is_set():

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
 
 from kazoo.exceptions import BadVersionError, NoAuthError, NodeExistsError, NoNodeError
 
@@ -37,11 +38,17 @@ class ZooKeeperStore:
     """
 
     def __init__(
-        self, hosts: str, root: str, session_timeout: float, security: Security = NO_SECURITY
+        self,
+        hosts: str,
+        root: str,
+        session_timeout: float,
+        security: Security = NO_SECURITY,
+        *,
+        in_order: bool = False,
     ) -> None:
         if not 0 < session_timeout <= _MAX_SESSION_TIMEOUT:
             raise BadInput(f"{session_timeout:g} is not a session timeout; use seconds, such as 10")
-        self._address = EnsembleAddress.parse(hosts, root, security)
+        self._address = EnsembleAddress.parse(hosts, root, security)._replace(in_order=in_order)
         self._tree = Tree(self._address)
         self._feeds_lock = threading.Lock()
         self._feeds: list[ZooKeeperFeed] = []
@@ -76,6 +83,22 @@ class ZooKeeperStore:
     def protect(self) -> int:
         """Gives every znode its proper ACL, and returns how many it changed. For schedulers."""
         return self._tree.protect(self._session.connection())
+
+    def set_servers(self, servers: tuple[str, ...]) -> None:
+        """Changes where it reconnects. The connection and the session stay."""
+        self._session.set_servers(servers)
+
+    def reconfigure(self, voters: Iterable[str], version: int) -> None:
+        """Replaces the ensemble's voters, which are given as lines of its configuration.
+
+        Raises StoreUnavailable if the configuration no longer has this version, or if most of the
+        new voters are not in sync.
+        """
+        connection = self._session.connection()
+        members = ",".join(voters)
+        connection.exchange(
+            [partial(connection.kazoo.reconfig_async, None, None, members, version)]
+        )
 
     def feed(
         self,

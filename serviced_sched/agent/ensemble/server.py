@@ -3,7 +3,6 @@
 It exits with status 2 if the member must not be started again, and with 1 if that may help.
 """
 
-import errno
 import os
 import shutil
 import socket
@@ -37,7 +36,7 @@ def check_ports(address: str, port: int) -> None:
             family = socket.AF_INET6 if ":" in address else socket.AF_INET
             socket.create_server((host, each), family=family).close()
         except OSError as error:
-            cause = os.strerror(error.errno) if error.errno in errno.errorcode else error
+            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
             raise BadInput(
                 f"ZooKeeper cannot listen on port {each}: {cause}; it needs ports {port} to "
                 f"{port + 2}, so free them, or set up this host with another --zookeeper-port"

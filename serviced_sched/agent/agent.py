@@ -10,20 +10,25 @@ from serviced_sched import __version__
 from serviced_sched.agent.config import AgentConfig
 from serviced_sched.agent.gateway.connection import Scheduler
 from serviced_sched.agent.gateway.gateway import Gateway
+from serviced_sched.agent.identity.enrol import SelfEnrolment, check_not_removed
+from serviced_sched.agent.identity.fence import MembersOnlyStore
+from serviced_sched.agent.identity.renewal import Renewer, SchedulerRenewer, WorkerRenewer
 from serviced_sched.agent.leader.campaign import Leader
 from serviced_sched.agent.membership import Membership, Refused
 from serviced_sched.agent.network.protocol import DaemonFolder
 from serviced_sched.agent.network.worker_network import WorkerNetwork
 from serviced_sched.agent.rewind_guard import RewindGuard
-from serviced_sched.agent.system import REAL_SYSTEM, DataDir, System
+from serviced_sched.agent.system import REAL_SYSTEM, DataDir, Loop, System
 from serviced_sched.agent.worker import executor
 from serviced_sched.agent.worker.load import LoadMeter, RateLimiter
 from serviced_sched.agent.worker.secrets import MaskedLogs
 from serviced_sched.agent.worker.session import Lease, WorkerSession
 from serviced_sched.agent.worker.worker import REPORT_EVERY, REPORTS_AT_ONCE, Worker
 from serviced_sched.model.cluster import FORMAT_VERSION, Member
+from serviced_sched.model.ensemble import ZooKeeperAccess
 from serviced_sched.operations.token_store import store_admin_token
 from serviced_sched.runtime.interface import CopyRef, ImageSource, NameService, Runtime
+from serviced_sched.security.identity_folder import IdentityFolder
 from serviced_sched.security.keyring import Keyring
 from serviced_sched.store.cache import StoreCache
 from serviced_sched.store.election import Election
@@ -45,9 +50,13 @@ class Agent:
         self, config: AgentConfig, store: Store, store_name: str, system: System = REAL_SYSTEM
     ) -> None:
         self._system = system
+        if config.identity:
+            check_not_removed(config.identity, config.name)
         self.config, self.store, self.store_name = config, store, store_name
         self.refusal: Refused | None = None
         self.worker: Worker | None = None
+        # Returns what a new scheduler needs to reach the store. Set it before serving the API.
+        self.zookeeper_access: Callable[[], ZooKeeperAccess | None] = lambda: None
         self.names: NameService | None = None  # the DNS for its containers; set it before `start`
         has_docker = "worker" in config.roles and "docker" in config.runtimes
         self.images: ImageSource | None = system.images() if has_docker else None
@@ -113,6 +122,10 @@ class Agent:
         self._session: WorkerSession | None = None
         self._session_joins = 0
         self._runtimes: dict[str, Runtime] = {}
+        self._renewal: Loop | None = None
+        if config.identity:
+            self._renewal = system.loop("the renewal loop", self._renewal_step)
+            self._renewer = self._make_renewer(config.identity, self._renewal.wake)
 
     @property
     def is_alive(self) -> bool:
@@ -137,6 +150,8 @@ class Agent:
             self.gateway.loop.start()
         if self._is_worker:
             self._work.start()
+        if self._renewal:
+            self._renewal.start()
 
     def stop_leading(self) -> None:
         self._control.stop(_HANDOVER_WAIT)
@@ -150,6 +165,8 @@ class Agent:
             self.gateway.loop.stop(0)
         self.stop_leading()
         self._work.stop(None if stop_instances else _HANDOVER_WAIT)
+        if self._renewal:
+            self._renewal.stop(_HANDOVER_WAIT)
         if self.network:
             self.network.loop.stop(_HANDOVER_WAIT)
         if stop_instances and self.worker:
@@ -183,6 +200,23 @@ class Agent:
         if self.gateway:
             self.gateway.notice_store()
 
+    def _make_renewer(self, folder: IdentityFolder, wake: Callable[[], None]) -> Renewer:
+        store, name, clock = self.store, self.config.name, self._system.clock
+        if "scheduler" not in self.config.roles:
+            return WorkerRenewer(store, folder, name, clock, wake)
+        enrolment = SelfEnrolment(store, self.cache, folder, self.keyring, name, clock)
+        return SchedulerRenewer(store, enrolment, clock, wake)
+
+    def _renewal_step(self) -> float:
+        # A scheduler must not enrol in another cluster's store, or under a name that is taken.
+        if "scheduler" in self.config.roles and not self.membership.joined:
+            return _CONTROL_SLEEP
+        try:
+            return self._renewer.step()
+        except Refused as refusal:
+            self.refusal = refusal
+            return _CONTROL_SLEEP
+
     def _control_step(self) -> float:
         try:
             return self._join_and_lead()
@@ -204,6 +238,8 @@ class Agent:
         if not was_joined:
             log.info("%s is in cluster %s", self.config.name, cluster.id)
             self._work.wake()
+            if self._renewal:
+                self._renewal.wake()
             # A restore may have brought back an earlier admin token.
             self._token_published = "scheduler" not in self.config.roles
         if "scheduler" in self.config.roles:
@@ -225,8 +261,11 @@ class Agent:
                 name: self._system.runtime(name, cluster.id, self.config, self.names)
                 for name in self.config.runtimes
             }
+            store = self.store
+            if self.config.identity and "scheduler" in self.config.roles:
+                store = MembersOnlyStore(store, self.config.name)
             self._session = WorkerSession(
-                self.store, cluster.id, self.config.name, self._work.wake, self._saved
+                store, cluster.id, self.config.name, self._work.wake, self._saved
             )
             if self.network:  # This precedes registering, so that a fault keeps work away.
                 self.network.join(cluster.id, self.config.measure_host())

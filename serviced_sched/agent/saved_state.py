@@ -11,6 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from serviced_sched.model.errors import BadInput
+from serviced_sched.model.identity import Authority
 from serviced_sched.model.value import Value
 
 log = logging.getLogger(__name__)
@@ -22,8 +23,10 @@ class State(Value, frozen=True):
     # The rest is what its scheduler last saw.
     epoch: int = 0
     writes: int = 0  # see `StoreCache.writes`
-    tokens: tuple[str, ...] = ()  # the hashes of the tokens in the store
-    revoked: tuple[str, ...] = ()  # the hashes of the tokens deleted from it, oldest first
+    # These stand for the tokens, join tokens and identities; see `rewind_guard.py`.
+    tokens: tuple[str, ...] = ()  # those in the store
+    revoked: tuple[str, ...] = ()  # those deleted from it, oldest first
+    authority: Authority | None = None  # of the hosts; its keys are encrypted
 
 
 class SavedState:

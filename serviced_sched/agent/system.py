@@ -135,7 +135,19 @@ class DataDir:
             self._file.flush()
         # This process holds the lock, so any other `Member` with this id is from a run that has
         # died. The hardware address tells apart machines that were cloned from one disk.
-        self.installation = f"{random_id}-{uuid.getnode():x}"
+        self.installation = _installation(random_id)
 
     def close(self) -> None:
         self._file.close()
+
+
+def installation_of(path: Path, name: str) -> str:
+    """Returns the `installation` of the agent that uses a data folder, or "" if none ever did."""
+    try:
+        return _installation((path / f"{name}.lock").read_text("utf-8"))
+    except OSError:
+        return ""
+
+
+def _installation(random_id: str) -> str:
+    return f"{random_id}-{uuid.getnode():x}"

@@ -29,10 +29,7 @@ class JsonRequest(Request):
         # Every body is JSON, even though `curl -d` sends another content type.
         MutableHeaders(scope=original.scope)["content-type"] = "application/json"
         request = cls(original.scope, original.receive)
-        try:
-            body = await _read_limited_body(original)
-        except ClientDisconnect:
-            raise BadInput(Problem("was cut short; send it again", "body")) from None
+        body = await read_limited_body(original, limits.REQUEST_SIZE)
         request._parsed = await run_inline_if_quick(
             _parse_json, body, is_quick=len(body) < _SMALL_BODY
         )
@@ -51,13 +48,16 @@ async def run_inline_if_quick(work: Callable[..., T], *arguments: Any, is_quick:
     return work(*arguments) if is_quick else await anyio.to_thread.run_sync(work, *arguments)
 
 
-async def _read_limited_body(request: Request) -> bytearray:
+async def read_limited_body(request: Request, limit: limits.Limit) -> bytearray:
     """Checks the size while reading, because a chunked body has no length and may never end."""
-    limits.REQUEST_SIZE.check(int(request.headers.get("content-length", 0)), "body")
+    limit.check(int(request.headers.get("content-length", 0)), "body")
     body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        limits.REQUEST_SIZE.check(len(body), "body")
+    try:
+        async for chunk in request.stream():
+            body += chunk
+            limit.check(len(body), "body")
+    except ClientDisconnect:
+        raise BadInput(Problem("was cut short; send it again", "body")) from None
     return body
 
 

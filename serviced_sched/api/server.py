@@ -30,7 +30,9 @@ from serviced_sched.api.routes import (
     gateway,
     grants,
     hosts,
+    identities,
     jobs,
+    joining,
     network,
     rebalance,
     redundancy,
@@ -42,6 +44,7 @@ from serviced_sched.api.routes import (
 )
 from serviced_sched.model import api
 from serviced_sched.operations.builds.finder import BuildFinder
+from serviced_sched.operations.commit import Committer
 from serviced_sched.operations.operation import AgentContext
 from serviced_sched.operations.runner import Operations
 from serviced_sched.security.host_server import host_server_context
@@ -60,6 +63,8 @@ _GROUPS = (
     jobs,
     schedules,
     tokens,
+    identities,
+    joining,
     volumes,
     grants,
     secrets,
@@ -91,6 +96,10 @@ def make_app(agent: Agent) -> FastAPI:
         agent.cache, context.views_factory, schedulers=lambda: operations.view().live_schedulers()
     )
     app.state.path_tests = anyio.CapacityLimiter(1)
+    # Hosts that join or renew wait their turn, and leave the other threads to operators.
+    app.state.admissions = Committer(store, agent.cache, time.time)
+    app.state.join_threads = anyio.CapacityLimiter(2)
+    app.state.renewal_threads = anyio.CapacityLimiter(2)
     for group in _GROUPS:
         app.include_router(group.router, responses=ERRORS)
     app.include_router(dashboard.pages)

@@ -65,7 +65,7 @@ def command(*examples: str) -> Callable[[CommandFunction], CommandFunction]:
 
 def examples_of(function: CommandFunction) -> tuple[str, ...]:
     """Returns the examples that `@command` was given."""
-    examples: tuple[str, ...] = vars(function)["examples"]
+    examples: tuple[str, ...] = vars(function).get("examples", ())
     return examples
 
 

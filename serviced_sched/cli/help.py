@@ -42,7 +42,10 @@ def find_examples(command: Any, path: list[str]) -> list[str]:
     """
     if subcommands := _subcommands(command):
         names = subcommands if path else _FIRST_STEPS
-        return [find_examples(subcommands[name], [*path, name])[0] for name in names]
+        firsts = [find_examples(subcommands[name], [*path, name])[0] for name in names]
+        # A group may do something itself, like `join-token`.
+        own = examples_of(command.callback) if path and command.callback else ()
+        return [*(f"{PROGRAM} {line}" for line in own), *firsts]
     # One function may serve under two names, like `secret set` and `secret create`.
     lines = examples_of(command.callback)
     return [f"{PROGRAM} {line}" for line in lines if line.split()[: len(path)] == path]

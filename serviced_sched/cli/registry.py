@@ -12,6 +12,8 @@ _PANELS = {
         "init": "commands.settings:init",
         "up": "commands.up:up",
         "agent": "commands.agent:agent",
+        "join-token": "commands.identities:JOIN_TOKEN",
+        "ca": "commands.identities:CA",
         "doctor": "doctor.command:doctor",
         "network": "commands.network:GROUP",
         "backup": "commands.backup:backup",

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 from serviced_sched.client.connection import Connection, States, check_path_segment, without_none
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.names import check_name
+from serviced_sched.security.join_token import join_token_id
 
 if TYPE_CHECKING:
     from serviced_sched.model import api
@@ -414,6 +415,35 @@ class Client(Connection):
         if "." in name:  # This may be a whole token, which must not appear in a URL or a message.
             raise BadInput("give the token's name, which is the part before its dot")
         return self._call("POST", f"/v1/tokens/{check_path_segment(name, 'token')}/revoke")
+
+    # Join tokens and the cluster's CA
+
+    def join_tokens(self) -> list[api.JoinTokenRow]:
+        return self._call("GET", "/v1/join-tokens")
+
+    def create_join_token(
+        self,
+        role: str = "worker",
+        *,
+        expires: str | None = None,
+        host: str | None = None,
+        pool: str | None = None,
+    ) -> api.CreatedJoinToken:
+        """`expires` is a duration or an ISO 8601 time, and is 24h by default."""
+        body = without_none(role=role, expires=expires, host=host, pool=pool)
+        return self._call("POST", "/v1/join-tokens", json=body)
+
+    def revoke_join_token(self, token: str) -> api.JoinTokenRow:
+        """Takes the token's id, or its whole text. Only the id is sent."""
+        token_id = check_path_segment(join_token_id(token), "join token")
+        return self._call("POST", f"/v1/join-tokens/{token_id}/revoke")
+
+    def ca_status(self) -> api.CAStatus:
+        return self._call("GET", "/v1/ca")
+
+    def rotate_ca(self, *, force: bool = False) -> api.RotationResult:
+        """Starts a rotation. `ca_status` says when it has ended."""
+        return self._call("POST", "/v1/ca/rotate", json={"force": force})
 
     # Volumes
 

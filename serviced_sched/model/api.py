@@ -15,6 +15,7 @@ from typing_extensions import TypedDict
 
 from serviced_sched.model.access import Privilege, TokenRole
 from serviced_sched.model.cluster import Role
+from serviced_sched.model.identity import Purpose
 from serviced_sched.model.job import FilterAction, JobKind, JobState
 from serviced_sched.model.network import NetworkKind, TunnelKind
 from serviced_sched.model.network_paths import PathStatus
@@ -167,6 +168,7 @@ _SettingValues = TypedDict(
         "brake-hosts": int,
         "brake-share": float,
         "network-range": str,
+        "certificate-life": float,
     },
 )
 
@@ -869,6 +871,68 @@ class RevokedToken(TypedDict):
     """A token that was revoked, with warnings of the schedules that will now fail."""
 
     name: str
+    warnings: list[Prose]
+
+
+class JoinTokenRow(TypedDict):
+    """A join token, without its secret."""
+
+    id: str
+    role: Role
+    host: str | None  # the only name that it admits
+    pool: str | None  # the only pool that it admits hosts to
+    created: float
+    expires: float
+
+
+class CreatedJoinToken(JoinTokenRow):
+    """A new join token, with the text that no other answer holds."""
+
+    token: str
+
+
+class PublicDirectory(TypedDict):
+    """What anyone may know of a cluster."""
+
+    cas: str  # the certificates of its trusted CAs, in PEM
+    schedulers: list[str]  # their URLs
+
+
+class AuthorityRow(TypedDict):
+    """The CAs of the hosts, or of the managed ZooKeeper. There are several during a rotation."""
+
+    purpose: Purpose
+    signing: str  # the id of the CA that issues certificates
+    trusted: list[str]  # the newest comes last
+    # A rotation waits until all trust the new CA, and then until all have a certificate from it.
+    step: Literal["trust", "renew"] | None
+    waiting_for: list[str]  # hosts
+
+
+class CertificateRow(TypedDict):
+    """A host that has joined, and its certificate."""
+
+    name: str
+    role: Role
+    expires: float
+    expired: bool
+    current: bool  # it is from the CA that issues certificates now
+    live: bool  # the host's agent is connected
+
+
+class CAStatus(TypedDict):
+    """The cluster's CAs, and the hosts' certificates."""
+
+    certificate: str  # those of the hosts' trusted CAs, in PEM
+    rotating: bool
+    authorities: list[AuthorityRow]
+    hosts: list[CertificateRow]
+
+
+class RotationResult(TypedDict):
+    """The result of asking for new CAs."""
+
+    started: bool  # false if a rotation was already under way
     warnings: list[Prose]
 
 

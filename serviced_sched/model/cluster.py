@@ -7,6 +7,8 @@ from serviced_sched.model.value import Value
 
 FORMAT_VERSION = 2  # the format of all the records in the store
 
+MIN_CERTIFICATE_LIFE = 5.0  # Certificates count whole seconds, and are renewed after a third.
+
 Role = Literal["scheduler", "worker"]
 
 
@@ -48,6 +50,7 @@ class Settings(Value, frozen=True):
     brake_share: float = 0.2  # they must also be at least this share of their pool
     last_filter: int = 0  # the highest id of a removed filter, so that no id is used twice
     network_range: str = DEFAULT_RANGE  # new addresses come from it; those in use stay
+    certificate_life: float = 90 * 86400.0  # of the certificates that the cluster's CAs issue
 
 
 DEFAULT_SETTINGS = Settings()

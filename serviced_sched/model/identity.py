@@ -7,7 +7,7 @@ from typing import Final, Literal
 from msgspec.structs import replace
 
 from serviced_sched.model.cluster import Role
-from serviced_sched.model.names import DEFAULT_POOL
+from serviced_sched.model.names import DEFAULT_POOL, valid_name
 from serviced_sched.model.secret import SealedSecret
 from serviced_sched.model.value import Value
 
@@ -48,6 +48,11 @@ class Authority(Value, frozen=True):
     purpose: Purpose
     cas: tuple[CA, ...]  # all are trusted; the newest comes last
     signing: str  # the id of the one that issues certificates
+    rotations: int = 0  # how many have started
+    skips_absent: bool = False  # The present rotation does not wait for hosts that are away.
+    removed: tuple[
+        str, ...
+    ] = ()  # the identities of removed schedulers, which must not enrol again
 
     @property
     def signer(self) -> CA:
@@ -66,6 +71,11 @@ class Authority(Value, frozen=True):
     def is_rotating(self) -> bool:
         return len(self.cas) > 1
 
+    @property
+    def progress(self) -> tuple[int, ...]:
+        """This only rises, so it tells which of two versions of the record is the later one."""
+        return self.rotations, len(self.removed), self.signing == self.ids[-1], -len(self.cas)
+
 
 class Trust(Value, frozen=True):
     """What one agent or ZooKeeper member is known to be using, as ids of CAs."""
@@ -81,18 +91,40 @@ def advance_rotation(authority: Authority, holders: Iterable[Trust]) -> Authorit
     a certificate from it. So no connection is ever refused.
     """
     newest = authority.cas[-1]
+    if any(holds_up_rotation(authority, each) for each in holders):
+        return authority
     if authority.signing != newest.id:
-        is_trusted = all(newest.id in each.trusted for each in holders)
-        return replace(authority, signing=newest.id) if is_trusted else authority
-    is_used = all(each.issuer == newest.id for each in holders)
-    return replace(authority, cas=(newest,)) if is_used else authority
+        return replace(authority, signing=newest.id)
+    return replace(authority, cas=(newest,), skips_absent=False)
+
+
+def holds_up_rotation(authority: Authority, holder: Trust) -> bool:
+    newest = authority.ids[-1]
+    return holder.issuer != newest if authority.signing == newest else newest not in holder.trusted
+
+
+def renewal_time(issued: float, expires: float, life: float) -> float:
+    """Returns when to renew a certificate, given the life that a new one would have.
+
+    It is after a third of its life, so that a host can be off for the other two thirds.
+    """
+    return issued + min(expires - issued, life) / 3
+
+
+class Directory(Value, frozen=True):
+    """What every host must know of its cluster. It holds no secret, so any host may read it."""
+
+    cas: str  # the certificates of the hosts' trusted CAs, in PEM
+    signing: str  # the id of the one that issues certificates
+    schedulers: tuple[str, ...]  # their URLs
+    certificate_life: float
 
 
 class HostIdentity(Value, frozen=True):
     """A host that has joined. Its certificates are accepted only while this record has their id."""
 
     name: str
-    id: str  # random, and new at each join
+    id: str  # random; it changes unless a host that joins again proves who it is
     role: Role  # a scheduler may be a worker too
     addresses: tuple[str, ...] = ()  # the names and IP addresses that its certificate lists
     urls: tuple[str, ...] = ()  # where other hosts and clients reach a scheduler's API
@@ -100,7 +132,13 @@ class HostIdentity(Value, frozen=True):
     joined: float = 0.0
     expires: float = 0.0  # when its latest certificate does
     trust: Trust = Trust()
+    keys: tuple[str, ...] = ()  # the ids of the public keys by which it can prove who it is
     receipt_key: str = ""  # random, and never shown to the host; see `receipts.py`
+
+    @property
+    def token_name(self) -> str:
+        """The name of the administrator's token that a scheduler's host has."""
+        return f"host-{valid_name(self.name)[:48]}-{self.id[:8]}"
 
 
 class JoinToken(Value, frozen=True):

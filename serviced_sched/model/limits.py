@@ -64,6 +64,7 @@ INPUT_SIZE = Limit(128 * _MIB, BYTES, "it counts all the files that one command 
 SMALL_FILE_SIZE = Limit(_MIB, BYTES, "check the path")
 BACKUP_SIZE = Limit(1024 * _MIB, BYTES, "check that it is a backup")
 REQUEST_SIZE = Limit(64 * _MIB, BYTES, _GIVE_LESS)
+JOIN_REQUEST_SIZE = Limit(32 * _KIB, BYTES, "give fewer addresses")
 QUERY_SIZE = Limit(64 * _KIB, BYTES, "name less in one request")
 BODY_KEYS = Limit(100, "keys", "see /openapi.json for those that it takes")
 BODY_ITEMS = Limit(250_000, "items", _GIVE_LESS)

@@ -16,6 +16,7 @@ from serviced_sched.model.job import Job
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import counted
 from serviced_sched.operations.checks.data_warnings import removed_host_warnings
+from serviced_sched.operations.identity.removal import can_be_locked_out, end_access, has_identity
 from serviced_sched.operations.listings.query import ListRequest, Page
 from serviced_sched.operations.operation import Change, ClusterView, CommandRequest, command, query
 from serviced_sched.operations.plan import predict_consequences
@@ -64,10 +65,15 @@ def uncordon(cluster: ClusterView, request: HostRequest) -> Change[api.CordonRes
 
 @command("admin", viewer_dry_run=True, slow=True)
 def remove_host(cluster: ClusterView, request: RemoveHostRequest) -> Change[api.RemovedHostResult]:
+    """Forgets a host. If it has joined, this also ends its access, even if its agent is running."""
     name, after = request.host, cluster.snapshot.fork()
-    if record := _make_removal_record(cluster.snapshot, name, cluster.now, force=request.force):
-        after.hosts[name] = replace(after.hosts[name], cordon=record)
-    warnings = removed_host_warnings(cluster.snapshot, name)
+    warnings = end_access(cluster, name).answer + removed_host_warnings(cluster.snapshot, name)
+    if record := _make_removal_record(cluster, name, force=request.force):
+        host = after.hosts[name]
+        since = cluster.now if host.reachable else host.unreachable_since
+        after.hosts[name] = replace(host, cordon=record, unreachable_since=since)
+        if host.reachable and after.host_assignments[name].assignments:
+            warnings.append(f"{name} keeps its containers until `serviced-sched leave` runs there")
     report: api.RemovedHostResult = {
         "host": name,
         **predict_consequences(after, cluster.now),
@@ -75,13 +81,15 @@ def remove_host(cluster: ClusterView, request: RemoveHostRequest) -> Change[api.
     }
 
     def store(latest: ClusterView) -> Change[api.RemovedHostResult]:
-        record = _make_removal_record(latest.snapshot, name, latest.now, force=request.force)
+        record = _make_removal_record(latest, name, force=request.force)
+        access = end_access(latest, name)
         folders = [layout.HOSTS, layout.STATUS]
         if not record:
             folders.append(layout.CORDONS)
         event = Event(latest.now, "remove-host", "requested", host=name)
         deletions = [layout.key(folder, name) for folder in folders]
-        return Change(report, [record] if record else [], [event], deletions)
+        records = [*access.records, record] if record else access.records
+        return Change(report, records, [event, *access.events], [*deletions, *access.deletions])
 
     return Change(report, next_step=store)
 
@@ -124,15 +132,16 @@ def make_rulings(snapshot: Snapshot, names: Iterable[str], ruling: Ruling) -> Ho
     )
 
 
-def _make_removal_record(
-    snapshot: Snapshot, name: str, now: float, *, force: bool
-) -> Cordon | None:
+def _make_removal_record(cluster: ClusterView, name: str, *, force: bool) -> Cordon | None:
     """Returns the record that tells the leader to forget the host's assignments and data.
 
     Returns None if the host has none. Raises Blocked if the host may not be removed.
     """
+    snapshot = cluster.snapshot
+    if name not in snapshot.hosts and has_identity(cluster, name):
+        return None  # It has never registered, or it is only a scheduler.
     host, document = find_host(snapshot, name), snapshot.host_assignments.get(name)
-    if host.reachable:
+    if host.reachable and not can_be_locked_out(cluster, name):
         raise Blocked(
             f"{name} is still in the cluster, and would register again; drain it, stop its agent, "
             "and then remove it"
@@ -148,6 +157,11 @@ def _make_removal_record(
     remaining = [counted(unfinished, "instance")] if unfinished else []
     if with_data:
         remaining.append(f"the data of {counted(with_data, 'instance')}")
+    if remaining and not force and host.reachable:
+        raise Blocked(
+            f"{name} has {' and '.join(remaining)}; run `drain {name} --wait` first. Or --force "
+            "starts them elsewhere while they still run there, and leaves any data behind"
+        )
     if remaining and not force:
         raise Blocked(
             f"{name} has {' and '.join(remaining)}; if it is gone for good, --force starts them "
@@ -158,7 +172,7 @@ def _make_removal_record(
         for assignment in document.assignments
         if snapshot.is_completed(assignment)
     )
-    return Cordon(name, now, removed=True, completed=completed)
+    return Cordon(name, cluster.now, removed=True, completed=completed)
 
 
 def _check_unreachable(snapshot: Snapshot, name: str) -> str:

@@ -13,10 +13,13 @@ from serviced_sched.model.events import Event
 from serviced_sched.model.names import check_name, service_key, split_key
 from serviced_sched.model.secret import MAX_SECRET_BYTES, TOO_LARGE, SealedSecret, users_of_secrets
 from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.operations.identity.authorities import check_can_sign
 from serviced_sched.operations.operation import Change, ClusterView, CommandRequest, command, query
 from serviced_sched.operations.permissions import check_app, check_role
+from serviced_sched.security.certificates import reseal
 from serviced_sched.security.keyring import Keyring
 from serviced_sched.store import layout
+from serviced_sched.store.records import AUTHORITIES
 
 _SECRETS_PER_COMMIT = layout.BATCH_BYTES // MAX_SECRET_BYTES
 
@@ -57,7 +60,7 @@ def set_secret(cluster: ClusterView, request: SetSecretRequest) -> Change[api.Se
         raise BadInput(Problem(TOO_LARGE, "value"))
     sealed = cluster.keyring.seal(request.app, request.name, request.value)
     if not request.force:
-        _check_has_keys(cluster.keyring, stored.values())
+        check_has_keys(cluster.keyring, stored.values())
     old = stored.get(key)
     new = replace(sealed, created=old.created if old else now, updated=now)
     outcome: Literal["changed", "created"] = "changed" if old else "created"
@@ -97,7 +100,7 @@ def remove_secret(cluster: ClusterView, request: SecretRequest) -> Change[api.Se
 
 @command("admin")
 def rekey_secrets(cluster: ClusterView, _request: CommandRequest) -> Change[api.RekeyResult]:
-    """Encrypts every secret again with the current key.
+    """Encrypts every secret, and the CAs' private keys, again with the current key.
 
     Each commit holds only a few secrets, so there is no limit to their number. If the command is
     interrupted, it loses nothing and can be repeated.
@@ -108,7 +111,7 @@ def rekey_secrets(cluster: ClusterView, _request: CommandRequest) -> Change[api.
 def _rekey_next_batch(cluster: ClusterView, done: int) -> Change[api.RekeyResult]:
     keyring, stored = cluster.keyring, cluster.cache.secrets
     key_id = keyring.sealing_id
-    _check_has_keys(keyring, stored.values())
+    check_has_keys(keyring, stored.values())
     outdated = sorted(key for key, old in stored.items() if old.key_id != key_id)
     records = []
     for key in outdated[:_SECRETS_PER_COMMIT]:
@@ -119,11 +122,26 @@ def _rekey_next_batch(cluster: ClusterView, done: int) -> Change[api.RekeyResult
         _secret_event(cluster.now, new.key, f"encrypted with key {key_id}") for new in records
     ]
     done += len(records)
-    next_step = partial(_rekey_next_batch, done=done) if records else None
+    next_step = partial(_rekey_next_batch if records else _rekey_authorities, done=done)
     return Change({"key_id": key_id, "encrypted": done}, records, events, next_step=next_step)
 
 
-def _check_has_keys(keyring: Keyring, stored: Iterable[SealedSecret]) -> None:
+def _rekey_authorities(cluster: ClusterView, done: int) -> Change[api.RekeyResult]:
+    keyring, records = cluster.keyring, []
+    for old in cluster.cache.table(AUTHORITIES).values():
+        check_can_sign(keyring, old)
+        if (new := reseal(old, keyring)) != old:
+            records.append(new)
+    events = [
+        Event(
+            cluster.now, "ca", f"the CA for {each.purpose} encrypted with key {keyring.sealing_id}"
+        )
+        for each in records
+    ]
+    return Change({"key_id": keyring.sealing_id, "encrypted": done}, records, events)
+
+
+def check_has_keys(keyring: Keyring, stored: Iterable[SealedSecret]) -> None:
     """Raises Blocked if the agent lacks a key that the stored secrets need.
 
     The message names no secret, since the secret may belong to another app.

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from msgspec.structs import replace
 
 from serviced_sched.model.address_range import parse_range
-from serviced_sched.model.cluster import Settings
+from serviced_sched.model.cluster import MIN_CERTIFICATE_LIFE, Settings
 from serviced_sched.model.errors import BadInput, NotFound, did_you_mean
 from serviced_sched.model.job import MAX_MOVES
 from serviced_sched.model.units import parse_duration
@@ -47,6 +47,12 @@ def _make_number_parser(
     return parse
 
 
+def _parse_certificate_life(text: str) -> float:
+    if (seconds := parse_duration(text)) < MIN_CERTIFICATE_LIFE:
+        raise ValueError(f"{text!r} is less than {MIN_CERTIFICATE_LIFE:g}s; write it like 90d")
+    return seconds
+
+
 SETTINGS = {
     "predictive-queue": Setting(
         _parse_flag, "Whether jobs that would wait for others are put last"
@@ -72,6 +78,9 @@ SETTINGS = {
     "network-range": Setting(
         lambda text: str(parse_range(text)), "Where new addresses of the cluster network come from"
     ),
+    "certificate-life": Setting(
+        _parse_certificate_life, "How long a host's certificate is valid, in seconds"
+    ),
 }
 
 
@@ -86,6 +95,7 @@ def settings_by_name(settings: Settings) -> "api.SettingValues":
         "brake-hosts": settings.brake_hosts,
         "brake-share": settings.brake_share,
         "network-range": settings.network_range,
+        "certificate-life": settings.certificate_life,
     }
 
 

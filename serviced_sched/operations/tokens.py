@@ -48,7 +48,7 @@ def create_token(cluster: ClusterView, request: CreateTokenRequest) -> Change[ap
         raise BadInput("an admin cannot be limited to apps; make it an operator, or name none")
     if layout.key(layout.TOKENS, name) in cluster.cache.versions:
         raise BadInput(f"there is a token named {name}; revoke it first, or use another name")
-    end = None if request.expires is None else _parse_expiry(request.expires, now)
+    end = None if request.expires is None else parse_expiry(request.expires, now)
     secret = new_secret(name)
     token = Token(digest(secret), name, role, apps, now, end)
     limit = f" of {', '.join(apps)}" if apps else ""
@@ -92,7 +92,7 @@ def _check_not_admin_token(name: str) -> None:
         )
 
 
-def _parse_expiry(text: str, now: float) -> float:
+def parse_expiry(text: str, now: float) -> float:
     try:
         end = now + parse_duration(text)
     except ValueError:

@@ -1,17 +1,20 @@
 """Makes keys and CAs, and issues certificates. Everything is PEM text, and the keys are P-256."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import UTC, datetime
 from hashlib import sha256
 from ipaddress import ip_address
 from typing import NamedTuple
 
 from cryptography import x509
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+from msgspec.structs import replace
 
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.identity import (
@@ -22,6 +25,7 @@ from serviced_sched.model.identity import (
     Purpose,
     tls_name,
 )
+from serviced_sched.model.joining import Proof
 from serviced_sched.security.keyring import Keyring
 
 CA_LIFE = 20 * 365 * 86400.0
@@ -43,6 +47,7 @@ class Holder(NamedTuple):
     issued: float
     expires: float
     key: str  # the id of its public key
+    names: frozenset[x509.GeneralName]  # the DNS names and IP addresses that it lists
 
 
 def new_private_key() -> str:
@@ -82,6 +87,17 @@ def open_key(ca: CA, keyring: Keyring) -> str:
     return keyring.open(f"{_KEY_OWNER}.{ca.id}", ca.key).decode()
 
 
+def reseal(authority: Authority, keyring: Keyring) -> Authority:
+    """Returns the authority with all its private keys encrypted with the keyring's first key."""
+    cas = (
+        ca
+        if ca.key.key_id == keyring.sealing_id
+        else replace(ca, key=keyring.seal(_KEY_OWNER, ca.id, open_key(ca, keyring).encode()))
+        for ca in authority.cas
+    )
+    return replace(authority, cas=tuple(cas))
+
+
 def issue_host_certificate(
     ca: CA, keyring: Keyring, request: str, host: HostIdentity, now: float, life: float
 ) -> str:
@@ -93,10 +109,7 @@ def issue_host_certificate(
             x509.NameAttribute(NameOID.COMMON_NAME, host.name),
         ]
     )
-    names = [tls_name(host.name), *host.addresses]
-    if host.role == "scheduler":
-        names.append(SCHEDULER_NAME)
-    builder = _leaf_builder(subject, _requested_key(request), names, now, life)
+    builder = _leaf_builder(subject, _requested_key(request), _names_of(host), now, life)
     return _sign_as(builder, ca, keyring) + ca.cross_certificate
 
 
@@ -106,6 +119,15 @@ def issue_zookeeper_certificate(
     """Returns a certificate for a scheduler's ZooKeeper member, and for its agent as a client."""
     builder = _leaf_builder(_name(ZOOKEEPER_USER), _requested_key(request), addresses, now, life)
     return _sign_as(builder, ca, keyring)
+
+
+def listed_names(host: HostIdentity) -> frozenset[x509.GeneralName]:
+    """Returns the `Holder.names` of a certificate that is issued for this identity."""
+    return frozenset(map(_alternative_name, _names_of(host)))
+
+
+def holder_of(certificate: str) -> Holder:
+    return read_holder(x509.load_pem_x509_certificate(certificate.encode()))
 
 
 def read_holder(certificate: x509.Certificate) -> Holder:
@@ -119,7 +141,39 @@ def read_holder(certificate: x509.Certificate) -> Holder:
         certificate.not_valid_before_utc.timestamp() + CLOCK_SKEW,
         certificate.not_valid_after_utc.timestamp(),
         key_id(certificate.public_key()),
+        frozenset(
+            certificate.extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+        ),
     )
+
+
+def cas_by_id(bundle: str) -> dict[str, str]:
+    """Returns each certificate in some PEM text, by the id of its key. Bad text has none."""
+    try:
+        found = x509.load_pem_x509_certificates(bundle.encode())
+        return {key_id(each.public_key()): to_pem(each) for each in found}
+    except (ValueError, UnsupportedAlgorithm, x509.InvalidVersion):
+        return {}
+
+
+def make_proof(private_key: str, text: str) -> Proof:
+    key = _load_key(private_key)
+    public = key.public_key().public_bytes(_PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
+    return Proof(public.decode(), key.sign(text.encode(), ec.ECDSA(SHA256())))
+
+
+def verify_proof(proof: Proof, text: str) -> str:
+    """Returns the id of the key that signed the text."""
+    with suppress(ValueError, UnsupportedAlgorithm, InvalidSignature):
+        key = serialization.load_pem_public_key(proof.public_key.encode())
+        if isinstance(key, ec.EllipticCurvePublicKey):
+            key.verify(proof.signature, text.encode(), ec.ECDSA(SHA256()))
+            return key_id(key)
+    raise BadInput("the proof of this host's earlier key is not valid")
+
+
+def requested_key_id(request: str) -> str:
+    return key_id(_requested_key(request))
 
 
 def to_pem(certificate: x509.Certificate) -> str:
@@ -131,11 +185,16 @@ def key_id(key: CertificatePublicKeyTypes) -> str:
     return sha256(key.public_bytes(encoding, form)).hexdigest()
 
 
+def _names_of(host: HostIdentity) -> list[str]:
+    shared = [SCHEDULER_NAME] if host.role == "scheduler" else []
+    return [tls_name(host.name), *host.addresses, *shared]
+
+
 def _requested_key(request: str) -> CertificatePublicKeyTypes:
     try:
         parsed = x509.load_pem_x509_csr(request.encode())
         key = parsed.public_key()
-    except ValueError:
+    except (ValueError, UnsupportedAlgorithm, x509.InvalidVersion):
         raise BadInput("the signing request is not in PEM format") from None
     is_p256 = isinstance(key, ec.EllipticCurvePublicKey) and isinstance(key.curve, ec.SECP256R1)
     if not (is_p256 and parsed.is_signature_valid):

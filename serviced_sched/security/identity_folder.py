@@ -1,6 +1,10 @@
 """The folder in which a host that has joined a cluster keeps its keys and certificates."""
 
+import fcntl
+import os
 import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,6 +13,7 @@ import msgspec
 from serviced_sched.model.cluster import Role
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.identity import SCHEDULER_NAME
+from serviced_sched.model.names import DEFAULT_POOL
 from serviced_sched.model.value import Value
 from serviced_sched.security.private_files import write_private
 from serviced_sched.security.tls import KeyPair, named_context
@@ -24,6 +29,11 @@ class Enrolment(Value, frozen=True):
     role: Role
     schedulers: tuple[str, ...] = ()  # the URLs of their APIs
     manages_zookeeper: bool = False  # false for a worker, and with an external ensemble
+    pool: str = DEFAULT_POOL
+    # A scheduler puts these in its own identity.
+    addresses: tuple[str, ...] = ()
+    urls: tuple[str, ...] = ()
+    is_removed: bool = False  # A scheduler remembers this, as it may not reach the store again.
 
 
 class IdentityFolder:
@@ -36,6 +46,7 @@ class IdentityFolder:
         self.path = path = data_dir / f"{name}.identity"
         self.ca_file = path / "ca.pem"  # the trusted CAs of the hosts
         self.host_file = path / "host.pem"
+        self.pending_key_file = path / "joining.pem"  # the new key, until a join has finished
         self._enrolment_file = path / "enrolment.json"
         # Only a scheduler has these.
         self.secret_key_file = path / "secret-key"
@@ -49,6 +60,21 @@ class IdentityFolder:
     @property
     def key_pair(self) -> KeyPair:
         return KeyPair(self.host_file, self.host_file)
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        """Keeps `bootstrap`, `join` and a running agent from writing at the same time."""
+        try:
+            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.path.mkdir(mode=0o700, exist_ok=True)
+            descriptor = os.open(self.path, os.O_RDONLY)
+        except OSError as error:
+            raise BadInput(f"data-dir: cannot use {self.path}: {error.strerror}") from None
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield
+        finally:
+            os.close(descriptor)
 
     def enrolment(self) -> Enrolment:
         try:
@@ -83,13 +109,20 @@ class IdentityFolder:
         return named_context(SCHEDULER_NAME, self.cas(), self.key_pair)
 
     def save_enrolment(self, enrolment: Enrolment) -> None:
-        write_private(self._enrolment_file, msgspec.json.encode(enrolment))
+        _write_if_changed(self._enrolment_file, msgspec.json.encode(enrolment))
 
     def save_certificate(self, private_key: str, certificate: str) -> None:
         write_private(self.host_file, private_key + certificate)
 
     def save_cas(self, bundle: str) -> None:
-        write_private(self.ca_file, bundle)
+        _write_if_changed(self.ca_file, bundle.encode())
+
+
+def _write_if_changed(path: Path, data: bytes) -> None:
+    with suppress(OSError):
+        if path.read_bytes() == data:
+            return
+    write_private(path, data)
 
 
 def _unreadable(path: Path, error: Exception) -> BadInput:

@@ -135,6 +135,11 @@ class StoreCache:
         with self.current():
             return self.snapshot.fork()
 
+    def close(self) -> None:
+        """Stops following the store, which stays open."""
+        if self._feed:
+            self._feed.close()
+
     def _open_feed(self) -> Feed:
         return self._store.feed(
             self._wake,

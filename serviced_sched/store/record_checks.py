@@ -18,11 +18,12 @@ from serviced_sched.model.access import EVERY_APP, Grant
 from serviced_sched.model.action import Waiting
 from serviced_sched.model.address_range import parse_range
 from serviced_sched.model.assignment import HostAssignments
-from serviced_sched.model.cluster import Settings
+from serviced_sched.model.cluster import MIN_CERTIFICATE_LIFE, Settings
 from serviced_sched.model.endpoints import Backend
 from serviced_sched.model.expressions.ranking import parse_ranking
 from serviced_sched.model.expressions.requirement import parse_requirement
 from serviced_sched.model.host import Host, Pool
+from serviced_sched.model.identity import Authority
 from serviced_sched.model.job import Filter, Job, JobStatus
 from serviced_sched.model.names import check_host_name, check_name, split_key
 from serviced_sched.model.schedule import Schedule
@@ -141,6 +142,11 @@ def check_schedule(name: str, schedule: Schedule) -> None:
 def check_settings(_name: str, settings: Settings) -> None:
     _require(settings.max_running_jobs, "it lets no job run")
     parse_range(settings.network_range)
+    _require(settings.certificate_life >= MIN_CERTIFICATE_LIFE, "its certificates last too briefly")
+
+
+def check_authority(_name: str, authority: Authority) -> None:
+    _require(authority.signing in authority.ids, "it lacks the CA that signs")
 
 
 def check_backends(_name: str, backends: tuple[Backend, ...]) -> None:

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from serviced_sched.model.access import ADMIN, Grant, Token
 from serviced_sched.model.host import Pool
+from serviced_sched.model.identity import Authority, HostIdentity
 from serviced_sched.model.job import QUEUED, Filter, Job, JobStatus
 from serviced_sched.model.secret import SealedSecret
 from serviced_sched.model.snapshot import Snapshot
@@ -86,6 +87,27 @@ def choose_token(record: Rollback[Token]) -> RollbackChoice:
         if record.current and record.current.created >= taken:
             return "current"
     return "delete"
+
+
+def choose_authority(record: Rollback[Authority]) -> RollbackChoice:
+    """The later one wins, because that is the one that the hosts trust."""
+    old, current = record.backed_up, record.current
+    return "current" if current and (not old or current.progress >= old.progress) else "backup"
+
+
+def choose_identity(record: Rollback[HostIdentity]) -> RollbackChoice:
+    """Brings back no host that was removed, and locks out none that is a member.
+
+    The store may itself come from an older backup, with hosts that were removed before this one.
+    """
+    old, current = record.backed_up, record.current
+    if not current:
+        return "delete"
+    with suppress(ValueError):  # The backup's time is unreadable.
+        taken = datetime.fromisoformat(record.backup_time).timestamp()
+        if current.joined < taken and not (old and old.id == current.id):
+            return "delete"
+    return "current"
 
 
 def choose_secret(record: Rollback[SealedSecret]) -> RollbackChoice:

@@ -25,7 +25,7 @@ from serviced_sched.model.ensemble import Ensemble
 from serviced_sched.model.events import EventPage
 from serviced_sched.model.host import Cordon, Host, Pool
 from serviced_sched.model.host_session import HostSession
-from serviced_sched.model.identity import Authority, HostIdentity, JoinToken
+from serviced_sched.model.identity import Authority, Directory, HostIdentity, JoinToken
 from serviced_sched.model.job import Filter, Job, JobStatus
 from serviced_sched.model.network_records import Ingress, NetworkRecord, Peer, ServiceEndpoints
 from serviced_sched.model.report import HostReport
@@ -412,7 +412,9 @@ AUTHORITIES = declare(
         writer="command",
         consistency="atomic",
         name_of=attrgetter("purpose"),
+        check=record_checks.check_authority,
         remedy="restore a backup",
+        on_rollback=record_recovery.choose_authority,
     )
 )
 IDENTITIES = declare(
@@ -423,6 +425,17 @@ IDENTITIES = declare(
         consistency="atomic",
         name_of=attrgetter("name"),
         remedy="run `join` on that host, with a token from `join-token --host {name}`",
+        on_rollback=record_recovery.choose_identity,
+    )
+)
+DIRECTORY = declare(
+    RecordKind(
+        "meta/directory",
+        Directory,
+        writer="command",  # Every scheduler that has an identity keeps it up to date.
+        consistency="atomic",
+        remedy="a scheduler rewrites it",
+        on_rollback=lambda _: "current",
     )
 )
 JOIN_TOKENS = declare(
@@ -432,6 +445,7 @@ JOIN_TOKENS = declare(
         writer="command",
         consistency="atomic",
         name_of=attrgetter("id"),
+        transient=True,  # So no restore brings back one that was revoked.
         disposable=True,
         is_expired=lambda token, now: now >= token.expires,
     )

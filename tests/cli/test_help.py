@@ -21,6 +21,7 @@ def _commands(command, words=()):
 
 COMMANDS = dict(_commands(ROOT))
 LEAVES = [command for command in COMMANDS.values() if not hasattr(command, "commands")]
+RUNNABLE = [*LEAVES, COMMANDS["join-token",]]  # This group also does something itself.
 OPTIONS = [
     (words, parameter)
     for words, command in COMMANDS.items()
@@ -34,8 +35,9 @@ def parse(line):
     program, *rest = shlex.split(line.partition(" > ")[0], comments=True)
     assert program == "serviced-sched"
     words = ()
-    while hasattr(COMMANDS[words], "commands"):
+    while rest and rest[0] in getattr(COMMANDS[words], "commands", ()):
         words += (rest.pop(0),)
+    assert COMMANDS[words] in RUNNABLE, line
     COMMANDS[words].make_context(words[-1], rest)
     return words
 
@@ -52,7 +54,7 @@ def test_every_command_shows_examples_that_parse(machine):
         assert {parse(line)[: len(words)] for line in lines} == {words}
         shown |= {line.strip().removeprefix("serviced-sched ") for line in lines}
     # An example whose first words name another command would not be shown anywhere.
-    assert shown == {line for each in LEAVES for line in examples_of(each.callback)}
+    assert shown == {line for each in RUNNABLE for line in examples_of(each.callback)}
 
 
 def test_an_option_has_the_same_form_in_every_command():

@@ -16,6 +16,7 @@ ROWS = {
     "Token, key or agent settings file": limits.SMALL_FILE_SIZE,
     "Backup": limits.BACKUP_SIZE,
     "Request body": limits.REQUEST_SIZE,
+    "Request to join or renew": limits.JOIN_REQUEST_SIZE,
     "Request path and query": limits.QUERY_SIZE,
     "Keys of an object in a request": limits.BODY_KEYS,
     "Items of a list or map in a request": limits.BODY_ITEMS,

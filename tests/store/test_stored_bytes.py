@@ -23,7 +23,7 @@ from serviced_sched.model.ensemble import Ensemble
 from serviced_sched.model.events import EventPage
 from serviced_sched.model.host import Cordon, Host, Pool
 from serviced_sched.model.host_session import HostSession
-from serviced_sched.model.identity import Authority, HostIdentity, JoinToken
+from serviced_sched.model.identity import Authority, Directory, HostIdentity, JoinToken
 from serviced_sched.model.job import Filter, Job, JobStatus
 from serviced_sched.model.network_records import Ingress, NetworkRecord, Peer, ServiceEndpoints
 from serviced_sched.model.report import HostReport
@@ -60,6 +60,7 @@ WRITTEN_BY_COMMANDS = {
     "authorities": Authority,
     "identities": HostIdentity,
     "join-tokens": JoinToken,
+    "meta/directory": Directory,
 }
 KINDS = {
     "revisions": Task,

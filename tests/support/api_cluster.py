@@ -143,7 +143,7 @@ def virtual_cluster(folder):
         for module, name, fake in (
             (time, "time", cluster.clock),
             (secrets, "token_hex", lambda size: "5e" * size),
-            (os, "urandom", bytes),
+            (os, "urandom", lambda size: b"\x5e" * size),
             (uuid, "getnode", lambda: 1),
             (httpx, "request", _answer_probes),
         ):

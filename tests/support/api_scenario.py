@@ -5,13 +5,16 @@ with virtual_cluster(folder) as cluster:
         ...
 """
 
+import dataclasses
 import time
 from typing import NamedTuple
 from urllib.parse import parse_qs, urlsplit
 
 import httpx
 
+from serviced_sched.agent.identity.enrol import enrol_scheduler
 from serviced_sched.model.devices import Device
+from serviced_sched.security.identity_folder import IdentityFolder
 from serviced_sched.store.interface import Put
 from serviced_sched.store.layout import EMPTY, RESTORED
 from tests.support.api_apps import (
@@ -88,6 +91,7 @@ def exchanges(cluster):
         _queue_jobs,
         _manage_volumes,
         _lose_hosts,
+        _manage_identities,
         _clean_up,
     ):
         stage(cluster, admin)
@@ -382,6 +386,20 @@ def _lose_hosts(cluster, admin):
     admin.post("/hosts/{host}/remove", {"force": True}, host="b1")
     cluster.run(4)
     admin.get("/hosts")
+
+
+def _manage_identities(cluster, admin):
+    admin.post("/join-tokens", {}, 412)
+    agent = cluster.agents["a1"]
+    folder, url = IdentityFolder(agent.config.data_dir, "a1"), "https://10.0.0.1:4980"
+    enrol_scheduler(agent.store, folder, agent.keyring, "a1", [], [url], manages_zookeeper=False)
+    agent.config = dataclasses.replace(agent.config, identity=folder)
+    admin.get("/directory")
+    token = admin.post("/join-tokens", {"host": "c1", "expires": "1h"}).json()
+    admin.get("/join-tokens")
+    admin.post("/join-tokens/{token_id}/revoke", token_id=token["id"])
+    admin.post("/ca/rotate", {})
+    admin.get("/ca")
 
 
 def _clean_up(cluster, admin):

@@ -3,6 +3,8 @@
 import secrets
 import time
 
+from msgspec.structs import replace
+
 from serviced_sched.model.identity import HostIdentity, Trust
 from serviced_sched.security import certificates
 from serviced_sched.security.identity_folder import Enrolment, IdentityFolder
@@ -32,4 +34,4 @@ class Issuer:
         if role == "scheduler":
             write_private(folder.secret_key_file, self.secret_key)
         folder.save_enrolment(Enrolment(role, tuple(schedulers)))
-        return folder, identity
+        return folder, replace(identity, keys=(folder.holder().key,))

@@ -12,6 +12,7 @@ from serviced_sched.agent.leader.maintenance import (
 from serviced_sched.agent.leader.metrics import LeaderMetrics
 from serviced_sched.agent.leader.network_records import NetworkPublisher
 from serviced_sched.agent.leader.planning import PlanCommitter, PlanMaker, PlanRecorder
+from serviced_sched.agent.leader.rotation import CARotation
 from serviced_sched.agent.leader.schedules import ScheduleRunner
 from serviced_sched.agent.leader.sessions import SessionExpiry
 from serviced_sched.model.events import Event
@@ -38,6 +39,7 @@ CONTROLLERS: list[type[Controller]] = [
     # No worker is waiting for these.
     SessionExpiry,
     RebalancePlanner,
+    CARotation,
     Sweeper,
 ]
 

@@ -111,7 +111,7 @@ def remove_host(
     *,
     target: Target,
 ) -> None:
-    """Forget a host whose agent has stopped."""
+    """Forget a host, and end its access. Unless it used `join`, its agent must have stopped."""
     report = target.open().remove_host(host, force=force, dry_run=dry_run)
 
     def describe(report: RemovedHostResult) -> None:

@@ -50,12 +50,12 @@ def create(
     """Make a token, and print it. It cannot be shown again."""
     client = target.connect()
     created = client.create_token(
-        name, role.value, apps=app or [], expires=expires and _add_local_zone(expires)
+        name, role.value, apps=app or [], expires=expires and add_local_zone(expires)
     )
     target.show(created, lambda created: print_line(created["token"]))
     # The time is shown because a duration is easy to get wrong: 6m is minutes, and 30 is seconds.
     if created["expires"] and not target.is_json:
-        typer.echo(f"Token {name} expires at {_format_time(created['expires'])}.", err=True)
+        typer.echo(f"Token {name} expires at {format_time(created['expires'])}.", err=True)
     if not target.is_json and (line := _login_command(client)):
         typer.echo(f"Its user logs in with this, and is asked for the token:\n  {line}", err=True)
 
@@ -97,7 +97,7 @@ def _login_command(client: Client) -> str:
     return shlex.join(["serviced-sched", "login", addresses, "--ca-fingerprint", fingerprints])
 
 
-def _add_local_zone(when: str) -> str:
+def add_local_zone(when: str) -> str:
     """Adds this machine's zone to a time that has none. The agent parses any other text."""
     try:
         return datetime.fromisoformat(when).astimezone().isoformat()
@@ -111,16 +111,15 @@ def _print_tokens(tokens: Sequence[TokenRow]) -> None:
             token["name"],
             token["role"],
             ",".join(token["apps"]) or "(all)",
-            _format_time(token["created"]),
-            (_format_time(token["expires"]) or "never")
-            + (" (expired)" if token["expired"] else ""),
+            format_time(token["created"]),
+            (format_time(token["expires"]) or "never") + (" (expired)" if token["expired"] else ""),
         )
         for token in tokens
     )
     print_table(("NAME", "ROLE", "APPS", "CREATED", "EXPIRES"), rows)
 
 
-def _format_time(seconds: float | None) -> str:
+def format_time(seconds: float | None) -> str:
     return datetime.fromtimestamp(seconds).strftime("%Y-%m-%d %H:%M") if seconds else ""
 
 

@@ -199,6 +199,7 @@ class SettingsEntry(_Settings):
     """The settings of the whole cluster."""
 
     rebalance_settle: Duration = DEFAULT_SETTINGS.rebalance_settle
+    certificate_life: Duration = DEFAULT_SETTINGS.certificate_life
     network_range: Annotated[
         str, scalar(lambda text: str(parse_range(text))), json_type("string")
     ] = DEFAULT_SETTINGS.network_range

@@ -87,7 +87,12 @@ def cluster_document(snapshot: Snapshot, now: float) -> Keys:
     filters = sorted(snapshot.filters.values(), key=lambda rule: int(rule.id))
     optional = {
         "settings": _without(
-            non_default_fields(snapshot.settings, rebalance_settle=_format_duration), "last_filter"
+            non_default_fields(
+                snapshot.settings,
+                rebalance_settle=_format_duration,
+                certificate_life=_format_duration,
+            ),
+            "last_filter",
         ),
         "history": [_write_version(service) for service in earlier],
         "jobs": [_write_job(job, snapshot, now) for job in _select_jobs(snapshot)],

@@ -1,0 +1,1 @@
+"""Gets this host its identity, and keeps its certificate in date."""

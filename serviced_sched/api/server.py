@@ -47,6 +47,7 @@ from serviced_sched.operations.builds.finder import BuildFinder
 from serviced_sched.operations.commit import Committer
 from serviced_sched.operations.operation import AgentContext
 from serviced_sched.operations.runner import Operations
+from serviced_sched.operations.value_hider import ValueHider
 from serviced_sched.security.host_server import host_server_context
 from serviced_sched.security.tls import renewing_context
 from serviced_sched.store.interface import MAX_COMMIT_BYTES
@@ -119,6 +120,7 @@ def _context_of(agent: Agent) -> AgentContext:
         keyring=agent.keyring,
         cluster_id=lambda: joined.id if (joined := agent.membership.cluster) else None,
         find_builds=finder.find,
+        value_hider=ValueHider(*agent.config.secret_keys[:1]),
     )
 
 

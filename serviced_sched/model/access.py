@@ -63,6 +63,11 @@ class Token(Value, frozen=True):
         """Returns whether the token may act on the app. None stands for the whole cluster."""
         return not self.apps or app in self.apps
 
+    @property
+    def sees_values(self) -> bool:
+        """Whether it may see the values that `hidden_values.py` lists."""
+        return self.role != "viewer"
+
     def has_expired(self, now: float) -> bool:
         return self.expires is not None and now >= self.expires
 

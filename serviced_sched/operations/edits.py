@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from serviced_sched.model.builds import Names, is_build_of
 from serviced_sched.model.definitions import Definition, Definitions, kind_of
 from serviced_sched.model.errors import BadInput, Stale
+from serviced_sched.model.hidden_values import HIDDEN, has_placeholders
 from serviced_sched.model.limits import check_totals
 from serviced_sched.model.names import service_key
 from serviced_sched.model.service import MAX_INSTANCES, PER_HOST, Count, RunState, Service
@@ -78,8 +79,15 @@ class Edit:
         return names
 
     @property
+    def has_hidden_start(self) -> bool:
+        """Whether the old definition is a viewer's, with placeholders for its values."""
+        return isinstance(self.before, Service) and has_placeholders(self.before.task)
+
+    @property
     def expectation(self) -> str:
         """What a saved plan stores for this edit: `start_hash`, and then the build to run."""
+        if self.has_hidden_start:
+            return HIDDEN
         after = self.after
         build = after.build if isinstance(after, Service) and has_tag(after) else ""
         return f"{self.start_hash} {build}".rstrip()
@@ -209,6 +217,11 @@ def select_planned_edits(edits: Iterable[Edit], expected: Mapping[str, str]) -> 
 
     Raises Stale if one of their definitions has changed since the plan was made.
     """
+    if HIDDEN in expected.values():
+        raise BadInput(
+            "this plan was made with a viewer's token or snapshot, so it did not compare "
+            "variables, configs or commands; plan again with an operator's token"
+        )
     planned = {edit.subject: edit for edit in edits if edit.subject in expected}
     start_hashes = {
         subject: expectation.partition(" ")[0] for subject, expectation in expected.items()

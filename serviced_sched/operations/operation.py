@@ -22,6 +22,7 @@ from serviced_sched.operations.builds.record import NO_BUILDS_FOUND, FoundBuilds
 from serviced_sched.operations.listings.query import Page
 from serviced_sched.operations.listings.views import Views, ViewsFactory
 from serviced_sched.operations.permissions import check_no_app_limit, check_role
+from serviced_sched.operations.value_hider import ValueHider
 from serviced_sched.security.keyring import Keyring
 from serviced_sched.store.cache import StoreCache
 from serviced_sched.store.transactions import Record
@@ -55,6 +56,7 @@ class AgentContext:
     cluster_id: Callable[[], str | None] = lambda: None
     find_builds: Callable[[Token, Definitions], FoundBuilds] = lambda *_: NO_BUILDS_FOUND
     views_factory: ViewsFactory = field(default_factory=ViewsFactory)
+    value_hider: ValueHider = field(default_factory=ValueHider)
 
 
 class ClusterView:
@@ -108,7 +110,10 @@ class ClusterView:
 
 
 class LiveView(ClusterView):
-    """A view that reads the store only when it is first used, since some operations never do."""
+    """A view that reads the store only when it is first used, since some operations never do.
+
+    For a viewer, its snapshot has placeholders instead of the services' values.
+    """
 
     def __init__(
         self, cache: StoreCache, clock: Callable[[], float], token: Token, agent: AgentContext
@@ -117,7 +122,13 @@ class LiveView(ClusterView):
 
     @cached_property
     def snapshot(self) -> Snapshot:  # type: ignore[override]
-        return self.cache.fresh_snapshot()
+        snapshot = self.cache.fresh_snapshot()
+        return snapshot if self.token.sees_values else self.agent.value_hider.hide(snapshot)
+
+    @cached_property
+    def views(self) -> Views:
+        owner = self.agent if self.token.sees_values else self.agent.value_hider
+        return owner.views_factory.make_views(self.snapshot)
 
     @cached_property
     def now(self) -> float:  # type: ignore[override]

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, get_args
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from serviced_sched.analysis.after_loss import find_blocked_repairs, snapshot_after_loss
 from serviced_sched.analysis.optimize import Optimization, optimize
@@ -17,16 +17,20 @@ from serviced_sched.model import api
 from serviced_sched.model.access import Token
 from serviced_sched.model.builds import digest_of
 from serviced_sched.model.definitions import Definitions
+from serviced_sched.model.hidden_values import assume_same_values, has_placeholders
 from serviced_sched.model.host import Pool
 from serviced_sched.model.secret import missing_secret_warnings
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.task import revision_of
+from serviced_sched.model.units import format_list
 from serviced_sched.operations import permissions
 from serviced_sched.operations.checks.spelling import check_spelling
 from serviced_sched.operations.edits import Edit, edits_for_apply, snapshot_after
 from serviced_sched.operations.listings.rows import slot_row, slot_with_reason
 from serviced_sched.operations.listings.views import Views
 from serviced_sched.operations.operation import ClusterView, query
+from serviced_sched.operations.validation import find_placeholders
 from serviced_sched.operations.warnings import find_warnings
 
 # A preview holds only these kinds of action.
@@ -65,6 +69,7 @@ def plan(cluster: ClusterView, request: PlanRequest) -> api.Plan:
         definitions = replace(definitions, builds=found.builds)
     snapshot, now = cluster.snapshot, cluster.now
     permissions.check_definitions(token, snapshot, definitions, request.prune)
+    definitions, uncompared = _assume_hidden_values(snapshot, definitions)
     edits = edits_for_apply(snapshot, definitions, request.prune, now)
     schedulers = cluster.live_schedulers()
     report = edits_report(snapshot, edits, now, request.optimize, request.without, schedulers)
@@ -72,9 +77,31 @@ def plan(cluster: ClusterView, request: PlanRequest) -> api.Plan:
         *permissions.predict_refusals(token, snapshot, edits),
         *report["warnings"],
         *found.warnings,
+        *map(str, find_placeholders(request.definitions.services)),
         *warn_of_missing_secrets(cluster, definitions.services),
     ]
+    if uncompared:
+        report["warnings"].append(
+            f"the stored values of {format_list(uncompared)} are hidden from viewers, so this plan "
+            "assumes that no variable, config or command has a new value; an operator's plan "
+            "compares them"
+        )
     return report
+
+
+def _assume_hidden_values(
+    snapshot: Snapshot, definitions: Definitions
+) -> tuple[Definitions, list[str]]:
+    """Gives the services the placeholders of their stored versions, and returns their keys too."""
+    services, uncompared = [], []
+    for service in definitions.services:
+        old = snapshot.services.get(service.key)
+        if old and old.state != "removed" and has_placeholders(old.task):
+            task = assume_same_values(service.task, old.task)
+            service = structs.replace(service, task=task, revision=revision_of(task))
+            uncompared.append(service.key)
+        services.append(service)
+    return replace(definitions, services=tuple(services)), uncompared
 
 
 def check_may_optimize(token: Token) -> None:
@@ -149,7 +176,11 @@ def edits_report(
         "pending": outcome["pending"],
         "blocked": outcome["blocked"],
         "warnings": warnings,
-        "expect": {edit.subject: edit.expectation for edit in edits if edit.outcome != "unchanged"},
+        "expect": {
+            edit.subject: edit.expectation
+            for edit in edits
+            if edit.outcome != "unchanged" or edit.has_hidden_start
+        },
     }
     if solved:
         report["optimization"] = optimization_report(solved)

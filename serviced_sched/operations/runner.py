@@ -1,6 +1,6 @@
 """Runs operations on a live cluster.
 
-It checks the token's permissions, has each change committed, and hides other apps in the answer.
+It checks the token's permissions, has each change committed, and filters the answer.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from serviced_sched.model.access import ADMINISTRATOR, Token
 from serviced_sched.model.errors import BadInput, Blocked
 from serviced_sched.model.events import Event
+from serviced_sched.model.hidden_values import hide_quotes, hide_quotes_in_error
 from serviced_sched.model.names import split_key
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.operations import permissions
@@ -52,14 +53,15 @@ class Operations:
     def run(
         self, operation: Operation[Request, Answer], request: Request, token: Token = ADMINISTRATOR
     ) -> Answer:
-        """Runs the operation. The answer leaves out the apps that the token may not see."""
-        if not token.apps:
-            return self._answer(operation, request, token)
+        """Runs the operation. The answer leaves out what the token may not see."""
         try:
             answer = self._answer(operation, request, token)
         except (BadInput, Blocked) as error:
-            raise self.app_filter(token).filter_error(error) from None
-        return self.app_filter(token).filter_answer(operation.response_type, answer)
+            shown = error if token.sees_values else hide_quotes_in_error(error)
+            raise self.app_filter(token).filter_error(shown) if token.apps else shown from None
+        if token.apps:
+            answer = self.app_filter(token).filter_answer(operation.response_type, answer)
+        return answer if token.sees_values else hide_quotes(answer)
 
     def view(self, token: Token = ADMINISTRATOR) -> ClusterView:
         return LiveView(self._cache, self._clock, token, self._agent)

@@ -6,6 +6,7 @@ from graphlib import CycleError, TopologicalSorter
 from itertools import islice
 
 from serviced_sched.model.errors import BadInput, Blocked, Problem, did_you_mean
+from serviced_sched.model.hidden_values import has_placeholders
 from serviced_sched.model.host import Pool
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
@@ -85,11 +86,22 @@ def check_quota_growth(before: Snapshot, after: Snapshot) -> None:
         )
 
 
+def find_placeholders(services: Iterable[Service]) -> Iterator[Problem]:
+    for service in services:
+        if has_placeholders(service.task):
+            yield _service_problem(
+                service,
+                "it has placeholders from a viewer's snapshot in place of its values, so it cannot "
+                "be applied; write the real values, or take the snapshot with an operator's token",
+            )
+
+
 def find_unrunnable(services: Iterable[Service]) -> Iterator[Problem]:
     """Yields the problems of services that can be planned, but cannot be applied."""
     for service in services:
         if not service.task.runtime:
             yield _service_problem(service, "nothing to run; give it an image or a command")
+        yield from find_placeholders([service])
         if service.unexpanded:
             yield _service_problem(
                 service,

@@ -21,6 +21,7 @@ from serviced_sched.api.dashboard.assessment import Assessor
 from serviced_sched.api.dashboard.cpu_budget import Clock, CpuBudget
 from serviced_sched.model import api
 from serviced_sched.model.events import Event, EventPage
+from serviced_sched.model.hidden_values import hide_quotes
 from serviced_sched.model.names import service_key, split_key
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import to_cores
@@ -98,15 +99,15 @@ class OverviewCache:
         self._inputs: object = None
         self._current_at = clock()
         self._overview: Overview | None = None
-        # The rows for each set of apps, with their hash.
-        self._rows_by_apps: dict[tuple[str, ...], tuple[str, api.OverviewRows]] = {}
+        # The rows for each set of apps, with and without values, and their hash.
+        self._rows_by_apps: dict[tuple[tuple[str, ...], bool], tuple[str, api.OverviewRows]] = {}
 
     def assessment(self, snapshot: Snapshot) -> api.Assessment | None:
         """Returns the latest assessment, and starts a new one if one is due."""
         with self._lock:
             return self._assessor.latest(snapshot, self._schedulers())
 
-    def overview(self, apps: tuple[str, ...]) -> OverviewResult:
+    def overview(self, apps: tuple[str, ...], sees_values: bool = True) -> OverviewResult:
         """Returns the overview as a token that is limited to these apps may see it."""
         # The lock also covers reading the cluster, or an older snapshot could replace a newer one.
         with self._lock:
@@ -120,10 +121,12 @@ class OverviewCache:
                 with self._budget.spending():
                     self._overview = Overview(self._views_factory.make_views(snapshot), pages)
                 self._inputs, self._current_at, self._rows_by_apps = inputs, now, {}
-            if apps not in self._rows_by_apps:
+            if (apps, sees_values) not in self._rows_by_apps:
                 content = self._overview.for_apps(apps)
-                self._rows_by_apps[apps] = _hash(content), content
-            digest, rows = self._rows_by_apps[apps]
+                # This comes before the hash, against which a viewer could test guesses.
+                content = content if sees_values else hide_quotes(content)
+                self._rows_by_apps[apps, sees_values] = _hash(content), content
+            digest, rows = self._rows_by_apps[apps, sees_values]
             leader_name, corrupt = leader.name if leader else None, 0 if apps else corrupt
             latest = None if apps else self._assessor.latest(snapshot, self._schedulers())
             lag = round(max(0.0, now - self._current_at), 1)

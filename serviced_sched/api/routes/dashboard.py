@@ -58,7 +58,7 @@ def overview(
     """Returns a summary of the cluster, for polling. If it is unchanged, only `tag` and `lag`."""
     overviews: OverviewCache = request.app.state.overviews
     operations: Operations = request.app.state.operations
-    tag, lag, content = overviews.overview(token.apps)
+    tag, lag, content = overviews.overview(token.apps, token.sees_values)
     answer: api.OverviewTag = {"tag": tag, "lag": lag}
     if tag != unless:
         if token.apps:

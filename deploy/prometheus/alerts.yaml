@@ -18,6 +18,14 @@ groups:
           summary: There is no standby scheduler to take over.
           action: Start a second agent with the scheduler role.
 
+      - alert: ServicedSchedZooKeeperAtRisk
+        expr: min by (job) (serviced_sched_zookeeper_failures_survived) == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: ZooKeeper would lose its quorum if one more member failed.
+          action: "`serviced-sched status` lists the members. Bring three schedulers up."
+
       - alert: ServicedSchedLeaderFlapping
         expr: sum by (job) (increase(serviced_sched_leader_terms_total[15m])) > 4
         labels: {severity: warning}

@@ -4,7 +4,7 @@ The hosts are marked as unreachable for longer than their grace period, and the 
 added as a proposal. A preview of that snapshot then shows what the leader would do.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -12,6 +12,7 @@ from serviced_sched.analysis.exact_repair import solve_repairs
 from serviced_sched.analysis.repair_blockers import CLUSTER_CAUSES, Blockers
 from serviced_sched.model.action import DEFAULT_TIME_LIMIT, LIFETIME, Proposal
 from serviced_sched.model.assignment import Assignment
+from serviced_sched.model.control_plane import ControlPlane
 from serviced_sched.model.errors import NotFound, did_you_mean
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.placement.table import HostTable
@@ -44,7 +45,7 @@ def snapshot_after_loss(
 
 
 def find_blocked_repairs(
-    snapshot: Snapshot, names: Sequence[str], schedulers: Collection[str]
+    snapshot: Snapshot, names: Sequence[str], control_plane: ControlPlane
 ) -> dict[Assignment, str]:
     """Returns the repairs that `snapshot_after_loss` allows, but that would wait for an operator.
 
@@ -54,7 +55,7 @@ def find_blocked_repairs(
     table = state.ledger.table
     gone = ~table.reachable
     gone[[table.row[host] for name in names for host in _find_hosts(table, name)]] = True
-    found = Blockers(state, schedulers).find_for_loss(gone)
+    found = Blockers(state, control_plane).find_for_loss(gone)
     return {
         assignment: each.reason
         for assignment, each in found.items()

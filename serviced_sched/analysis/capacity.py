@@ -7,7 +7,7 @@ could repair the loss of any one host or label value. That gives the second coun
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from serviced_sched.analysis.redundancy_check import count_unreserved
 from serviced_sched.analysis.repair_blockers import Blockers
 from serviced_sched.model.access import Grant
 from serviced_sched.model.assignment import Assignment, primary_claim
+from serviced_sched.model.control_plane import UNKNOWN_CONTROL_PLANE, ControlPlane
 from serviced_sched.model.errors import BadInput, NotFound, did_you_mean
 from serviced_sched.model.service import MAX_INSTANCES, PER_HOST, Service
 from serviced_sched.model.snapshot import Snapshot
@@ -59,12 +60,15 @@ class Capacity(NamedTuple):
 
 
 def capacity(
-    snapshot: Snapshot, now: float, service: Service, label: str, schedulers: Collection[str] = ()
+    snapshot: Snapshot,
+    now: float,
+    service: Service,
+    label: str,
+    control_plane: ControlPlane = UNKNOWN_CONTROL_PLANE,
 ) -> Capacity:
     """Counts the instances of the service that can be added, with and without redundancy.
 
-    One loss is all the hosts that share a value of `label`. `schedulers` names the live schedulers,
-    if they are known.
+    One loss is all the hosts that share a value of `label`.
     """
     if service.key not in snapshot.services and snapshot.grant(service.app):
         # A request that gives only a size belongs to no app, so no grant limits it.
@@ -99,7 +103,7 @@ def capacity(
         else:
             guarded.resize(0)
     blocker = ""
-    if blocked := _find_first_blocked(state, added, labels, schedulers):
+    if blocked := _find_first_blocked(state, added, labels, control_plane):
         most, blocked_loss, reason = blocked
         if most < redundant or not most:
             redundant, loss, blocker = most, blocked_loss, reason
@@ -213,14 +217,14 @@ def _count_redundant(
 
 
 def _find_first_blocked(
-    state: PlanState, added: _NewInstances, labels: list[str], schedulers: Collection[str]
+    state: PlanState, added: _NewInstances, labels: list[str], control_plane: ControlPlane
 ) -> tuple[int, _Loss, str] | None:
     """Finds the first instance whose repair would wait for an operator, if there is one.
 
     Returns the number of new instances placed before it, the loss, and the reason.
     """
     added.resize(len(added))
-    ledger, blockers, found = state.ledger, Blockers(state, schedulers), []
+    ledger, blockers, found = state.ledger, Blockers(state, control_plane), []
     for label in labels:
         codes = ledger.table.domains(label).codes
         in_pool = ledger.table.in_pool(added.service.pool)

@@ -9,7 +9,6 @@ The search reads the clock, so the planner must not call it.
 """
 
 import time
-from collections.abc import Collection
 from typing import NamedTuple
 
 from serviced_sched.analysis.exact_repair import solve_loss
@@ -17,6 +16,7 @@ from serviced_sched.analysis.pending_changes import apply_pending_changes
 from serviced_sched.analysis.repair_blockers import Blocker, Blockers, Cause
 from serviced_sched.model.api import CheckVerdict
 from serviced_sched.model.assignment import Assignment
+from serviced_sched.model.control_plane import UNKNOWN_CONTROL_PLANE, ControlPlane
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import counted
 from serviced_sched.placement.ledger import Ledger
@@ -58,7 +58,11 @@ class Check(NamedTuple):
 
 
 def check(
-    snapshot: Snapshot, now: float, label: str, time_limit: float, schedulers: Collection[str] = ()
+    snapshot: Snapshot,
+    now: float,
+    label: str,
+    time_limit: float,
+    control_plane: ControlPlane = UNKNOWN_CONTROL_PLANE,
 ) -> Check:
     """Returns the losses that fail, where a loss is all the hosts with one value of `label`.
 
@@ -86,7 +90,7 @@ def check(
         for name, case in cases.items()
         if case.tied or case.best.unplaced
     }
-    blockers, codes = Blockers(state, schedulers), set(domains.codes.tolist()) - {0}
+    blockers, codes = Blockers(state, control_plane), set(domains.codes.tolist()) - {0}
     active = {assignment.service for assignment in snapshot.assignments() if assignment.is_active}
     for code in codes:
         found = blockers.find_for_loss(domains.codes == code)

@@ -1,14 +1,13 @@
 """Finds the reasons why the leader would not repair a loss by itself, even with enough room.
 
-It looks first for causes that affect a whole pool: a restored store, no scheduler left, or the
-brake. It then looks at each lost instance: its service may be held, it may be forbidden to run
-twice, or it may wait for a dependency.
+It looks first for causes that affect a whole pool: a restored store, no scheduler or quorum left,
+or the brake. It then looks at each lost instance: its service may be held, it may be forbidden to
+run twice, or it may wait for a dependency.
 
 Job filters and quotas never block a repair, because a repair is not a job, and the quota already
 counts its instance.
 """
 
-from collections.abc import Collection
 from functools import cached_property
 from typing import Literal, NamedTuple
 
@@ -17,6 +16,7 @@ from msgspec.structs import replace
 
 from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.brake import brakes
+from serviced_sched.model.control_plane import UNKNOWN_CONTROL_PLANE, ControlPlane
 from serviced_sched.model.report import UP_AND_READY, HostReport
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.placement.table import Mask
@@ -25,9 +25,9 @@ from serviced_sched.planning.redundancy.losses import is_replaced_when_lost
 from serviced_sched.planning.start_order import LEVEL_TIMEOUT, Gates
 from serviced_sched.planning.state import PlanState
 
-Cause = Literal["restored", "scheduler", "brake", "held", "on_disconnect", "dependency"]
+Cause = Literal["restored", "scheduler", "quorum", "brake", "held", "on_disconnect", "dependency"]
 # These causes stop the leader before it plans, so a preview of its plan does not show them.
-CLUSTER_CAUSES = ("restored", "scheduler", "brake")
+CLUSTER_CAUSES = ("restored", "scheduler", "quorum", "brake")
 
 
 class Blocker(NamedTuple):
@@ -36,13 +36,12 @@ class Blocker(NamedTuple):
 
 
 class Blockers:
-    """Finds the blockers of each loss in one cluster.
+    """Finds the blockers of each loss in one cluster."""
 
-    `schedulers` names the live schedulers. It is empty if they are not known.
-    """
-
-    def __init__(self, state: PlanState, schedulers: Collection[str] = ()) -> None:
-        self._state, self._schedulers = state, frozenset(schedulers)
+    def __init__(
+        self, state: PlanState, control_plane: ControlPlane = UNKNOWN_CONTROL_PLANE
+    ) -> None:
+        self._state, self._control_plane = state, control_plane
         self._braked_pools = brakes(state.snapshot)
 
     def find_for_loss(self, gone: Mask) -> dict[Assignment, Blocker]:
@@ -68,9 +67,12 @@ class Blockers:
         if snapshot.restored:
             reason = "the store was restored, so nothing is repaired until `brake release`"
             return dict.fromkeys(pools, Blocker("restored", reason))
-        if self._schedulers and self._schedulers.issubset(gone):
+        if self._control_plane.loses_schedulers(gone):
             reason = "no scheduler would be left; give another host the scheduler role"
             return dict.fromkeys(pools, Blocker("scheduler", reason))
+        if self._control_plane.loses_quorum(gone):
+            reason = "ZooKeeper would lose its quorum; `status` lists its members"
+            return dict.fromkeys(pools, Blocker("quorum", reason))
         if not self._braked_pools and len(gone) < snapshot.settings.brake_hosts:
             return {}
         # Assume that a host that is already down was dealt with before this loss, unless a brake

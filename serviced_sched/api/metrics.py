@@ -19,6 +19,7 @@ from serviced_sched.api.openapi import text_answer
 from serviced_sched.model import api
 from serviced_sched.model.brake import brakes
 from serviced_sched.model.cluster import Role
+from serviced_sched.model.ensemble import Ensemble
 from serviced_sched.model.host import Host
 from serviced_sched.model.job import JobState
 from serviced_sched.model.service import BY_HOST, RunState
@@ -77,11 +78,21 @@ class _AgentCollector:
         with self._agent.cache.current(fresh=False) as cache:
             snapshot, corrupt = cache.snapshot.fork(), len(cache.corrupt)
             roles = [role for member in cache.agents.values() for role in member.roles]
+            ensemble = cache.ensemble
         yield _gauges("agents", "Live agents.", "role", _count_each(roles, get_args(Role)))
         yield _gauge("corrupt_records", "Stored records that cannot be read.", corrupt)
+        if ensemble:
+            yield from zookeeper_metrics(ensemble)
         yield from cluster_metrics(snapshot, time.time(), self._views_factory)
         if assessment := self._overviews.assessment(snapshot):
             yield from redundancy_metrics(assessment)
+
+
+def zookeeper_metrics(ensemble: Ensemble) -> Iterator[Metric]:
+    states = _count_each(("up" if m.is_up else "down" for m in ensemble.members), ("up", "down"))
+    yield _gauges("zookeeper_members", "Members of the managed ZooKeeper.", "state", states)
+    survived = ensemble.failures_survived
+    yield _gauge("zookeeper_failures_survived", "How many more voters may fail.", survived)
 
 
 def redundancy_metrics(assessment: api.AssessmentResult) -> Iterator[Metric]:

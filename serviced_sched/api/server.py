@@ -94,7 +94,7 @@ def make_app(agent: Agent) -> FastAPI:
     app.state.agent, app.state.operations = agent, operations
     app.state.views_factory = context.views_factory
     app.state.overviews = OverviewCache(
-        agent.cache, context.views_factory, schedulers=lambda: operations.view().live_schedulers()
+        agent.cache, context.views_factory, control_plane=lambda: operations.view().control_plane()
     )
     app.state.path_tests = anyio.CapacityLimiter(1)
     # Hosts that join or renew wait their turn, and leave the other threads to operators.

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
         SlotWithReason,
         Status,
         VersionRow,
+        ZooKeeperStatus,
     )
 
 
@@ -193,6 +194,7 @@ def print_status(status: BasicStatus, rolled_back: Sequence[ServiceRow]) -> None
     lines = {
         "Cluster": live["cluster"] if live else None,
         "Store": status["store"],
+        "ZooKeeper": _describe_zookeeper(live.get("zookeeper")) if live else None,
         "Upgrade": _describe_upgrade(live) if live else None,
         "Leader": status["leader"] or "none",
         "Brake": "; ".join(f"on: {row['reason']}" for row in status["brake"]),
@@ -208,6 +210,22 @@ def print_status(status: BasicStatus, rolled_back: Sequence[ServiceRow]) -> None
     if live:
         for key, problem in sorted(live["corrupt"].items()):
             print_fields({"Corrupt": f"{key}: {problem}"})
+
+
+def _describe_zookeeper(zookeeper: ZooKeeperStatus | None) -> str | None:
+    if not zookeeper:
+        return None
+    members, survives = zookeeper["members"], zookeeper["survives"]
+    groups = {
+        "voters": [each["host"] for each in members if each["votes"]],
+        "spare": [each["host"] for each in members if not each["votes"]],
+        "down": [each["host"] for each in members if not each["up"]],
+    }
+    parts = [f"survives {counted(survives, 'failure') if survives else 'no failure'}"]
+    parts += (f"{name}: {', '.join(hosts)}" for name, hosts in groups.items() if hosts)
+    if (missing := 3 - len(members)) > 0:
+        parts.append(f"join {counted(missing, 'more scheduler')} to survive one")
+    return "; ".join(parts)
 
 
 def print_changes(changes: Iterable[ChangeRow]) -> None:

@@ -88,6 +88,8 @@ from serviced_sched.model.api import (
     VersionRow,
     VolumeRow,
     VolumesResult,
+    ZooKeeperMemberRow,
+    ZooKeeperStatus,
 )
 
 __all__ = [
@@ -175,4 +177,6 @@ __all__ = [
     "VersionRow",
     "VolumeRow",
     "VolumesResult",
+    "ZooKeeperMemberRow",
+    "ZooKeeperStatus",
 ]

@@ -67,7 +67,9 @@ ChangeOutcome = Literal["created", "changed", "unchanged", "removed"]
 OptimizationStatus = Literal["optimal", "feasible", "restricted", "too-large"]
 ScoreKind = Literal["evenness", "preference", "rule"]
 CheckVerdict = Literal["stuck", "blocked", "unknown"]
-RepairBlocker = Literal["restored", "scheduler", "brake", "held", "on_disconnect", "dependency"]
+RepairBlocker = Literal[
+    "restored", "scheduler", "quorum", "brake", "held", "on_disconnect", "dependency"
+]
 VolumeKind = Literal["volume", "anonymous", "image", "external", "bind", "disk", "remote"]
 VolumeState = Literal["in use", "unused", "new", "removing", "unrecorded", "foreign"]
 
@@ -216,6 +218,22 @@ class BasicStatus(StateCounts, QueueStatus):
     agents: list[AgentRow]
 
 
+class ZooKeeperMemberRow(TypedDict):
+    """The ZooKeeper server on one scheduler's host."""
+
+    host: str
+    server: str  # HOST:PORT
+    votes: bool  # One that does not vote keeps a copy, and can replace a voter.
+    up: bool
+
+
+class ZooKeeperStatus(TypedDict):
+    """The ZooKeeper that the cluster manages."""
+
+    survives: int  # how many more voters may fail before the cluster cannot be changed
+    members: list[ZooKeeperMemberRow]
+
+
 class Status(BasicStatus):
     """The leader, the store, the live agents, and counts by state."""
 
@@ -225,6 +243,7 @@ class Status(BasicStatus):
     format: int  # the store's format
     to_upgrade: list[str]  # the agents that must be upgraded before the format can rise
     corrupt: dict[str, Prose]  # what is wrong with each unreadable record, by its store key
+    zookeeper: ZooKeeperStatus | None  # None unless the cluster manages it
 
 
 # Hosts

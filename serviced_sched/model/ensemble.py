@@ -1,11 +1,14 @@
 """The members of the ZooKeeper that a cluster manages, and how a scheduler reaches ZooKeeper."""
 
-from typing import Final
+from collections.abc import Collection
+from typing import Final, TypeVar
 
 from msgspec.structs import replace
 
 from serviced_sched.model.identity import Authority, Trust
 from serviced_sched.model.value import Value
+
+T = TypeVar("T")
 
 DEFAULT_ZOOKEEPER_PORT: Final = 4984
 MANAGED_ROOT: Final = "/serviced-sched"
@@ -72,3 +75,12 @@ class Ensemble(Value, frozen=True):
     @property
     def up(self) -> frozenset[int]:
         return frozenset(each.id for each in self.members if each.is_up)
+
+    @property
+    def failures_survived(self) -> int:
+        return max(spare_voters(self.voters, self.up), 0)
+
+
+def spare_voters(voters: Collection[T], up: frozenset[T]) -> int:
+    """Returns how many more voters may fail. It is negative if there is no quorum."""
+    return len(up.intersection(voters)) - (len(voters) // 2 + 1)

@@ -6,6 +6,7 @@ from serviced_sched import __version__
 from serviced_sched.formats.native.write import snapshot_document
 from serviced_sched.model import api
 from serviced_sched.model.cluster import Member
+from serviced_sched.model.ensemble import Ensemble
 from serviced_sched.model.upgrade import hosts_to_upgrade
 from serviced_sched.operations.jobs import queue_status
 from serviced_sched.operations.listings.rows import event_row
@@ -21,10 +22,12 @@ class EventsRequest(Struct, frozen=True):
 def status(cluster: ClusterView, _request: None) -> api.Status:
     snapshot, apps = cluster.snapshot, cluster.token.apps
     leader, members, corrupt = None, dict[str, Member](), dict[str, str]()
+    ensemble = None
     if cluster.has_store:
         with cluster.cache.current(fresh=False) as cache:
             leader = cache.leader.name if cache.leader else None
             members, corrupt = dict(sorted(cache.agents.items())), dict(cache.corrupt)
+            ensemble = cache.ensemble
     return {
         "leader": leader,
         "cluster": cluster.agent.cluster_id(),
@@ -38,8 +41,19 @@ def status(cluster: ClusterView, _request: None) -> api.Status:
             for name, each in members.items()
         ],
         "corrupt": {} if apps else corrupt,
+        "zookeeper": _zookeeper_status(ensemble) if ensemble else None,
         **queue_status(snapshot, apps),
         **cluster.views.counts(apps),
+    }
+
+
+def _zookeeper_status(ensemble: Ensemble) -> api.ZooKeeperStatus:
+    return {
+        "survives": ensemble.failures_survived,
+        "members": [
+            {"host": m.host, "server": m.server, "votes": m.id in ensemble.voters, "up": m.is_up}
+            for m in ensemble.members
+        ],
     }
 
 

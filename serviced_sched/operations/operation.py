@@ -13,6 +13,7 @@ from typing import Any, Generic, NamedTuple, TypeVar, get_args, get_origin, get_
 from msgspec import Struct
 
 from serviced_sched.model.access import ADMINISTRATOR, Token, TokenRole
+from serviced_sched.model.control_plane import ControlPlane, control_plane_of
 from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.events import Event
@@ -100,13 +101,13 @@ class ClusterView:
     def views(self) -> Views:
         return self.agent.views_factory.make_views(self.snapshot)
 
-    def live_schedulers(self) -> frozenset[str]:
-        """Returns the names of the live schedulers that would be lost together with their hosts."""
+    def control_plane(self) -> ControlPlane:
+        """Returns the schedulers and voters that would be lost together with their hosts."""
         if self._cache is None or self.agent.is_one_machine:
-            return frozenset()
+            return ControlPlane()
         with self._cache.current(fresh=False) as cache:
-            agents = cache.agents.items()
-            return frozenset(name for name, member in agents if "scheduler" in member.roles)
+            live = [name for name, member in cache.agents.items() if "scheduler" in member.roles]
+            return control_plane_of(live, cache.ensemble)
 
 
 class LiveView(ClusterView):

@@ -3,7 +3,7 @@
 Other operations use these reports for their dry runs.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, get_args
 
@@ -16,6 +16,7 @@ from serviced_sched.analysis.solver.solve import Aim
 from serviced_sched.model import api
 from serviced_sched.model.access import Token
 from serviced_sched.model.builds import digest_of
+from serviced_sched.model.control_plane import UNKNOWN_CONTROL_PLANE, ControlPlane
 from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.hidden_values import assume_same_values, has_placeholders
 from serviced_sched.model.host import Pool
@@ -71,8 +72,8 @@ def plan(cluster: ClusterView, request: PlanRequest) -> api.Plan:
     permissions.check_definitions(token, snapshot, definitions, request.prune)
     definitions, uncompared = _assume_hidden_values(snapshot, definitions)
     edits = edits_for_apply(snapshot, definitions, request.prune, now)
-    schedulers = cluster.live_schedulers()
-    report = edits_report(snapshot, edits, now, request.optimize, request.without, schedulers)
+    control_plane = cluster.control_plane()
+    report = edits_report(snapshot, edits, now, request.optimize, request.without, control_plane)
     report["warnings"] = [
         *permissions.predict_refusals(token, snapshot, edits),
         *report["warnings"],
@@ -152,10 +153,10 @@ def edits_report(
     now: float,
     optimize: Optimize | None = None,
     without: Sequence[str] = (),
-    schedulers: Collection[str] = (),
+    control_plane: ControlPlane = UNKNOWN_CONTROL_PLANE,
 ) -> api.Plan:
     """Returns the plan for these edits, after the loss of any hosts in `without`."""
-    waiting = find_blocked_repairs(snapshot, without, schedulers) if without else {}
+    waiting = find_blocked_repairs(snapshot, without, control_plane) if without else {}
     snapshot = snapshot_after_loss(snapshot, without, now) if without else snapshot
     after = snapshot_after(snapshot, edits)
     check_spelling(after, edits)

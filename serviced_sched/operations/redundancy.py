@@ -1,6 +1,6 @@
 """The operations `check` (can the cluster survive a loss?) and `capacity` (what still fits?)."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 from msgspec import Struct
 
@@ -8,6 +8,7 @@ from serviced_sched.analysis import redundancy_check
 from serviced_sched.analysis.capacity import capacity as count_capacity
 from serviced_sched.model import api
 from serviced_sched.model.action import DEFAULT_TIME_LIMIT
+from serviced_sched.model.control_plane import UNKNOWN_CONTROL_PLANE, ControlPlane
 from serviced_sched.model.errors import BadInput, parsed_field
 from serviced_sched.model.names import DEFAULT_POOL
 from serviced_sched.model.service import BY_HOST, Service
@@ -44,7 +45,7 @@ class CapacityRequest(Struct, frozen=True):
 @query("viewer")
 def check(cluster: ClusterView, request: CheckRequest) -> api.CheckResult:
     return check_report(
-        cluster.snapshot, cluster.now, request.lose, request.time_limit, cluster.live_schedulers()
+        cluster.snapshot, cluster.now, request.lose, request.time_limit, cluster.control_plane()
     )
 
 
@@ -63,7 +64,7 @@ def capacity(cluster: ClusterView, request: CapacityRequest) -> api.CapacityResu
     label = (
         snapshot.pool(wanted.pool).redundancy or BY_HOST if request.lose is None else request.lose
     )
-    result = count_capacity(snapshot, cluster.now, wanted, label, cluster.live_schedulers())
+    result = count_capacity(snapshot, cluster.now, wanted, label, cluster.control_plane())
     return {
         "service": None if service is None else wanted.key,
         "pool": wanted.pool,
@@ -80,9 +81,13 @@ def capacity(cluster: ClusterView, request: CapacityRequest) -> api.CapacityResu
 
 
 def check_report(
-    snapshot: Snapshot, now: float, lose: str, time_limit: float, schedulers: Collection[str] = ()
+    snapshot: Snapshot,
+    now: float,
+    lose: str,
+    time_limit: float,
+    control_plane: ControlPlane = UNKNOWN_CONTROL_PLANE,
 ) -> api.CheckResult:
-    result = redundancy_check.check(snapshot, now, lose, time_limit, schedulers)
+    result = redundancy_check.check(snapshot, now, lose, time_limit, control_plane)
     unplaced = [
         (assignment.service, assignment.index)
         for failure in result.failures

@@ -2,16 +2,11 @@
 
 from collections.abc import Collection
 
-from serviced_sched.model.ensemble import Ensemble
+from serviced_sched.model.ensemble import Ensemble, spare_voters
 from serviced_sched.model.identity import Authority
 
 # An even number survives no more failures than the odd one below it. More than five slow writes.
 _SIZES = (1, 3, 5)
-
-
-def spare_voters(voters: Collection[int], up: frozenset[int]) -> int:
-    """Returns how many more voters may fail. It is negative if there is no quorum."""
-    return len(up.intersection(voters)) - (len(voters) // 2 + 1)
 
 
 def wanted_members(ensemble: Ensemble, schedulers: Collection[str]) -> frozenset[int]:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from serviced_sched.model.brake import HostRulings
 from serviced_sched.model.cluster import DEFAULT_SETTINGS, Cluster
+from serviced_sched.model.ensemble import Ensemble
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import ServiceTotals, Snapshot
 from serviced_sched.model.task import Task
@@ -125,6 +126,11 @@ class StoreCache:
     @property
     def epoch(self) -> int:
         return self.versions.get(election.EPOCH, -1) + 1
+
+    @property
+    def ensemble(self) -> Ensemble | None:
+        """The members of ZooKeeper, if the cluster manages it."""
+        return self.table(records.ENSEMBLE).get(records.ENSEMBLE.only_name)
 
     def set_wake_on_reports(self, should_wake: bool) -> None:
         """If false, workers' reports wake nobody, and the next poll reads them in a batch."""

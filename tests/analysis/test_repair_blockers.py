@@ -9,6 +9,7 @@ from serviced_sched.api.dashboard.assessment import assess_cluster
 from serviced_sched.api.metrics import redundancy_metrics
 from serviced_sched.formats.load import load_snapshot
 from serviced_sched.model.cluster import Settings
+from serviced_sched.model.control_plane import ControlPlane
 from serviced_sched.model.host import Cordon, Pool
 from serviced_sched.model.report import AssignmentReport, HostReport
 from serviced_sched.operations.plan import edits_report
@@ -21,8 +22,9 @@ FAULTS = Path(__file__).parents[1] / "data/faults"
 BRAKE, LIMITS_ONLY = FAULTS / "check-brake.yaml", FAULTS / "check-limits-only.yaml"
 
 
-def blocked(snapshot, label="host", schedulers=()):
-    failures = check_report(snapshot, 0, label, 10, schedulers)["failures"]
+def blocked(snapshot, label="host", **control_plane):
+    known = ControlPlane(**{name: frozenset(hosts) for name, hosts in control_plane.items()})
+    failures = check_report(snapshot, 0, label, 10, known)["failures"]
     assert all(failure["verdict"] == "blocked" for failure in failures)
     return {failure["lose"]: failure["blocked_by"] for failure in failures}
 
@@ -89,8 +91,17 @@ def test_the_only_scheduler_cannot_repair_its_own_loss():
     snapshot = shop()
     assert blocked(snapshot, schedulers=["a"]) == {"a": ["scheduler"]}
     assert blocked(snapshot, schedulers=["a", "b"]) == blocked(snapshot, schedulers=["x"]) == {}
-    [row] = edits_report(snapshot, [], 0, without=["a"], schedulers=["a"])["blocked"]
+    only_a = ControlPlane(frozenset("a"))
+    [row] = edits_report(snapshot, [], 0, without=["a"], control_plane=only_a)["blocked"]
     assert "no scheduler would be left" in row["reason"]
+
+
+def test_nothing_is_repaired_after_a_loss_that_takes_the_quorum():
+    snapshot = shop()
+    assert blocked(snapshot, schedulers="ab", voters="a") == {"a": ["quorum"]}
+    assert blocked(snapshot, schedulers="abx", voters="abx") == {}
+    assert blocked(snapshot, voters="axy", failed_voters="x") == {"a": ["quorum"]}
+    assert blocked(snapshot, voters="axyvw", failed_voters="x") == {}
 
 
 def test_a_restored_store_repairs_nothing():

@@ -6,6 +6,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from tests.support.metrics import documented_metrics
 from tests.support.programs import free_port, program
 from tests.support.waiting import until
 
@@ -36,12 +37,9 @@ def test_metrics_events_and_logs_follow_a_change_of_leader(cluster, service, tok
     assert "serviced_sched_leader 1.0" in text
     assert 'serviced_sched_instances{state="running"} 1.0' in text
     served = set(re.findall(r"^# TYPE serviced_sched_(\w+)", text, re.MULTILINE))
-    table = re.findall(
-        r"^\| (`[a-z].*?) \|", (ROOT / "docs/monitoring.md").read_text(), re.MULTILINE
-    )
-    assert set(re.findall(r"\w+", " ".join(table))) == served
+    assert documented_metrics(after_bootstrap=False) == served
     alerts = (ROOT / "deploy/prometheus/alerts.yaml").read_text().replace("_bucket", "")
-    assert set(re.findall(r"serviced_sched_(\w+)", alerts)) <= served
+    assert set(re.findall(r"serviced_sched_(\w+)", alerts)) <= documented_metrics()
     standby = second.get("/metrics", cluster.token).text
     assert "serviced_sched_leader 0.0" in standby
     assert "serviced_sched_instances" not in standby

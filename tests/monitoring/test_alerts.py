@@ -14,6 +14,7 @@ RULES = yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]
 HEALTHY = {
     "leader{}": "1+0x60",
     'agents{role="scheduler"}': "2+0x60",
+    "zookeeper_failures_survived{}": "1+0x45 0 0 1+0x12",
     "leader_terms_total{}": "1+0x60",
     'hosts{state="ready"}': "3+0x60",
     'hosts{state="lost"}': "0+0x60",
@@ -41,6 +42,7 @@ FAULTS = [
     ("NoLeader", "leader{}", "0+0x60"),
     ("NoLeader", "leader{}", "1+0x20"),
     ("NoStandby", 'agents{role="scheduler"}', "1+0x60"),
+    ("ZooKeeperAtRisk", "zookeeper_failures_survived{}", "0+0x60"),
     ("LeaderFlapping", "leader_terms_total{}", "0+1x60"),
     ("HostsDown", 'hosts{state="lost"}', "1+0x60"),
     ("HostsDown", 'hosts{state="degraded"}', "1+0x60"),

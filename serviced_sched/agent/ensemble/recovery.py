@@ -127,7 +127,7 @@ def _copy_data(folder: MemberFolder, copy: Path) -> None:
 def publish_recovery(store: Store, cache: StoreCache, local: LocalMember) -> None:
     """Stores the new ensemble and its CA, and removes the other schedulers, in one commit."""
     with cache.current() as cache:
-        before = cache.table(records.ENSEMBLE).get(records.ENSEMBLE.only_name)
+        before = cache.ensemble
         if before and before.generation >= local.ensemble.generation:
             return
         identities = cache.table(records.IDENTITIES).values()

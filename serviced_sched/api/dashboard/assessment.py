@@ -3,10 +3,10 @@
 import logging
 import threading
 import time
-from collections.abc import Collection
 
 from serviced_sched.api.dashboard.cpu_budget import Clock, CpuBudget
 from serviced_sched.model import api
+from serviced_sched.model.control_plane import UNKNOWN_CONTROL_PLANE, ControlPlane
 from serviced_sched.model.service import BY_HOST
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.operations.rebalance import score_report
@@ -22,14 +22,14 @@ MAX_WAIT_FOR_QUIET = 60.0
 
 
 def assess_cluster(
-    snapshot: Snapshot, now: float, schedulers: Collection[str] = ()
+    snapshot: Snapshot, now: float, control_plane: ControlPlane = UNKNOWN_CONTROL_PLANE
 ) -> api.AssessmentResult:
     """Returns the score, and the result of `check` by host and by each label that pools require."""
     labels = {label for host in snapshot.hosts.values() for label in host.labels}
     labels.update(label for h in snapshot.hosts.values() for label in snapshot.pool(h.pool).labels)
     required = {pool.redundancy for pool in snapshot.pools.values()} & labels - {BY_HOST}
     by_host, *by_labels = (
-        check_report(snapshot, now, label, _SOLVER_TIME, schedulers)
+        check_report(snapshot, now, label, _SOLVER_TIME, control_plane)
         for label in (BY_HOST, *sorted(required))
     )
     return {
@@ -53,9 +53,9 @@ class Assessor:
         self._last: tuple[object, api.AssessmentResult | None] = None, None
         self._thread: threading.Thread | None = None
 
-    def latest(self, snapshot: Snapshot, schedulers: Collection[str]) -> api.Assessment | None:
+    def latest(self, snapshot: Snapshot, control_plane: ControlPlane) -> api.Assessment | None:
         """Returns the last assessment, and starts a new one if it is outdated and one is due."""
-        inputs, now = (_assessment_inputs(snapshot), schedulers), self._clock()
+        inputs, now = (_assessment_inputs(snapshot), control_plane), self._clock()
         if inputs != self._seen_inputs:
             self._seen_inputs, self._seen_since = inputs, now
         is_busy = self._thread is not None and self._thread.is_alive()
@@ -66,7 +66,7 @@ class Assessor:
             self._current_at = now
             self._thread = threading.Thread(
                 target=self._assess,
-                args=(snapshot, schedulers, inputs),
+                args=(snapshot, control_plane, inputs),
                 name="assessment",
                 daemon=True,
             )
@@ -78,10 +78,10 @@ class Assessor:
             now - self._seen_since >= QUIET_SECONDS or now - self._current_at >= MAX_WAIT_FOR_QUIET
         )
 
-    def _assess(self, snapshot: Snapshot, schedulers: Collection[str], inputs: object) -> None:
+    def _assess(self, snapshot: Snapshot, control_plane: ControlPlane, inputs: object) -> None:
         with self._budget.spending():
             try:
-                self._last = inputs, assess_cluster(snapshot.fork(), time.time(), schedulers)
+                self._last = inputs, assess_cluster(snapshot.fork(), time.time(), control_plane)
             except Exception:
                 log.exception("the dashboard's redundancy check failed")
                 self._last = inputs, None

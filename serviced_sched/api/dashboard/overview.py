@@ -20,6 +20,7 @@ import msgspec
 from serviced_sched.api.dashboard.assessment import Assessor
 from serviced_sched.api.dashboard.cpu_budget import Clock, CpuBudget
 from serviced_sched.model import api
+from serviced_sched.model.control_plane import ControlPlane
 from serviced_sched.model.events import Event, EventPage
 from serviced_sched.model.hidden_values import hide_quotes
 from serviced_sched.model.names import service_key, split_key
@@ -90,9 +91,9 @@ class OverviewCache:
         cache: StoreCache,
         views_factory: ViewsFactory,
         clock: Clock = time.monotonic,
-        schedulers: Callable[[], Collection[str]] = frozenset,
+        control_plane: Callable[[], ControlPlane] = ControlPlane,
     ) -> None:
-        self._schedulers = schedulers
+        self._control_plane = control_plane
         self._cache, self._views_factory, self._clock = cache, views_factory, clock
         self._budget, self._assessor = CpuBudget(OVERVIEW_SHARE, clock), Assessor(clock)
         self._lock = threading.Lock()
@@ -105,7 +106,7 @@ class OverviewCache:
     def assessment(self, snapshot: Snapshot) -> api.Assessment | None:
         """Returns the latest assessment, and starts a new one if one is due."""
         with self._lock:
-            return self._assessor.latest(snapshot, self._schedulers())
+            return self._assessor.latest(snapshot, self._control_plane())
 
     def overview(self, apps: tuple[str, ...], sees_values: bool = True) -> OverviewResult:
         """Returns the overview as a token that is limited to these apps may see it."""
@@ -128,7 +129,7 @@ class OverviewCache:
                 self._rows_by_apps[apps, sees_values] = _hash(content), content
             digest, rows = self._rows_by_apps[apps, sees_values]
             leader_name, corrupt = leader.name if leader else None, 0 if apps else corrupt
-            latest = None if apps else self._assessor.latest(snapshot, self._schedulers())
+            latest = None if apps else self._assessor.latest(snapshot, self._control_plane())
             lag = round(max(0.0, now - self._current_at), 1)
         rest = {"leader": leader_name, "corrupt": corrupt, "assessment": latest}
         return OverviewResult(

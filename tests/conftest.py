@@ -8,6 +8,7 @@ pytest_plugins = [
     "tests.support.containers",
     "tests.support.image",
     "tests.support.testbed",
+    "tests.support.secure_testbed",
 ]
 
 # These start first, so that no lane begins a long group when the others are about to finish.

@@ -118,7 +118,7 @@ class Agent:
         )
         self.metrics = self._leader.metrics
         self._executor = system.executor(executor.THREADS, "chore")
-        self._token_published = "scheduler" not in config.roles
+        self._token_published = not self._has_admin_token
         self._session: WorkerSession | None = None
         self._session_joins = 0
         self._runtimes: dict[str, Runtime] = {}
@@ -192,6 +192,11 @@ class Agent:
         return "worker" in self.config.roles
 
     @property
+    def _has_admin_token(self) -> bool:
+        """A scheduler that has joined needs no shared one, and must not overwrite another's."""
+        return "scheduler" in self.config.roles and bool(self.config.token)
+
+    @property
     def _is_registered(self) -> bool:
         return not self._is_worker or (self.worker is not None and self.worker.registered)
 
@@ -241,7 +246,7 @@ class Agent:
             if self._renewal:
                 self._renewal.wake()
             # A restore may have brought back an earlier admin token.
-            self._token_published = "scheduler" not in self.config.roles
+            self._token_published = not self._has_admin_token
         if "scheduler" in self.config.roles:
             if not self._token_published:
                 with suppress(Conflict):  # Another scheduler is doing the same.

@@ -89,12 +89,14 @@ def authenticate_host(agent: Agent, connection: HTTPConnection) -> HostIdentity:
     return identity
 
 
-def require_monitor(agent: ThisAgent, bearer: Bearer) -> None:
+def require_monitor(request: Request, agent: ThisAgent, bearer: Bearer) -> None:
     """Requires a token that may read metrics.
 
     The agent's own tokens are checked without the store, because metrics matter most while the
     store is down.
     """
+    if getattr(request.state, "is_vouched_for", False):  # by a scheduler; see `forwarding.py`
+        return
     own_tokens = (agent.config.metrics_token, agent.config.token)
     if not bearer or not any(tokens.same_secret(bearer.credentials, token) for token in own_tokens):
         Access("viewer").check(authenticate(agent, bearer))

@@ -26,10 +26,10 @@ from serviced_sched.model.errors import (
 
 def install(app: FastAPI) -> None:
     for kind in (SchedulerError, RequestValidationError, HTTPException, Exception):
-        app.add_exception_handler(kind, _handle_error)
+        app.add_exception_handler(kind, handle_error)
 
 
-async def _handle_error(request: Request, error: Exception) -> Response:
+async def handle_error(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         details = error.errors()
         shown = [

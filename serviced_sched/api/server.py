@@ -19,6 +19,7 @@ from serviced_sched.agent.config import AgentConfig
 from serviced_sched.api import errors, logs, metrics, worker_images
 from serviced_sched.api.auth import ThisAgent
 from serviced_sched.api.dashboard.overview import OverviewCache
+from serviced_sched.api.forwarding import ForwardToSchedulers
 from serviced_sched.api.openapi import ERRORS, DescribedApp, Responses, json_answer
 from serviced_sched.api.peers import with_peer
 from serviced_sched.api.read_only_store import ReadOnlyStore
@@ -108,6 +109,8 @@ def make_app(agent: Agent) -> FastAPI:
     app.add_api_route("/healthz", healthz, responses=_probe_answers(api.Liveness))
     app.add_api_route("/readyz", readyz, responses=_probe_answers(api.Readiness))
     errors.install(app)
+    if agent.config.identity and "scheduler" not in agent.config.roles:
+        app.add_middleware(ForwardToSchedulers, agent, agent.config.identity)
     return app
 
 

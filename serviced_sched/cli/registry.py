@@ -11,6 +11,9 @@ _PANELS = {
     "Run a cluster": {
         "init": "commands.settings:init",
         "up": "commands.up:up",
+        "bootstrap": "setup.commands:bootstrap",
+        "join": "setup.commands:join",
+        "leave": "setup.commands:leave",
         "agent": "commands.agent:agent",
         "join-token": "commands.identities:JOIN_TOKEN",
         "ca": "commands.identities:CA",

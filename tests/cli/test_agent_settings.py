@@ -74,9 +74,9 @@ def test_the_ensemble_may_be_a_list(read, tmp_path):
 @pytest.fixture
 def refusal(machine, monkeypatch):
     """Returns the error of an agent whose settings are valid, except for the given ones."""
-    monkeypatch.setattr("serviced_sched.cli.commands.agent.watch_stop_signals", lambda: None)
+    monkeypatch.setattr("serviced_sched.cli.launch.run.watch_stop_signals", lambda: None)
     monkeypatch.setattr(
-        "serviced_sched.cli.commands.agent.start_logging", lambda _: pytest.fail("it ran")
+        "serviced_sched.cli.launch.run.start_logging", lambda _: pytest.fail("it ran")
     )
     good = {"zookeeper": machine.deaf_address, "listen": "127.0.0.1:0", "name": "a"}
 

@@ -93,7 +93,8 @@ def test_the_file_and_the_variable_opt_in_too_and_the_flag_overrides_them(
 
 @pytest.mark.parametrize("command", [("agent", "--zookeeper", "near", "--role", "worker"), ("up",)])
 def test_the_commands_refuse_before_they_listen_or_write(machine, monkeypatch, tmp_path, command):
-    monkeypatch.setattr(f"serviced_sched.cli.commands.{command[0]}.watch_stop_signals", list)
+    for module in "launch.run", "commands.up":
+        monkeypatch.setattr(f"serviced_sched.cli.{module}.watch_stop_signals", list)
     monkeypatch.setattr(socket, "create_server", lambda *_, **__: pytest.fail("it listens"))
     folder = tmp_path / "state"
     error = machine.run(*command, "--listen", "0.0.0.0:0", "--data-dir", folder, status=2).err

@@ -17,7 +17,6 @@ import psutil
 import pytest
 import yaml
 
-from serviced_sched.cli.doctor.command import INSTALLED_CONFIG
 from serviced_sched.cli.launch.config import (
     SettingSources,
     open_listener,
@@ -25,7 +24,7 @@ from serviced_sched.cli.launch.config import (
     read_ensemble,
     read_logging,
 )
-from serviced_sched.cli.launch.flags import DEFAULT_ROOT, SETTING_NAMES
+from serviced_sched.cli.launch.flags import DEFAULT_ROOT, INSTALLED_CONFIG, SETTING_NAMES
 from serviced_sched.client import Client
 from tests.support.certificates import CertificateAuthority
 from tests.support.cluster import Cluster

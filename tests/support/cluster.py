@@ -48,11 +48,7 @@ class AgentProcess:
 
     def start(self):
         """Starts the agent, and does not wait for it."""
-        arguments = [
-            f"--{flag.replace('_', '-')}={value}"
-            for flag, values in self.flags.items()
-            for value in (values if isinstance(values, list) else [values])
-        ]
+        arguments = as_arguments(self.flags)
         with self._log.open("ab") as log:
             environment = self._environment | importing_from(self.source)
             self.process = self._spawn(
@@ -136,15 +132,17 @@ class Cluster:
     def __init__(self, folder, zookeeper_address, docker_client, session_timeout=30):
         self.root, self.token = f"/test-{secrets.token_hex(8)}", secrets.token_hex(16)
         self.agents = []
-        self.store = ZooKeeperStore(zookeeper_address, self.root, session_timeout)
         self._folder, self._zookeeper, self._engine = folder, zookeeper_address, docker_client
         self._ids, self._apps = set(), []
         self.docker = DockerView(docker_client, self._ids)
         self._cleanup = ExitStack()
         # Last in, first out. Each is done even if one before it fails.
-        for step in (self.store.close, self._remove_volumes, self._remove_instances):
+        if zookeeper_address:  # A secure cluster brings its own.
+            self.store = ZooKeeperStore(zookeeper_address, self.root, session_timeout)
+            self._cleanup.callback(self.store.close)
+            until(self._store_answers, what="ZooKeeper")
+        for step in (self._remove_volumes, self._remove_instances):
             self._cleanup.callback(step)
-        until(self._store_answers, what="ZooKeeper")
 
     def __enter__(self):
         return self
@@ -288,6 +286,15 @@ class Cluster:
         for app in self._apps:
             for volume in self._engine.volumes.list(filters={"label": f"serviced-sched.app={app}"}):
                 volume.remove()
+
+
+def as_arguments(flags):
+    """Turns keywords into a command's flags. A list repeats one."""
+    return [
+        f"--{flag.replace('_', '-')}={value}"
+        for flag, values in flags.items()
+        for value in (values if isinstance(values, list) else [values])
+    ]
 
 
 def importing_from(source):

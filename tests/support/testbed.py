@@ -80,7 +80,7 @@ class Testbed(Cluster):
     __test__ = False  # despite its name
 
     def __init__(self, folder, network, hub, zookeeper, session_timeout=30):
-        super().__init__(folder, zookeeper.address, None, session_timeout)
+        super().__init__(folder, zookeeper and zookeeper.address, None, session_timeout)
         self.zookeeper, self.hub, self._network = zookeeper, hub, network
         self.hosts = {}
         self.docker = HostsView(self.hosts, self._ids)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from serviced_sched.cli.decorators import command
+from serviced_sched.cli.launch.flags import AgentDataDir, AgentName, ConfigFile
 from serviced_sched.cli.launch.process import exit_now, start_logging, watch_stop_signals
 from serviced_sched.cli.output import print_line
 from serviced_sched.cli.typer_ext import PlainErrorGroup
@@ -23,18 +24,6 @@ log = logging.getLogger(__name__)
 
 _POLL_INTERVAL = 0.1
 
-_Name = Annotated[
-    str | None, typer.Option(metavar="NAME", help="The agent's name. Default: the host name.")
-]
-_DataDir = Annotated[
-    str | None,
-    typer.Option(metavar="DIR", help="The agent's state. Default: under XDG_DATA_HOME."),
-]
-_Config = Annotated[
-    Path | None,
-    typer.Option(metavar="FILE", envvar="SERVICED_SCHED_CONFIG", help="The agent's settings."),
-]
-
 GROUP = typer.Typer(name="network", cls=PlainErrorGroup)
 
 
@@ -45,7 +34,7 @@ def network() -> None:
 
 @GROUP.command()
 @command("network serve --config /etc/serviced-sched/agent.yaml")
-def serve(name: _Name = None, data_dir: _DataDir = None, config: _Config = None) -> None:
+def serve(name: AgentName = None, data_dir: AgentDataDir = None, config: ConfigFile = None) -> None:
     """Run the network daemon in the foreground, for an agent that has --network-sidecar."""
     from serviced_sched.agent.network import daemon
     from serviced_sched.agent.network.protocol import DaemonFolder
@@ -75,9 +64,9 @@ def serve(name: _Name = None, data_dir: _DataDir = None, config: _Config = None)
 @GROUP.command()
 @command("network remove --config /etc/serviced-sched/agent.yaml")
 def remove(
-    name: _Name = None,
-    data_dir: _DataDir = None,
-    config: _Config = None,
+    name: AgentName = None,
+    data_dir: AgentDataDir = None,
+    config: ConfigFile = None,
     force: Annotated[
         bool, typer.Option("--force", help="Even if containers would lose their network.")
     ] = False,

@@ -15,6 +15,7 @@ from serviced_sched.cli.doctor.findings import (
     as_json,
     print_findings,
 )
+from serviced_sched.cli.launch.flags import INSTALLED_CONFIG
 from serviced_sched.cli.options import parse_option
 from serviced_sched.cli.output import Format, print_json
 from serviced_sched.cli.store_options import Root, ZooKeeper
@@ -22,7 +23,6 @@ from serviced_sched.cli.target import CaFile, ContextName, Output, TokenFile
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.units import parse_duration
 
-INSTALLED_CONFIG = Path("/etc/serviced-sched/agent.yaml")
 _MAX_TIMEOUT = 3600.0
 
 

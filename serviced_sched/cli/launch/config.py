@@ -8,16 +8,19 @@ import ipaddress
 import os
 import re
 import socket
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, get_args
+
+import yaml
 
 from serviced_sched.agent.config import AgentConfig
 from serviced_sched.cli.launch.flags import DEFAULT_ROOT, SETTING_NAMES
 from serviced_sched.cli.launch.process import (
     LogFormat,
     LogLevel,
+    is_unspecified,
     listen_on,
     specific_host,
     split_address,
@@ -43,12 +46,14 @@ from serviced_sched.model.limits import RECORD_SIZE, record_size
 from serviced_sched.model.names import DEFAULT_POOL, check_host_name, check_name
 from serviced_sched.model.task import RuntimeName
 from serviced_sched.model.units import parse_cpu, parse_duration, parse_size
+from serviced_sched.security.identity_folder import IdentityFolder
 from serviced_sched.security.keyring import parse_keys
 from serviced_sched.security.tls import KeyPair, client_context, server_context
 from serviced_sched.store.zookeeper.config import EnsembleAddress, Security
 from serviced_sched.store.zookeeper.store import ZooKeeperStore
 
 _BETWEEN_KEYS = re.compile(r",(?=\s*[\w-]+\s*=)")  # A model's name may contain a comma.
+_ISSUED_TOKEN = re.compile(r".+\.[0-9a-f]{48}")  # as `token create` makes them
 
 # Workers can read the hash of the schedulers' password, and it has no salt.
 _MIN_PASSWORD_LENGTH = 24
@@ -59,7 +64,7 @@ T = TypeVar("T")
 _LIST_SETTINGS = ("role", "runtime", "label", "device", "zookeeper", "dns_upstream")
 _PLURALS = {"devices": "device", "labels": "label", "roles": "role", "runtimes": "runtime"}
 # These have no flag, because every user of the machine can read a command line.
-_SECRET_SETTINGS = (
+SECRET_SETTINGS = (
     "token",
     "secret_key",
     "zookeeper_scheduler_password",
@@ -83,12 +88,17 @@ class SettingSources:
     """Holds each setting's text and where it came from, so that an error can name the source."""
 
     def __init__(
-        self, flags: Mapping[str, str | bool | Sequence[str] | None], config: Path | None
+        self,
+        flags: Mapping[str, str | bool | Sequence[str] | None],
+        config: Path | None,
+        environment: Mapping[str, str] = os.environ,
     ) -> None:
+        self.identity: IdentityFolder | None = None  # See `joined.use_identity`.
+        self.unused: list[str] = []  # the settings that its identity has made unnecessary
         self._settings = _read_config_file(config) if config else {}
         # A variable that holds the secret itself overrides its file, unless a flag names the file.
         overridden = {
-            f"{s}_file" for s in _SECRET_SETTINGS if os.environ.get(f"SERVICED_SCHED_{s.upper()}")
+            f"{s}_file" for s in SECRET_SETTINGS if environment.get(f"SERVICED_SCHED_{s.upper()}")
         }
         for name in SETTING_NAMES:
             value, variable = flags.get(name), f"SERVICED_SCHED_{name.upper()}"
@@ -97,8 +107,28 @@ class SettingSources:
                 self._settings[name] = _RawSetting(f"--{name.replace('_', '-')}", items)
             elif name in overridden:
                 self._settings.pop(name, None)
-            elif text := os.environ.get(variable):
+            elif text := environment.get(variable):
                 self._settings[name] = _RawSetting(variable, _split_items(name, text))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._settings
+
+    def set_default(self, name: str, *texts: str) -> None:
+        self._settings.setdefault(name, _RawSetting(name.replace("_", "-"), list(texts)))
+
+    def add_defaults(self, config: Path) -> None:
+        """Takes from this file each setting that has no value yet."""
+        self._settings = _read_config_file(config) | self._settings
+
+    def drop(self, names: Iterable[str]) -> list[str]:
+        """Forgets these settings, and returns the names of those that were set."""
+        return [name for name in names if self._settings.pop(name, None)]
+
+    def as_texts(self) -> dict[str, list[str]]:
+        """Returns every value, in a form that means the same in any config file."""
+        texts = {name: raw.texts for name, raw in self._settings.items()}
+        paths = [name for name in texts if name.endswith(("_file", "_dir"))]
+        return texts | {name: [self.parse_path(name, str) or ""] for name in paths}
 
     def parse_one(self, name: str, parse: Callable[[str], T]) -> T | None:
         return self.parse_all(name, lambda texts: parse(texts[0]))
@@ -176,8 +206,9 @@ def read_ensemble(sources: SettingSources) -> tuple[str, str]:
     found = sources.parse_all("zookeeper", lambda texts: check(",".join(texts), DEFAULT_ROOT))
     if not found:
         raise BadInput(
-            "name the ensemble with --zookeeper, or as `zookeeper` in the config file; "
-            "for one machine, `up` needs none"
+            "this host is in no cluster; run `serviced-sched bootstrap` or `join`, or name the "
+            "ensemble with --zookeeper, or as `zookeeper` in the config file; for one machine, "
+            "`up` needs none"
         )
     return sources.parse_one("root", lambda root: check(found[0], root)) or found
 
@@ -212,12 +243,38 @@ def read_agent_config(sources: SettingSources, listener: socket.socket) -> Agent
         sources, specific_host(listener), listener.getsockname()[1]
     )
     RECORD_SIZE.check(record_size(settings.measure_host()), "this host's record")
+    metrics_token = sources.parse_path("metrics_token_file", read_token) or ""
+    if settings.identity and settings.identity.enrolment().role == "worker":
+        return replace(settings, metrics_token=metrics_token)
     return replace(
         settings,
         token=_read_admin_token(sources, required="scheduler" in settings.roles),
-        metrics_token=sources.parse_path("metrics_token_file", read_token) or "",
-        secret_keys=sources.parse_path("secret_key_file", read_keys) or keys_in_environment(),
+        metrics_token=metrics_token,
+        secret_keys=read_secret_keys(sources, settings.identity),
     )
+
+
+def read_secret_keys(sources: SettingSources, identity: IdentityFolder | None) -> tuple[str, ...]:
+    """Returns the configured keys, followed by those that the host got when it joined."""
+    keys = sources.parse_path("secret_key_file", read_keys) or keys_in_environment()
+    if identity and identity.secret_key_file.exists():
+        keys += read_keys(identity.secret_key_file)
+    return tuple(dict.fromkeys(keys))
+
+
+def uses_own_ensemble(identity: IdentityFolder | None) -> bool:
+    """Returns whether the settings say how to reach ZooKeeper, and not the host's identity."""
+    enrolment = identity and identity.enrolment()
+    return not enrolment or (enrolment.role == "scheduler" and not enrolment.manages_zookeeper)
+
+
+def read_roles(sources: SettingSources) -> tuple[Role, ...]:
+    roles: list[Role] = sources.parse_each("role", one_of(Role)) or ["scheduler", "worker"]
+    return tuple(sorted(set(roles)))
+
+
+def read_advertised(sources: SettingSources) -> tuple[str, int | None]:
+    return sources.parse_one("advertise", parse_advertised_address) or ("", None)
 
 
 def read_keys(path: Path) -> tuple[str, ...]:
@@ -228,23 +285,25 @@ def read_config_without_tokens(
     sources: SettingSources, listen_host: str | None, listen_port: int
 ) -> AgentConfig:
     """Opens no socket and reads no token, so that `doctor` can use it while an agent runs."""
-    roles: list[Role] = sources.parse_each("role", one_of(Role)) or ["scheduler", "worker"]
+    roles, identity = read_roles(sources), sources.identity
     runtimes: list[RuntimeName] = sources.parse_each("runtime", one_of(RuntimeName)) or ["docker"]
-    host, port = sources.parse_one("advertise", _parse_advertised_address) or ("", None)
+    host, port = read_advertised(sources)
     own_host = host or listen_host or socket.gethostname()
-    key_pair, security = read_api_key_pair(sources), read_zookeeper_security(sources)
-    _check_roles(security, tuple(roles))
+    key_pair = read_api_key_pair(sources)
+    security = read_zookeeper_security(sources) if uses_own_ensemble(identity) else Security()
+    _check_roles(security, roles)
     return AgentConfig(
         name=read_name(sources),
         data_dir=read_data_dir(sources),
-        roles=tuple(sorted(set(roles))),
+        roles=roles,
+        identity=identity,
         session_timeout=sources.parse_one("session_timeout", _parse_session_timeout) or 10.0,
         leaves_cluster=sources.parse_one("leave_cluster", _parse_cluster_id) or "",
         creation_delay=_CREATION_DELAY if security.user == "scheduler" else 0.0,
         key_pair=key_pair,
         ca_file=read_ca_file(sources),
         stores_commands=security.user != "worker",
-        url=url_of(own_host, port or listen_port, tls=key_pair is not None),
+        url=url_of(own_host, port or listen_port, tls=bool(key_pair or identity)),
         address=own_host,
         publish_address=sources.parse_one("publish", lambda ip: str(ipaddress.ip_address(ip)))
         or "",
@@ -264,6 +323,25 @@ def open_zookeeper(sources: SettingSources, session_timeout: float) -> ZooKeeper
     """Opens the store with the configured TLS and passwords. It connects in the background."""
     hosts, root = read_ensemble(sources)
     return ZooKeeperStore(hosts, root, session_timeout, read_zookeeper_security(sources))
+
+
+def parse_settings(text: str, file_name: str) -> dict[str, list[str]]:
+    """Returns the values in a config file's text, as they are written."""
+    return {name: raw.texts for name, raw in _parse_config(text, Path(file_name)).items()}
+
+
+def to_yaml(settings: Mapping[str, list[str]]) -> str:
+    """The inverse of `parse_settings`."""
+    # A single label or device stays in a list, where its commas do not separate values.
+    document = {
+        name.replace("_", "-"): texts if len(texts) > 1 or name in ("label", "device") else texts[0]
+        for name, texts in settings.items()
+    }
+    return yaml.safe_dump(document, allow_unicode=True, sort_keys=False, width=1000)
+
+
+def setting_name(key: str) -> str:
+    return _PLURALS.get(key, key).replace("-", "_")
 
 
 def one_of(literal: Any) -> Callable[[str], Any]:
@@ -345,13 +423,17 @@ def keys_in_environment() -> tuple[str, ...]:
 
 
 def _read_config_file(path: Path) -> dict[str, _RawSetting]:
-    source = parse_yaml(read_text(path), str(path), if_empty={})
+    return _parse_config(read_text(path), path)
+
+
+def _parse_config(text: str, path: Path) -> dict[str, _RawSetting]:
+    source = parse_yaml(text, str(path), if_empty={})
     document = source.tree
     if not isinstance(document, dict):
         raise BadInput(f"{path}: write one setting on each line, like `pool: default`")
     settings = {}
     for key, value in document.items():
-        name, where = _PLURALS.get(key, str(key)).replace("-", "_"), source.where((key,))
+        name, where = setting_name(str(key)), source.where((key,))
         if name not in SETTING_NAMES:
             hint = did_you_mean(name, SETTING_NAMES) or "; `serviced-sched agent --help` lists them"
             raise BadInput(f"{where}: no such setting{hint}")
@@ -406,9 +488,9 @@ def _parse_host_and_port(text: str) -> tuple[str, int]:
     return host, port
 
 
-def _parse_advertised_address(text: str) -> tuple[str, int | None]:
+def parse_advertised_address(text: str) -> tuple[str, int | None]:
     host, port = split_address(text)
-    if host in ("0.0.0.0", "::") or port == 0:
+    if (host and is_unspecified(host)) or port == 0:
         raise ValueError(f"nothing can be reached at {text}; give this host's own name or address")
     return host, port
 
@@ -443,6 +525,10 @@ def _machine_name() -> str:
 
 def _read_admin_token(sources: SettingSources, required: bool) -> str:
     token = sources.parse_path("token_file", read_token) or token_in_environment()
+    if sources.identity:
+        # It has a token of its own. The variable may be meant for commands, and a viewer's token
+        # in it must not become the administrator's.
+        return "" if _ISSUED_TOKEN.fullmatch(token) else token
     if required and not token:
         raise BadInput(
             "a scheduler needs the administrator's token: set SERVICED_SCHED_TOKEN or pass "

@@ -10,6 +10,7 @@ from serviced_sched.cli.launch.config import (
     read_ensemble,
     read_listen_address,
     read_zookeeper_security,
+    uses_own_ensemble,
 )
 from serviced_sched.cli.launch.process import url_of
 from serviced_sched.formats.native.values import parse_flag
@@ -23,13 +24,23 @@ _SECURE_SETUP = (
 
 
 def check_agent_exposure(sources: SettingSources) -> str:
-    """Checks an agent that has no identity. Returns the warning to log, if there is one."""
+    """Returns the warning to log, if there is one. Call `use_identity` first."""
+    if not uses_own_ensemble(sources.identity):
+        return ""
     ensemble = EnsembleAddress.parse(*read_ensemble(sources), read_zookeeper_security(sources))
-    api = [] if read_api_key_pair(sources) else find_open_api(*read_listen_address(sources))
+    has_tls = sources.identity or read_api_key_pair(sources)
+    api = [] if has_tls else find_open_api(*read_listen_address(sources))
     warning = require_opt_in([*api, *find_open_zookeeper(ensemble)], sources)
     if not warning and ensemble.security.user and not ensemble.security.ca_file:
         return "the password to ZooKeeper travels in clear text; set zookeeper-ca-file for TLS"
     return warning
+
+
+def check_external_ensemble(sources: SettingSources) -> None:
+    """Checks the ensemble of `bootstrap --zookeeper`, before anything is stored there."""
+    ensemble = EnsembleAddress.parse(*read_ensemble(sources), read_zookeeper_security(sources))
+    fix = "Give it TLS and passwords, or leave out --zookeeper to have one managed for you"
+    require_opt_in(find_open_zookeeper(ensemble), sources, fix)
 
 
 def check_up_exposure(listen: str, insecure: bool) -> str:

@@ -1,6 +1,7 @@
 """The flags of `agent`. Help pages import this module, so it imports nothing heavy."""
 
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -8,6 +9,19 @@ import typer
 from serviced_sched.client.config import DEFAULT_LISTEN
 
 DEFAULT_ROOT = "/serviced-sched"
+INSTALLED_CONFIG = Path("/etc/serviced-sched/agent.yaml")
+
+ConfigFile = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", envvar="SERVICED_SCHED_CONFIG", help="The agent's settings."),
+]
+AgentName = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The agent's name. Default: the host name.")
+]
+AgentDataDir = Annotated[
+    str | None,
+    typer.Option(metavar="DIR", help="The agent's state. Default: under XDG_DATA_HOME."),
+]
 
 _HOST_PANEL = "What this host offers"
 

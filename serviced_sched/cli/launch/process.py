@@ -65,9 +65,20 @@ def split_address(text: str) -> tuple[str, int | None]:
     return host, int(found["port"]) if found["port"] else None
 
 
+def join_address(host: str, port: int | None) -> str:
+    """The inverse of `split_address`."""
+    if port is None:
+        return host
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def is_unspecified(host: str) -> bool:
+    """Returns whether a socket that is bound to this host listens on all addresses."""
+    return host in ("", "0.0.0.0", "::")
+
+
 def url_of(host: str, port: int, *, tls: bool = False) -> str:
-    scheme = "https" if tls else "http"
-    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+    return f"{'https' if tls else 'http'}://{join_address(host, port)}"
 
 
 def listen_on(address: str) -> socket.socket:

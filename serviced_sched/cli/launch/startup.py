@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from msgspec import structs
@@ -59,10 +60,12 @@ def start_dns(agent: "Agent", sources: SettingSources) -> None:
         NameServer(lookups, ()).listen(sockets)
 
 
-def with_control_ports(network: NetworkSettings, api_port: int, ensemble: str) -> NetworkSettings:
-    """Adds the ports of the API, and of any ZooKeeper member on this host, to the settings."""
-    own, ports = resolve_host(network.address), {api_port}
-    for server in EnsembleAddress.parse(ensemble, "/").servers:
+def with_control_ports(
+    network: NetworkSettings, own_ports: Iterable[int], ensemble: str
+) -> NetworkSettings:
+    """Adds these ports to the settings, and that of an external ensemble's member on this host."""
+    own, ports = resolve_host(network.address), set(own_ports)
+    for server in EnsembleAddress.parse(ensemble, "/").servers if ensemble else ():
         host, port = split_address(server)
         if (address := resolve_host(host)) and (address == own or is_loopback(address)):
             ports.add(port or _ZOOKEEPER_PORT)

@@ -34,13 +34,19 @@ def why_unsupported() -> str:
 
 
 def missing_tools(*, needs_wireguard: bool = False) -> str:
-    """Returns advice on what to install, or "" if nothing is missing.
-
-    Only an attempt to create a device shows for certain whether the kernel has WireGuard.
-    """
-    optional = "" if needs_wireguard and not _has_wireguard_module() else "wireguard-go"
-    missing = [name for name in _PACKAGES if name != optional and not find_tool(name)]
+    """Returns advice on what to install, or "" if nothing is missing."""
+    missing = _missing_programs(needs_wireguard)
     return _install_advice(*missing) if missing else ""
+
+
+def missing_packages(*, needs_wireguard: bool) -> list[str]:
+    return list(dict.fromkeys(_PACKAGES[name] for name in _missing_programs(needs_wireguard)))
+
+
+def _missing_programs(needs_wireguard: bool) -> list[str]:
+    """Only an attempt to create a device shows for certain whether the kernel has WireGuard."""
+    optional = "" if needs_wireguard and not _has_wireguard_module() else "wireguard-go"
+    return [name for name in _PACKAGES if name != optional and not find_tool(name)]
 
 
 def _has_wireguard_module() -> bool:

@@ -1,0 +1,1 @@
+"""What `bootstrap`, `join` and `leave` do to a host."""

@@ -258,12 +258,17 @@ class FakeRuntime:
         self._check_up()
         return list(self._copies[ref].task.revealed.values()) if ref in self._copies else []
 
+    def write_log(self, ref, output):
+        self._copy(ref).log += output
+
     def logs(self, ref, tail, follow):
         copy = self._copy(ref)
         lines = bytes(copy.log).splitlines(keepends=True)
+        sent = sum(map(len, lines))
         yield from lines if tail is None else lines[max(0, len(lines) - tail) :]
         while follow and ref in self._copies and self._settled(copy).seen.state != "exited":
-            yield b""
+            yield (new := bytes(copy.log[sent:]))
+            sent += len(new)
             time.sleep(0.01)
 
     def _check_up(self):

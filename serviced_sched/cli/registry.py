@@ -21,6 +21,7 @@ _PANELS = {
         "network": "commands.network:GROUP",
         "backup": "commands.backup:backup",
         "restore": "commands.backup:restore",
+        "recover": "commands.recover:recover",
         "config": "commands.settings:CONFIG",
     },
     "Define services": {

@@ -97,7 +97,7 @@ def test_a_host_that_lost_its_disk_joins_again_at_the_same_address(schedulers):
     writer.check()
 
 
-def test_members_restart_one_at_a_time_to_change_their_ca(schedulers):
+def test_members_change_their_ca_and_lose_no_write(schedulers):
     schedulers.grow("abc")
     writer, keyring, old = schedulers.writer(), schedulers.issuer.keyring, schedulers.stored()
     ca = new_ca("zookeeper", keyring, time.time(), old.authority.signer)

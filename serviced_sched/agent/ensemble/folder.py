@@ -73,7 +73,8 @@ class LocalMember(Value, frozen=True):
         assert self.ending
         return (
             f"{self.own.host} is no longer a scheduler of this cluster: {_ENDINGS[self.ending]}; "
-            "run `serviced-sched leave`, and then `join` with a new token"
+            "run `serviced-sched leave` to clean it up, or `join` with a token from "
+            f"`join-token --role scheduler --host {self.own.host}`"
         )
 
 

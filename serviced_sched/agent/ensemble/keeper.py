@@ -223,7 +223,7 @@ class EnsembleKeeper:
 
     def _publish_own_record(self, local: LocalMember, stored: Stored) -> None:
         if local.is_recovering:
-            publish_recovery(self._store, self._agent.cache, local)
+            publish_recovery(self._store, self._agent.cache, local, self._zookeeper.keyring)
         else:
             self._store.commit([stored.put(local.ensemble)])
 

@@ -277,7 +277,9 @@ def _open_store(
     servers: tuple[str, ...], credentials: Credentials, session_timeout: float
 ) -> ZooKeeperStore:
     hosts = ",".join(servers)
-    return ZooKeeperStore(hosts, MANAGED_ROOT, session_timeout, credentials.security, in_order=True)
+    return ZooKeeperStore(
+        hosts, MANAGED_ROOT, session_timeout, credentials.security, is_managed=True
+    )
 
 
 def _modified(path: Path) -> float:

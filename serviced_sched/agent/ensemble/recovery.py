@@ -21,7 +21,10 @@ from serviced_sched.model.ensemble import Ensemble
 from serviced_sched.model.errors import BadInput, Blocked
 from serviced_sched.model.events import Event
 from serviced_sched.model.identity import Authority, Trust
+from serviced_sched.operations.identity.authorities import scheduler_identities
+from serviced_sched.operations.identity.rotation import start_rotation
 from serviced_sched.security.certificates import new_ca
+from serviced_sched.security.keyring import Keyring
 from serviced_sched.store import layout, records, transactions
 from serviced_sched.store.cache import StoreCache
 from serviced_sched.store.interface import Put, Store
@@ -93,7 +96,7 @@ def recover(zookeeper: ManagedZooKeeper, plan: Recovery) -> None:
     zookeeper.wait_until_serving()
     with closing(zookeeper.open_store()) as store:
         cache = StoreCache(store, time.time, lambda: None)
-        keep_trying(lambda: publish_recovery(store, cache, local))
+        keep_trying(lambda: publish_recovery(store, cache, local, zookeeper.keyring))
     voters = check_health([local.own], folder.credentials).voters
     with folder.editing():
         if voters and (latest := folder.load()).is_recovering:
@@ -124,22 +127,32 @@ def _copy_data(folder: MemberFolder, copy: Path) -> None:
         os.close(descriptor)
 
 
-def publish_recovery(store: Store, cache: StoreCache, local: LocalMember) -> None:
+def publish_recovery(store: Store, cache: StoreCache, local: LocalMember, keyring: Keyring) -> None:
     """Stores the new ensemble and its CA, and removes the other schedulers, in one commit."""
     with cache.current() as cache:
         before = cache.ensemble
         if before and before.generation >= local.ensemble.generation:
             return
-        identities = cache.table(records.IDENTITIES).values()
-        former = sorted(
-            {each.name for each in identities if each.role == "scheduler"} - {local.own.host}
-        )
-        text = f"ZooKeeper goes on from this member; removed: {', '.join(former) or 'none'}"
-        event = Event(time.time(), "recover", text, host=local.own.host)
-        deletions = [records.IDENTITIES.key(name) for name in former]
-        commits = transactions.commits(cache, [local.authority], [event], deletions)
+        now, host = time.time(), local.own.host
+        former = [each for each in scheduler_identities(cache) if each.name != host]
+        names = ", ".join(each.name for each in former) or "none"
+        text = f"ZooKeeper goes on from this member; removed: {names}"
+        stored: list[transactions.Record] = [local.authority]
+        events, deletions = [Event(now, "recover", text, host=host)], list[str]()
+        if former:  # They held the key of the hosts' CA, as after `remove-host`.
+            rotation = start_rotation(cache, keyring, now, removed=[each.id for each in former])
+            stored += (r for r in rotation.records if not _is_zookeepers_authority(r))
+            events += rotation.events
+            deletions += rotation.deletions
+            deletions += (records.IDENTITIES.key(each.name) for each in former)
+            deletions += (records.TOKENS.key(each.token_name) for each in former)
+        commits = transactions.commits(cache, stored, events, deletions)
         last_id = max(local.ensemble.last_id, before.last_id if before else 0)
         ensemble = layout.encode(replace(local.ensemble, last_id=last_id))
         commits[-1].append(Put(ENSEMBLE, ensemble, cache.versions.get(ENSEMBLE)))
     for commit in commits:
         store.commit(commit)
+
+
+def _is_zookeepers_authority(record: transactions.Record) -> bool:
+    return isinstance(record, Authority) and record.purpose == "zookeeper"

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from serviced_sched.cli.confirmation import Yes, confirm
 from serviced_sched.cli.decorators import command
 from serviced_sched.cli.options import OfApp, OnHost
-from serviced_sched.cli.output import escape_controls, print_json, print_message, print_table
+from serviced_sched.cli.output import print_json, print_message, print_table
 from serviced_sched.cli.target import (
     AgentTarget,
     Target,
@@ -21,7 +21,6 @@ from serviced_sched.cli.target import (
 from serviced_sched.cli.typer_ext import command_group
 from serviced_sched.cli.wait import ProgressLine, format_timeout, poll
 from serviced_sched.client import Client
-from serviced_sched.model.errors import BadInput, Blocked
 
 if TYPE_CHECKING:
     from serviced_sched.model.api import VolumeRow, VolumesResult
@@ -83,7 +82,7 @@ def remove_volume(
     host: OnHost = None,
     index: _Index = None,
     service: _OfService = None,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
+    yes: Yes = False,
     *,
     target: AgentTarget,
 ) -> None:
@@ -91,7 +90,7 @@ def remove_volume(
     client = target.connect()
     remove = partial(client.remove_volume, name, app=app, host=host, index=index, service=service)
     if not yes:
-        _confirm(remove(dry_run=True)["volumes"])
+        confirm(map(_describe_removal, remove(dry_run=True)["volumes"]), "nothing was removed")
     answer = remove()
 
     def progress(requested: VolumeRow, current: VolumeRow | None) -> ProgressLine:
@@ -110,17 +109,9 @@ def remove_volume(
     _wait_and_report(client, answer, progress, target)
 
 
-def _confirm(rows: Sequence[VolumeRow]) -> None:
-    for row in rows:
-        outcome = "delete the data of" if row["deleted_by_remove"] else "forget, but not delete,"
-        typer.echo(escape_controls(f"This will {outcome} {_describe_volume(row)}."), err=True)
-    typer.echo("Go on? [y/N] ", err=True, nl=False)
-    answer = sys.stdin.readline()
-    if not answer:
-        typer.echo(err=True)
-        raise BadInput("nothing was removed, as there was no answer; add --yes to confirm")
-    if answer.strip().lower() not in ("y", "yes"):
-        raise Blocked("nothing was removed")
+def _describe_removal(row: VolumeRow) -> str:
+    outcome = "delete the data of" if row["deleted_by_remove"] else "forget, but not delete,"
+    return f"This will {outcome} {_describe_volume(row)}."
 
 
 def _wait_and_report(

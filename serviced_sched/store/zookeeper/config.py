@@ -116,7 +116,7 @@ class EnsembleAddress(NamedTuple):
     # This includes any chroot, so that is created like any other parent. It is "" for the top.
     root: str
     security: Security = NO_SECURITY
-    in_order: bool = False  # whether a client tries the servers in this order, and not at random
+    is_managed: bool = False  # A client then tries the servers in order, since its own is first.
 
     @classmethod
     def parse(cls, hosts: str, root: str, security: Security = NO_SECURITY) -> "EnsembleAddress":

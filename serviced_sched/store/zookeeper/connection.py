@@ -65,7 +65,7 @@ class Client:
         self.handler = Handler(security, session_timeout / len(servers), on_error)
         self.kazoo = KazooClient(
             hosts=",".join(servers),
-            randomize_hosts=not address.in_order,
+            randomize_hosts=not address.is_managed,
             timeout=session_timeout,
             client_id=resume,
             handler=self.handler,

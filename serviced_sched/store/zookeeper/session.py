@@ -17,6 +17,10 @@ log = logging.getLogger(__name__)
 
 _MAX_CONNECT_WAIT = 8  # in session timeouts
 _LOG_AGAIN_AFTER = 60.0
+_QUORUM_ADVICE = (
+    ". Most of its voters must be up and reach each other; if they are gone for good, run "
+    "`serviced-sched recover` on one scheduler"
+)
 
 
 class Session:
@@ -54,7 +58,8 @@ class Session:
         if connection is None:
             if error := self._connect_error:
                 raise StoreDenied(error.problem, error.fix)
-            raise StoreUnavailable(f"not connected to ZooKeeper at {self._address}")
+            advice = _QUORUM_ADVICE if self._address.is_managed else ""
+            raise StoreUnavailable(f"not connected to ZooKeeper at {self._address}{advice}")
         connection.check_open()
         return connection
 
@@ -99,7 +104,8 @@ class Session:
 
     def _on_connect_error(self, error: StoreDenied) -> None:
         with self._state:
-            if self._closed.is_set():
+            # A managed member hangs up while it has no quorum, and no setting can be at fault.
+            if self._closed.is_set() or self._address.is_managed:
                 return
             if not self._connection:
                 self._connect_error = error

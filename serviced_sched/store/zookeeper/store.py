@@ -44,11 +44,11 @@ class ZooKeeperStore:
         session_timeout: float,
         security: Security = NO_SECURITY,
         *,
-        in_order: bool = False,
+        is_managed: bool = False,
     ) -> None:
         if not 0 < session_timeout <= _MAX_SESSION_TIMEOUT:
             raise BadInput(f"{session_timeout:g} is not a session timeout; use seconds, such as 10")
-        self._address = EnsembleAddress.parse(hosts, root, security)._replace(in_order=in_order)
+        self._address = EnsembleAddress.parse(hosts, root, security)._replace(is_managed=is_managed)
         self._tree = Tree(self._address)
         self._feeds_lock = threading.Lock()
         self._feeds: list[ZooKeeperFeed] = []

@@ -10,7 +10,6 @@ import pytest
 from serviced_sched.cli.launch.flags import INSTALLED_CONFIG
 from serviced_sched.cli.setup.units import AGENT, STATE_FOLDER, ZOOKEEPER
 from tests.support.box_images import box_images
-from tests.support.docker_host import DockerHost
 from tests.support.local import IDLE
 from tests.support.systemd_host import SystemdHost
 from tests.support.testbed import open_network
@@ -27,21 +26,15 @@ PROCESSES = ("--runtime", "process")
 def boot(tmp_path):
     require_zookeeper()
     with open_network() as network, ExitStack() as stack:
+        gateway = network.add("gateway")
 
         def boot(name, *, with_docker=False):
-            node, engine = network.add(name), None
-            if with_docker:
-                (private := tmp_path / "private").mkdir()
-                engine = DockerHost(name, node, network.add("gateway"), private)
-                stack.callback(engine.close)
-                engine.power_on()
-                engine.start_docker()
-                engine.load(box_images())
-            host = SystemdHost(name, node, tmp_path / name, engine and engine.socket)
-            host.docker = engine and engine.docker
-            stack.callback(host.power_off)
+            host = SystemdHost(name, network.add(name), tmp_path / name, with_docker and gateway)
+            stack.callback(host.close)
             host.power_on()
             stack.callback(lambda: print(f"---- {name}\n{host.journal()}"))
+            if with_docker:
+                host.engine.load(box_images())
             return host
 
         yield boot
@@ -71,11 +64,11 @@ def files_of(host):
 
 
 def test_a_cluster_from_bootstrap_to_leave(boot):
-    a, b, c, w = boot("a"), boot("b"), boot("c"), boot("w", with_docker=True)
-    printed = a.sched("bootstrap", "--advertise", a.address, "--label", "zone=1", *PROCESSES).stdout
+    a, b, c, w = boot("a", with_docker=True), boot("b"), boot("c"), boot("w", with_docker=True)
+    both = "--runtime", "docker,process"
+    printed = a.sched("bootstrap", "--advertise", a.address, "--label", "zone=1", *both).stdout
     [command] = re.findall(r"^  serviced-sched (join \S+)$", printed, re.MULTILINE)
-    # Its Docker is in another PID namespace, where the cluster network could not enter containers.
-    assert w.sched(*command.split(), "--network", "local").stdout == "w is ready, as a worker\n"
+    assert w.sched(*command.split()).stdout == "w is ready, as a worker\n"
     token = a.sched("join-token", "--role", "scheduler").stdout
     for host in b, c:
         host.sched("join", "-", *PROCESSES, input=token)
@@ -83,13 +76,23 @@ def test_a_cluster_from_bootstrap_to_leave(boot):
         "abcw", "ready"
     )
     assert w.state(ZOOKEEPER, "LoadState") == "not-found"
-    box = {"name": "box", "image": "box:1", "volumes": ["rows:/data"], "stop_grace_period": 0}
-    services = [{"name": "plain", "host": "a"} | IDLE, box]
+    box = {"image": "box:1", "stop_grace_period": 0}
+    services = [
+        {"name": "plain", "host": "a"} | IDLE,
+        {"name": "near", "host": "a"} | box,
+        {"name": "far", "host": "w", "volumes": ["rows:/data"]} | box,
+    ]
     a.path("/root/app.json").write_text(json.dumps({"app": "app", "services": services}))
     a.sched("apply", "/root/app.json", *WAIT)
 
     def instances():
         return [(r["service"], r["container"], r["restarts"], r["ready"]) for r in report(a, "ps")]
+
+    def page_from_other_host():
+        [near] = a.engine.docker.containers.list()
+        return near.exec_run(["timeout", "5", "wget", "-qO-", "far"]).exit_code == 0
+
+    until(page_from_other_host)
 
     # Repeating a command restarts nothing.
     running, before = instances(), {host: main_processes(host) for host in (a, b, w)}
@@ -105,7 +108,10 @@ def test_a_cluster_from_bootstrap_to_leave(boot):
     assert row["labels"] == {"zone": "1"}
     assert "cores: '3'" in a.path(INSTALLED_CONFIG).read_text()
     for host in a, w:
-        host.run("systemctl", "restart", AGENT)
+        host.run("systemctl", "stop", AGENT)
+    assert page_from_other_host()
+    for host in a, w:
+        host.run("systemctl", "start", AGENT)
     until(lambda: instances() == running)
     assert main_processes(a)[ZOOKEEPER] == before[a][ZOOKEEPER]
 
@@ -123,17 +129,20 @@ def test_a_cluster_from_bootstrap_to_leave(boot):
     assert "remove-host c" in c.sched("leave", status=1).stderr
     assert (w.state(AGENT), c.state(AGENT), c.state(ZOOKEEPER)) == ("active",) * 3
     assert "app.rows" in w.sched("leave", "--force").stderr
-    assert w.docker.containers.list(all=True) == []
-    assert len(w.docker.volumes.list()) == 1
+    assert w.engine.docker.containers.list(all=True) == []
+    assert len(w.engine.docker.volumes.list()) == 1
+    assert "sched" not in w.run("sh", "-c", "ip -brief link; nft list tables").stdout
     a.sched("drain", "c", *WAIT)
     a.sched("remove-host", "c")
     c.sched("leave")
     for host in c, w:
         assert {host.state(unit, "LoadState") for unit in (AGENT, ZOOKEEPER)} == {"not-found"}
-        assert not re.search("java|python", host.run("ps", "-e").stdout)
+        assert not re.search("java|python|wireguard", host.run("ps", "-e").stdout)
         assert not [p for p in host.path(STATE_FOLDER).rglob("*") if p.suffix == ".pem"]
         assert "nothing was changed" in host.sched("leave").stdout
 
+    # The removal has started a rotation, which restarts the one voter that is left.
+    until(lambda: "CA for" in (s := a.sched("ca", status=None).stdout) and "rotating" not in s, 180)
     c.sched("join", a.sched("join-token").stdout.strip(), *PROCESSES)
     assert [row["state"] for row in report(a, "hosts") if row["name"] == "c"] == ["ready"]
     assert not [host.name for host in (a, b, c, w) if "Traceback" in host.journal()]

@@ -113,7 +113,7 @@ class DockerHost:
     def power_on(self):
         """Boots the host, without starting Docker."""
         (self._folder / "boot_id").write_text(f"{uuid.uuid4()}\n")
-        unshare = ["unshare", "--uts", "--pid", "--fork", "--mount-proc"]
+        unshare = [*self._pid_namespace(), "--uts", "--mount-proc"]
         with self.node.entered():
             self._init = subprocess.Popen(
                 [*unshare, "sh", "-ec", _INIT, "init", self.name, self._folder, self.private],
@@ -188,6 +188,9 @@ class DockerHost:
         ]
         with (self._folder / "docker.log").open("ab") as log:
             self._daemon = self.spawn(command, env={"PATH": self._path}, stdout=log, stderr=log)
+
+    def _pid_namespace(self):
+        return ["unshare", "--pid", "--fork"]
 
     def _daemon_listens(self):
         if not self.runs_docker:

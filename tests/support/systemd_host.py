@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from tests.support import programs
+from tests.support.docker_host import DockerHost
 from tests.support.waiting import until
 
 _SYSTEMD = Path("/usr/lib/systemd")
@@ -42,15 +43,24 @@ _FILES = {
 }
 
 
-class SystemdHost:
-    """`docker_socket` becomes its /var/run/docker.sock. That daemon must be on the same node."""
+class _DockerBeside(DockerHost):
+    """A daemon outside the container, but in its namespaces for processes and the network."""
 
-    def __init__(self, name, node, folder, docker_socket=None):
+    init = None
+
+    def _pid_namespace(self):
+        return ["nsenter", f"--target={self.init.pid}", "--pid", "unshare"]
+
+
+class SystemdHost:
+    """With a gateway, it gets Docker, which `DOCKER_HOST` names for its commands."""
+
+    def __init__(self, name, node, folder, gateway=None):
         self._nspawn = programs.TOOLS / "systemd-nspawn"
         if not (self._nspawn.exists() and (_SYSTEMD / "systemd").exists()):
             programs.missing("systemd-nspawn", "run `scripts/install-test-programs --full`")
         self.name, self.node, self.address = name, node, node.address
-        self.root, self._folder, self._docker_socket = folder / "root", folder, docker_socket
+        self.root, self._folder = folder / "root", folder
         self._process = self._init = None
         units = {f"../units/{unit}": text for unit, text in _UNITS.items()}
         for path, text in (_FILES | units | {"etc/machine-id": uuid.uuid4().hex}).items():
@@ -64,6 +74,8 @@ class SystemdHost:
         for path in "bin", "sbin", "lib", "lib64":
             (self.root / path).symlink_to(f"usr/{path}")
         (self.root / "var/run").symlink_to("../run")
+        (folder / "private").mkdir()
+        self.engine = gateway and _DockerBeside(name, node, gateway, folder / "private")
 
     def path(self, path):
         """Returns where a test finds a file of the host's own, which is not under /run or /tmp."""
@@ -72,7 +84,7 @@ class SystemdHost:
     def power_on(self):
         shared = {"/usr", sys.prefix, sys.base_prefix, _REPOSITORY, "/etc/alternatives"}
         shared |= set(Path("/etc").glob("java*"))
-        socket = [f"--bind={self._docker_socket}:/run/docker.sock"] if self._docker_socket else []
+        shared |= {self.engine.socket.parent} if self.engine else set()
         command = [
             self._nspawn,
             f"--directory={self.root}",
@@ -83,7 +95,7 @@ class SystemdHost:
             *(f"--bind-ro={path}" for path in shared),
             f"--bind-ro={self._folder / 'units'}:{_SYSTEMD}/system",
             f"--tmpfs={_SYSTEMD}/system-generators",
-            *socket,
+            "--network-namespace-path=/proc/self/ns/net",
             *(_SYSTEMD / "systemd", "--unit=multi-user.target"),
         ]
         # systemd takes over the cgroup that it starts in, so it gets an empty one.
@@ -101,19 +113,31 @@ class SystemdHost:
             )
         self._init = until(self._find_init, _TIMEOUT, f"systemd on {self.name}")
         until(lambda: self.state("multi-user.target") == "active", _TIMEOUT, f"{self.name} to boot")
+        if self.engine:
+            self.engine.init = self._init
+            self.engine.power_on()
+            self.engine.start_docker()
 
     def power_off(self):
         """Kills every process at once. Files stay."""
         if self._process:
             (self._init or self._process).kill()
+            if self.engine:
+                self.engine.power_off()
             self._process.wait(_TIMEOUT)
             self._process = self._init = None
         for top in self._cgroups():
             for cgroup, _, _ in os.walk(top, topdown=False):
                 Path(cgroup).rmdir()
 
+    def close(self):
+        self.power_off()
+        if self.engine:
+            self.engine.close()
+
     def spawn(self, *command, environment=None):
         variables = {"PATH": _PATH, "HOME": "/root", "PYTHONPATH": _REPOSITORY, "COLUMNS": 250}
+        variables |= {"DOCKER_HOST": self.engine.docker_url} if self.engine else {}
         enter = ["nsenter", f"--target={self._init.pid}", "--all", "--root", "--wd"]
         assignments = [f"{k}={v}" for k, v in (variables | (environment or {})).items()]
         return subprocess.Popen(

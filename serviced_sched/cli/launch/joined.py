@@ -53,8 +53,11 @@ def find_host_settings(
     if not config and "data_dir" not in sources and INSTALLED_CONFIG.exists():
         sources = SettingSources(flags, INSTALLED_CONFIG)
     with suppress(OSError, ValueError):
-        [only] = read_data_dir(sources).glob("*.identity")
-        sources.set_default("name", only.stem)
+        folders = [
+            IdentityFolder(p.parent, p.stem) for p in read_data_dir(sources).glob("*.identity")
+        ]
+        [only] = [each for each in folders if each.has_joined] or folders
+        sources.set_default("name", only.path.stem)
     with suppress(BadInput):  # The host has not joined, or this user may not read the file.
         sources.add_defaults(_last_settings_file(identity_folder(sources)))
     return sources

@@ -4,6 +4,7 @@ import socket
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 
 from msgspec import structs
@@ -24,7 +25,11 @@ from serviced_sched.cli.launch.joined import (
     use_address,
     use_identity,
 )
-from serviced_sched.cli.launch.network_config import read_network
+from serviced_sched.cli.launch.network_config import (
+    parse_dns_address,
+    read_dns_upstreams,
+    read_network,
+)
 from serviced_sched.cli.launch.process import is_unspecified, url_of
 from serviced_sched.cli.launch.stores import check_member_address, find_managed_zookeeper
 from serviced_sched.cli.options import parse_option
@@ -137,6 +142,7 @@ class HostSetup:
             if not units.is_installed(units.ZOOKEEPER):
                 zookeeper.set_unit("")
             zookeeper.ensure_running()
+            import_module("serviced_sched.cli.launch.run")  # while Java starts
         else:
             self._save_settings()  # With them, `leave` finds a host that was only half set up.
             service.start_zookeeper(zookeeper)
@@ -181,6 +187,9 @@ class HostSetup:
         """Reads them as the agent will, so that a bad one is found before anything changes."""
         settings = config.read_config_without_tokens(self.sources, None, port)
         config.read_logging(self.sources)
+        config.read_secret_keys(self.sources, None)
+        read_dns_upstreams(self.sources)
+        self.sources.parse_one("dns_listen", parse_dns_address)
         for name in "token_file", "metrics_token_file":
             self.sources.parse_path(name, read_token)
         return replace(settings, url=settings.url.replace("http://", "https://"))

@@ -58,7 +58,7 @@ def run_leave(sources: SettingSources, *, force: bool) -> None:
     if not (has_units and units.is_active(units.AGENT)):
         _lock(data_dir, name).close()
     zookeeper = _find_zookeeper(sources, folder)
-    runtimes = _open_runtimes(sources, state_file)
+    runtimes = _open_runtimes(sources, state_file, force)
     is_scheduler = _may_still_be_scheduler(sources, folder, zookeeper)
     if not force and (objections := [*_find_objections(name, runtimes, is_scheduler)]):
         raise Blocked(
@@ -100,10 +100,17 @@ def _find_zookeeper(sources: SettingSources, folder: IdentityFolder) -> ManagedZ
     return ManagedZooKeeper(folder, Keyring(keys, read_name(sources)))
 
 
-def _open_runtimes(sources: SettingSources, state_file: Path) -> list[Runtime]:
+def _open_runtimes(sources: SettingSources, state_file: Path, force: bool) -> list[Runtime]:
     """Opens the runtimes that may hold instances."""
-    with closing(SavedState(state_file)) as saved:
-        cluster = saved.state.cluster
+    try:
+        with closing(SavedState(state_file)) as saved:
+            cluster = saved.state.cluster
+    except BadInput:
+        problem = f"{state_file} is damaged, so this host's instances cannot be found"
+        if not force:
+            raise Blocked(f"{problem}; to leave without removing them, pass --force") from None
+        print_message("warning", problem)
+        return []
     if not cluster:
         return []
     settings = AgentConfig(read_name(sources), read_data_dir(sources))

@@ -134,6 +134,24 @@ def test_a_worker_becomes_a_scheduler_with_its_instance_running(loopback_cluster
     b.zookeeper.wait_until_serving()
 
 
+def test_a_scheduler_moves_by_joining_again(loopback_cluster):
+    cluster = loopback_cluster
+    a = cluster.bootstrap("a")
+    [b] = cluster.join_hosts("b", token_role="scheduler")
+    cluster.wait_for_voters(1)
+    token = cluster.join_token("scheduler")
+    a.stop()
+    a.flags["advertise"] = a.flags["advertise"].replace("127.0.0.1", "127.0.0.2")
+    assert a.start().exit_status() == 2
+    assert "To move it, run `join`" in a.log()
+
+    cluster.join(a.start("join", token))
+
+    cluster.wait_for_voters(1)
+    until(lambda: set(b.identity.enrolment().schedulers) == {a.url, b.url})
+    assert "127.0.0.2" in a.zookeeper.folder.load().own.address
+
+
 def test_leave_ends_instances_only_by_force_and_keeps_their_data(cluster):
     [w] = cluster.join_hosts("leaver")
     script = "echo $$ > data/pid; exec sleep 600"

@@ -4,6 +4,7 @@ import json
 import re
 import sys
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
@@ -12,7 +13,7 @@ from serviced_sched.cli.setup.units import AGENT, STATE_FOLDER, ZOOKEEPER
 from tests.support.box_images import box_images
 from tests.support.local import IDLE
 from tests.support.systemd_host import SystemdHost
-from tests.support.testbed import open_network
+from tests.support.testbed import HubZooKeeper, open_network
 from tests.support.waiting import until
 from tests.support.zookeeper import require_zookeeper
 
@@ -37,6 +38,7 @@ def boot(tmp_path):
                 host.engine.load(box_images())
             return host
 
+        boot.gateway = gateway
         yield boot
 
 
@@ -90,7 +92,7 @@ def test_a_cluster_from_bootstrap_to_leave(boot):
 
     def page_from_other_host():
         [near] = a.engine.docker.containers.list()
-        return near.exec_run(["timeout", "5", "wget", "-qO-", "far"]).exit_code == 0
+        return near.exec_run(["timeout", "5", "wget", "-qO-", "far:8080"]).exit_code == 0
 
     until(page_from_other_host)
 
@@ -197,3 +199,44 @@ def test_the_user_behind_sudo_needs_no_option(boot):
     [kept] = a.path(STATE_FOLDER).glob("a.left-*")
     assert (kept / "a.identity/secret-key").exists()
     assert list(kept.glob("a.zookeeper/data/version-2/log.*"))
+
+
+def test_hosts_that_were_set_up_by_hand_move_to_identities(boot, tmp_path, request):
+    zookeeper = HubZooKeeper(tmp_path / "zookeeper", boot.gateway)
+    request.addfinalizer(zookeeper.stop)
+    zookeeper.start()
+    a, w = boot("a"), boot("w")
+    shipped = Path(__file__).parents[2] / "deploy" / "systemd"
+    unit = (shipped / AGENT).read_text()
+    unit = unit.replace(
+        "/opt/serviced-sched/bin/serviced-sched", f"{sys.executable} -m serviced_sched"
+    )
+    unit = unit.replace("[Service]", f"[Service]\nEnvironment=PYTHONPATH={shipped.parents[1]}")
+    for host, role in (a, "[scheduler, worker]"), (w, "worker"):
+        text = (
+            shipped / "agent.yaml"
+        ).read_text() + f"role: {role}\nruntime: process\ninsecure: true\n"
+        text = text.replace("\nzookeeper:\n", f"\nzookeeper: {zookeeper.address}\n")
+        text = text.replace("\nlisten:\n", f"\nlisten: {host.address}:4980\n")
+        host.path(INSTALLED_CONFIG).parent.mkdir()
+        host.path(INSTALLED_CONFIG).write_text(text, "utf-8-sig", newline="\r\n")
+        host.path(INSTALLED_CONFIG).with_name("token").write_text("the-token")
+        host.path(f"/etc/systemd/system/{AGENT}").write_text(unit)
+        host.run("systemctl", "enable", "--now", AGENT)
+    access = {"SERVICED_SCHED_SERVER": a.address, "SERVICED_SCHED_TOKEN": "the-token"}
+    until(lambda: a.sched("hosts", environment=access, status=None).stdout.count("ready") == 2)
+    service = {"name": "idle", "instances": 2, "strategy": "require-separate"} | IDLE
+    a.path("/root/app.json").write_text(json.dumps({"services": [service]}))
+    a.sched("apply", "/root/app.json", *WAIT, environment=access)
+    before = [host.run("ps", "-o", "pid=", "-C", "sleep").stdout for host in (a, w)]
+
+    assert "leave out --name" in a.sched("bootstrap", "--name", "other", status=2).stderr
+    a.sched("bootstrap")
+    w.sched("join", a.sched("join-token", "--host", "w").stdout)
+
+    assert [row["name"] for row in report(a, "ca", "status")["hosts"]] == ["a", "w"]
+    until(lambda: [row["ready"] for row in report(a, "ps")] == [True, True])
+    assert [host.run("ps", "-o", "pid=", "-C", "sleep").stdout for host in (a, w)] == before
+    assert a.state(ZOOKEEPER, "LoadState") == "not-found"
+    assert "# Every member of the ensemble" in a.path(INSTALLED_CONFIG).read_text()
+    assert a.path(f"/etc/systemd/system/{AGENT}.old").read_text() == unit

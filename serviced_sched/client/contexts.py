@@ -8,7 +8,13 @@ from pathlib import Path
 
 import msgspec
 
-from serviced_sched.client.config import find_running_up, local_cluster_file, read_text, xdg_folder
+from serviced_sched.client.config import (
+    find_running_up,
+    local_cluster_file,
+    read_text,
+    server_urls,
+    xdg_folder,
+)
 from serviced_sched.model.errors import BadInput, NotFound, did_you_mean, parsed_field
 from serviced_sched.model.names import check_host_name, valid_name
 from serviced_sched.model.value import Value
@@ -28,7 +34,9 @@ class Login(Value, frozen=True, tag="login", tag_field="kind"):
 
     @property
     def urls(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys((*self.servers, *self.schedulers)))
+        """An address that was added to the file by hand may have no scheme or port."""
+        urls = (server_urls([each], "https")[0] for each in (*self.servers, *self.schedulers))
+        return tuple(dict.fromkeys(urls))
 
     def updated(self, ca: str, schedulers: Sequence[str]) -> "Login":
         """Returns the context with what the cluster now says about itself.

@@ -227,7 +227,8 @@ def open_context(
         return Destination((up.server,), token or up.token, ca_file, UP)
     context = saved.get(name)
     if isinstance(context, Login):
-        found = Destination(context.urls, token or context.token, context.ca, name, context)
+        token = token or config.check_token_text(context.token, f"context {name}")
+        found = Destination(context.urls, token, context.ca, name, context)
     else:
         found = _open_host_context(name, context, token)
     if not found.servers:

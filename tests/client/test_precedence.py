@@ -103,6 +103,14 @@ def test_a_damaged_file_is_named_and_kept_and_does_not_stop_a_named_server(lapto
     assert found(server="old") == (("http://old:4980",), "")
 
 
+def test_an_address_or_a_token_that_was_typed_into_the_file_is_checked():
+    save_context("typed", [" P1 ", "p2:1"], "", "token\r\n")
+    assert found() == (("https://p1:4980", "https://p2:1"), "token")
+    save_context("typed", TEST, "", "to\nken")
+    with pytest.raises(BadInput, match="context typed: a token is one line"):
+        found()
+
+
 def test_logins_at_the_same_time_lose_no_context():
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda n: save_context(f"c{n}", TEST, "", "token"), range(16)))

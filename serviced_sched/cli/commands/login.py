@@ -24,7 +24,6 @@ from serviced_sched.client.contexts import (
     save_context,
 )
 from serviced_sched.client.destination import Destination, is_cluster_ca, open_context
-from serviced_sched.model.endpoints import is_loopback
 from serviced_sched.model.errors import BadInput, Denied, Unreachable
 from serviced_sched.model.limits import SMALL_FILE_SIZE
 from serviced_sched.model.names import valid_name
@@ -108,7 +107,7 @@ def _find_cluster(addresses: str | None, name: str | None) -> tuple[str, Destina
         name = os.environ.get(config.CONTEXT_VARIABLE, "").strip() or saved.current
     if name in ("", UP):
         raise BadInput("give a scheduler's address, as in `serviced-sched login 10.0.0.5`")
-    known = open_context(saved, name)
+    known = open_context(saved, name, token="unused")  # The stored one may be damaged.
     # A host's own context stays as it is, and the user gets another beside it.
     return name if isinstance(known.context, Login) else _default_name(known.servers[0]), known
 
@@ -120,6 +119,8 @@ def _default_name(url: str) -> str:
 
 
 def _check_encrypted(servers: Sequence[str], insecure: bool) -> None:
+    from serviced_sched.model.endpoints import is_loopback
+
     for url in map(urlsplit, servers):
         if url.scheme == "http" and not is_loopback(url.hostname or "") and not insecure:
             raise BadInput(

@@ -40,9 +40,8 @@ def find_examples(command: Any, path: list[str]) -> list[str]:
 
     `path` holds the command's words, without the program's name.
     """
-    if subcommands := _subcommands(command):
-        names = subcommands if path else _FIRST_STEPS
-        firsts = [find_examples(subcommands[name], [*path, name])[0] for name in names]
+    if names := _subcommands(command) if path else _FIRST_STEPS:
+        firsts = [find_examples(command.commands[name], [*path, name])[0] for name in names]
         # A group may do something itself, like `join-token`.
         own = examples_of(command.callback) if path and command.callback else ()
         return [*(f"{PROGRAM} {line}" for line in own), *firsts]
@@ -69,7 +68,7 @@ def _format_usage(context: Any) -> str:
             "..." if argument.nargs == -1 else ""
         )
         words.append(word if argument.required else f"[{word}]")
-    if _subcommands(context.command):
+    if hasattr(context.command, "commands"):
         words.append("[COMMAND]" if context.command.invoke_without_command else "COMMAND")
     return " ".join([*words, "[OPTIONS]"])
 
@@ -77,9 +76,8 @@ def _format_usage(context: Any) -> str:
 def _sections(context: Any) -> dict[str, list[tuple[str, str]]]:
     command = context.command
     sections = defaultdict(list)
-    for name, subcommand in _subcommands(command).items():
-        summary = _one_line(subcommand.help.split("\n\n")[0])
-        sections[_panel(subcommand) or "Commands"].append((name, summary))
+    for panel, name, about in _describe_subcommands(context):
+        sections[panel].append((name, _one_line(about.split("\n\n")[0])))
     for argument in _parameters(context, "argument"):
         sections["Arguments"].append((_format_placeholder(command, argument), argument.help))
     options = _parameters(context, "option")
@@ -92,6 +90,14 @@ def _sections(context: Any) -> dict[str, list[tuple[str, str]]]:
         term = names if option.is_flag else f"{names} {_format_placeholder(command, option)}"
         sections[_panel(option) or default_section].append((term, _describe_option(option)))
     return sections
+
+
+def _describe_subcommands(context: Any) -> list[tuple[str, str, str]]:
+    """Returns each one's panel, name and help."""
+    if context.parent is None:
+        return list(context.command.commands.descriptions())
+    subcommands = _subcommands(context.command).items()
+    return [(_panel(each) or "Commands", name, each.help) for name, each in subcommands]
 
 
 def _describe_option(option: Any) -> str:

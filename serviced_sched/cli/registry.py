@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from importlib import import_module
 from typing import Any
 
-from serviced_sched.cli.typer_ext import build_command
+from serviced_sched.cli.typer_ext import build_command, help_of
 
 # Each panel of the help lists its commands as MODULE:ATTRIBUTE, which is a function or a group.
 _PANELS = {
@@ -98,10 +98,15 @@ class LazyCommands(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._loaded:
-            self._loaded[name] = _load(name, _PANEL_OF[name])
+            self._loaded[name] = build_command(name, _definition(name), _PANEL_OF[name])
         return self._loaded[name]
 
+    def descriptions(self) -> Iterator[tuple[str, str, str]]:
+        """Yields each command's panel, name and help. Building them all would be much slower."""
+        for name, panel in _PANEL_OF.items():
+            yield panel, name, help_of(_definition(name))
 
-def _load(name: str, panel: str) -> Any:
-    module, _, attribute = _PANELS[panel][name].partition(":")
-    return build_command(name, getattr(import_module(f"{__package__}.{module}"), attribute), panel)
+
+def _definition(name: str) -> Any:
+    module, _, attribute = _PANELS[_PANEL_OF[name]][name].partition(":")
+    return getattr(import_module(f"{__package__}.{module}"), attribute)

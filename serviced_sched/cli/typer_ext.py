@@ -7,7 +7,7 @@ before raising Typer's upper bound. It imports the wording of help and errors on
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from inspect import signature
+from inspect import getdoc, signature
 from typing import Any
 
 import typer
@@ -85,6 +85,13 @@ def build_command(name: str, definition: CommandFunction | typer.Typer, panel: s
     built = typer.main.get_group(holder).commands[name]
     _use_our_help(built)
     return built
+
+
+def help_of(definition: CommandFunction | typer.Typer) -> str:
+    """Returns the help that `build_command` would give the command."""
+    if not isinstance(definition, typer.Typer):
+        return getdoc(definition) or ""
+    return typer.main.solve_typer_info_help(typer.models.TyperInfo(definition))
 
 
 def command_group(name: str, about: str, commands: Mapping[str, CommandFunction]) -> typer.Typer:

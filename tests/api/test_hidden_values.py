@@ -219,6 +219,7 @@ def test_placeholders_are_not_stored(cluster):
     assert cluster.admin.get("/snapshot").json() == before
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("command", "status"),
     [

@@ -77,6 +77,7 @@ def test_reads_and_writes_pass_over_an_agent_that_has_lost_the_store(cluster, co
     assert restarts(cluster) == before + 1
 
 
+@pytest.mark.full
 def test_after_a_proxys_503_a_read_is_repeated_and_a_write_is_not(cluster, connect):
     answer = {"ready": True}  # It passes the probe, and is no error of an agent's.
     with recording_server(cluster.first.folder.key_pair, answer, 503) as (address, requests):
@@ -147,6 +148,7 @@ def test_a_write_to_an_agent_that_hangs_is_not_sent_again(cluster, connect, rela
     assert restarts(cluster) == before + 1
 
 
+@pytest.mark.full
 def test_the_error_names_every_address(cluster, laptop, relay):
     relay.cut()
     servers, ca_file = [relay.address, laptop.deaf_address], cluster.first.folder.ca_file

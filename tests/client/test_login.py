@@ -38,6 +38,7 @@ def test_login_stores_every_scheduler_the_ca_and_the_token_privately(cluster, la
     assert cluster.token not in listed.out + laptop.run("context", "list").out
 
 
+@pytest.mark.full
 def test_the_command_that_token_create_prints_logs_in(cluster, laptop):
     name = save_host_context(cluster.folder, "s1", cluster.first.own_url)
     created = laptop.run("token", "create", "bob", "--role", "viewer")
@@ -55,6 +56,7 @@ def test_a_schedulers_host_needs_no_flag_and_a_variable_overrides_its_token(clus
     assert cluster.first.token not in contexts_file().read_text()
 
 
+@pytest.mark.full
 def test_a_workers_host_knows_its_cluster_and_needs_only_a_token(cluster, laptop):
     folder, _ = Issuer().enrol(laptop.folder, "w1", schedulers=cluster.urls)
     folder.save_cas(cluster.first.folder.cas())
@@ -70,6 +72,7 @@ def test_a_refused_token_leaves_the_context_as_it_was(cluster, log_in):
     assert stored().token == cluster.token
 
 
+@pytest.mark.full
 def test_login_alone_replaces_a_revoked_token(cluster, laptop, log_in):
     log_in(cluster, stdin=cluster.call(lambda admin: admin.create_token("old", "viewer"))["token"])
     cluster.call(lambda admin: admin.revoke_token("old"))
@@ -78,6 +81,7 @@ def test_login_alone_replaces_a_revoked_token(cluster, laptop, log_in):
     assert whoami(laptop) == "ann"
 
 
+@pytest.mark.full
 def test_logout_removes_the_token_and_makes_no_other_context_current(cluster, laptop, log_in):
     log_in(cluster, "--context", "test")
     log_in(cluster)
@@ -133,6 +137,7 @@ def test_login_sends_no_token_to_a_server_that_is_not_verified(
     assert not contexts_file().exists()
 
 
+@pytest.mark.full
 def test_a_context_passes_over_an_address_that_is_not_verified(
     cluster, laptop, log_in, wrong_server
 ):
@@ -149,6 +154,7 @@ def test_plain_http_beyond_loopback_needs_insecure(laptop):
     assert "--insecure" in refused.err
 
 
+@pytest.mark.full
 def test_login_works_with_a_ca_of_the_users_own_and_learns_nothing_from_it(cluster, laptop):
     ca = CertificateAuthority(laptop.folder)
     answer = {"name": "ann", "role": "viewer"}
@@ -176,12 +182,14 @@ def test_files_may_have_a_byte_order_mark_and_windows_line_endings(cluster, lapt
     assert whoami(laptop) == "ann"
 
 
+@pytest.mark.full
 def test_a_private_key_in_the_ca_file_is_not_stored(cluster, laptop):
     ca_file = laptop.write("ca.pem", certificates.new_private_key() + cluster.first.folder.cas())
     laptop.run("login", cluster.first.address, "--ca-file", ca_file, stdin=cluster.token)
     assert "PRIVATE" not in contexts_file().read_text()
 
 
+@pytest.mark.full
 def test_a_command_that_uses_a_context_does_not_load_cryptography(cluster, laptop, log_in):
     log_in(cluster)
     assert not HEAVY & modules_loaded_by(laptop, "ps")

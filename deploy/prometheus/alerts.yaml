@@ -122,6 +122,15 @@ groups:
           summary: Pool {{ $labels.pool }} is over 90% reserved.
           action: Add a host. Otherwise the instances of a lost host may not fit elsewhere.
 
+      # A host renews its certificate after a third of its life.
+      - alert: ServicedSchedCertificateNotRenewed
+        expr: serviced_sched_certificate_expiry_seconds < serviced_sched_certificate_life_seconds / 2
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: A host has not renewed its certificate, and must join again once that expires.
+          action: "`serviced-sched ca status` names it. Start its agent and read its log, or run `remove-host`."
+
       - alert: ServicedSchedSlowCommits
         expr: |
           histogram_quantile(0.99, sum by (job, le) (rate(serviced_sched_commit_seconds_bucket[10m]))) > 1

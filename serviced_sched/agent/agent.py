@@ -105,7 +105,7 @@ class Agent:
                 system.clock,
             )
             self.gateway = Gateway(scheduler, system)
-        self._rewind_guard = RewindGuard(store, self.cache, self._saved, system.clock)
+        self.rewind_guard = RewindGuard(store, self.cache, self._saved, system.clock)
         election = Election(store, config.name, self.member.run)
         self._leader = Leader(
             election,
@@ -209,7 +209,9 @@ class Agent:
         store, name, clock = self.store, self.config.name, self._system.clock
         if "scheduler" not in self.config.roles:
             return WorkerRenewer(store, folder, name, clock, wake)
-        enrolment = SelfEnrolment(store, self.cache, folder, self.keyring, name, clock)
+        enrolment = SelfEnrolment(
+            store, self.cache, folder, self.keyring, name, clock, self.rewind_guard.check_ca
+        )
         return SchedulerRenewer(store, enrolment, clock, wake)
 
     def _renewal_step(self) -> float:
@@ -253,7 +255,7 @@ class Agent:
                     store_admin_token(self.store, self.config.token)
                     self._token_published = True
             # It waits to be registered, or its first plan would leave out its own host.
-            if self._rewind_guard.step() and self._is_registered:
+            if self.rewind_guard.step() and self._is_registered:
                 self._leader.step(cluster.id, self.membership.predecessor)
         return self._leader.sleep_time(_CONTROL_SLEEP)
 

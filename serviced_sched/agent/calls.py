@@ -12,6 +12,7 @@ from serviced_sched.model.cluster import Member
 from serviced_sched.model.errors import Unreachable
 from serviced_sched.model.identity import Authority, tls_name
 from serviced_sched.security.tls import (
+    KeyPair,
     client_context,
     explain_tls_error,
     named_context,
@@ -26,6 +27,7 @@ class AgentVerifier(NamedTuple):
 
     ca_file: Path | None  # for the hosts that have their operator's certificates
     cluster_cas: Callable[[], str]  # returns the CAs of the hosts that have an identity, in PEM
+    own: KeyPair | None = None  # By this, such a host knows that a scheduler is calling.
 
     @classmethod
     def of_agent(cls, config: AgentConfig, store: Store) -> Self:
@@ -36,7 +38,9 @@ class AgentVerifier(NamedTuple):
             authority = layout.fetch(store, key, Authority, records.remedy(key))
             return authority.bundle if authority else ""
 
-        return cls(config.ca_file, cluster_cas)
+        return cls(
+            config.ca_file, cluster_cas, config.identity.key_pair if config.identity else None
+        )
 
     def context(self, host: str, member: Member) -> ssl.SSLContext | bool:
         """Returns the `verify` of an httpx client that calls only this agent. It may block."""
@@ -46,7 +50,7 @@ class AgentVerifier(NamedTuple):
             return client_context(self.ca_file)
         if not (cas := self.cluster_cas()):
             raise Unreachable("the store has lost the cluster's CA; restore a backup")
-        return named_context(tls_name(host), cas)
+        return named_context(tls_name(host), cas, self.own)
 
 
 def explain_refusal(error: ssl.SSLError, host: str, member: Member, ca_setting: str) -> str:

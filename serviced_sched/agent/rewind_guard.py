@@ -1,10 +1,8 @@
 """Lets a scheduler notice that the store has gone back to before what the scheduler has seen."""
 
 import logging
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
 
 from serviced_sched.agent.saved_state import SavedState, State
 from serviced_sched.model.access import ADMIN
@@ -12,18 +10,19 @@ from serviced_sched.model.events import Event
 from serviced_sched.model.identity import Authority
 from serviced_sched.store import layout, transactions
 from serviced_sched.store.cache import StoreCache
-from serviced_sched.store.interface import Conflict, Operation, Put, Store
-from serviced_sched.store.records import AUTHORITIES, IDENTITIES, JOIN_TOKENS
+from serviced_sched.store.interface import Conflict, Operation, Put, Store, StoreUnavailable
+from serviced_sched.store.records import AUTHORITIES, IDENTITIES, JOIN_TOKENS, keys_of_member
 
 log = logging.getLogger(__name__)
 
-_KEPT_REVOCATIONS = 1000  # of each kind
+_KEPT_REVOCATIONS = 1000  # of tokens, and of join tokens
+_JOIN_MARK = "join:"
 
 
 class RewindGuard:
     """Sets the brake on a store that has gone back, and takes away the access that has returned.
 
-    That is tokens, join tokens, identities, and a CA that had been replaced.
+    That is tokens, join tokens, removed hosts, and a CA that had been replaced.
     """
 
     def __init__(
@@ -35,41 +34,56 @@ class RewindGuard:
         """Returns whether the scheduler may lead now. If not, call this again later."""
         saved = self._saved.state
         with self._cache.current(fresh=False) as cache:
-            looks_different = _is_behind(cache, saved) or _differs(cache, saved)
+            looks_different = _differs(cache, saved)
         # Without a fresh read, a lagging ZooKeeper member would look like a store that went back.
         with self._cache.current(fresh=looks_different) as cache:
             if not cache.cluster or cache.cluster.id != saved.cluster:
                 return False
-            if not looks_different and (_is_behind(cache, saved) or _differs(cache, saved)):
+            if not looks_different and _differs(cache, saved):
                 return False  # The store changed between the two reads.
             commits = self._repair_commits(cache, saved)
-            epoch, writes, tokens = cache.epoch, cache.writes, _fingerprints(cache)
-            authority = _authority(cache) or saved.authority
+            epoch, writes, tokens = cache.epoch, cache.writes, _token_hashes(cache)
+            authority = _stored_authority(cache) or saved.authority
         if commits:
             with suppress(Conflict):  # Another scheduler is doing the same.
                 for commit in commits:
                     self._store.commit(commit)
             return False
         gone = sorted(set(saved.tokens).difference(tokens))
-        revoked = _latest_of_each_kind((*saved.revoked, *gone)) if gone else saved.revoked
+        revoked = _keep_latest((*saved.revoked, *gone)) if gone else saved.revoked
         self._saved.update(
             epoch=epoch, writes=writes, tokens=tokens, revoked=revoked, authority=authority
         )
         return True
+
+    def check_ca(self) -> None:
+        """Raises until `step` has repaired the CA. Call it while the cache is locked.
+
+        A host that got a certificate from a CA that has returned would be locked out by the repair.
+        """
+        if _repaired_authority(self._cache, self._saved.state):
+            raise StoreUnavailable("the store has lost the latest state of the CA; try again")
 
     def _repair_commits(self, cache: StoreCache, saved: State) -> list[list[Operation]]:
         now = self._clock()
         if _is_behind(cache, saved) and not cache.snapshot.restored:
             log.warning("the store has gone back in time; nothing changes until `brake release`")
             return [[Put(layout.RESTORED, layout.EMPTY, None)]]
-        revoked = set(saved.revoked)
-        returned = sorted(each for each in _credentials(cache) if each.fingerprint in revoked)
-        events = [each.describe_return(now) for each in returned]
-        authorities = []
-        if saved.authority and _has_lost(cache, saved.authority):
-            authorities.append(saved.authority)
-            events.append(Event(now, "ca", "put back, as the store had lost its latest state"))
-        keys = [each.key for each in returned]
+        if authority := _repaired_authority(cache, saved):
+            authorities = [authority]
+            events = [Event(now, "ca", "put back, as the store had lost its latest state")]
+        else:
+            authority, authorities, events = _stored_authority(cache), [], []
+        revoked, keys = set(saved.revoked), []
+        for key, digest in sorted(_hashes_by_key(cache).items()):
+            if digest in revoked:
+                kind, name = key.split("/")
+                message = f"{name} revoked again, as it had returned"
+                events.append(Event(now, kind.removesuffix("s"), message))
+                keys.append(key)
+        for name in _returned_hosts(cache, authority):
+            events.append(Event(now, "remove-host", "removed again, as it had returned", host=name))
+            keys += keys_of_member(name)
         return transactions.commits(cache, authorities, events, keys) if events else []
 
 
@@ -79,54 +93,53 @@ def _is_behind(cache: StoreCache, saved: State) -> bool:
 
 
 def _differs(cache: StoreCache, saved: State) -> bool:
-    return _fingerprints(cache) != saved.tokens or _authority(cache) != saved.authority
-
-
-def _authority(cache: StoreCache) -> Authority | None:
-    return cache.table(AUTHORITIES).get("hosts")
-
-
-def _has_lost(cache: StoreCache, saved: Authority) -> bool:
-    stored = _authority(cache)
     return (
-        not stored or stored.progress < saved.progress or AUTHORITIES.key("hosts") in cache.corrupt
+        _is_behind(cache, saved)
+        or _token_hashes(cache) != saved.tokens
+        or _stored_authority(cache) != saved.authority
     )
 
 
-class _Credential(NamedTuple):
-    folder: str
-    name: str
-    fingerprint: str  # No later record of this name has the same one.
-
-    @property
-    def key(self) -> str:
-        return layout.key(self.folder, self.name)
-
-    def describe_return(self, now: float) -> Event:
-        if self.folder == IDENTITIES.folder:
-            return Event(now, "remove-host", "locked out again, as it had returned", host=self.name)
-        kind = "token" if self.folder == layout.TOKENS else "join-token"
-        return Event(now, kind, f"{self.name} revoked again, as it had returned")
+def _stored_authority(cache: StoreCache) -> Authority | None:
+    return cache.table(AUTHORITIES).get("hosts")
 
 
-def _credentials(cache: StoreCache) -> Iterator[_Credential]:
+def _repaired_authority(cache: StoreCache, saved: State) -> Authority | None:
+    """Returns what the hosts' authority should be, or None if it is in order."""
+    stored = _stored_authority(cache)
+    if not saved.authority or not stored or AUTHORITIES.key("hosts") in cache.corrupt:
+        return saved.authority
+    if stored == saved.authority:
+        return None
+    if cache.snapshot.restored or _is_behind(cache, saved):
+        repaired = stored.merged_with(saved.authority)
+    else:  # The cluster may have gone on from a restore while this scheduler was away.
+        repaired = stored.with_removed(saved.authority.removed)
+    return repaired if repaired != stored else None
+
+
+def _returned_hosts(cache: StoreCache, authority: Authority | None) -> list[str]:
+    if not (authority and authority.removed):
+        return []
+    identities = cache.table(IDENTITIES).values()
+    return sorted(each.name for each in identities if each.id in authority.removed)
+
+
+def _hashes_by_key(cache: StoreCache) -> dict[str, str]:
     """Leaves out the administrator's token, which schedulers store whenever they join."""
-    for name, token in cache.tokens.items():
-        if name != ADMIN:
-            yield _Credential(layout.TOKENS, name, token.sha256)
-    for name, join_token in cache.table(JOIN_TOKENS).items():
-        yield _Credential(JOIN_TOKENS.folder, name, f"join:{join_token.sha256}")
-    for name, identity in cache.table(IDENTITIES).items():
-        yield _Credential(IDENTITIES.folder, name, f"host:{identity.id}")
+    tokens, join_tokens = cache.tokens.items(), cache.table(JOIN_TOKENS).items()
+    return {
+        **{layout.key(layout.TOKENS, name): each.sha256 for name, each in tokens if name != ADMIN},
+        **{JOIN_TOKENS.key(name): _JOIN_MARK + each.sha256 for name, each in join_tokens},
+    }
 
 
-def _fingerprints(cache: StoreCache) -> tuple[str, ...]:
-    return tuple(sorted(each.fingerprint for each in _credentials(cache)))
+def _token_hashes(cache: StoreCache) -> tuple[str, ...]:
+    return tuple(sorted(_hashes_by_key(cache).values()))
 
 
-def _latest_of_each_kind(fingerprints: Iterable[str]) -> tuple[str, ...]:
+def _keep_latest(revoked: tuple[str, ...]) -> tuple[str, ...]:
     """Join tokens expire by the hundred, and must not push the others out."""
-    by_kind = defaultdict[str, list[str]](list)
-    for each in fingerprints:
-        by_kind[each.rpartition(":")[0]].append(each)
-    return tuple(each for kind in by_kind.values() for each in kind[-_KEPT_REVOCATIONS:])
+    join_tokens = [each for each in revoked if each.startswith(_JOIN_MARK)]
+    tokens = [each for each in revoked if not each.startswith(_JOIN_MARK)]
+    return (*tokens[-_KEPT_REVOCATIONS:], *join_tokens[-_KEPT_REVOCATIONS:])

@@ -23,9 +23,8 @@ class State(Value, frozen=True):
     # The rest is what its scheduler last saw.
     epoch: int = 0
     writes: int = 0  # see `StoreCache.writes`
-    # These stand for the tokens, join tokens and identities; see `rewind_guard.py`.
-    tokens: tuple[str, ...] = ()  # those in the store
-    revoked: tuple[str, ...] = ()  # those deleted from it, oldest first
+    tokens: tuple[str, ...] = ()  # the hashes of the tokens and join tokens in the store
+    revoked: tuple[str, ...] = ()  # the hashes of those deleted from it, oldest first
     authority: Authority | None = None  # of the hosts; its keys are encrypted
 
 

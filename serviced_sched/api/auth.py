@@ -1,7 +1,7 @@
 """Finds out who is calling.
 
 Users send a token. A host that calls a scheduler shows its certificate. An agent that calls a
-worker sends that worker's own secret.
+worker sends that worker's own secret, and shows its certificate if both have one.
 """
 
 import time
@@ -16,7 +16,7 @@ from serviced_sched.agent.agent import Agent
 from serviced_sched.api.peers import peer_of
 from serviced_sched.model.access import ADMINISTRATOR, Token
 from serviced_sched.model.errors import Denied, Forbidden, Unreachable
-from serviced_sched.model.identity import HostIdentity, not_a_member
+from serviced_sched.model.identity import Directory, HostIdentity, not_a_member
 from serviced_sched.operations.operation import Access
 from serviced_sched.operations.permissions import check_unexpired
 from serviced_sched.operations.token_store import find_token
@@ -102,6 +102,18 @@ def require_monitor(request: Request, agent: ThisAgent, bearer: Bearer) -> None:
         Access("viewer").check(authenticate(agent, bearer))
 
 
-def require_agent(agent: ThisAgent, bearer: Bearer) -> None:
+def require_agent(request: Request, agent: ThisAgent, bearer: Bearer) -> None:
     if not bearer or not tokens.same_secret(bearer.credentials, agent.member.secret):
         raise Denied("this route is for other agents")
+    check_caller(agent, request)
+
+
+def check_caller(agent: Agent, request: Request) -> None:
+    """Raises Denied for a scheduler that was removed, which may still know this agent's secret."""
+    if not agent.config.identity:
+        return
+    key, certificate = records.DIRECTORY.path, peer_of(request).certificate
+    directory = layout.fetch(agent.store, key, Directory, records.remedy(key))
+    caller = certificate and read_holder(x509.load_der_x509_certificate(certificate)).identity
+    if directory and directory.callers and caller not in directory.callers:
+        raise Denied("this route is for the cluster's schedulers")

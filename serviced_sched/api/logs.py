@@ -15,7 +15,14 @@ from starlette.types import Receive, Scope, Send
 
 from serviced_sched.agent.agent import Agent
 from serviced_sched.agent.calls import AgentVerifier, explain_refusal
-from serviced_sched.api.auth import Bearer, CallerToken, ThisAgent, authenticate, require_agent
+from serviced_sched.api.auth import (
+    Bearer,
+    CallerToken,
+    ThisAgent,
+    authenticate,
+    check_caller,
+    require_agent,
+)
 from serviced_sched.api.openapi import text_answer
 from serviced_sched.api.routing import allow, operator_router
 from serviced_sched.model.access import ADMIN, Token
@@ -78,9 +85,10 @@ router.include_router(_for_operators)
     "/internal/logs/{serial}", dependencies=[Depends(require_agent)], include_in_schema=False
 )
 async def own_logs(
-    agent: ThisAgent, serial: int, tail: _Tail = None, follow: bool = False
+    request: Request, agent: ThisAgent, serial: int, tail: _Tail = None, follow: bool = False
 ) -> StreamingResponse:
-    return await _start_response(_read_local_log(agent, serial, tail, follow))
+    chunks = _read_local_log(agent, serial, tail, follow)
+    return await _start_response(chunks, partial(_is_caller_allowed, agent, request))
 
 
 class _LogResponse(StreamingResponse):
@@ -141,6 +149,14 @@ def _is_token_valid(agent: Agent, token: Token, bearer: Bearer) -> bool:
         return False
     except SchedulerError:  # Any token except the schedulers' own may have been revoked by now.
         return token.name == ADMIN
+    return True
+
+
+def _is_caller_allowed(agent: Agent, request: Request) -> bool:
+    try:
+        check_caller(agent, request)
+    except SchedulerError as error:  # A log goes on while the store is away.
+        return not isinstance(error, Denied)
     return True
 
 

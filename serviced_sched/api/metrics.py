@@ -30,6 +30,7 @@ from serviced_sched.operations.listings.hosts import HOST_STATES, host_states, s
 from serviced_sched.operations.listings.instances import INSTANCE_STATES, count_instances
 from serviced_sched.operations.listings.views import ViewsFactory
 from serviced_sched.store.interface import StoreUnavailable
+from serviced_sched.store.records import IDENTITIES
 
 router = APIRouter()
 
@@ -79,10 +80,15 @@ class _AgentCollector:
             snapshot, corrupt = cache.snapshot.fork(), len(cache.corrupt)
             roles = [role for member in cache.agents.values() for role in member.roles]
             ensemble = cache.ensemble
+            expires = min((each.expires for each in cache.table(IDENTITIES).values()), default=None)
         yield _gauges("agents", "Live agents.", "role", _count_each(roles, get_args(Role)))
         yield _gauge("corrupt_records", "Stored records that cannot be read.", corrupt)
         if ensemble:
             yield from zookeeper_metrics(ensemble)
+        if expires is not None:
+            left, life = expires - time.time(), snapshot.settings.certificate_life
+            yield _gauge("certificate_expiry_seconds", "Until a host's certificate expires.", left)
+            yield _gauge("certificate_life_seconds", "The life of a new certificate.", life)
         yield from cluster_metrics(snapshot, time.time(), self._views_factory)
         if assessment := self._overviews.assessment(snapshot):
             yield from redundancy_metrics(assessment)

@@ -1,9 +1,10 @@
 """The records that say which hosts belong to a cluster: its CAs, identities and join tokens."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from hashlib import sha256
 from typing import Final, Literal
 
+from msgspec import field
 from msgspec.structs import replace
 
 from serviced_sched.model.cluster import Role
@@ -19,6 +20,8 @@ SCHEDULER_NAME: Final = f"scheduler.{RESERVED_ZONE}"  # every scheduler's certif
 
 # The managed ZooKeeper has a CA of its own, so that it accepts no worker's certificate.
 Purpose = Literal["hosts", "zookeeper"]
+
+_KEPT_REMOVALS = 1000
 
 
 def tls_name(host: str) -> str:
@@ -37,8 +40,8 @@ class CA(Value, frozen=True):
     id: str  # the SHA-256 of its public key, which join tokens pin
     certificate: str  # PEM
     key: SealedSecret  # encrypted with the secrets' key, which only schedulers have
-    # Its certificate as signed by the CA before it, in PEM. Agents send this with their own, so
-    # that a client which knows only the earlier CA can still verify them.
+    # Its certificate as signed by the CA before it, then that CA's own, and so on, in PEM. Agents
+    # send these with their own, so that a client which knows only an earlier CA can verify them.
     cross_certificate: str = ""
 
 
@@ -50,9 +53,8 @@ class Authority(Value, frozen=True):
     signing: str  # the id of the one that issues certificates
     rotations: int = 0  # how many have started
     skips_absent: bool = False  # The present rotation does not wait for hosts that are away.
-    removed: tuple[
-        str, ...
-    ] = ()  # the identities of removed schedulers, which must not enrol again
+    # When each of the latest identities was removed or replaced, by its id. These never return.
+    removed: Mapping[str, float] = field(default_factory=dict)
 
     @property
     def signer(self) -> CA:
@@ -73,8 +75,17 @@ class Authority(Value, frozen=True):
 
     @property
     def progress(self) -> tuple[int, ...]:
-        """This only rises, so it tells which of two versions of the record is the later one."""
-        return self.rotations, len(self.removed), self.signing == self.ids[-1], -len(self.cas)
+        """This only rises, so it tells which of two versions of the record has the later CAs."""
+        return self.rotations, self.signing == self.ids[-1], -len(self.cas)
+
+    def with_removed(self, removed: Mapping[str, float]) -> "Authority":
+        by_time = sorted({**removed, **self.removed}.items(), key=lambda each: each[::-1])
+        return replace(self, removed=dict(by_time[-_KEPT_REMOVALS:]))
+
+    def merged_with(self, other: "Authority") -> "Authority":
+        """Returns the later CAs of two versions of the record, with the removals of both."""
+        later = max(self, other, key=lambda each: each.progress)
+        return later.with_removed({**self.removed, **other.removed})
 
 
 class Trust(Value, frozen=True):
@@ -118,6 +129,9 @@ class Directory(Value, frozen=True):
     signing: str  # the id of the one that issues certificates
     schedulers: tuple[str, ...]  # their URLs
     certificate_life: float
+    # The identities that may call other agents. It is empty with an external ensemble, where
+    # agents that have no identity may do so too.
+    callers: tuple[str, ...] = ()
 
 
 class HostIdentity(Value, frozen=True):
@@ -134,6 +148,8 @@ class HostIdentity(Value, frozen=True):
     trust: Trust = Trust()
     keys: tuple[str, ...] = ()  # the ids of the public keys by which it can prove who it is
     receipt_key: str = ""  # random, and never shown to the host; see `receipts.py`
+    join_token: str = ""  # the id of the one that it last joined with
+    secret_key_ids: tuple[str, ...] = ()  # of the secrets' keys that a scheduler last had
 
     @property
     def token_name(self) -> str:

@@ -13,7 +13,10 @@ from serviced_sched.model.events import Event
 from serviced_sched.model.names import check_name, service_key, split_key
 from serviced_sched.model.secret import MAX_SECRET_BYTES, TOO_LARGE, SealedSecret, users_of_secrets
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.operations.identity.authorities import check_can_sign
+from serviced_sched.operations.identity.authorities import (
+    check_can_sign,
+    check_schedulers_share_key,
+)
 from serviced_sched.operations.operation import Change, ClusterView, CommandRequest, command, query
 from serviced_sched.operations.permissions import check_app, check_role
 from serviced_sched.security.certificates import reseal
@@ -61,6 +64,7 @@ def set_secret(cluster: ClusterView, request: SetSecretRequest) -> Change[api.Se
     sealed = cluster.keyring.seal(request.app, request.name, request.value)
     if not request.force:
         check_has_keys(cluster.keyring, stored.values())
+        check_schedulers_share_key(cluster.cache, cluster.keyring)
     old = stored.get(key)
     new = replace(sealed, created=old.created if old else now, updated=now)
     outcome: Literal["changed", "created"] = "changed" if old else "created"
@@ -112,6 +116,7 @@ def _rekey_next_batch(cluster: ClusterView, done: int) -> Change[api.RekeyResult
     keyring, stored = cluster.keyring, cluster.cache.secrets
     key_id = keyring.sealing_id
     check_has_keys(keyring, stored.values())
+    check_schedulers_share_key(cluster.cache, keyring)
     outdated = sorted(key for key, old in stored.items() if old.key_id != key_id)
     records = []
     for key in outdated[:_SECRETS_PER_COMMIT]:

@@ -34,6 +34,7 @@ CLOCK_SKEW = 3600.0
 # Every certificate from ZooKeeper's CA has this subject, which ZooKeeper makes its superuser.
 ZOOKEEPER_USER = "scheduler"
 
+_CROSS_CERTIFICATES = 8  # A client may miss this many rotations.
 _KEY_OWNER = "@ca"  # No app can have this name, so a CA's key cannot be passed off as a secret.
 _PEM = serialization.Encoding.PEM
 
@@ -74,11 +75,17 @@ def new_ca(purpose: Purpose, keyring: Keyring, now: float, previous: CA | None =
         .add_extension(x509.BasicConstraints(ca=True, path_length=None), critical=True)
         .add_extension(_key_usage(signs_certificates=True), critical=True)
     )
+    chain = []
+    if previous:
+        chain = [
+            _sign_as(builder, previous, keyring),
+            *cas_by_id(previous.cross_certificate).values(),
+        ]
     return CA(
         ca_id,
         _sign(builder, subject, key),
         keyring.seal(_KEY_OWNER, ca_id, _key_to_pem(key).encode()),
-        _sign_as(builder, previous, keyring) if previous else "",
+        "".join(chain[: _CROSS_CERTIFICATES if purpose == "hosts" else 1]),
     )
 
 
@@ -101,7 +108,7 @@ def reseal(authority: Authority, keyring: Keyring) -> Authority:
 def issue_host_certificate(
     ca: CA, keyring: Keyring, request: str, host: HostIdentity, now: float, life: float
 ) -> str:
-    """Returns the certificate, followed by the CA's cross certificate if it has one."""
+    """Returns the certificate, followed by the CA's cross certificates if it has any."""
     subject = x509.Name(
         [
             x509.NameAttribute(NameOID.ORGANIZATIONAL_UNIT_NAME, host.role),

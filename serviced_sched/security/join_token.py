@@ -14,7 +14,7 @@ SECRET_BYTES = 16
 _PIN_BYTES = 16  # of a CA's id; nobody can make another key whose hash starts with these
 
 _ROLES: tuple[Role, ...] = ("worker", "scheduler")
-_HEAD = struct.Struct(f">?I{ID_BYTES}s{SECRET_BYTES}sB")  # The last is the number of pins.
+_HEAD = struct.Struct(f">??I{ID_BYTES}s{SECRET_BYTES}sB")  # The last is the number of pins.
 _CHECKSUM = struct.Struct(">I")
 _SCHEME = "https://"
 
@@ -28,6 +28,7 @@ class Invitation(NamedTuple):
     expires: float
     pins: tuple[str, ...]  # There are several if it was made during a rotation.
     schedulers: tuple[str, ...]  # their URLs
+    manages_zookeeper: bool = False  # so that a scheduler can check for Java before it joins
 
     def __repr__(self) -> str:
         return f"Invitation({self.id!r})"
@@ -39,7 +40,8 @@ def pin_of(ca_id: str) -> str:
 
 def format_join_token(token: Invitation) -> str:
     ids = bytes.fromhex(token.id), bytes.fromhex(token.secret)
-    data = _HEAD.pack(_ROLES.index(token.role), int(token.expires), *ids, len(token.pins))
+    flags = _ROLES.index(token.role), token.manages_zookeeper
+    data = _HEAD.pack(*flags, int(token.expires), *ids, len(token.pins))
     data += bytes.fromhex("".join(token.pins))
     data += ",".join(url.removeprefix(_SCHEME) for url in token.schedulers).encode()
     data += _CHECKSUM.pack(zlib.crc32(data))
@@ -48,7 +50,7 @@ def format_join_token(token: Invitation) -> str:
 
 def parse_join_token(text: str) -> Invitation:
     """Ignores white space, which a terminal or a mail may add. No error quotes the token."""
-    word = "".join(text.split())
+    word = "".join(text.split()).removeprefix("\N{BYTE ORDER MARK}")
     if not word.startswith(PREFIX):
         raise BadInput(
             f"this is not a join token, which starts with {PREFIX}; "
@@ -72,8 +74,8 @@ def _unpack(data: bytes) -> Invitation:
     data, checksum = data[: -_CHECKSUM.size], data[-_CHECKSUM.size :]
     if _CHECKSUM.pack(zlib.crc32(data)) != checksum:
         raise ValueError("wrong checksum")
-    role, expires, token_id, secret, count = _HEAD.unpack_from(data)
+    role, is_managed, expires, token_id, secret, count = _HEAD.unpack_from(data)
     end = _HEAD.size + count * _PIN_BYTES
     pins = tuple(data[at : at + _PIN_BYTES].hex() for at in range(_HEAD.size, end, _PIN_BYTES))
     urls = tuple(_SCHEME + address for address in data[end:].decode().split(","))
-    return Invitation(token_id.hex(), secret.hex(), _ROLES[role], expires, pins, urls)
+    return Invitation(token_id.hex(), secret.hex(), _ROLES[role], expires, pins, urls, is_managed)

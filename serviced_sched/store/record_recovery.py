@@ -96,18 +96,9 @@ def choose_authority(record: Rollback[Authority]) -> RollbackChoice:
 
 
 def choose_identity(record: Rollback[HostIdentity]) -> RollbackChoice:
-    """Brings back no host that was removed, and locks out none that is a member.
-
-    The store may itself come from an older backup, with hosts that were removed before this one.
-    """
+    """Locks out no member. `restore.py` then drops the hosts that were removed."""
     old, current = record.backed_up, record.current
-    if not current:
-        return "delete"
-    with suppress(ValueError):  # The backup's time is unreadable.
-        taken = datetime.fromisoformat(record.backup_time).timestamp()
-        if current.joined < taken and not (old and old.id == current.id):
-            return "delete"
-    return "current"
+    return "current" if current and (not old or current.joined >= old.joined) else "backup"
 
 
 def choose_secret(record: Rollback[SealedSecret]) -> RollbackChoice:

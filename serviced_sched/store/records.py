@@ -654,3 +654,8 @@ LOCK = declare(
 EPOCH = declare(
     RecordKind("leader/epoch", bytes, writer="scheduler", consistency="loose", transient=True)
 )
+
+
+def keys_of_member(host: str) -> list[str]:
+    """Returns the keys of the records that let a joined host into the cluster and its network."""
+    return [kind.key(host) for kind in (IDENTITIES, HOSTS, STATUS, PEERS)]

@@ -37,7 +37,15 @@ from serviced_sched.store.interface import (
     version_after,
 )
 from serviced_sched.store.record_recovery import Rollback
-from serviced_sched.store.records import RecordKind, durable_folders, folders_where, kind_of
+from serviced_sched.store.records import (
+    AUTHORITIES,
+    IDENTITIES,
+    RecordKind,
+    durable_folders,
+    folders_where,
+    keys_of_member,
+    kind_of,
+)
 
 T = TypeVar("T")
 
@@ -124,7 +132,25 @@ def apply_rollback_rules(
             records.pop(key, None)
         else:
             records[key] = chosen
+    _drop_removed_hosts(records, backed_up, current)
     return records
+
+
+def _drop_removed_hosts(records: dict[str, bytes], *sources: Mapping[str, bytes]) -> None:
+    """The store may itself come from an older backup, so either may know of a removal."""
+    key = AUTHORITIES.key("hosts")
+    if not (chosen := _try_decode(key, records.get(key), AUTHORITIES)):
+        return
+    authority = chosen
+    for source in sources:
+        authority = authority.merged_with(_try_decode(key, source.get(key), AUTHORITIES) or chosen)
+    if authority != chosen:
+        records[key] = layout.encode(authority)
+    for name in _names_in(IDENTITIES.folder, records):
+        identity = _try_decode(IDENTITIES.key(name), records[IDENTITIES.key(name)], IDENTITIES)
+        if identity and identity.id in authority.removed:
+            for each in keys_of_member(name):
+                records.pop(each, None)
 
 
 def keep_current_network(

@@ -37,6 +37,8 @@ HEALTHY = {
     'commit_seconds_bucket{le="5"}': "0+10x60",
     'commit_seconds_bucket{le="+Inf"}': "0+10x60",
     "corrupt_records{}": "0+0x60",
+    "certificate_life_seconds{}": "9000+0x60",
+    "certificate_expiry_seconds{}": "9000-60x50 9000-60x9",
 }
 FAULTS = [
     ("NoLeader", "leader{}", "0+0x60"),
@@ -58,6 +60,7 @@ FAULTS = [
     ("InstancesUnhealthy", "instances_unhealthy{}", "1+0x60"),
     ("PoolNearlyFull", 'memory_reserved_bytes{pool="p"}', "95+0x60"),
     ("PoolNearlyFull", 'cpu_reserved_cores{pool="p"}', "10+0x60"),
+    ("CertificateNotRenewed", "certificate_expiry_seconds{}", "6000-60x60"),
     ("SlowCommits", 'commit_seconds_bucket{le="1"}', "0+5x60"),
     ("CorruptRecords", "corrupt_records{}", "1+0x60"),
 ]

@@ -99,9 +99,10 @@ class SelfEnrolment:
         keyring: Keyring,
         name: str,
         clock: Callable[[], float],
+        check_ca: Callable[[], None] = lambda: None,
     ) -> None:
         self._cache, self._folder, self._keyring = cache, folder, keyring
-        self._name, self._clock = name, clock
+        self._name, self._clock, self._check_ca = name, clock, check_ca
         self._committer = Committer(store, cache, clock)
 
     def refresh(self, wanted: Enrolment | None = None) -> float:
@@ -118,7 +119,11 @@ class SelfEnrolment:
         return renewal_time(holder.issued, holder.expires, life)
 
     def _commit(self, decide: Callable[[float], Change[T]]) -> T:
-        return self._committer.commit(lambda _, now: decide(now)).answer
+        def check_and_decide(_: object, now: float) -> Change[T]:
+            self._check_ca()
+            return decide(now)
+
+        return self._committer.commit(check_and_decide).answer
 
     def _claim(
         self, wanted: Enrolment, now: float
@@ -137,16 +142,26 @@ class SelfEnrolment:
         if old and is_own and old.role == "scheduler":
             identity, events = old, []
         else:
-            # The id is new even if a restore lost the record, since a lost one must not return.
             identity = new_identity(name, "scheduler", now)
+            if holder:  # It keeps its id, so that one removal covers every backup that has it.
+                identity = replace(identity, id=holder.identity)
             events = [Event(now, "join", "enrolled itself as a scheduler", host=name)]
-        identity = replace(identity, addresses=wanted.addresses, urls=wanted.urls, pool=wanted.pool)
+        identity = replace(
+            identity,
+            addresses=wanted.addresses,
+            urls=wanted.urls,
+            pool=wanted.pool,
+            secret_key_ids=tuple(sorted(self._keyring.ids)),
+        )
         stored: list[Record] = [*self._missing_token(identity, now)]
         if identity != old or records.IDENTITIES.key(name) in cache.corrupt:
             stored.append(identity)
-        if "hosts" not in cache.table(records.AUTHORITIES):
+        deletions = []
+        if old and not is_own:
+            authority = authority.with_removed({old.id: now})
+            deletions.append(records.TOKENS.key(old.token_name))
+        if authority != cache.table(records.AUTHORITIES).get("hosts"):
             stored.append(authority)
-        deletions = [records.TOKENS.key(old.token_name)] if old and old.id != identity.id else []
         life = cache.snapshot.settings.certificate_life
         return Change((identity, authority, life), stored, events, deletions)
 

@@ -1,6 +1,7 @@
 """The routes by which hosts join, and renew their certificates. None takes an API token."""
 
 import time
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import anyio
@@ -26,6 +27,7 @@ from serviced_sched.model.joining import (
 )
 from serviced_sched.operations.commit import Committer
 from serviced_sched.operations.identity import admission
+from serviced_sched.operations.operation import Change
 from serviced_sched.store import layout, records
 
 T = TypeVar("T")
@@ -57,12 +59,14 @@ async def renew(request: Request, agent: ThisAgent) -> Response:
     holder, address = presented_certificate(request), peer_of(request).local_address
     _check_can_issue(agent)
     body, state = await _read_body(request, RenewalRequest), request.app.state
-    change = await anyio.to_thread.run_sync(
-        state.admissions.commit,
-        lambda _, now: admission.renew(agent.cache, agent.keyring, holder, body, address, now),
+    answer = await anyio.to_thread.run_sync(
+        _commit,
+        agent,
+        state.admissions,
+        lambda now: admission.renew(agent.cache, agent.keyring, holder, body, address, now),
         limiter=state.renewal_threads,
     )
-    return Response(msgspec.json.encode(change.answer), media_type="application/json")
+    return Response(msgspec.json.encode(answer), media_type="application/json")
 
 
 def _admit(agent: Agent, committer: Committer, request: JoinRequest, address: str) -> JoinAnswer:
@@ -71,12 +75,22 @@ def _admit(agent: Agent, committer: Committer, request: JoinRequest, address: st
     stored = layout.fetch(agent.store, key, JoinToken, "make another join token")
     token = admission.check_join_token(stored, request.secret, time.time())
     zookeeper = agent.zookeeper_access() if token.role == "scheduler" else None
-    answer = committer.commit(
-        lambda _, now: admission.admit(agent.cache, agent.keyring, request, address, now)
-    ).answer
+    answer = _commit(
+        agent,
+        committer,
+        lambda now: admission.admit(agent.cache, agent.keyring, request, address, now),
+    )
     if answer.role == "worker":
         return answer
     return replace(answer, secret_keys=agent.config.secret_keys, zookeeper=zookeeper)
+
+
+def _commit(agent: Agent, committer: Committer, decide: Callable[[float], Change[T]]) -> T:
+    def check_and_decide(_: object, now: float) -> Change[T]:
+        agent.rewind_guard.check_ca()
+        return decide(now)
+
+    return committer.commit(check_and_decide).answer
 
 
 def _check_can_issue(agent: Agent) -> None:

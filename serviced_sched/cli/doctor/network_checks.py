@@ -225,7 +225,8 @@ def _test_paths(
     if cache and scope.host:
         origin = scope.host.settings.name
         authority = cache.table(AUTHORITIES).get("hosts")
-        verifier = AgentVerifier(scope.ca_file, lambda: authority.bundle if authority else "")
+        own = identity.key_pair if (identity := scope.host.settings.identity) else None
+        verifier = AgentVerifier(scope.ca_file, lambda: authority.bundle if authority else "", own)
         return probe_paths(cache.snapshot.hosts, cache.agents, origin, only, verifier, step)
     with Client(scope.destination, timeout=time_limit) as client:
         return msgspec.convert(client.network_paths(only, timeout=step), PathReport)

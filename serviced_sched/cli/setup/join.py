@@ -64,7 +64,7 @@ def run_join(text: str, flags: AgentFlags, options: SetupOptions) -> None:
     if token.role == "worker":
         host.sources.drop(ENSEMBLE_SETTINGS)  # A host that moves to an identity still has them.
     has_joined = _has_joined_with(host, token)
-    needs_zookeeper = _needs_zookeeper(host, token)
+    needs_zookeeper = token.role == "scheduler" and token.manages_zookeeper
     host.check(
         token.role, partial(address_towards, token.schedulers), needs_zookeeper=needs_zookeeper
     )
@@ -80,12 +80,6 @@ def run_join(text: str, flags: AgentFlags, options: SetupOptions) -> None:
         )
         write_private(_used_token_file(host), token.id)
     host.start(lambda: print_line(f"{host.name} is ready, as a {token.role}"))
-
-
-def _needs_zookeeper(host: HostSetup, token: Invitation) -> bool:
-    if host.before and host.before.role == "scheduler":
-        return token.role == "scheduler" and host.before.manages_zookeeper
-    return token.role == "scheduler" and "zookeeper" not in host.sources
 
 
 def _has_joined_with(host: HostSetup, token: Invitation) -> bool:

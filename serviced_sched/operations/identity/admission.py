@@ -75,6 +75,8 @@ def admit(
         addresses=request.addresses,
         urls=request.urls if is_scheduler else (),
         pool=_choose_pool(cache, token, request),
+        join_token=token.id,
+        secret_key_ids=tuple(sorted(keyring.ids)) if is_scheduler else (),
     )
     identity, certificate = _issue(cache, keyring, identity, request.request, local_address, now)
     authority = hosts_authority(cache)
@@ -87,8 +89,8 @@ def admit(
     if is_scheduler:
         admin_token = tokens.new_secret(identity.token_name)
         stored.append(Token(tokens.digest(admin_token), identity.token_name, created=now))
-    if old and old.role == "scheduler" and old.id != identity.id:
-        stored.append(replace(authority, removed=(*authority.removed, old.id)))
+    if old and old.id != identity.id:
+        stored.append(authority.with_removed({old.id: now}))
         deletions.append(records.TOKENS.key(old.token_name))
     directory = directory_of(cache)
     urls = tuple(dict.fromkeys((*directory.schedulers, *identity.urls)))

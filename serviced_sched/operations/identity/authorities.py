@@ -2,6 +2,7 @@
 
 from serviced_sched.model.errors import Blocked
 from serviced_sched.model.identity import Authority, Directory, HostIdentity
+from serviced_sched.model.units import format_list
 from serviced_sched.security.keyring import Keyring
 from serviced_sched.store.cache import StoreCache
 from serviced_sched.store.records import AUTHORITIES, IDENTITIES
@@ -23,17 +24,41 @@ def check_can_sign(keyring: Keyring, authority: Authority) -> None:
         )
 
 
-def scheduler_identities(cache: StoreCache) -> list[HostIdentity]:
-    """Returns them in the order in which they joined."""
-    found = (each for each in cache.table(IDENTITIES).values() if each.role == "scheduler")
+def check_schedulers_share_key(cache: StoreCache, keyring: Keyring, without: str = "") -> None:
+    """Raises Blocked if another scheduler could not decrypt what this agent encrypts."""
+    lacking = [
+        each.name
+        for each in scheduler_identities(cache, without)
+        if each.name != keyring.agent
+        and each.secret_key_ids
+        and keyring.sealing_id not in each.secret_key_ids
+    ]
+    if lacking:
+        raise Blocked(
+            f"{keyring.agent} encrypts with key {keyring.sealing_id}, which is missing on "
+            f"{format_list(lacking)}; add it to the file NAME.identity/secret-key in the data "
+            "folder there, and restart the agent"
+        )
+
+
+def scheduler_identities(cache: StoreCache, without: str = "") -> list[HostIdentity]:
+    """Returns them in the order in which they joined. `without` is a host that is being removed."""
+    identities = cache.table(IDENTITIES).values()
+    found = (each for each in identities if each.role == "scheduler" and each.name != without)
     return sorted(found, key=lambda each: (each.joined, each.name))
 
 
-def scheduler_urls(cache: StoreCache) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(url for each in scheduler_identities(cache) for url in each.urls))
+def manages_zookeeper(cache: StoreCache) -> bool:
+    return "zookeeper" in cache.table(AUTHORITIES)
 
 
-def directory_of(cache: StoreCache) -> Directory:
+def directory_of(cache: StoreCache, without: str = "") -> Directory:
     """Returns what the stored directory should be."""
-    authority, life = hosts_authority(cache), cache.snapshot.settings.certificate_life
-    return Directory(authority.bundle, authority.signing, scheduler_urls(cache), life)
+    authority, schedulers = hosts_authority(cache), scheduler_identities(cache, without)
+    return Directory(
+        authority.bundle,
+        authority.signing,
+        tuple(dict.fromkeys(url for each in schedulers for url in each.urls)),
+        cache.snapshot.settings.certificate_life,
+        tuple(each.id for each in schedulers) if manages_zookeeper(cache) else (),
+    )

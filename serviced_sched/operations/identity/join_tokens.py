@@ -9,7 +9,11 @@ from serviced_sched.model.events import Event
 from serviced_sched.model.identity import JoinToken
 from serviced_sched.model.names import check_host_name, check_name
 from serviced_sched.model.units import MAX_SECONDS
-from serviced_sched.operations.identity.authorities import hosts_authority, scheduler_urls
+from serviced_sched.operations.identity.authorities import (
+    directory_of,
+    hosts_authority,
+    manages_zookeeper,
+)
 from serviced_sched.operations.operation import Change, ClusterView, CommandRequest, command, query
 from serviced_sched.operations.tokens import parse_expiry
 from serviced_sched.security import join_token
@@ -51,8 +55,9 @@ def create_join_token(
     token_id = secrets.token_hex(join_token.ID_BYTES)
     secret = secrets.token_hex(join_token.SECRET_BYTES)
     token = JoinToken(token_id, digest(secret), request.role, now, expires, host, pool)
+    urls, is_managed = directory_of(cache).schedulers, manages_zookeeper(cache)
     text = join_token.format_join_token(
-        join_token.Invitation(token_id, secret, token.role, expires, pins, scheduler_urls(cache))
+        join_token.Invitation(token_id, secret, token.role, expires, pins, urls, is_managed)
     )
     limits = f"{f' named {host}' if host else ''}{f' in pool {pool}' if pool else ''}"
     event = Event(now, "join-token", f"{token_id} created, for a {token.role}{limits}")

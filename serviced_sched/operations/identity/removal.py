@@ -1,10 +1,24 @@
 """The part of `remove-host` that ends the access of a host that has joined."""
 
 from serviced_sched.model.errors import Blocked
-from serviced_sched.operations.identity.authorities import scheduler_identities
+from serviced_sched.model.identity import HostIdentity
+from serviced_sched.operations.identity.authorities import (
+    directory_of,
+    manages_zookeeper,
+    scheduler_identities,
+)
 from serviced_sched.operations.identity.rotation import start_rotation
 from serviced_sched.operations.operation import Change, ClusterView
-from serviced_sched.store.records import AUTHORITIES, IDENTITIES, JOIN_TOKENS, TOKENS
+from serviced_sched.planning.ensemble import why_not_removable
+from serviced_sched.store.cache import StoreCache
+from serviced_sched.store.records import (
+    AUTHORITIES,
+    ENSEMBLE,
+    IDENTITIES,
+    JOIN_TOKENS,
+    PEERS,
+    TOKENS,
+)
 
 
 def has_identity(cluster: ClusterView, name: str) -> bool:
@@ -28,25 +42,56 @@ def end_access(cluster: ClusterView, name: str) -> Change[list[str]]:
     if not cluster.has_store:
         return Change([])
     with cluster.cache.current(fresh=False) as cache:
-        tokens = [token.id for token in cache.table(JOIN_TOKENS).values() if token.host == name]
-        deletions = list(map(JOIN_TOKENS.key, tokens))
-        if IDENTITIES.key(name) in cache.versions:
-            deletions.append(IDENTITIES.key(name))
         identity = cache.table(IDENTITIES).get(name)
-        if not identity or identity.role != "scheduler":
-            return Change([], deletions=deletions)
-        if scheduler_identities(cache) == [identity]:
-            raise Blocked(
-                f"{name} is the last scheduler; add another first, with a token from "
-                "`join-token --role scheduler`"
-            )
-        rotation = start_rotation(cache, cluster.keyring, cluster.now, removed=[identity.id])
-        is_external = "zookeeper" not in cache.table(AUTHORITIES)
-    passwords = ", and ZooKeeper's passwords" if is_external else ""
+        if identity and identity.role == "scheduler":
+            change = _remove_scheduler(cluster, cache, identity)
+        else:
+            change = _remove_worker(cluster, cache, name, identity)
+        if IDENTITIES.key(name) in cache.versions:
+            # In a restored store, the leader keeps the peers of the hosts that it does not know.
+            kinds = (IDENTITIES, PEERS) if cache.snapshot.restored else (IDENTITIES,)
+            change.deletions = [*change.deletions, *(kind.key(name) for kind in kinds)]
+    return change
+
+
+def _remove_worker(
+    cluster: ClusterView, cache: StoreCache, name: str, identity: HostIdentity | None
+) -> Change[list[str]]:
+    """Also revokes the join token that the host still has, and any that was made for its name."""
+    used, authority = identity and identity.join_token, cache.table(AUTHORITIES).get("hosts")
+    tokens = [t for t in cache.table(JOIN_TOKENS).values() if t.host == name or t.id == used]
+    warnings = [
+        f"join token {token.id} is revoked too, as {name} could join again with it"
+        for token in tokens
+        if cluster.now < token.expires
+    ]
+    records = [authority.with_removed({identity.id: cluster.now})] if authority and identity else []
+    return Change(warnings, records, [], [JOIN_TOKENS.key(token.id) for token in tokens])
+
+
+def _remove_scheduler(
+    cluster: ClusterView, cache: StoreCache, identity: HostIdentity
+) -> Change[list[str]]:
+    name, schedulers = identity.name, [each.name for each in scheduler_identities(cache)]
+    if schedulers == [name]:
+        raise Blocked(
+            f"{name} is the last scheduler; add another first, with a token from "
+            "`join-token --role scheduler`"
+        )
+    ensemble = cache.table(ENSEMBLE).get(ENSEMBLE.only_name)
+    if ensemble and (problem := why_not_removable(ensemble, schedulers, name)):
+        raise Blocked(problem)
+    rotation = start_rotation(cache, cluster.keyring, cluster.now, removed=identity)
+    passwords = "" if manages_zookeeper(cache) else "ZooKeeper's passwords, "
     warnings = [
         f"{name} held the CA's key, so a rotation has started; `ca status` follows it",
         *rotation.answer,
-        f"if {name} may be in the wrong hands, also change the secrets, their key{passwords}",
+        f"{name} still has the secrets' key. If it may be in the wrong hands, change {passwords}"
+        "that key and the secrets, and then run `ca rotate` again",
     ]
-    deletions += [TOKENS.key(identity.token_name), *rotation.deletions]
-    return Change(warnings, rotation.records, rotation.events, deletions)
+    return Change(
+        warnings,
+        [*rotation.records, directory_of(cache, without=name)],
+        rotation.events,
+        [TOKENS.key(identity.token_name), *rotation.deletions],
+    )

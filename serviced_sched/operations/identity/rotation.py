@@ -1,14 +1,16 @@
 """The operations that show and replace the cluster's CAs. The leader takes the later steps."""
 
-from collections.abc import Collection
-
 from msgspec.structs import replace
 
 from serviced_sched.model import api
 from serviced_sched.model.events import Event
-from serviced_sched.model.identity import Authority, Trust, holds_up_rotation
+from serviced_sched.model.identity import Authority, HostIdentity, Trust, holds_up_rotation
 from serviced_sched.model.units import counted, format_list
-from serviced_sched.operations.identity.authorities import check_can_sign, hosts_authority
+from serviced_sched.operations.identity.authorities import (
+    check_can_sign,
+    check_schedulers_share_key,
+    hosts_authority,
+)
 from serviced_sched.operations.operation import Change, ClusterView, CommandRequest, command, query
 from serviced_sched.security.certificates import new_ca
 from serviced_sched.security.keyring import Keyring
@@ -66,12 +68,13 @@ def start_rotation(
     now: float,
     *,
     skips_absent: bool = False,
-    removed: Collection[str] = (),
+    removed: HostIdentity | None = None,
 ) -> Change[list[str]]:
     """Adds a new CA to each authority. Its answer is the warnings for the operator.
 
-    `removed` holds the identities of schedulers that are being removed.
+    `removed` is a scheduler that the same change removes.
     """
+    check_schedulers_share_key(cache, keyring, removed.name if removed else "")
     authorities = []
     for old in _authorities(cache):
         check_can_sign(keyring, old)
@@ -80,8 +83,8 @@ def start_rotation(
         cas = (*in_use, new_ca(old.purpose, keyring, now, old.signer))
         new = replace(old, cas=cas, rotations=old.rotations + 1)
         if old.purpose == "hosts":
-            skips = skips_absent or old.skips_absent
-            new = replace(new, skips_absent=skips, removed=(*old.removed, *removed))
+            new = replace(new, skips_absent=skips_absent or old.skips_absent)
+            new = new.with_removed({removed.id: now} if removed else {})
         authorities.append(new)
     # Whoever has the old CA's key could pass for a scheduler to a host with one of these tokens.
     tokens = cache.table(JOIN_TOKENS)

@@ -5,6 +5,7 @@ worker sends that worker's own secret, and shows its certificate if both have on
 """
 
 import time
+from contextlib import suppress
 from typing import Annotated
 
 from cryptography import x509
@@ -15,7 +16,7 @@ from starlette.requests import HTTPConnection
 from serviced_sched.agent.agent import Agent
 from serviced_sched.api.peers import peer_of
 from serviced_sched.model.access import ADMINISTRATOR, Token
-from serviced_sched.model.errors import Denied, Forbidden, Unreachable
+from serviced_sched.model.errors import Denied, Forbidden, SchedulerError, Unreachable
 from serviced_sched.model.identity import Directory, HostIdentity, not_a_member
 from serviced_sched.operations.operation import Access
 from serviced_sched.operations.permissions import check_unexpired
@@ -110,10 +111,12 @@ def require_agent(request: Request, agent: ThisAgent, bearer: Bearer) -> None:
 
 def check_caller(agent: Agent, request: Request) -> None:
     """Raises Denied for a scheduler that was removed, which may still know this agent's secret."""
-    if not agent.config.identity:
+    if not (folder := agent.config.identity):
         return
-    key, certificate = records.DIRECTORY.path, peer_of(request).certificate
-    directory = layout.fetch(agent.store, key, Directory, records.remedy(key))
+    directory, certificate = None, peer_of(request).certificate
+    with suppress(SchedulerError):  # The host may be moving to another gateway.
+        directory = layout.fetch(agent.store, records.DIRECTORY.path, Directory, "")
+    callers = (directory or folder.enrolment()).callers
     caller = certificate and read_holder(x509.load_der_x509_certificate(certificate)).identity
-    if directory and directory.callers and caller not in directory.callers:
+    if callers and caller not in callers:
         raise Denied("this route is for the cluster's schedulers")

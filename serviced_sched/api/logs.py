@@ -155,8 +155,8 @@ def _is_token_valid(agent: Agent, token: Token, bearer: Bearer) -> bool:
 def _is_caller_allowed(agent: Agent, request: Request) -> bool:
     try:
         check_caller(agent, request)
-    except SchedulerError as error:  # A log goes on while the store is away.
-        return not isinstance(error, Denied)
+    except SchedulerError:
+        return False
     return True
 
 

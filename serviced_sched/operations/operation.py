@@ -53,6 +53,7 @@ class AgentContext:
     store_name: str = ""
     # True under `up`, where all the hosts are one machine that only imitates a real cluster.
     is_one_machine: bool = False
+    manages_zookeeper: bool = False
     keyring: Keyring | None = None
     cluster_id: Callable[[], str | None] = lambda: None
     find_builds: Callable[[Token, Definitions], FoundBuilds] = lambda *_: NO_BUILDS_FOUND

@@ -28,6 +28,7 @@ class Enrolment(Value, frozen=True):
 
     role: Role
     schedulers: tuple[str, ...] = ()  # the URLs of their APIs
+    callers: tuple[str, ...] = ()  # as in `Directory`
     manages_zookeeper: bool = False  # false for a worker, and with an external ensemble
     pool: str = DEFAULT_POOL
     # A scheduler puts these in its own identity.

@@ -140,14 +140,22 @@ def test_a_removed_scheduler_cannot_call_a_worker_with_the_secret_that_it_knows(
 
     http = client_with(gone.folder.key_pair)
     gone.stop()
+    until(lambda: gone.folder.holder().identity in worker.folder.enrolment().callers)
     with http.stream("GET", url, params={"follow": True}) as followed:
         assert followed.status_code == 200
         cluster.admin.remove_host("s2")
-        for each in http, client_with(None), client_with(worker.folder.key_pair):
+        until(lambda: http.get(url).status_code == 401, 5)
+        for each in client_with(None), client_with(worker.folder.key_pair):
             assert each.get(url).status_code == 401
         with pytest.raises(httpx.RemoteProtocolError):
             followed.read()
     assert b"".join(cluster.admin.logs(instance)) == b"hello from a\n"
+
+    until(lambda: worker.folder.enrolment().callers == (cluster.first.identity.id,))
+    cluster.first.stop()
+    until(lambda: not worker.agent.is_ready)
+    assert http.get(url).status_code == 401
+    assert client_with(cluster.first.folder.key_pair).get(url).status_code == 200
 
 
 def test_a_scheduler_that_the_cluster_cannot_do_without_is_not_removed(cluster):

@@ -24,7 +24,6 @@ from serviced_sched.client import Client
 from serviced_sched.client.destination import Destination
 from serviced_sched.model.identity import SCHEDULER_NAME
 from serviced_sched.model.joining import RENEWAL_ROUTE, Renewal, RenewalRequest
-from serviced_sched.model.network import HostNetwork
 from serviced_sched.security.certificates import new_private_key, signing_request
 from serviced_sched.security.identity_folder import IdentityFolder
 from serviced_sched.security.keyring import Keyring, new_key
@@ -36,7 +35,7 @@ from serviced_sched.store.interface import Check, Record
 from serviced_sched.store.remote.store import RemoteStore
 from serviced_sched.store.restore import restore
 from tests.simulation.memory_store import MemoryDatabase
-from tests.support.builders import G
+from tests.support.builders import G, networked_host
 from tests.support.fake_runtime import FakeRuntime
 from tests.support.waiting import until
 
@@ -47,8 +46,8 @@ class _ConfigWithTunnel(AgentConfig):
     """The host registers a WireGuard key, although nothing sets up a tunnel."""
 
     def measure_host(self):
-        network = HostNetwork("wireguard", f"key of {self.name}", 4981)
-        return replace(super().measure_host(), address=f"{self.name}.example", network=network)
+        tunnel = networked_host(self.name)
+        return replace(super().measure_host(), address=tunnel.address, network=tunnel.network)
 
 
 class Host:

@@ -16,7 +16,7 @@ from serviced_sched.agent.system import installation_of
 from serviced_sched.model.access import Token
 from serviced_sched.model.errors import BadInput, Blocked
 from serviced_sched.model.events import Event
-from serviced_sched.model.identity import Authority, HostIdentity, renewal_time
+from serviced_sched.model.identity import Authority, Directory, HostIdentity, renewal_time
 from serviced_sched.model.names import DEFAULT_POOL
 from serviced_sched.model.upgrade import hosts_to_upgrade
 from serviced_sched.operations.commit import Committer
@@ -114,8 +114,10 @@ class SelfEnrolment:
             self._folder.save_cas(authority.bundle)
             holder = self._renew_if_due(identity, authority, life)
             # This comes after the files, since a rotation goes on as soon as it is stored.
-            schedulers = self._commit(lambda _: self._report(holder, authority.ids))
-            self._folder.save_enrolment(replace(wanted, schedulers=schedulers))
+            directory = self._commit(lambda _: self._report(holder, authority.ids))
+            self._folder.save_enrolment(
+                replace(wanted, schedulers=directory.schedulers, callers=directory.callers)
+            )
         return renewal_time(holder.issued, holder.expires, life)
 
     def _commit(self, decide: Callable[[float], Change[T]]) -> T:
@@ -209,7 +211,7 @@ class SelfEnrolment:
         log.debug("issued this host's certificate")
         return certificates.holder_of(certificate)
 
-    def _report(self, holder: Holder, trusted: tuple[str, ...]) -> Change[tuple[str, ...]]:
+    def _report(self, holder: Holder, trusted: tuple[str, ...]) -> Change[Directory]:
         """Stores what this host now uses, and brings the workers' directory up to date."""
         cache, stored = self._cache, list[Record]()
         old = cache.table(records.IDENTITIES).get(self._name)
@@ -219,7 +221,7 @@ class SelfEnrolment:
         is_unreadable = records.DIRECTORY.path in cache.corrupt
         if is_unreadable or directory not in cache.table(records.DIRECTORY).values():
             stored.append(directory)
-        return Change(directory.schedulers, stored)
+        return Change(directory, stored)
 
     def _own_certificate(self) -> Holder | None:
         with suppress(BadInput):  # It issues a new one.

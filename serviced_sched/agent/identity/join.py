@@ -68,6 +68,7 @@ def join_cluster(
             Enrolment(
                 answer.role,
                 answer.directory.schedulers,
+                answer.directory.callers,
                 manages_zookeeper=bool(answer.zookeeper and answer.zookeeper.authority),
                 pool=answer.pool,
                 addresses=request.addresses,

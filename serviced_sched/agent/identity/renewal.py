@@ -152,8 +152,10 @@ class WorkerRenewer(Renewer):
             self._check_ca_is_current(urls)
             raise Unreachable("; ".join(sorted(str(error).splitlines()))) from error
         folder.save_cas(renewal.directory.cas)
-        if urls_now := renewal.directory.schedulers:
-            folder.save_enrolment(replace(enrolment, schedulers=urls_now))
+        urls_now = renewal.directory.schedulers or enrolment.schedulers
+        folder.save_enrolment(
+            replace(enrolment, schedulers=urls_now, callers=renewal.directory.callers)
+        )
         return renewal
 
     def _check_ca_is_current(self, urls: list[str]) -> None:

@@ -12,7 +12,6 @@ from serviced_sched.model.units import MAX_SECONDS
 from serviced_sched.operations.identity.authorities import (
     directory_of,
     hosts_authority,
-    manages_zookeeper,
 )
 from serviced_sched.operations.operation import Change, ClusterView, CommandRequest, command, query
 from serviced_sched.operations.tokens import parse_expiry
@@ -55,7 +54,7 @@ def create_join_token(
     token_id = secrets.token_hex(join_token.ID_BYTES)
     secret = secrets.token_hex(join_token.SECRET_BYTES)
     token = JoinToken(token_id, digest(secret), request.role, now, expires, host, pool)
-    urls, is_managed = directory_of(cache).schedulers, manages_zookeeper(cache)
+    urls, is_managed = directory_of(cache).schedulers, cluster.agent.manages_zookeeper
     text = join_token.format_join_token(
         join_token.Invitation(token_id, secret, token.role, expires, pins, urls, is_managed)
     )

@@ -88,6 +88,22 @@ def test_short_certificates_renew_under_load_with_no_failed_request(site):
     assert "lost the scheduler" not in site.w.log()
 
 
+def test_the_secrets_key_is_changed_by_restarting_the_schedulers(site):
+    before, new = site.containers(), site.a.run("secret", "keygen").stdout
+    old = site.a.identity.secret_key_file.read_text()
+
+    def restart_with(keys):
+        for agent in site.schedulers:
+            agent.identity.secret_key_file.write_text(keys)
+            agent.stop()
+            agent.start().wait_until_ready()
+
+    restart_with(new + old)
+    site.a.run("secret", "rekey")
+    restart_with(new)  # The next test needs both CAs' keys.
+    assert site.containers() == before
+
+
 def test_a_rotation_replaces_both_cas_and_restarts_no_container(site):
     before, old = site.containers(), site.a.client.ca_status()["authorities"]
     with under_load(*site.requests()) as counts, constant_requests(site.traffic) as outcomes:

@@ -134,7 +134,7 @@ class Agent:
 
     @property
     def is_ready(self) -> bool:
-        return self.membership.joined and self._is_registered and self._token_published
+        return self.membership.joined and self._is_set_up and self._token_published
 
     @property
     def is_leading(self) -> bool:
@@ -197,7 +197,10 @@ class Agent:
         return "scheduler" in self.config.roles and bool(self.config.token)
 
     @property
-    def _is_registered(self) -> bool:
+    def _is_set_up(self) -> bool:
+        # A scheduler that was off may have been removed, or have an expired certificate.
+        if self._renewal and "scheduler" in self.config.roles and not self._renewer.has_tried:
+            return False
         return not self._is_worker or (self.worker is not None and self.worker.registered)
 
     def _notice_store(self) -> None:
@@ -219,10 +222,13 @@ class Agent:
         if "scheduler" in self.config.roles and not self.membership.joined:
             return _CONTROL_SLEEP
         try:
-            return self._renewer.step()
+            had_tried, sleep = self._renewer.has_tried, self._renewer.step()
         except Refused as refusal:
             self.refusal = refusal
             return _CONTROL_SLEEP
+        if not had_tried:
+            self._control.wake()
+        return sleep
 
     def _control_step(self) -> float:
         try:
@@ -255,7 +261,7 @@ class Agent:
                     store_admin_token(self.store, self.config.token)
                     self._token_published = True
             # It waits to be registered, or its first plan would leave out its own host.
-            if self.rewind_guard.step() and self._is_registered:
+            if self.rewind_guard.step() and self._is_set_up:
                 self._leader.step(cluster.id, self.membership.predecessor)
         return self._leader.sleep_time(_CONTROL_SLEEP)
 

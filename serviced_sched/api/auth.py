@@ -16,8 +16,8 @@ from starlette.requests import HTTPConnection
 from serviced_sched.agent.agent import Agent
 from serviced_sched.api.peers import peer_of
 from serviced_sched.model.access import ADMINISTRATOR, Token
-from serviced_sched.model.errors import Denied, Forbidden, SchedulerError, Unreachable
-from serviced_sched.model.identity import Directory, HostIdentity, not_a_member
+from serviced_sched.model.errors import Denied, SchedulerError, Unreachable
+from serviced_sched.model.identity import Directory
 from serviced_sched.operations.operation import Access
 from serviced_sched.operations.permissions import check_unexpired
 from serviced_sched.operations.token_store import find_token
@@ -73,21 +73,6 @@ def presented_certificate(connection: HTTPConnection) -> Holder:
     if time.time() > holder.expires:  # A resumed TLS session does not check this again.
         raise Denied(f"the certificate of {holder.name} has expired")
     return holder
-
-
-def authenticate_host(agent: Agent, connection: HTTPConnection) -> HostIdentity:
-    """Returns the calling host. It reads the store, so it blocks.
-
-    Raises Denied without a valid certificate, and Forbidden if the host is no longer a member.
-    """
-    holder = presented_certificate(connection)
-    key = records.IDENTITIES.key(holder.name)
-    identity = layout.fetch(agent.store, key, HostIdentity, records.remedy(key))
-    if agent.membership.is_orphaned:  # The caller would think that it has been removed.
-        raise Unreachable("the store no longer holds this agent's cluster; restore the store")
-    if not identity or identity.id != holder.identity:
-        raise Forbidden(not_a_member(holder.name))
-    return identity
 
 
 def require_monitor(request: Request, agent: ThisAgent, bearer: Bearer) -> None:

@@ -8,14 +8,13 @@ from contextlib import closing
 import httpx
 import pytest
 from fastapi import Request, WebSocket
-from msgspec.structs import replace
 from websockets.sync.client import connect
 
 from serviced_sched.agent.agent import Agent
 from serviced_sched.agent.calls import AgentVerifier
 from serviced_sched.agent.config import AgentConfig
 from serviced_sched.api import server
-from serviced_sched.api.auth import authenticate_host
+from serviced_sched.api.auth import presented_certificate
 from serviced_sched.model.identity import SCHEDULER_NAME
 from serviced_sched.security.tls import client_context, named_context
 from serviced_sched.store import layout
@@ -41,23 +40,23 @@ class Site:
 
         @app.get("/who")
         def who(request: Request):
-            return authenticate_host(self.agent, request).name
+            return presented_certificate(request).name
 
         @app.websocket("/who")
         async def who_streams(websocket: WebSocket):
             await websocket.accept()
-            await websocket.send_text(authenticate_host(self.agent, websocket).name)
+            await websocket.send_text(presented_certificate(websocket).name)
             await websocket.close()
 
         monkeypatch.setattr(server, "make_app", lambda _: app)
         self.server = server.ApiServer(self.agent, listener)
         self.server.start()
 
-    def enrol(self, name, role="worker", identity_id=None, **options):
+    def enrol(self, name, role="worker", **options):
         folder, identity = self.issuer.enrol(self.path, name, role, **options)
         key = f"identities/{name}"
         old = self.store.read([key]).get(key)
-        data = layout.encode(replace(identity, id=identity_id or identity.id))
+        data = layout.encode(identity)
         self.store.commit([Put(key, data, old and old.version)])
         return folder
 
@@ -92,9 +91,6 @@ def test_a_host_is_known_by_its_certificate_over_http_and_websocket(site):
 def test_only_a_current_certificate_of_this_cluster_is_accepted(site, tmp_path):
     cas = site.folder.cas()
     assert site.who(named_context(SCHEDULER_NAME, cas)).status_code == 401
-    replaced = site.who(site.enrol("replaced", identity_id="another").scheduler_context())
-    assert replaced.status_code == 403
-    assert "join-token --host replaced" in replaced.json()["error"]
     expired = site.enrol("expired", now=time.time() - 100, life=10)
     stranger, _ = Issuer().enrol(tmp_path, "stranger")
     for folder in (expired, stranger):
@@ -128,7 +124,7 @@ def test_the_operators_certificate_is_for_everyone_but_agents(open_site, tmp_pat
 
 def test_an_agent_is_verified_by_its_hosts_name_and_not_by_its_address(site):
     verifier = AgentVerifier.of_agent(site.agent.config, site.store)
-    assert site.who(verifier.context("s", site.agent.member)).status_code == 401
+    assert site.who(verifier.context("s", site.agent.member)).json() == "s"
     with pytest.raises(httpx.ConnectError, match="Hostname mismatch"):
         site.who(verifier.context("another", site.agent.member))
 

@@ -52,7 +52,8 @@ def test_a_worker_keeps_its_private_key_and_gets_no_other_key(cluster, traffic):
         assert secret not in str(traffic)
 
 
-def test_a_token_that_is_not_valid_admits_nobody(cluster, tmp_path):
+@full
+def test_a_token_that_is_not_valid_admits_nobody(cluster):
     host, good, revoked = cluster.host("a"), cluster.token(), cluster.token()
     cluster.admin.revoke_join_token(revoked)
     expired = cluster.token(expires="1s")
@@ -117,6 +118,8 @@ def test_a_name_in_use_is_refused_unless_the_token_is_for_it(cluster):
     assert first.identity == before
 
     second.join(token)
+    with pytest.raises(Forbidden, match="join-token --host a"):
+        first.ask_to_renew()
     first.start(wait=False)
     assert "needs a new join token" in str(until(lambda: first.agent.refusal, 15))
     second.start()

@@ -106,6 +106,7 @@ def test_removing_a_scheduler_replaces_the_ca_and_revokes_its_token(cluster, is_
     if not is_running:
         gone.start(wait=False, roles=roles)
     assert "s2 has been removed" in str(until(lambda: gone.agent.refusal))
+    assert is_running or not gone.agent.is_ready
     gone.stop()
     with pytest.raises(Refused, match="with a new token"):
         gone.start(roles=roles)

@@ -8,6 +8,7 @@ from serviced_sched.client.destination import Destination
 from serviced_sched.model.errors import Blocked, Unreachable
 from serviced_sched.security.keyring import Keyring, new_key
 from serviced_sched.store import records
+from serviced_sched.store.interface import Put
 from tests.support.joining import requests_of_all_kinds, under_load
 from tests.support.local import Machine
 from tests.support.waiting import until
@@ -154,3 +155,18 @@ def test_a_store_that_goes_back_does_not_bring_back_the_old_ca(cluster, how):
     until(lambda: cluster.get(records.AGENTS, "a") and host.agent.is_ready)
     assert [each.folder.holder() for each in (host, cluster.first)] == certificates
     assert b"".join(cluster.admin.logs(instance)) == b"hello from a\n"
+
+
+@full
+def test_a_scheduler_rewrites_the_records_of_the_ca_and_of_itself_if_they_are_damaged(cluster):
+    first, authority = cluster.first, cluster.authority
+    keys = records.AUTHORITIES.key("hosts"), records.IDENTITIES.key("s1"), records.DIRECTORY.path
+    until(lambda: first.saved_authority() == authority)
+    before = first.identity.id
+    first.stop()
+    stored = cluster.store.read(keys)
+    cluster.store.commit([Put(key, b"{", stored[key].version) for key in keys])
+    first.restart()
+    until(lambda: all(each.data != b"{" for each in cluster.store.read(keys).values()))
+    assert (cluster.authority, first.identity.id) == (authority, before)
+    cluster.add("a")

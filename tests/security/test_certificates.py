@@ -44,7 +44,7 @@ def test_a_worker_passes_for_itself_but_not_for_a_scheduler_or_another_host(tmp_
 def test_a_certificate_names_its_host_its_identity_and_its_ca(tmp_path):
     issuer = Issuer()
     folder, identity = issuer.enrol(tmp_path, "w", now=2e9, life=60)
-    assert folder.holder() == ("w", identity.id, issuer.authority.signing, 2e9, 2e9 + 60)
+    assert folder.holder()[:5] == ("w", identity.id, issuer.authority.signing, 2e9, 2e9 + 60)
     assert folder.path.stat().st_mode & 0o777 == 0o700
     assert folder.host_file.stat().st_mode & 0o777 == 0o600
 

@@ -32,6 +32,7 @@ class Renewer(ABC):
     """Refreshes at the start, when a record that it follows changes, and when a renewal is due."""
 
     def __init__(self, feed: Feed, clock: Callable[[], float]) -> None:
+        self.has_tried = False  # whether it has refreshed, or has failed to, and was not refused
         self._feed, self._clock = feed, clock
         self._seen: dict[str, Record | None] = {}
         self._due = -inf
@@ -53,7 +54,7 @@ class Renewer(ABC):
                 self._log_once(error)
                 due = self._clock() + self._retry
                 self._retry = min(2 * self._retry, _LONGEST_RETRY)
-            self._due = due
+            self._due, self.has_tried = due, True
         return min(max(self._due - self._clock(), _FIRST_RETRY), _LONGEST_SLEEP)
 
     def _has_news(self) -> bool:

@@ -140,7 +140,7 @@ def publish_recovery(store: Store, cache: StoreCache, local: LocalMember, keyrin
         stored: list[transactions.Record] = [local.authority]
         events, deletions = [Event(now, "recover", text, host=host)], list[str]()
         if former:  # They held the key of the hosts' CA, as after `remove-host`.
-            rotation = start_rotation(cache, keyring, now, removed=[each.id for each in former])
+            rotation = start_rotation(cache, keyring, now, removed=former)
             stored += (r for r in rotation.records if not _is_zookeepers_authority(r))
             events += rotation.events
             deletions += rotation.deletions

@@ -1,5 +1,7 @@
 """Reads what the store says about the cluster's CAs and schedulers."""
 
+from collections.abc import Collection
+
 from serviced_sched.model.errors import Blocked
 from serviced_sched.model.identity import Authority, Directory, HostIdentity
 from serviced_sched.model.units import format_list
@@ -24,7 +26,9 @@ def check_can_sign(keyring: Keyring, authority: Authority) -> None:
         )
 
 
-def check_schedulers_share_key(cache: StoreCache, keyring: Keyring, without: str = "") -> None:
+def check_schedulers_share_key(
+    cache: StoreCache, keyring: Keyring, without: Collection[str] = ()
+) -> None:
     """Raises Blocked if another scheduler could not decrypt what this agent encrypts."""
     lacking = [
         each.name
@@ -41,10 +45,10 @@ def check_schedulers_share_key(cache: StoreCache, keyring: Keyring, without: str
         )
 
 
-def scheduler_identities(cache: StoreCache, without: str = "") -> list[HostIdentity]:
-    """Returns them in the order in which they joined. `without` is a host that is being removed."""
+def scheduler_identities(cache: StoreCache, without: Collection[str] = ()) -> list[HostIdentity]:
+    """Returns them in the order in which they joined. `without` names any that are leaving."""
     identities = cache.table(IDENTITIES).values()
-    found = (each for each in identities if each.role == "scheduler" and each.name != without)
+    found = (each for each in identities if each.role == "scheduler" and each.name not in without)
     return sorted(found, key=lambda each: (each.joined, each.name))
 
 
@@ -52,7 +56,7 @@ def manages_zookeeper(cache: StoreCache) -> bool:
     return "zookeeper" in cache.table(AUTHORITIES)
 
 
-def directory_of(cache: StoreCache, without: str = "") -> Directory:
+def directory_of(cache: StoreCache, without: Collection[str] = ()) -> Directory:
     """Returns what the stored directory should be."""
     authority, schedulers = hosts_authority(cache), scheduler_identities(cache, without)
     return Directory(

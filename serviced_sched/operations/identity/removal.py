@@ -81,7 +81,7 @@ def _remove_scheduler(
     ensemble = cache.table(ENSEMBLE).get(ENSEMBLE.only_name)
     if ensemble and (problem := why_not_removable(ensemble, schedulers, name)):
         raise Blocked(problem)
-    rotation = start_rotation(cache, cluster.keyring, cluster.now, removed=identity)
+    rotation = start_rotation(cache, cluster.keyring, cluster.now, removed=[identity])
     passwords = "" if manages_zookeeper(cache) else "ZooKeeper's passwords, "
     warnings = [
         f"{name} held the CA's key, so a rotation has started; `ca status` follows it",
@@ -91,7 +91,7 @@ def _remove_scheduler(
     ]
     return Change(
         warnings,
-        [*rotation.records, directory_of(cache, without=name)],
+        [*rotation.records, directory_of(cache, without=[name])],
         rotation.events,
         [TOKENS.key(identity.token_name), *rotation.deletions],
     )

@@ -1,5 +1,7 @@
 """The operations that show and replace the cluster's CAs. The leader takes the later steps."""
 
+from collections.abc import Collection
+
 from msgspec.structs import replace
 
 from serviced_sched.model import api
@@ -68,13 +70,13 @@ def start_rotation(
     now: float,
     *,
     skips_absent: bool = False,
-    removed: HostIdentity | None = None,
+    removed: Collection[HostIdentity] = (),
 ) -> Change[list[str]]:
     """Adds a new CA to each authority. Its answer is the warnings for the operator.
 
-    `removed` is a scheduler that the same change removes.
+    `removed` holds the schedulers that the same change removes.
     """
-    check_schedulers_share_key(cache, keyring, removed.name if removed else "")
+    check_schedulers_share_key(cache, keyring, [each.name for each in removed])
     authorities = []
     for old in _authorities(cache):
         check_can_sign(keyring, old)
@@ -84,7 +86,7 @@ def start_rotation(
         new = replace(old, cas=cas, rotations=old.rotations + 1)
         if old.purpose == "hosts":
             new = replace(new, skips_absent=skips_absent or old.skips_absent)
-            new = new.with_removed({removed.id: now} if removed else {})
+            new = new.with_removed({each.id: now for each in removed})
         authorities.append(new)
     # Whoever has the old CA's key could pass for a scheduler to a host with one of these tokens.
     tokens = cache.table(JOIN_TOKENS)

@@ -62,3 +62,4 @@ class RenewalRequest(Value, frozen=True):
 class Renewal(Value, frozen=True):
     directory: Directory
     certificate: str = ""
+    spread: float = 0.0  # Hosts take up to this long to act on news, so that not all ask at once.

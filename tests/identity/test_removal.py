@@ -13,6 +13,7 @@ from serviced_sched.security.certificates import new_authority
 from serviced_sched.security.tls import named_context
 from serviced_sched.store import layout, records
 from serviced_sched.store.interface import Put, StoreUnavailable
+from tests.support.identities import Issuer
 from tests.support.waiting import until
 
 full = pytest.mark.full
@@ -222,3 +223,36 @@ def test_a_host_that_an_older_backup_lacks_returns_with_a_newer_one(cluster):
     newer()
     until(lambda: host.agent.is_ready)
     assert host.identity
+
+
+def test_the_latest_removals_are_kept_whichever_version_of_the_record_has_them():
+    older = Issuer().authority.with_removed({f"{number:x}": number for number in range(1000)})
+    newer = older.with_removed({"last": 1000})
+    assert (len(newer.removed), "0" in newer.removed, "last" in newer.removed) == (
+        1000,
+        False,
+        True,
+    )
+    # Otherwise two schedulers would keep overwriting each other's record.
+    assert older.merged_with(newer) == newer.merged_with(older) == newer
+
+
+@full
+def test_a_scheduler_that_returns_after_a_released_restore_leaves_the_ca_alone(cluster):
+    away, gone = cluster.add("s2", "scheduler"), cluster.add("gone")
+    restored, go_back = cluster.authority, cluster.checkpoint("restore")
+    gone.stop()
+    cluster.admin.remove_host("gone")
+    cluster.admin.rotate_ca()
+    cluster.finish_rotation()
+    until(lambda: away.saved_authority() == cluster.authority)
+    for each in away, cluster.first:
+        each.stop()
+    (cluster.first.data_dir / "s1.state").unlink()
+    go_back()
+    cluster.first.restart().client().release_brake()
+    assert gone.identity
+
+    away.restart()
+    until(lambda: not gone.identity)
+    assert cluster.authority.ids == restored.ids

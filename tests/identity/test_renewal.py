@@ -5,8 +5,11 @@ import time
 import httpx
 import pytest
 
+from serviced_sched.agent.identity.renewal import WorkerRenewer
 from serviced_sched.model.errors import BadInput
-from serviced_sched.store import layout
+from serviced_sched.model.identity import HostIdentity
+from serviced_sched.store import layout, records
+from serviced_sched.store.interface import Put
 from tests.support.joining import requests_of_all_kinds, under_load
 from tests.support.waiting import until
 
@@ -102,6 +105,25 @@ def test_a_worker_renews_through_a_scheduler_that_joined_after_it(cluster):
     wait_for_expiry(worker)
     until(lambda: worker.agent.is_ready)
     assert worker.agent.store.read([layout.CLUSTER])
+
+
+def test_the_hosts_of_a_large_cluster_do_not_all_act_on_news_at_once(cluster, monkeypatch):
+    host, now = cluster.host("a"), time.time()
+    host.join(cluster.token())
+    others = [HostIdentity(f"h{number}", f"{number:x}", "worker") for number in range(998)]
+    cluster.store.commit(
+        [Put(records.IDENTITIES.key(each.name), layout.encode(each), None) for each in others]
+    )
+    renewer = WorkerRenewer(cluster.connect(), host.folder, "a", lambda: now, lambda: None)
+    renewer.step()
+    monkeypatch.setattr("random.random", lambda: 0.5)
+    cluster.admin.rotate_ca()
+    until(lambda: cluster.get(records.DIRECTORY, "directory").cas == cluster.authority.bundle)
+    assert renewer.step() == pytest.approx(20)
+    assert host.folder.cas() != cluster.authority.bundle
+    now += 20
+    renewer.step()
+    assert host.folder.cas() == cluster.authority.bundle
 
 
 def test_a_life_too_short_to_renew_in_is_refused(cluster):

@@ -35,7 +35,7 @@ class Renewer(ABC):
         self.has_tried = False  # whether it has refreshed, or has failed to, and was not refused
         self._feed, self._clock = feed, clock
         self._seen: dict[str, Record | None] = {}
-        self._due = -inf
+        self._due, self._spread = -inf, 0.0
         self._retry, self._problem = _FIRST_RETRY, ""
 
     @abstractmethod
@@ -44,7 +44,9 @@ class Renewer(ABC):
 
     def step(self) -> float:
         """Returns how long to sleep. Raises Refused if the agent must exit."""
-        if self._has_news() or self._clock() >= self._due:
+        if self._has_news():
+            self._due = min(self._due, self._clock() + random.random() * self._spread)
+        if self._clock() >= self._due:
             try:
                 due = self.refresh()
                 self._retry, self._problem = _FIRST_RETRY, ""
@@ -152,6 +154,7 @@ class WorkerRenewer(Renewer):
         except Unreachable as error:
             self._check_ca_is_current(urls)
             raise Unreachable("; ".join(sorted(str(error).splitlines()))) from error
+        self._spread = renewal.spread
         folder.save_cas(renewal.directory.cas)
         urls_now = renewal.directory.schedulers or enrolment.schedulers
         folder.save_enrolment(

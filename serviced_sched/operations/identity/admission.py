@@ -38,6 +38,7 @@ from serviced_sched.store import records
 from serviced_sched.store.cache import StoreCache
 from serviced_sched.store.transactions import Record
 
+_RENEWALS_PER_SECOND = 25
 _URL = re.compile(r"https://(?:[\w.-]{1,253}|\[[\da-fA-F:.]{2,45}\])(?::\d{1,5})?", re.ASCII)
 
 
@@ -124,7 +125,9 @@ def renew(
         )
         new_key = certificates.requested_key_id(request.request)
         identity = replace(identity, keys=(holder.key, new_key))
-    return Change(Renewal(directory_of(cache), certificate), [identity] if identity != old else [])
+    spread = len(_identities(cache)) / _RENEWALS_PER_SECOND
+    renewal = Renewal(directory_of(cache), certificate, spread)
+    return Change(renewal, [identity] if identity != old else [])
 
 
 def as_held(

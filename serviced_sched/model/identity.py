@@ -180,5 +180,5 @@ def not_a_member(host: str) -> str:
 def way_back(host: str) -> str:
     return (
         f"To bring it back, run `serviced-sched join-token --host {host}` on a scheduler, and "
-        "`serviced-sched join TOKEN` here; no container is restarted"
+        "`serviced-sched join TOKEN` here"
     )

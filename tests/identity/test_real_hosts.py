@@ -5,13 +5,14 @@ The tests share one cluster, and run in this order.
 
 import json
 import time
+from contextlib import suppress
 from functools import partial
 from itertools import count
 
 import pytest
 
 from serviced_sched.agent.ensemble.health import check_health
-from serviced_sched.client import Client
+from serviced_sched.client import Client, Unreachable
 from serviced_sched.client.destination import Destination
 from serviced_sched.runtime.network.kernel_state import TUNNEL_DEVICES
 from tests.support.cluster_network import Inside, ask_host, constant_requests, who
@@ -19,7 +20,7 @@ from tests.support.joining import under_load
 from tests.support.secure_testbed import PATIENCE, open_secure_testbed
 from tests.support.waiting import until
 
-pytestmark = pytest.mark.full
+pytestmark = [pytest.mark.full, pytest.mark.timeout(600)]
 
 PORT = 8080
 
@@ -41,8 +42,10 @@ class Site:
         testbed.wait_for_voters(3)
 
     def containers(self):
-        running = self.testbed.docker.running(self.app)
-        return {each.id: each.attrs["State"]["StartedAt"] for each in running}
+        """Returns when each of them last started."""
+        hosts, running = self.testbed.hosts, self.testbed.docker.running(self.app)
+        found = (hosts[each.host].docker.api.inspect_container(each.id) for each in running)
+        return {each["Id"]: each["State"]["StartedAt"] for each in found}
 
     def requests(self):
         """Each asks one scheduler alone, on a new connection."""
@@ -107,7 +110,7 @@ def test_the_secrets_key_is_changed_by_restarting_the_schedulers(site):
 def test_a_rotation_replaces_both_cas_and_restarts_no_container(site):
     before, old = site.containers(), site.a.client.ca_status()["authorities"]
     with under_load(*site.requests()) as counts, constant_requests(site.traffic) as outcomes:
-        site.b.run("ca", "rotate", "--wait", "--timeout", 2 * PATIENCE)
+        site.b.run("ca", "rotate", "--wait", "--timeout", PATIENCE)
     print(f"{sum(counts)} API calls, and {outcomes}")
     new = site.testbed.report("ca", via=site.c)["authorities"]
     assert [row["purpose"] for row in new] == ["hosts", "zookeeper"]
@@ -140,7 +143,12 @@ def test_a_removed_scheduler_loses_zookeeper_too(site):
     a.run("remove-host", "c")
     until(lambda: not c.is_running, PATIENCE)
     site.testbed.wait_for_voters(1)
-    until(lambda: not a.client.ca_status()["rotating"], 2 * PATIENCE)
+
+    def has_rotated():
+        with suppress(Unreachable):  # The only voter restarts.
+            return not a.client.ca_status()["rotating"]
+
+    until(has_rotated, PATIENCE)
     members, old = a.zookeeper.folder.load().ensemble.members, c.zookeeper.folder.credentials
     own = a.zookeeper.folder.credentials
     old.ca_file.write_bytes(own.ca_file.read_bytes())  # So that only the server can refuse.

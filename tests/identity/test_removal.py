@@ -77,6 +77,12 @@ def test_a_running_host_with_instances_is_removed_only_by_force(cluster):
     with pytest.raises(NotFound):
         list(cluster.admin.logs(instance))
 
+    home.stop()
+    home.join(cluster.token())
+    home.start()
+    until(lambda: not home.running())
+    assert (len(other.running()), cluster.store.read([layout.RESTORED])) == (1, {})
+
 
 @full
 def test_a_host_is_taken_off_the_network_while_the_store_waits_for_release(cluster):

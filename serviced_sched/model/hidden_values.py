@@ -1,18 +1,14 @@
-"""Says which of a task's values are hidden from viewers, and which messages may quote them."""
+"""Says which of a task's values are hidden from viewers."""
 
 import re
 from collections.abc import Callable
-from copy import copy
-from typing import Any, Final, TypeVar
+from typing import Any, Final
 
 import msgspec
 from msgspec.structs import replace
 
 from serviced_sched.model.container_options import Hook
-from serviced_sched.model.errors import BadInput, Blocked
 from serviced_sched.model.task import Command, HealthCheck, Task
-
-T = TypeVar("T")
 
 # It is given a value's place in its task, and the value. It returns another, or None to keep it.
 Substitute = Callable[[str, str], str | None]
@@ -21,16 +17,6 @@ HIDDEN: Final = "<hidden>"
 _PLACEHOLDER = re.compile(rb"<hidden:[0-9a-f]{8}>")
 # Labels are published to Prometheus and Traefik. But middlewares are not, and may hold passwords.
 _MIDDLEWARE_LABEL = re.compile(r"traefik\.\w+\.middlewares\.", re.IGNORECASE)
-
-# What follows these words was written by a service's own program or by Docker, and may hold a value
-# in any form. Events and jobs repeat such messages, and outlive the values, so searching for the
-# values themselves would not do. A revision is a hash of them, against which guesses can be tested.
-_QUOTE = re.compile(
-    r"(health check failed(?:: exit code \d+)?+(?=:)|cannot start the (?:container|process)"
-    r"|cannot run post_start|cannot split)[: ].*|(revisions/|its revision )[0-9a-f]{16}",
-    re.DOTALL,
-)
-_QUOTE_STARTS = (b"health check failed", b"cannot ", b"revisions/", b"its revision ")
 
 
 def placeholder(digest: str) -> str:
@@ -117,27 +103,3 @@ def assume_same_values(new: Task, stored: Task) -> Task:
 
     substitute_values(stored, note)
     return substitute_values(new, lambda place, _: known.get(place))
-
-
-def hide_quotes(answer: T) -> T:
-    """Returns a text, or JSON data, without the parts of messages that may hold a hidden value."""
-    value: Any = answer
-    if isinstance(value, str):
-        value = _QUOTE.sub(lambda found: (found[2] or f"{found[1]}: ") + HIDDEN, value)
-    elif not any(map(msgspec.json.encode(value, enc_hook=str).__contains__, _QUOTE_STARTS)):
-        pass  # Most answers have no such message, and this finds that out quickly.
-    elif isinstance(value, dict):
-        value = {hide_quotes(key): hide_quotes(item) for key, item in value.items()}
-    elif isinstance(value, tuple):
-        value = tuple(map(hide_quotes, value))
-    else:
-        value = copy(value)  # A page of a list keeps its cursor.
-        value[:] = map(hide_quotes, value)
-    hidden: T = value
-    return hidden
-
-
-def hide_quotes_in_error(error: BadInput | Blocked) -> BadInput | Blocked:
-    if isinstance(error, Blocked):
-        return type(error)(hide_quotes(str(error)))
-    return type(error)(*(replace(p, message=hide_quotes(p.message)) for p in error.problems))

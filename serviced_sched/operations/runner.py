@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from serviced_sched.model.access import ADMINISTRATOR, Token
 from serviced_sched.model.errors import BadInput, Blocked
 from serviced_sched.model.events import Event
-from serviced_sched.model.hidden_values import hide_quotes, hide_quotes_in_error
 from serviced_sched.model.names import split_key
+from serviced_sched.model.quoted_output import hide_quotes, hide_quotes_in_error
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.operations import permissions
 from serviced_sched.operations.commit import Committer

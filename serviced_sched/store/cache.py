@@ -257,7 +257,7 @@ class StoreCache:
             self.corrupt.pop(key, None)
         else:
             self._missing_task.add(key)
-            self._report_corrupt(key, f"its revision {stored.revision} cannot be read")
+            self._report_corrupt(key, f"{records.REVISIONS.key(stored.revision)} cannot be read")
         if kind is records.SERVICES and (totals := self.snapshot.totals):
             self.snapshot.totals = totals.revised(before, table.get(name))
             self.snapshot.usage().revise(before, table.get(name))

@@ -8,7 +8,7 @@ from itertools import product
 import pytest
 
 from serviced_sched.model.errors import BadInput, Blocked, NotFound
-from serviced_sched.model.hidden_values import hide_quotes, hide_quotes_in_error
+from serviced_sched.model.quoted_output import hide_quotes, hide_quotes_in_error
 from serviced_sched.runtime.docker.engine import failure
 from tests.api.test_route_access import EXPECTED
 from tests.support.api_cluster import ADMIN_TOKEN, virtual_cluster

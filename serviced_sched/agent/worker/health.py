@@ -10,6 +10,7 @@ from urllib.parse import quote
 from msgspec.structs import replace
 
 from serviced_sched.agent.worker.lifecycle import Progress, is_in_future
+from serviced_sched.model.quoted_output import EXIT_CODE, HEALTH_CHECK_FAILED
 from serviced_sched.model.report import Health
 from serviced_sched.model.task import HealthCheck
 from serviced_sched.runtime.interface import CopyRef, Runtime, RuntimeFailure
@@ -35,7 +36,7 @@ def probe(
             code, output = runtime.execute(ref, check.test, check.timeout)
             if code:
                 raise RuntimeFailure(
-                    f"exit code {code}" + (f": {hide(output)}" if output.strip() else "")
+                    f"{EXIT_CODE} {code}" + (f": {hide(output)}" if output.strip() else "")
                 )
     except (OSError, HTTPException) as error:
         port = check.http.port if check.http else check.tcp
@@ -65,7 +66,7 @@ def after_probe(progress: Progress, check: HealthCheck, error: str | None, now: 
     progress = replace(progress, failed_probes=failures, next_probe=now + interval)
     if health == report.health:  # keep the message, since each new one would be a write
         return progress
-    message = f"health check failed: {error}" if health == "unhealthy" else ""
+    message = f"{HEALTH_CHECK_FAILED}: {error}" if health == "unhealthy" else ""
     return progress.with_report(
         health=health,
         ready=health == "healthy",

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from serviced_sched.model.assignment import Assignment
+from serviced_sched.model.quoted_output import HEALTH_CHECK_FAILED
 from serviced_sched.model.report import AssignmentReport, Health, Phase
 from serviced_sched.model.task import HealthCheck, Task
 from serviced_sched.model.value import Value
@@ -273,7 +274,7 @@ def after_discard(progress: Progress, task: Task, now: float) -> Progress:
     report, policy = progress.report, task.restart_policy
     if now - (report.started_at or now) >= policy.window:
         progress = progress.with_report(failures=0)
-    why = report.message or "health check failed"
+    why = report.message or HEALTH_CHECK_FAILED
     return _back_off(progress, "restarting", why, now, policy.delay).with_report(
         health="none",
         turned_unhealthy=False,

@@ -22,8 +22,8 @@ from serviced_sched.api.dashboard.cpu_budget import Clock, CpuBudget
 from serviced_sched.model import api
 from serviced_sched.model.control_plane import ControlPlane
 from serviced_sched.model.events import Event, EventPage
-from serviced_sched.model.hidden_values import hide_quotes
 from serviced_sched.model.names import service_key, split_key
+from serviced_sched.model.quoted_output import hide_quotes
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import to_cores
 from serviced_sched.operations.jobs import jobs_report

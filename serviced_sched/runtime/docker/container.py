@@ -15,6 +15,7 @@ import msgspec
 from serviced_sched.model.container_options import Hook
 from serviced_sched.model.names import service_key, split_key
 from serviced_sched.model.network import Attachment, Group, gateway_of, subnet_of
+from serviced_sched.model.quoted_output import QuotedAction
 from serviced_sched.model.report import Endpoint
 from serviced_sched.model.task import Command, Limits, SecretUse, Task, Volume
 from serviced_sched.model.units import MILLICORES
@@ -280,7 +281,9 @@ def _split_command(command: Command) -> list[str]:
     try:
         return shlex.split(command) if isinstance(command, str) else list(command)
     except ValueError as error:
-        raise RuntimeFailure(f"cannot split {command!r} into words: {error}") from error
+        raise RuntimeFailure(
+            f"cannot {QuotedAction.SPLIT_COMMAND} {command!r} into words: {error}"
+        ) from error
 
 
 def needs_short_syntax(volume: Volume) -> bool:

@@ -8,6 +8,7 @@ from docker import APIClient
 from docker.errors import APIError
 
 from serviced_sched.model.container_options import Hook
+from serviced_sched.model.quoted_output import QuotedAction
 from serviced_sched.runtime.docker.container import Document, pre_stop_hooks
 from serviced_sched.runtime.docker.engine import error_text, failure
 from serviced_sched.runtime.docker.exec import run_hook
@@ -24,7 +25,7 @@ def run_post_start(api: APIClient, container: str, hooks: Sequence[Hook]) -> Non
     found = api.inspect_container(container)
     if found["State"]["Running"]:  # otherwise its own exit is the cause to report
         api.stop(container, timeout=found["Config"].get("StopTimeout"))
-        raise failure("run post_start", problem)
+        raise failure(QuotedAction.RUN_POST_START, problem)
 
 
 def run_pre_stop(api: APIClient, container: Document) -> int | None:

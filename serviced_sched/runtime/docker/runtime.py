@@ -13,6 +13,7 @@ from docker.errors import APIError, ImageNotFound, NotFound
 from serviced_sched.model.builds import Names, is_build_of
 from serviced_sched.model.names import split_key
 from serviced_sched.model.network import Attachment
+from serviced_sched.model.quoted_output import QuotedAction
 from serviced_sched.model.storage import FoundVolume
 from serviced_sched.model.task import Task, Volume
 from serviced_sched.runtime.common import (
@@ -128,7 +129,7 @@ class DockerRuntime:
             self._starting.discard(ref)
 
     def _start(self, ref: CopyRef, task: Task) -> None:
-        with self._engine.session("start the container") as api:
+        with self._engine.session(QuotedAction.START_CONTAINER) as api:
             prepare_folders(api, self._owner.cluster, task)
             task = ensure_volumes(api, self._owner, split_key(ref.service)[0], task)
             found = self._find(api, ref)

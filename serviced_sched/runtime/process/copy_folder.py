@@ -19,6 +19,7 @@ from typing import Literal
 import msgspec
 import psutil
 
+from serviced_sched.model.quoted_output import QuotedAction
 from serviced_sched.runtime.data_folders import delete_tree
 from serviced_sched.runtime.interface import RuntimeFailure
 from serviced_sched.runtime.process import supervisor
@@ -109,7 +110,7 @@ class CopyFolder:
             output = process.stdout.read().decode(errors="replace").strip()
         if self._recorded_run() == run:
             reason = output.rpartition("\n")[2] or "its supervisor died"
-            raise RuntimeFailure(f"cannot start the process: {reason}")
+            raise RuntimeFailure(f"cannot {QuotedAction.START_PROCESS}: {reason}")
 
     def pause(self) -> None:
         self._request(supervisor.PAUSE)

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from serviced_sched.model.builds import Names
 from serviced_sched.model.names import check_name, split_key
+from serviced_sched.model.quoted_output import QuotedAction
 from serviced_sched.model.storage import FoundVolume
 from serviced_sched.model.task import Task, Volume
 from serviced_sched.runtime.common import local_address_for, no_such_copy, not_running
@@ -52,7 +53,7 @@ class ProcessRuntime:
         return ()
 
     def start(self, ref: CopyRef, task: Task) -> None:
-        with _failing_to("start the process"):
+        with _failing_to(QuotedAction.START_PROCESS):
             copy = self._folder(ref)
             if copy.is_live():
                 return

@@ -25,6 +25,9 @@ Goal = Literal["run", "pause", "stop", "hold", "follow", "overlap", "standby"]
 Mark = Literal["together", "founder", "displacing"]
 
 UNKNOWN_REVISION = "unknown"  # For a container that was found running after a restore.
+# The same on a joined worker, which cannot prove that it was given it. So it is sent no traffic.
+UNPROVEN_REVISION = "unproven"
+NO_REVISIONS = frozenset((UNKNOWN_REVISION, UNPROVEN_REVISION))  # No record has these names.
 
 RoomMethod = Literal["moving", "preempting"]
 # An assignment's `why` starts with one of these if other instances had to make room for it. A new

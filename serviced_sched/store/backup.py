@@ -17,7 +17,7 @@ from typing import Annotated, BinaryIO, NamedTuple, TypeVar
 import msgspec
 
 from serviced_sched import __version__
-from serviced_sched.model.assignment import UNKNOWN_REVISION, HostAssignments
+from serviced_sched.model.assignment import NO_REVISIONS, HostAssignments
 from serviced_sched.model.cluster import FORMAT_VERSION, Cluster
 from serviced_sched.model.errors import BadInput, Blocked
 from serviced_sched.model.limits import BACKUP_SIZE
@@ -234,7 +234,7 @@ def find_missing_records(records: Mapping[str, bytes]) -> dict[str, set[str]]:
     for key in (key for key in records if folder_of(key) == layout.ASSIGNMENTS):
         with suppress(layout.CorruptRecord):
             assignments = layout.decode(records[key], HostAssignments).assignments
-            revisions = {assignment.revision for assignment in assignments} - {UNKNOWN_REVISION}
+            revisions = {assignment.revision for assignment in assignments} - NO_REVISIONS
             needed = {layout.key(layout.REVISIONS, revision) for revision in revisions}
             needed |= {
                 layout.key(layout.SERVICES, assignment.service) for assignment in assignments

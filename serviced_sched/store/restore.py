@@ -54,6 +54,8 @@ EPOCH_MARGIN = 200
 
 # Rewriting `INTENT_HEAD` also fails any command that was decided while the store was half full.
 _WRITTEN_LAST = (layout.CLUSTER, layout.RESTORED, layout.INTENT_HEAD)
+# A session whose identity the backup lacks would tell its host that it has been removed.
+_OF_LIVE_AGENTS = (layout.AGENTS, layout.SESSIONS)
 _ATTEMPTS = 50
 
 
@@ -74,7 +76,7 @@ class _Claim(Value, frozen=True):
 def restore(store: Store, backup: Backup, *, replace: bool, dry_run: bool = False) -> Outcome:
     """Restores the backup. It is safe to repeat after StoreUnavailable, or after a crash."""
     backed_up = restorable_records(backup) | {layout.RESTORED: layout.EMPTY}
-    folders = {*durable_folders(), *map(folder_of, backed_up), layout.AGENTS}
+    folders = {*durable_folders(), *map(folder_of, backed_up), *_OF_LIVE_AGENTS}
     cluster = decode_cluster(backed_up[layout.CLUSTER])
     with closing(RawRecords(store, folders, atomic=())) as stored:
         claim: Check | None = None
@@ -240,7 +242,7 @@ def _write_records(
     for batch in layout.batches(_differences(records, wanted)):
         store.commit([claim, *batch])
     # Without its record, even an agent that has not noticed the claim joins again and rereads.
-    agents = (key for key in records if folder_of(key) == layout.AGENTS and _is_valid_key(key))
+    agents = (key for key in records if folder_of(key) in _OF_LIVE_AGENTS and _is_valid_key(key))
     for batch in layout.batches(Delete(key, records[key].version) for key in agents):
         store.commit([claim, *batch])
     last = (_put(records, key, wanted[key]) for key in _WRITTEN_LAST if key in wanted)

@@ -6,10 +6,14 @@ from msgspec.structs import replace
 
 from serviced_sched.agent.agent import Agent
 from serviced_sched.agent.config import AgentConfig
+from serviced_sched.agent.gateway.connection import Scheduler
+from serviced_sched.agent.gateway.gateway import Gateway
 from serviced_sched.agent.saved_state import SavedState
 from serviced_sched.agent.system import System
 from serviced_sched.store import layout
+from serviced_sched.store.remote.store import RemoteStore
 from tests.simulation.daemon import Daemon
+from tests.simulation.gateway_link import GatewayLink, VirtualLock
 from tests.simulation.kernel import suspend
 from tests.simulation.network import Link
 from tests.simulation.threads import VirtualExecutor, VirtualLoop
@@ -55,7 +59,12 @@ class Machine:
 
     @property
     def has_had_faults(self):
-        return self.world.fault_counts[self.name] or self.world.fault_counts["store"]
+        needed = [each.name for each in self.world.schedulers] if self.is_joined else []
+        return any(self.world.fault_counts[name] for name in (self.name, "store", *needed))
+
+    @property
+    def is_joined(self):
+        return self.world.has_gateways and "scheduler" not in self.roles
 
     def was_impaired_since(self, time):
         return self._is_starting or self.impaired_until >= time
@@ -66,7 +75,10 @@ class Machine:
         world, kernel = self.world, self._kernel
         kernel.note(self.name, "starts its agent")
         self.process = process = world.new_process()
-        self.link = Link(world, process, self.name, self._interfere)
+        if self.is_joined:
+            store = RemoteStore(None, world.session_timeout, self._link_to_gateways)
+        else:
+            store = self.link = Link(world, process, self.name, self._interfere)
         self.link.is_cut = self.is_cut
         self.link.hang_up()  # it connects in the background
         settings = (_NetworkedSettings if world.is_networked else AgentConfig)(
@@ -88,8 +100,22 @@ class Machine:
             cpu_seconds=lambda: (0.0, 0.0),
             saved_state=lambda _path: self.disk,
         )
-        self.agent = Agent(settings, self.link, "memory", system)
+        self.agent = Agent(settings, store, "memory", system)
+        if world.has_gateways and "scheduler" in self.roles:
+            self._add_gateway(system)
         self.agent.start()
+
+    def _link_to_gateways(self, _folder, _timeout, on_stale):
+        self.link = GatewayLink(self, on_stale)
+        return self.link
+
+    def _add_gateway(self, system):
+        """An agent with an identity makes its own, but would also need certificates."""
+        agent = self.agent
+        agent.cache._lock = VirtualLock(self.process)
+        parts = agent.member.run, agent.store, agent.cache, agent.keyring
+        scheduler = Scheduler(self.name, *parts, lambda: agent.membership.cluster, self.clock)
+        agent.gateway = Gateway(scheduler, system)
 
     def kill_agent(self):
         """Acts like SIGKILL.
@@ -136,6 +162,8 @@ class Machine:
 
     def _loop(self, name, step):
         world, is_worker = self.world, "worker" in name
+        if "gateway" in name:  # Its timing is a guarantee, so it is never slowed.
+            return VirtualLoop(self.process, self.name, step, lambda: 0)
 
         def checked_step():
             if not is_worker:

@@ -27,8 +27,11 @@ class Outcome(NamedTuple):
         return sha256("\n".join(self.kernel.lines()).encode()).hexdigest()[:16]
 
 
-def run_seed(seed, favoured=()):
-    """Runs one seed. `favoured` lists kinds of service to run, and faults to inject in order."""
+def run_seed(seed, favoured=(), *, joined=False):
+    """Runs one seed. `favoured` lists kinds of service to run, and faults to inject in order.
+
+    With `joined`, hosts that are only workers reach the store through the schedulers' gateways.
+    """
     draw = Random(f"shape {seed}")
     roles = dict.fromkeys("abcde"[: draw.choice([3, 3, 3, 3, 4, 5])], WORKER)
     roles |= draw.choice(
@@ -36,6 +39,8 @@ def run_seed(seed, favoured=()):
     )
     shape = {"grace": draw.choice([12.0, 18.0]), "tiny_commits": draw.random() < 0.5}
     shape["networked"] = seed % 3 == 0
+    if joined:
+        shape["gateways"] = True
     with World(seed, roles, session_timeout=4.0, **shape) as world:
         world.kernel.note("world", f"{roles} {shape}")
         try:

@@ -13,8 +13,11 @@ import pytest
 
 from serviced_sched.agent.worker import volumes
 from serviced_sched.model import address_range
+from serviced_sched.model.identity import HostIdentity
 from serviced_sched.operations import commit
 from serviced_sched.store import event_log, layout, staging, transactions
+from serviced_sched.store.interface import Put
+from serviced_sched.store.records import IDENTITIES
 from tests.simulation.commit_text import format_commit
 from tests.simulation.invariants.addresses import Addresses
 from tests.simulation.invariants.containers import Containers
@@ -36,12 +39,21 @@ class World(ExitStack):
     """A simulated cluster. Use it as a context manager. `run` raises Violation."""
 
     def __init__(
-        self, seed, roles, *, grace=60.0, session_timeout=10.0, tiny_commits=False, networked=False
+        self,
+        seed,
+        roles,
+        *,
+        grace=60.0,
+        session_timeout=10.0,
+        tiny_commits=False,
+        networked=False,
+        gateways=False,
     ):
         super().__init__()
         self.kernel = Kernel(seed)
         self.grace, self.session_timeout = grace, session_timeout
         self.is_networked = networked  # its hosts get addresses, though no packet is simulated
+        self.has_gateways = gateways  # hosts that are only workers have joined, and use them
         self.rates = {}  # the probability of each fault, wherever it can happen
         self.injected = Counter()
         self.fault_counts = Counter()  # how many faults each machine, or the store, has had
@@ -56,6 +68,10 @@ class World(ExitStack):
         self.folder = Path(self.enter_context(TemporaryDirectory(prefix="simulation-")))
         self.machines = {name: Machine(self, name, own) for name, own in roles.items()}
         self.hosts = [machine for machine in self.machines.values() if "worker" in machine.roles]
+        self.schedulers = [each for each in self.machines.values() if "scheduler" in each.roles]
+        for name in (each.name for each in self.hosts if each.is_joined):
+            identity = HostIdentity(name, f"id of {name}", "worker", receipt_key=f"key of {name}")
+            self.database.apply([Put(IDENTITIES.key(name), layout.encode(identity), None)], None)
 
         self.intents, self.documents = Intents(self), Documents(self)
         self.losses, self.containers = Losses(self), Containers(self)

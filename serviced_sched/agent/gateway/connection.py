@@ -172,8 +172,7 @@ class HostConnection:
         elif key == self._document_key and (
             document := _decode(found, records.ASSIGNMENTS, self._host)
         ):
-            receipts = receipts_for(document, identity.receipt_key).values()
-            shown = replace(document, receipts=tuple(receipts))
+            shown = replace(document, receipts=receipts_for(document, identity.receipt_key))
         return found[key]._replace(data=layout.encode(shown)) if shown else found[key]
 
     def _read_document(self) -> HostAssignments:

@@ -1,7 +1,7 @@
 """The controllers that keep the store itself in order: they upgrade, repair and clean it."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -113,7 +113,7 @@ class RecordRepair(Controller):
             or snapshot.hosts[host].is_dead
             or now - self._live_since.get(host, now) > OFFER_TIMEOUT
         }
-        documents |= adopt_offered_documents(snapshot, self._unknown_hosts)
+        documents |= _adopt(self.leader, self._unknown_hosts)
         return {
             records.ASSIGNMENTS.key(host): replace(document, cluster=self.leader.cluster)
             for host, document in documents.items()
@@ -139,7 +139,7 @@ class HostAdoption(Controller):
     def step(self, now: float) -> None:
         leader, snapshot = self.leader, self.leader.view.snapshot
         hosts, self._hosts_to_check = self._hosts_to_check, set()
-        if not (hosts and (documents := adopt_offered_documents(snapshot, hosts))):
+        if not (hosts and (documents := _adopt(leader, hosts))):
             return
         log.warning("the store has gone back in time; nothing changes until `brake release`")
         leader.writer.events += events.of_adoptions(documents, now)
@@ -152,6 +152,22 @@ class HostAdoption(Controller):
         snapshot.host_assignments |= documents
         leader.view.reset_planner()
         leader.catch_up(fresh=True)
+
+
+def _adopt(leader: LeaderContext, hosts: Collection[str]) -> dict[str, HostAssignments]:
+    """Returns the new documents of the hosts that offer one."""
+    keys = {}
+    with leader.cache.current(fresh=False) as cache:
+        for host in hosts:
+            identity, session = (
+                cache.table(records.IDENTITIES).get(host),
+                records.SESSIONS.key(host),
+            )
+            if identity and identity.role == "worker":
+                keys[host] = identity.receipt_key
+            elif not identity and session in cache.versions:  # It has just lost its identity.
+                keys[host] = ""
+    return adopt_offered_documents(leader.view.snapshot, hosts, keys)
 
 
 class Sweeper(Controller):

@@ -71,6 +71,8 @@ class NetworkIndex:
         self._unaddressed_hosts: set[str] = set()
         self._unaddressed_services: set[str] = set()
         self._peers = set(snapshot.peers)
+        self._key_owners = {peer.network.public_key: h for h, peer in snapshot.peers.items()}
+        self._keys = {host: key for key, host in self._key_owners.items()}
         self._subnets: dict[str, tuple[Subnet, ...]] = {}  # by host
         self._addresses: dict[str, dict[int, str]] = {}  # by host and serial
         self._cidrs: dict[str, dict[str, tuple[str, ...]]] = defaultdict(
@@ -114,7 +116,10 @@ class NetworkIndex:
         for host in sorted(hosts):
             records[layout.key(layout.PEERS, host)] = peer = self._compute_peer(ledger, host)
             self._are_hosts_due |= (host in self._peers) != bool(peer)
+            self._key_owners.pop(self._keys.pop(host, ""), None)
             if peer:
+                self._keys[host] = peer.network.public_key
+                self._key_owners[peer.network.public_key] = host
                 self._peers.add(host)
             else:
                 self._peers.discard(host)
@@ -195,7 +200,13 @@ class NetworkIndex:
             return snapshot.peers.get(name)
         if not host or host.is_dead or not ledger.subnets.is_networked(name):
             return None
-        if host.network and host.network.public_key and is_host_address(host.address):
+        # Tunnels know a peer by its key, so a copy would take the first host's place in them.
+        owner = self._key_owners.get(host.network.public_key, name) if host.network else name
+        if owner != name:
+            log.error("host %s has the WireGuard key of %s; give it one of its own", name, owner)
+            self._unaddressed_hosts.add(name)
+        has_own_key = host.network and host.network.public_key and owner == name
+        if host.network and has_own_key and is_host_address(host.address):
             peer = Peer(host.address, "", host.network)
         elif name in snapshot.peers:  # Its tunnel may be up, even if its record is damaged.
             peer = snapshot.peers[name]

@@ -12,7 +12,12 @@ from math import inf
 from msgspec.structs import replace
 
 from serviced_sched.agent.saved_state import SavedState
-from serviced_sched.model.assignment import UNKNOWN_REVISION, Assignment, HostAssignments
+from serviced_sched.model.assignment import (
+    NO_REVISIONS,
+    UNKNOWN_REVISION,
+    Assignment,
+    HostAssignments,
+)
 from serviced_sched.model.cluster import FORMAT_VERSION, Cluster
 from serviced_sched.model.host import Host
 from serviced_sched.model.report import HostReport
@@ -306,7 +311,7 @@ class WorkerSession:
         self.document, self.is_ahead = document, True
 
     def _tasks_of(self, document: HostAssignments) -> dict[str, Task]:
-        wanted = {assignment.revision for assignment in document.assignments} - {UNKNOWN_REVISION}
+        wanted = {assignment.revision for assignment in document.assignments} - NO_REVISIONS
         tasks = {revision: task for revision, task in self.tasks.items() if revision in wanted}
         missing = {layout.key(layout.REVISIONS, n): n for n in sorted(wanted - tasks.keys())}
         for key, record in (self._store.read(missing) if missing else {}).items():

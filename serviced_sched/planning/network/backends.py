@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from serviced_sched.model.assignment import Assignment
+from serviced_sched.model.assignment import UNPROVEN_REVISION, Assignment
 from serviced_sched.model.endpoints import Backend, is_loopback
 from serviced_sched.model.network import NETWORK_FAULT
 from serviced_sched.model.snapshot import Snapshot
@@ -63,6 +63,8 @@ def _healthy_backends(
         report, host = snapshot.report(assignment), snapshot.hosts.get(assignment.host)
         was_ready = report.ready or (report.phase == "unknown" and report.ready_at is not None)
         if not (was_ready and host and assignment.goal in ("run", "overlap")):
+            continue
+        if assignment.revision == UNPROVEN_REVISION:
             continue
         if not (host.is_dead or snapshot.is_lost(host.name)):
             is_present = host.reachable and report.ready and fault not in host.faults

@@ -1,11 +1,12 @@
 """Builds what the leader's records of the cluster network say about one service."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from serviced_sched.model.assignment import Assignment
+from serviced_sched.model.assignment import UNPROVEN_REVISION, Assignment
 from serviced_sched.model.host import Host
 from serviced_sched.model.names import is_dns_name, is_host_address, split_key
 from serviced_sched.model.network import NETWORK_FAULT
@@ -26,7 +27,7 @@ from serviced_sched.planning.network.backends import published_backends
 MAX_MEMBERS = 10_000
 MAX_FALLBACK_HOSTS = 500  # A DNS answer holds far fewer.
 
-_SHORT_ID_LENGTH = 12
+_SHORT_ID = re.compile(r"[0-9a-f]{12}")
 # Instances are sorted into these tiers. Only the first tier that is not empty gets traffic.
 _READY, _WAS_READY, _RUNNING, _WAS_RUNNING, _NEVER = range(5)
 
@@ -158,6 +159,7 @@ def reported_claims(snapshot: Snapshot, assignments: Iterable[Assignment]) -> se
     return {
         IngressClaim(True, False, 0, assignment.service, published, protocol)
         for assignment in assignments
+        if assignment.revision != UNPROVEN_REVISION
         for published, protocol, _ in _ingress_in_report(snapshot.report(assignment))
     }
 
@@ -227,7 +229,9 @@ def _dns_names(
             assignment.index,
             assignment_facts(assignment.service, assignment.host, assignment.serial),
         )
-    return tuple(filter(is_dns_name, (hostname, report.container[:_SHORT_ID_LENGTH])))
+    # The id comes from the worker, which must not be able to take a name such as `github.com`.
+    short_id = _SHORT_ID.match(report.container)
+    return tuple(filter(is_dns_name, (hostname, short_id[0] if short_id else "")))
 
 
 def _published_addresses(snapshot: Snapshot, assignments: Iterable[Assignment]) -> tuple[str, ...]:

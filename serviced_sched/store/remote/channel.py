@@ -8,6 +8,7 @@ import asyncio
 import logging
 import random
 import secrets
+import ssl
 import threading
 import time
 from collections.abc import Callable, Collection
@@ -17,7 +18,7 @@ from itertools import count
 
 import msgspec
 from websockets.asyncio.client import ClientConnection, connect
-from websockets.exceptions import WebSocketException
+from websockets.exceptions import InvalidMessage, WebSocketException
 
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.identity import way_back
@@ -40,6 +41,8 @@ _FIRST_PAUSE = 0.1  # between two rounds of the schedulers; it doubles up to T/4
 _MIN_CONNECT_WAIT = 1.0
 _LOG_AGAIN_AFTER = 60.0
 _CONNECTION_ERRORS = (OSError, WebSocketException, msgspec.DecodeError)
+# A server that refuses a client's certificate may only hang up, with no alert.
+_HANDSHAKE_ERRORS = (ssl.SSLError, InvalidMessage)
 
 
 class WebSocketChannel:
@@ -212,6 +215,11 @@ class WebSocketChannel:
                 link.abort("it did not admit the host")
             if isinstance(error, HostRemoved):
                 raise
+            if isinstance(error, _HANDSHAKE_ERRORS):
+                raise StoreUnavailable(
+                    f"{url}: the handshake failed ({error}), as it does for a host that was away "
+                    f"while the CA was replaced. {way_back(self._folder.path.stem)}"
+                ) from error
             if isinstance(error, (*_CONNECTION_ERRORS, BadInput, StoreUnavailable)):
                 raise StoreUnavailable(f"{url}: {str(error) or 'no answer'}") from error
             raise

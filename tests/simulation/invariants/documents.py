@@ -9,6 +9,7 @@ from tests.simulation.machine import MEMORY
 _DEFINITIONS = f"{layout.SERVICES}/", f"{layout.REVISIONS}/"
 _ANY_AGENT_MAY_WRITE = (
     layout.AGENTS,
+    layout.SESSIONS,
     layout.HOSTS,
     layout.STATUS,
     layout.TOKENS,

@@ -6,6 +6,7 @@ import ssl
 import threading
 import time
 from functools import partial
+from typing import Any
 
 import anyio
 import uvicorn
@@ -16,7 +17,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from serviced_sched import __version__
 from serviced_sched.agent.agent import Agent
 from serviced_sched.agent.config import AgentConfig
-from serviced_sched.api import errors, logs, metrics, worker_images
+from serviced_sched.api import connections, errors, logs, metrics, worker_images
 from serviced_sched.api.auth import ThisAgent
 from serviced_sched.api.dashboard.overview import OverviewCache
 from serviced_sched.api.forwarding import ForwardToSchedulers
@@ -102,6 +103,7 @@ def make_app(agent: Agent) -> FastAPI:
     app.state.admissions = Committer(store, agent.cache, time.time)
     app.state.join_threads = anyio.CapacityLimiter(2)
     app.state.renewal_threads = anyio.CapacityLimiter(2)
+    app.state.host_sockets = gateway.HostSockets()
     for group in _GROUPS:
         app.include_router(group.router, responses=ERRORS)
     app.include_router(dashboard.pages)
@@ -152,9 +154,15 @@ class _HttpProtocol(HttpToolsProtocol):
 
     _header_bytes = 0  # received since the last part of a body, or since the end of a request
 
+    def __init__(self, listener: connections.Listener, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._listener = listener
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.app_state = with_peer(self.app_state, transport)  # A WebSocket inherits it.
+        descriptor = transport.get_extra_info("socket").fileno()
+        self.app_state[connections.STATE_KEY] = self._listener.idle.get(descriptor)
 
     def data_received(self, data: bytes) -> None:
         self._header_bytes += len(data)
@@ -181,9 +189,10 @@ class ApiServer:
     def __init__(self, agent: Agent, listener: socket.socket) -> None:
         # Loaded here, so that a bad certificate fails the caller and not the server's thread.
         context = _tls_context(agent.config)
+        listener = connections.Listener(listener)
         config = uvicorn.Config(
-            make_app(agent),
-            http=_HttpProtocol,
+            connections.KeepWhileInUse(make_app(agent)),
+            http=partial(_HttpProtocol, listener),  # type: ignore[arg-type]
             loop="asyncio",
             ws="websockets-sansio",
             ws_max_size=2 * MAX_COMMIT_BYTES,

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from serviced_sched.model.action import Waiting
-from serviced_sched.model.assignment import Assignment
+from serviced_sched.model.assignment import UNPROVEN_REVISION, Assignment
 from serviced_sched.model.reasons import Reason
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.placement.feasibility import why_unknown
@@ -315,11 +315,12 @@ def _keeps_outdated_successor(
     )
 
 
-def _keep_rank(state: PlanState, assignment: Assignment) -> tuple[bool, bool, bool]:
+def _keep_rank(state: PlanState, assignment: Assignment) -> tuple[bool, ...]:
     """Returns a sort key for a slot's active assignments. The highest one is kept."""
     return (
         assignment.host not in state.lost,
         state.in_contact(assignment),
+        assignment.revision != UNPROVEN_REVISION,
         state.snapshot.report(assignment).ready,
     )
 

@@ -66,7 +66,14 @@ class BuildRecorder:
         for host in sorted(self._hosts):
             for serial, build in snapshot.reports[host].builds.items():
                 assignment = self._state.ledger.find_assignment(host, serial)
-                if assignment and not assignment.build and assignment.service in snapshot.services:
+                if (
+                    not assignment
+                    or assignment.build
+                    or assignment.service not in snapshot.services
+                ):
+                    continue
+                # Other hosts will run it, so a worker must not be able to name another repository.
+                if (task := snapshot.task_of(assignment)) and is_build_of(task.image, build):
                     reported.setdefault((assignment.service, assignment.revision), build)
         return reported
 

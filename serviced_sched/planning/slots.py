@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import Struct, field
 
 from serviced_sched.model.action import Waiting
-from serviced_sched.model.assignment import Assignment
+from serviced_sched.model.assignment import UNPROVEN_REVISION, Assignment
 from serviced_sched.model.reasons import Reason
 from serviced_sched.model.service import Service
 from serviced_sched.placement.request import PlacementRequest
@@ -121,6 +121,7 @@ def _counted_demand(
     lost = {s.index: s.active for s in occupied_slots if s.active and s.active.host in state.lost}
     if len(occupied_slots) > wanted:
         occupied_slots = _sort_for_keeping(state, service, occupied_slots)
+        occupied_slots.sort(key=_is_unproven)  # A host's word alone must displace no instance.
     if len(occupied_slots) > wanted and not state.ledger.volumes.stays_with_data(service):
         # Dropping an instance on a lost host costs nothing, unlike stopping a live one.
         occupied_slots.sort(key=lambda slot: slot.index in lost)
@@ -149,6 +150,10 @@ def _counted_demand(
         home = state.tied_host(service, index) if has_volumes else None
         vacancies.append(Vacancy(index, home, lost.get(index), blocker))
     return Demand(surplus[::-1], vacancies)
+
+
+def _is_unproven(slot: Slot) -> bool:
+    return slot.occupant is not None and slot.occupant.revision == UNPROVEN_REVISION
 
 
 def _sort_for_keeping(state: PlanState, service: Service, occupied_slots: list[Slot]) -> list[Slot]:

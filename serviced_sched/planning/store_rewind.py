@@ -80,6 +80,7 @@ def _keep_what_is_proven(
         subnets=None if offered.subnets is None else subnets,
         homes=stored.homes,
         disks=stored.disks,
+        suspicion=stored.suspicion,
     )
 
 

@@ -96,10 +96,10 @@ def fits(value: object) -> bool:
     return size <= _MAX_DECOMPRESSED_BYTES and len(encode(value)) <= _MAX_RECORD_BYTES
 
 
-def expanded(data: bytes) -> bytes:
+def expanded(data: bytes, limit: int = _MAX_DECOMPRESSED_BYTES) -> bytes:
     """Returns a record's JSON, whether or not it is compressed. Raises zlib.error."""
     if data.startswith(_ZLIB_START):
-        return zlib.decompressobj().decompress(data, _MAX_DECOMPRESSED_BYTES)
+        return zlib.decompressobj().decompress(data, limit)
     return data
 
 

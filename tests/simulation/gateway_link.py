@@ -102,6 +102,8 @@ class GatewayLink:
         if getattr(outcome, "kind", "") == "removed":
             self._kernel.fail("only a removal is taken for one", self._name)
         if isinstance(outcome, protocol.Done) and not made[0].end_reason:
+            if self.scheduler not in (None, scheduler):
+                self._world.count_case("move to another gateway")
             self.scheduler, self._agent, self._connection = scheduler, agent, made[0]
             self._kernel.note(self._name, f"connects to {scheduler.name}, as {made[0].standing}")
             self._on_stale(None)

@@ -101,6 +101,7 @@ class Machine:
             saved_state=lambda _path: self.disk,
         )
         self.agent = Agent(settings, store, "memory", system)
+        self.agent.membership._member = replace(self.agent.member, has_identity=self.is_joined)
         if world.has_gateways and "scheduler" in self.roles:
             self._add_gateway(system)
         self.agent.start()

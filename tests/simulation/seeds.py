@@ -14,6 +14,7 @@ from tests.simulation.world import BOTH, SCHEDULER, WORKER, World
 
 FAULT_TIME = 45.0  # seconds of faults
 RECOVERY = 600.0  # the time allowed for converging, which covers the longest back-off
+JOINED_EVERY = 5  # in one seed of this many, workers reach the store through the gateways
 _CHECK_INTERVAL = 10.0  # between the operator's checks of a recovering cluster
 
 
@@ -27,11 +28,8 @@ class Outcome(NamedTuple):
         return sha256("\n".join(self.kernel.lines()).encode()).hexdigest()[:16]
 
 
-def run_seed(seed, favoured=(), *, joined=False):
-    """Runs one seed. `favoured` lists kinds of service to run, and faults to inject in order.
-
-    With `joined`, hosts that are only workers reach the store through the schedulers' gateways.
-    """
+def run_seed(seed, favoured=()):
+    """Runs one seed. `favoured` lists kinds of service to run, and faults to inject in order."""
     draw = Random(f"shape {seed}")
     roles = dict.fromkeys("abcde"[: draw.choice([3, 3, 3, 3, 4, 5])], WORKER)
     roles |= draw.choice(
@@ -39,8 +37,7 @@ def run_seed(seed, favoured=(), *, joined=False):
     )
     shape = {"grace": draw.choice([12.0, 18.0]), "tiny_commits": draw.random() < 0.5}
     shape["networked"] = seed % 3 == 0
-    if joined:
-        shape["gateways"] = True
+    shape["gateways"] = seed % JOINED_EVERY == JOINED_EVERY - 1
     with World(seed, roles, session_timeout=4.0, **shape) as world:
         world.kernel.note("world", f"{roles} {shape}")
         try:

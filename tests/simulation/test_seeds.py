@@ -40,6 +40,7 @@ CASES = {
     "work that was moved as completed",
     "start after a one-shot",
     "cluster address",
+    "move to another gateway",
 }
 QUICK_MUTATIONS = ("no fence", "data starts first", "data ties nothing")
 
@@ -75,7 +76,7 @@ def test_without_a_safeguard_some_seed_fails(name, monkeypatch):
 
 
 def test_a_seed_replays_exactly_in_another_process_whatever_its_hash_seed(pytestconfig):
-    seeds = range(4)
+    seeds = range(1, 5)  # The last has joined workers.
     script = f"from {run_seed.__module__} import *; print(*(run_seed(n).digest for n in {seeds}))"
     here = [run_seed(seed).digest for seed in reversed(seeds)][::-1]
     assert len(set(here)) == len(seeds)

@@ -13,13 +13,16 @@ from serviced_sched.agent.agent import Agent
 from serviced_sched.agent.config import AgentConfig
 from serviced_sched.agent.system import System
 from serviced_sched.api.server import ApiServer
+from serviced_sched.model.cluster import FORMAT_VERSION, Member
+from serviced_sched.model.report import HostReport
+from serviced_sched.security import certificates
 from serviced_sched.security.identity_folder import Enrolment
 from serviced_sched.store import layout, records
 from serviced_sched.store.cache import StoreCache
-from serviced_sched.store.interface import Put
+from serviced_sched.store.interface import Delete, Put
 from serviced_sched.store.remote.store import RemoteStore
 from tests.store.helpers import eventually
-from tests.support.builders import G
+from tests.support.builders import G, networked_host
 from tests.support.fake_runtime import FakeRuntime
 from tests.support.identities import Issuer
 from tests.support.operations import Commands
@@ -27,16 +30,30 @@ from tests.support.relay import Relay
 from tests.support.waiting import until
 
 
+def write(store, key, value, *, ephemeral=False):
+    stored = store.read([key]).get(key)
+    data = value if isinstance(value, bytes) else layout.encode(value)
+    store.commit([Put(key, data, stored and stored.version, ephemeral)])
+
+
+def member(name, **fields):
+    """Returns the record of a joined worker's agent."""
+    usual = Member(f"run of {name}", name, ("worker",), "", "secret", "", 30.0, FORMAT_VERSION)
+    return replace(usual, **{"has_identity": True} | fields)
+
+
 class Scheduler:
     """It keeps its address when it is started again."""
 
     def __init__(self, cluster, name):
         self.name, self._cluster = name, cluster
-        self.folder, self.identity = cluster.issuer.enrol(cluster.folder, name, "scheduler")
         self._listener = cluster.enter_context(socket.create_server(("127.0.0.1", 0), backlog=2048))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self.relay = cluster.enter_context(Relay(self.address))
         self.url = f"https://{self.relay.address}"
+        self.folder, identity = cluster.issuer.enrol(cluster.folder, name, "scheduler")
+        self.folder.save_enrolment(replace(self.folder.enrolment(), urls=(self.url,)))
+        self.identity = replace(identity, urls=(self.url,))
         self.agent = self._server = None
         cluster.callback(self.stop)
 
@@ -56,6 +73,11 @@ class Scheduler:
         self.agent.start()
         self._server.start()
         until(lambda: self.agent.is_ready)
+
+    def die(self):
+        """Its hosts hear nothing more from it, not even that it has hung up."""
+        self.relay.cut()
+        self.stop()
 
     def stop(self):
         if self.agent:
@@ -88,12 +110,13 @@ class JoinedCluster(ExitStack):
         return System(runtime=lambda *_: runtime, images=lambda: None)
 
     def put(self, key, value):
-        stored = self.store.read([key]).get(key)
-        data = value if isinstance(value, bytes) else layout.encode(value)
-        self.store.commit([Put(key, data, stored and stored.version)])
+        write(self.store, key, value)
 
     def get(self, kind, name):
         return layout.fetch(self.store, kind.key(name), kind.value_type, "")
+
+    def delete(self, key):
+        self.store.commit([Delete(key, self.store.read([key])[key].version)])
 
     def enrol(self, name, urls=None, pool="default", **options):
         folder, identity = self.issuer.enrol(self.folder, name, **options)
@@ -103,6 +126,14 @@ class JoinedCluster(ExitStack):
         self.put(records.IDENTITIES.key(name), identity)
         return folder
 
+    def reissue(self, name, life):
+        key, signer = certificates.new_private_key(), self.issuer.authority.signer
+        request, identity = certificates.signing_request(key), self.identities[name]
+        certificate = certificates.issue_host_certificate(
+            signer, self.issuer.keyring, request, identity, time.time(), life
+        )
+        self.folders[name].save_certificate(key, certificate)
+
     def open_store(self, name, *, wait=True):
         """Returns a session that has this host's own credentials."""
         store = RemoteStore(self.folders.get(name) or self.enrol(name), self.session_timeout)
@@ -110,6 +141,24 @@ class JoinedCluster(ExitStack):
         if wait:
             eventually(store.read, [])
         return store
+
+    def sign_in(self, name, **fields):
+        """Returns a session that has registered its host, as an agent would, but runs nothing."""
+        store = self.open_store(name)
+        own = networked_host(name, pool=self.identities[name].pool, **fields)
+        write(store, records.AGENTS.key(name), member(name), ephemeral=True)
+        write(store, records.HOSTS.key(name), own)
+        write(store, records.STATUS.key(name), HostReport(pulse=1, format=FORMAT_VERSION))
+        return store
+
+    def connections(self, name):
+        """Returns the schedulers to which the host has an open connection."""
+        running = (each for each in self.schedulers.values() if each.agent)
+        return [
+            each
+            for each in running
+            if any(not c.end_reason for c in each.agent.gateway._connections_of([name]))
+        ]
 
     def start_worker(self, name, *, wait=True, **options):
         store = self.open_store(name, wait=False)

@@ -11,7 +11,8 @@ from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from serviced_sched.agent.gateway import policy, sessions
+from serviced_sched.agent.gateway import policy, reports, sessions
+from serviced_sched.agent.gateway.network_scope import NetworkTables, out_of_scope
 from serviced_sched.agent.gateway.policy import Standing, StoreState
 from serviced_sched.agent.gateway.watches import Watches
 from serviced_sched.model.assignment import HostAssignments
@@ -20,6 +21,8 @@ from serviced_sched.model.errors import SchedulerError
 from serviced_sched.model.host_session import HostSession
 from serviced_sched.model.identity import HostIdentity, not_a_member, way_back
 from serviced_sched.model.receipts import receipts_for
+from serviced_sched.model.report import HostReport
+from serviced_sched.model.task import Task
 from serviced_sched.security.certificates import Holder
 from serviced_sched.security.keyring import Keyring
 from serviced_sched.store import layout, records
@@ -45,7 +48,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_MAX_WATCHES = 200_000  # The watches of closed feeds add up, and a new connection has none.
+_MAX_WATCHES = 50_000  # The watches of closed feeds add up, and a new connection has none.
 _AUTHORITY = records.AUTHORITIES.key("hosts")
 # A host that waits for a restore is shown only this. It then keeps everything running, even under
 # `on_disconnect: stop`, and never tries to create a cluster.
@@ -89,6 +92,7 @@ class HostConnection:
         self._session_key, self._agent_key = records.SESSIONS.key(host), records.AGENTS.key(host)
         self._document_key = records.ASSIGNMENTS.key(host)
         self._has_logged_refusal = False
+        self._withheld: set[str] = set()  # the keys that a fresh cache last showed out of scope
 
     def admit(self) -> Outcome:
         """Answers the host's `Hello`, and takes over its session if it has one."""
@@ -115,7 +119,7 @@ class HostConnection:
         try:
             if self.end_reason:
                 raise NotCarriedOut(self.end_reason)
-            return Done(self._carry_out(request))
+            return self._carry_out(request)
         except Conflict as conflict:
             return Failed("conflict", conflict.key)
         except NotCarriedOut as error:
@@ -136,32 +140,60 @@ class HostConnection:
             self._watches.close(self)
             self.send(protocol.Closing(reason))
 
-    def _carry_out(self, request: protocol.Request) -> dict[str, Record]:
+    def _carry_out(self, request: protocol.Request) -> Done:
         if isinstance(request, protocol.Read):
             return self._read(checked_keys(request.keys), watch=request.watch)
         if isinstance(request, protocol.ReadSecret):
-            return self._read_secret(request.name)
+            return Done(self._read_secret(request.name))
         if isinstance(request, protocol.Commit):
             self._commit([write.operation for write in request.writes])
         else:
             self._leave()
-        return {}
+        return Done()
 
-    def _read(self, keys: Sequence[str], *, watch: bool) -> dict[str, Record]:
+    def _read(self, keys: Sequence[str], *, watch: bool) -> Done:
         if self.standing == "waiting" and {layout.CLUSTER, self._agent_key}.issuperset(keys):
             self._read_as_admitted([])
-            return _WHILE_WAITING if layout.CLUSTER in keys else {}
+            return Done(_WHILE_WAITING if layout.CLUSTER in keys else {})
         document = HostAssignments()
         if any(folder_of(key) == layout.REVISIONS for key in keys):
             document = self._read_document()
-        policy.check_read(self._host, keys, document)
+        policy.check_read(self._host, keys, document, watch=watch)
+        withheld = self._out_of_scope([k for k in keys if folder_of(k) in layout.NETWORK_FOLDERS])
+        keys = [key for key in keys if key not in withheld]
         if watch and self._watches.add(self, keys) > _MAX_WATCHES:
             self.end("it has too many watches")
         found, identity = self._read_as_member(keys)
         if watch:
             versions = {key: found[key].version if key in found else None for key in keys}
             self._watches.note_served(self, versions)
-        return {key: self._as_shown(key, found, identity) for key in keys if key in found}
+        shown = {key: self._as_shown(key, found, identity) for key in keys if key in found}
+        return Done(shown, tuple(sorted(withheld)))
+
+    def _out_of_scope(self, keys: Sequence[str]) -> set[str]:
+        """Most of these reads follow a notice, and so need neither the store nor a lock."""
+        if not keys:
+            return set()
+        cache = self._scheduler.cache
+        tables = NetworkTables(
+            cache.table(records.ASSIGNMENTS),
+            cache.tasks,
+            cache.table(records.NETWORKS),
+            cache.table(records.ENDPOINTS),
+            cache.table(records.INGRESS),
+        )
+
+        def withheld() -> set[str]:
+            identity = cache.table(records.IDENTITIES).get(self._host)
+            return out_of_scope(identity, keys, tables) if identity else set(keys)
+
+        if (found := withheld()) <= self._withheld:
+            return found
+        with cache.current(fresh=True):  # The host may have read a later record than the cache has.
+            found = withheld()
+        known = self._withheld if len(self._withheld) < protocol.MAX_KEYS else set()
+        self._withheld = known | found
+        return found
 
     def _as_shown(self, key: str, found: Mapping[str, Record], identity: HostIdentity) -> Record:
         shown: object = None
@@ -181,14 +213,17 @@ class HostConnection:
         document = _decode(found, records.ASSIGNMENTS, self._host)
         return document or HostAssignments()
 
-    def _read_secret(self, name: str) -> dict[str, Record]:
-        document, cached = self._read_document(), self._scheduler.cache.tasks
+    def _read_tasks(self, document: HostAssignments) -> dict[str, Task]:
+        cached = self._scheduler.cache.tasks
         revisions = {each.revision for each in document.assignments}
         tasks = {each: task for each in revisions if (task := cached.get(each))}
         missing = sorted(revisions - tasks.keys())
         found = self._store.read(map(records.REVISIONS.key, missing)) if missing else {}
-        tasks |= {n: task for n in missing if (task := _decode(found, records.REVISIONS, n))}
-        policy.check_secret(self._host, name, document, tasks)
+        return tasks | {n: task for n in missing if (task := _decode(found, records.REVISIONS, n))}
+
+    def _read_secret(self, name: str) -> dict[str, Record]:
+        document = self._read_document()
+        policy.check_secret(self._host, name, document, self._read_tasks(document))
         key, remedy = records.SECRETS.key(name), f"run `secret set {name}`"
         sealed = layout.fetch(self._store, key, records.SECRETS.value_type, remedy)
         return {name: Record(self._scheduler.keyring.open(name, sealed), 0)} if sealed else {}
@@ -206,12 +241,22 @@ class HostConnection:
             if isinstance(operation, Put) and operation.key == self._agent_key:
                 to_store[position] = operation._replace(ephemeral=False)
                 guards.append(self._claim(found, layout.decode(operation.data, Member).run))
+            elif isinstance(operation, Put) and folder_of(operation.key) == layout.STATUS:
+                to_store[position] = operation._replace(data=self._trim_report(operation.data))
         try:
             self._store.commit([*guards, *to_store])
         except Conflict as conflict:
             if all(conflict.key != guard.key for guard in guards):
                 raise
             self._commit(operations)  # For example, the host's certificate was just renewed.
+
+    def _trim_report(self, data: bytes) -> bytes:
+        report = layout.decode(data, HostReport)
+        trimmed = reports.with_few_subnets(report)
+        if report.storage and report.storage.used:
+            document = self._read_document()
+            trimmed = reports.with_own_volumes(trimmed, document, self._read_tasks(document))
+        return data if trimmed == report else layout.encode(trimmed)
 
     def _check_writes(self, identity: HostIdentity, operations: Sequence[Operation]) -> None:
         try:

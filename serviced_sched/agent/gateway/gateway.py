@@ -29,7 +29,7 @@ from serviced_sched.store.remote import protocol
 log = logging.getLogger(__name__)
 
 _TICK = 0.5  # how often it looks for silent hosts
-_MAX_CONNECTIONS = 8  # of one host; a further one ends its oldest
+_MAX_CONNECTIONS = 4  # of one host; a further one ends its oldest
 _AFFECTS_EVERY_HOST = (records.CLUSTER, records.RESTORED, records.AUTHORITIES)
 
 

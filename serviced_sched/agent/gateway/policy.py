@@ -3,12 +3,14 @@
 Whatever is not allowed here is refused, so a new kind of record is out of every worker's reach.
 """
 
-from collections.abc import Iterable, Mapping
+import zlib
+from collections.abc import Collection, Mapping
 from typing import Literal, NamedTuple
 
 from msgspec import json
 from msgspec.structs import replace
 
+from serviced_sched.agent.gateway.reports import leaves_room
 from serviced_sched.model.assignment import HostAssignments
 from serviced_sched.model.cluster import Member
 from serviced_sched.model.host import MAX_INSTANCES_PER_HOST, Host
@@ -29,7 +31,6 @@ from serviced_sched.store.remote.protocol import NotAllowed
 Standing = Literal["member", "waiting", "unknown"]
 
 _SHARED_KEYS = (layout.CLUSTER, layout.RESTORED, layout.SETTINGS, "meta/directory")
-_SHARED_FOLDERS = (*layout.NETWORK_FOLDERS, layout.BACKENDS)  # names, addresses and public keys
 _OWN_FOLDERS = (
     layout.AGENTS,
     layout.HOSTS,
@@ -38,7 +39,7 @@ _OWN_FOLDERS = (
     records.IDENTITIES.folder,
 )
 # The most that a record may hold as JSON. Every scheduler keeps it in memory.
-_MAX_BYTES = {layout.AGENTS: 4 * 1024, layout.HOSTS: 256 * 1024, layout.STATUS: 16 * 1024**2}
+_MAX_BYTES = {layout.AGENTS: 4 * 1024, layout.HOSTS: 256 * 1024, layout.STATUS: 4 * 1024**2}
 _MAX_UNKNOWN_BYTES = 64 * 1024  # for the fields of a newer release
 _MAX_REPORTS = 10 * MAX_INSTANCES_PER_HOST
 _MAX_COUNT = 2**48  # The leader counts on from an offer's numbers, and must not run out.
@@ -79,12 +80,18 @@ def certificate_problem(holder: Holder, authority: Authority | None, now: float)
     return ""
 
 
-def check_read(host: str, keys: Iterable[str], document: HostAssignments) -> None:
-    """Raises NotAllowed. `document` is the host's own, and matters only for revisions."""
+def check_read(host: str, keys: Collection[str], document: HostAssignments, *, watch: bool) -> None:
+    """Raises NotAllowed. `document` is the host's own, and matters only for revisions.
+
+    `network_scope.py` decides on the records of the cluster network.
+    """
+    # Any host's DNS answers for any published port, and looks up one name at a time.
+    is_lookup = len(keys) == 1 and not watch
     revisions = {records.REVISIONS.key(each.revision) for each in document.assignments}
     for key in keys:
         folder, _, name = key.partition("/")
-        is_shared = key in _SHARED_KEYS or folder in _SHARED_FOLDERS
+        is_shared = key in _SHARED_KEYS or folder in layout.NETWORK_FOLDERS
+        is_shared = is_shared or (folder == layout.BACKENDS and is_lookup)
         if not (is_shared or key in revisions or (folder in _OWN_FOLDERS and name == host)):
             raise NotAllowed(f"host {host} may not read {key}")
 
@@ -120,15 +127,16 @@ def _write_problem(identity: HostIdentity, operation: Operation) -> str:
     if is_tied_to_session != (folder == layout.AGENTS):
         return "an agent's record, and no other, must end with its session"
     try:
-        value = layout.decode_checked(operation.key, operation.data, records.KINDS[folder])
-        size = len(json.encode(value))
-        if max(size, len(operation.data)) > _MAX_BYTES[folder]:
+        # The size is checked first, as a small record can expand to fill the memory.
+        text = layout.expanded(operation.data, _MAX_BYTES[folder] + 1)
+        if max(len(text), len(operation.data)) > _MAX_BYTES[folder]:
             return f"it is over {_MAX_BYTES[folder]:,} bytes"
-        if len(layout.expanded(operation.data)) > 2 * size + _MAX_UNKNOWN_BYTES:
+        value = layout.decode_checked(operation.key, operation.data, records.KINDS[folder])
+        if len(text) > 2 * len(json.encode(value)) + _MAX_UNKNOWN_BYTES:
             return "most of it is not a part of such a record"
         if isinstance(value, HostReport):
             return _report_problem(identity.name, value)
-    except layout.CorruptRecord as error:
+    except (layout.CorruptRecord, zlib.error) as error:
         return str(error)[:200]
     return _member_problem(value) if isinstance(value, Member) else _host_problem(identity, value)
 
@@ -136,8 +144,9 @@ def _write_problem(identity: HostIdentity, operation: Operation) -> str:
 def _member_problem(member: Member) -> str:
     if member.roles != ("worker",):
         return "it joined as a worker; start it with --role worker"
-    if member.url and not member.url.startswith("https://"):  # Schedulers could not verify it.
-        return "its API must speak TLS"
+    # Otherwise schedulers would not verify that its address leads to this host.
+    if not member.has_identity or (member.url and not member.url.startswith("https://")):
+        return "its API must speak TLS, with the host's certificate"
     return ""
 
 
@@ -156,6 +165,8 @@ def _report_problem(host: str, report: HostReport) -> str:
     if offer := report.ahead:
         if max(offer.generation, offer.next_serial) > _MAX_COUNT:
             return "its offer's numbers are out of range"
+        if len(offer.assignments) > _MAX_REPORTS or not leaves_room(offer):
+            return "its offer is too large"
         # An offer that the leader could not read back would make it forget what the host has.
         layout.check(host, b"", replace(offer, cluster="any"), records.ASSIGNMENTS)
     return ""

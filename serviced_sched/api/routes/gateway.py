@@ -1,26 +1,59 @@
 """The WebSocket through which a joined worker reaches the store. `agent/gateway/` decides."""
 
 import asyncio
+import logging
+from collections import Counter
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import msgspec
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
+from fastapi.responses import PlainTextResponse
 
 from serviced_sched.agent.gateway.connection import HostConnection
 from serviced_sched.agent.gateway.gateway import Gateway
 from serviced_sched.api.auth import presented_certificate
+from serviced_sched.api.connections import open_file_limit
 from serviced_sched.model.errors import Denied
 from serviced_sched.security.certificates import Holder
 from serviced_sched.store.remote import protocol
 
+log = logging.getLogger(__name__)
 router = APIRouter()
 
 # Hosts have threads of their own, so that operators' requests and theirs never delay each other.
 _THREADS = ThreadPoolExecutor(32, "gateway")
 _CALLS_AT_ONCE = 4  # of one connection; the next is not read until an answer has been sent
+_MAX_SOCKETS = 16  # of one host, counting those that are being opened or closed
 _HELLO_WAIT = 10.0
 _CLOSING_WAIT = 10.0
+
+
+class HostSockets:
+    """Counts the WebSockets that are open, by their hosts' identities."""
+
+    def __init__(self) -> None:
+        self._counts, self._total, self._limit = Counter[str](), 0, open_file_limit() // 2
+
+    def refusal(self, holder: Holder) -> str:
+        if self._counts[holder.identity] >= _MAX_SOCKETS:
+            return f"{holder.name} has too many connections to it"
+        if self._total >= self._limit:
+            return f"it serves {self._total:,} hosts, and needs a higher `ulimit -n` for more"
+        return ""
+
+    @contextmanager
+    def counting(self, holder: Holder) -> Iterator[None]:
+        self._counts[holder.identity] += 1
+        self._total += 1
+        try:
+            yield
+        finally:
+            self._total -= 1
+            self._counts[holder.identity] -= 1
+            if not self._counts[holder.identity]:
+                del self._counts[holder.identity]
 
 
 @router.websocket(protocol.ROUTE)
@@ -31,8 +64,12 @@ async def serve_host(socket: WebSocket) -> None:
     if not (gateway and holder):
         await socket.close()  # Before `accept`, this answers 403.
         return
-    await socket.accept()
-    with suppress(WebSocketDisconnect, TimeoutError):
+    sockets: HostSockets = socket.app.state.host_sockets
+    if refusal := sockets.refusal(holder):
+        await socket.send_denial_response(PlainTextResponse(refusal, 503))
+        return
+    with sockets.counting(holder), suppress(WebSocketDisconnect, TimeoutError):
+        await socket.accept()
         await _HostSocket(socket, gateway).serve(holder)
 
 
@@ -66,7 +103,8 @@ class _HostSocket:
                 await receiver  # Closing first could discard what the host has yet to read.
         finally:
             connection.end("the connection is closed")
-            receiver.cancel()
+            for task in (receiver, *self._calls):  # A host that never reads would hold them up.
+                task.cancel()
 
     def _queue_notice(self, notice: protocol.Stale | protocol.Closing) -> None:
         with suppress(RuntimeError):  # The server has stopped.
@@ -90,9 +128,10 @@ class _HostSocket:
         outcome: protocol.Outcome = protocol.Failed("unavailable", "it failed; see its log")
         try:
             outcome = await self._loop.run_in_executor(_THREADS, connection.handle, call.request)
-        finally:
-            await self._send(protocol.Answer(call.number, outcome))
-            self._free_calls.release()
+        except Exception:
+            log.exception("cannot answer %s", connection.holder.name)
+        await self._send(protocol.Answer(call.number, outcome))
+        self._free_calls.release()
 
     async def _receive(self) -> protocol.ToGateway | None:
         """Returns None once the host has hung up, or has sent something that is no message."""

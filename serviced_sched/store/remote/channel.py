@@ -18,7 +18,7 @@ from itertools import count
 
 import msgspec
 from websockets.asyncio.client import ClientConnection, connect
-from websockets.exceptions import InvalidMessage, WebSocketException
+from websockets.exceptions import InvalidMessage, InvalidStatus, WebSocketException
 
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.identity import way_back
@@ -215,6 +215,9 @@ class WebSocketChannel:
                 link.abort("it did not admit the host")
             if isinstance(error, HostRemoved):
                 raise
+            if isinstance(error, InvalidStatus) and error.response.body:
+                reason = error.response.body[:200].decode(errors="replace")
+                raise StoreUnavailable(f"{url}: {reason}") from error
             if isinstance(error, _HANDSHAKE_ERRORS):
                 raise StoreUnavailable(
                     f"{url}: the handshake failed ({error}), as it does for a host that was away "

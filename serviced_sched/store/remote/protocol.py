@@ -93,6 +93,7 @@ class Call(_Message, frozen=True):
 
 class Done(_Message, frozen=True):
     records: dict[str, Record] = {}
+    withheld: tuple[str, ...] = ()  # keys that the host may not read now, but perhaps later
 
 
 class Failed(_Message, frozen=True):

@@ -18,7 +18,7 @@ from serviced_sched.store.interface import (
     checked_keys,
 )
 from serviced_sched.store.remote import protocol
-from serviced_sched.store.remote.protocol import MAX_KEYS, Outcome, Request
+from serviced_sched.store.remote.protocol import MAX_KEYS, Done, Outcome, Request
 
 # This is called with keys that have changed, or with None when the connection comes or goes.
 OnStale = Callable[[Collection[str] | None], None]
@@ -66,7 +66,10 @@ class RemoteStore:
         self._channel = open_channel(folder, session_timeout, self._mark_stale)
 
     def read(self, keys: Iterable[str]) -> dict[str, Record]:
-        return _read(self._channel, checked_keys(keys), watch=False)
+        done = _read(self._channel, checked_keys(keys), watch=False)
+        if done.withheld:
+            raise protocol.NotAllowed(f"this host runs nothing that needs {done.withheld[0]}")
+        return done.records
 
     def commit(self, operations: Sequence[Operation]) -> None:
         check_commit(operations)
@@ -74,7 +77,7 @@ class RemoteStore:
 
     def secret(self, name: str) -> bytes | None:
         """Returns the value of the secret APP.NAME, which the scheduler decrypts, if it exists."""
-        record = _call(self._channel, protocol.ReadSecret(name)).get(name)
+        record = _call(self._channel, protocol.ReadSecret(name)).records.get(name)
         return record.data if record else None
 
     def feed(
@@ -105,7 +108,10 @@ class RemoteStore:
 
 
 class _RemoteFeed:
-    """A notice only marks a key as stale. The next poll reads it, and asks for another notice."""
+    """A notice only marks a key as stale. The next poll reads it, and asks for another notice.
+
+    A key that is withheld counts as unchanged, and stays stale, so each poll asks for it again.
+    """
 
     def __init__(self, channel: Channel, scope: Scope, wake: Callable[[], None]) -> None:
         self.is_closed = False
@@ -130,13 +136,15 @@ class _RemoteFeed:
         if not stale:
             return {}
         try:
-            records = _read(self._channel, stale, watch=True)
+            done = _read(self._channel, stale, watch=True)
         except BaseException:
             with self._lock:
                 self._stale.update(stale)
             raise
-        changes: dict[str, Record | None] = {}
-        for key in stale:
+        with self._lock:
+            self._stale.update(done.withheld)
+        records, changes = done.records, dict[str, Record | None]()
+        for key in sorted(set(stale).difference(done.withheld)):
             if key not in records:
                 if self._reported.pop(key, None) is not None:
                     changes[key] = None
@@ -151,15 +159,17 @@ class _RemoteFeed:
         self.is_closed = True
 
 
-def _read(channel: Channel, keys: Sequence[str], *, watch: bool) -> dict[str, Record]:
-    records: dict[str, Record] = {}
+def _read(channel: Channel, keys: Sequence[str], *, watch: bool) -> Done:
+    records, withheld = dict[str, Record](), list[str]()
     for start in range(0, len(keys) or 1, MAX_KEYS):
-        records |= _call(channel, protocol.Read(tuple(keys[start : start + MAX_KEYS]), watch))
-    return records
+        done = _call(channel, protocol.Read(tuple(keys[start : start + MAX_KEYS]), watch))
+        records |= done.records
+        withheld += done.withheld
+    return Done(records, tuple(withheld))
 
 
-def _call(channel: Channel, request: Request) -> dict[str, Record]:
+def _call(channel: Channel, request: Request) -> Done:
     outcome = channel.call(request)
     if isinstance(outcome, protocol.Failed):
         raise _ERRORS.get(outcome.kind, StoreUnavailable)(outcome.text)
-    return outcome.records
+    return outcome

@@ -6,6 +6,7 @@ are being answered, and for the agent's own work.
 
 import resource
 import socket
+from asyncio import sslproto
 from contextlib import suppress
 from typing import Any
 
@@ -14,6 +15,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 STATE_KEY = "connection"
 
 _MAX_IDLE = 4096  # however many files it may open, since each connection takes memory
+
+# asyncio gives each TLS connection a buffer of 256 KiB, and has no setting for it.
+sslproto.SSLProtocol.max_size = 32 * 1024
 
 
 def open_file_limit() -> int:

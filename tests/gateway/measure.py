@@ -1,7 +1,7 @@
 """Measures what idle joined hosts cost one scheduler: `python -m tests.gateway.measure`.
 
-The scheduler runs in this process, on a store in memory. Another process holds the connections. Each
-one has a session, watches its records, and pings as an agent does with the default timeout.
+The scheduler runs in this process, on a store in memory. Another process holds the connections.
+Each has a session, watches its records, and pings as an agent does with the default timeout.
 """
 
 import argparse

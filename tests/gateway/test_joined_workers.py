@@ -1,5 +1,8 @@
 """Joined workers' agents, against real schedulers, while either side fails."""
 
+import os
+import subprocess
+import sys
 import time
 
 import pytest
@@ -206,6 +209,22 @@ def test_a_removed_hosts_agent_is_refused_and_so_is_its_next(cluster):
     assert "was removed" in str(until(lambda: agent.refusal))
     assert [each.ref for each in cluster.running("a")] == [container.ref]
     assert not cluster.get(records.HOSTS, "a")
+
+
+@full
+def test_a_removed_hosts_agent_exits_with_2(cluster, tmp_path):
+    cluster.enrol("a")
+    flags = ["--name", "a", "--data-dir", tmp_path, "--listen", "127.0.0.1:0", "--no-dns"]
+    command = [sys.executable, "-m", "serviced_sched", "agent", "--runtime", "process", *flags]
+    environment = os.environ | {"XDG_CONFIG_HOME": str(tmp_path), "HOME": str(tmp_path)}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as agent:
+        try:
+            until(lambda: cluster.get(records.HOSTS, "a") or agent.poll())
+            cluster.operator.remove_host("a")
+            assert "a was removed from the cluster" in agent.communicate(timeout=60)[1]
+        finally:
+            agent.kill()
+    assert agent.returncode == 2
 
 
 @full

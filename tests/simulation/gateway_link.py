@@ -26,7 +26,7 @@ class GatewayLink:
         self._world, self._kernel = machine.world, machine.world.kernel
         self._name, self._process, self._on_stale = machine.name, machine.process, on_stale
         self._timeout = machine.world.session_timeout
-        self._holder = Holder(self._name, f"id of {self._name}", "", 0.0, inf, "")
+        self._holder = Holder(self._name, f"id of {self._name}", "", 0.0, inf, "", frozenset())
         self._client, self._attempts = self._kernel.draw.randbytes(4).hex(), count()
         self._connection = self._agent = None
         self._held = []  # the notices that a partition is holding up

@@ -212,6 +212,14 @@ def test_a_removed_hosts_agent_is_refused_and_so_is_its_next(cluster):
 
 
 @full
+def test_a_host_that_was_removed_before_it_ever_connected_is_told_so(cluster):
+    cluster.enrol("a")
+    cluster.operator.remove_host("a")
+    agent = cluster.start_worker("a", wait=False)
+    assert "was removed" in str(until(lambda: agent.refusal))
+
+
+@full
 def test_a_removed_hosts_agent_exits_with_2(cluster, tmp_path):
     cluster.enrol("a")
     flags = ["--name", "a", "--data-dir", tmp_path, "--listen", "127.0.0.1:0", "--no-dns"]

@@ -100,12 +100,13 @@ class HostConnection:
             found, state = self._read_with_state([self._session_key, self._agent_key, _AUTHORITY])
             self.standing = policy.standing_of(self.holder, state)
             session = _decode(found, records.SESSIONS, self._host)
-            if policy.is_removed(self.holder, state, session):
+            authority = _decode(found, records.AUTHORITIES, "hosts")
+            if policy.is_removed(self.holder, state, session, authority):
                 return Failed("removed", self._needs_token("was removed from the cluster"))
             if self.standing == "unknown":
                 return Failed("not allowed", not_a_member(self._host))
             is_member = self.standing == "member"
-            authority = _decode(found, records.AUTHORITIES, "hosts") if is_member else None
+            authority = authority if is_member else None
             now = self._scheduler.clock()
             if problem := policy.certificate_problem(self.holder, authority, now):
                 return Failed("not allowed", self._needs_token(f"is refused: {problem}"))

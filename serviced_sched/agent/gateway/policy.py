@@ -62,13 +62,16 @@ def standing_of(holder: Holder, state: StoreState) -> Standing:
     return "waiting" if state.is_restored else "unknown"
 
 
-def is_removed(holder: Holder, state: StoreState, session: HostSession | None) -> bool:
+def is_removed(
+    holder: Holder, state: StoreState, session: HostSession | None, authority: Authority | None
+) -> bool:
     """A missing identity is no proof, as the store may have gone back to before the host joined."""
     if state.stored_cluster != state.own_cluster or standing_of(holder, state) == "member":
         return False
     # A certificate's times are in whole seconds.
     is_replaced = state.identity is not None and state.identity.joined > holder.issued + 1
-    return is_replaced or (session is not None and session.identity == holder.identity)
+    is_listed = authority is not None and holder.identity in authority.removed
+    return is_replaced or is_listed or (session is not None and session.identity == holder.identity)
 
 
 def certificate_problem(holder: Holder, authority: Authority | None, now: float) -> str:

@@ -14,7 +14,8 @@ from tests.support.local import IDLE
 from tests.support.waiting import until
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
-OPEN = {"/healthz", "/readyz"}
+PROBES = {"/healthz", "/readyz"}
+OPEN = {*PROBES, "/v1/directory"}
 MAPS = {"expect", "settings"}  # their keys are data
 POSTS = ["/v1/plan", "/v1/apply", "/v1/services/web/scale", "/v1/commands/stop"]
 
@@ -46,12 +47,13 @@ def test_every_route_of_every_agent_needs_the_token(http, agent_urls, header):
                     name="n",
                     app="a",
                     schedule="s",
+                    token_id="5d4c3b2a",
                 )
                 for target, body in ((filled, b"{}"), (path, b"{not json")):
                     response = anon.request(method, url + target, content=body)
                     assert_refused(response, 401)
                     assert response.headers["WWW-Authenticate"] == "Bearer"
-            for path in (*OPEN, "/openapi.json"):
+            for path in (*PROBES, "/openapi.json"):
                 assert anon.get(url + path).status_code == 200
 
 
@@ -70,7 +72,8 @@ def test_the_operators_token_does_not_open_the_agents_own_route(http):
 
 def test_openapi_says_which_routes_need_a_token_and_can_return_errors(http):
     for _, path, operation in routes(http):
-        assert ("security" in operation) == ("4XX" in operation["responses"]) == (path not in OPEN)
+        assert ("security" in operation) == (path not in OPEN)
+        assert ("4XX" in operation["responses"]) == (path not in PROBES)
         assert "422" not in operation["responses"]
 
 

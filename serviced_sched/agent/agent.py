@@ -17,6 +17,7 @@ from serviced_sched.agent.leader.campaign import Leader
 from serviced_sched.agent.membership import Membership, Refused
 from serviced_sched.agent.network.protocol import DaemonFolder
 from serviced_sched.agent.network.worker_network import WorkerNetwork
+from serviced_sched.agent.patience import ELECTION_TIME, Patience
 from serviced_sched.agent.rewind_guard import RewindGuard
 from serviced_sched.agent.system import REAL_SYSTEM, DataDir, Loop, System
 from serviced_sched.agent.worker import executor
@@ -60,6 +61,10 @@ class Agent:
         self.names: NameService | None = None  # the DNS for its containers; set it before `start`
         has_docker = "worker" in config.roles and "docker" in config.runtimes
         self.images: ImageSource | None = system.images() if has_docker else None
+        self.manages_zookeeper = bool(
+            config.identity and config.identity.enrolment().manages_zookeeper
+        )
+        self.patience = Patience(ELECTION_TIME if self.manages_zookeeper else 0.0)
         self.keyring = Keyring(config.secret_keys, config.name)
         self._data_dir = DataDir(config.data_dir, config.name)
         self._saved = system.saved_state(config.data_dir / f"{config.name}.state")
@@ -248,6 +253,7 @@ class Agent:
         if not self.membership.joined or not cluster:
             self.cache.liveness.interrupt()
             return _CONTROL_SLEEP
+        self.patience.note_answer()
         if not was_joined:
             log.info("%s is in cluster %s", self.config.name, cluster.id)
             self._work.wake()

@@ -6,6 +6,7 @@ worker sends that worker's own secret, and shows its certificate if both have on
 
 import time
 from contextlib import suppress
+from functools import partial
 from typing import Annotated
 
 from cryptography import x509
@@ -52,8 +53,8 @@ def authenticate(agent: Agent, bearer: HTTPAuthorizationCredentials | None) -> T
     """Returns the caller's token. Raises Denied if it is missing, unknown, revoked or expired."""
     if not bearer:
         raise Denied("a token is needed; set SERVICED_SCHED_TOKEN or pass --token-file")
-    store, secret = agent.store, bearer.credentials
-    token = ADMINISTRATOR if is_agents_own_token(agent, bearer) else find_token(store, secret)
+    find = partial(find_token, agent.store, bearer.credentials)
+    token = ADMINISTRATOR if is_agents_own_token(agent, bearer) else agent.patience.retry(find)
     if not token:
         raise Denied(
             "the token was refused, as unknown or revoked; use one from `token create`, "

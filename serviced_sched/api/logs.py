@@ -71,7 +71,9 @@ async def logs(
         return await _start_response(
             _read_local_log(agent, int(serial), tail, follow), is_token_valid
         )
-    worker = await anyio.to_thread.run_sync(_fetch_member, agent, host)
+    worker = await anyio.to_thread.run_sync(
+        agent.patience.retry, partial(_fetch_member, agent, host)
+    )
     query = {"follow": follow} | ({} if tail is None else {"tail": tail})
     verifier = AgentVerifier.of_agent(agent.config, agent.store)
     relayed = _relay(host, worker, f"/internal/logs/{serial}", query, verifier)

@@ -118,12 +118,12 @@ def make_app(agent: Agent) -> FastAPI:
 
 def _context_of(agent: Agent) -> AgentContext:
     finder = BuildFinder(agent.cache, partial(worker_images.connect_to_workers, agent))
-    folder = agent.config.identity
     return AgentContext(
         name=agent.config.name,
         store_name=agent.store_name,
         is_one_machine=bool(agent.config.machine),
-        manages_zookeeper=bool(folder and folder.enrolment().manages_zookeeper),
+        manages_zookeeper=agent.manages_zookeeper,
+        retry=agent.patience.retry,
         keyring=agent.keyring,
         cluster_id=lambda: joined.id if (joined := agent.membership.cluster) else None,
         find_builds=finder.find,

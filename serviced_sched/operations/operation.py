@@ -54,6 +54,8 @@ class AgentContext:
     # True under `up`, where all the hosts are one machine that only imitates a real cluster.
     is_one_machine: bool = False
     manages_zookeeper: bool = False
+    # Runs a function, and may repeat it while the store is away.
+    retry: Callable[[Callable[[], Any]], Any] = lambda attempt: attempt()
     keyring: Keyring | None = None
     cluster_id: Callable[[], str | None] = lambda: None
     find_builds: Callable[[Token, Definitions], FoundBuilds] = lambda *_: NO_BUILDS_FOUND

@@ -5,7 +5,7 @@ It checks the token's permissions, has each change committed, and filters the an
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from msgspec.structs import replace
 
@@ -74,9 +74,9 @@ class Operations:
         self, operation: Operation[Request, Answer], request: Request, token: Token
     ) -> Answer:
         if isinstance(operation, Query) or is_dry_run(request):
-            return run_without_storing(operation, self.view(token), request)
+            return self._retry(lambda: run_without_storing(operation, self.view(token), request))
         if operation.is_slow:
-            change = operation(self.view(token), request)
+            change = self._retry(lambda: operation(self.view(token), request))
         else:
             change = self._commit(partial(operation, request=request), token)
         while change.next_step:
@@ -94,7 +94,11 @@ class Operations:
             change.events = [replace(e, by=token.name) for e in _events_to_log(change, now)]
             return change
 
-        return self._committer.commit(decide_and_check)
+        # A commit whose outcome is unknown raises another error, and is not repeated.
+        return self._retry(lambda: self._committer.commit(decide_and_check))
+
+    def _retry(self, attempt: Callable[[], Answer]) -> Answer:
+        return cast(Answer, self._agent.retry(attempt))
 
 
 def _events_to_log(change: Change[Any], now: float) -> Sequence[Event]:

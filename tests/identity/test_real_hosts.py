@@ -47,15 +47,21 @@ class Site:
         found = (hosts[each.host].docker.api.inspect_container(each.id) for each in running)
         return {each["Id"]: each["State"]["StartedAt"] for each in found}
 
-    def requests(self):
+    def requests(self, *, may_cut_commits=False):
         """Each asks one scheduler alone, on a new connection."""
         [web], numbers = self.a.client.instances("web", app=self.app), count()
         cas = self.a.identity.cas()
 
         def call(agent):
             with Client(Destination((agent.url,), agent.token, cas)) as client:
-                client.configure({"max-running-jobs": 20 + next(numbers) % 7})
+                client.hosts()
                 list(client.logs(web["id"], tail=1))
+                try:
+                    client.configure({"max-running-jobs": 20 + next(numbers) % 7})
+                except Unreachable as error:
+                    if not (may_cut_commits and "either whole or not at all" in str(error)):
+                        raise
+                    print(f"a commit was cut: {error}")
 
         return [partial(call, each) for each in self.schedulers]
 
@@ -109,7 +115,9 @@ def test_the_secrets_key_is_changed_by_restarting_the_schedulers(site):
 
 def test_a_rotation_replaces_both_cas_and_restarts_no_container(site):
     before, old = site.containers(), site.a.client.ca_status()["authorities"]
-    with under_load(*site.requests()) as counts, constant_requests(site.traffic) as outcomes:
+    # Nobody knows the outcome of a commit that is on its way as a ZooKeeper member stops.
+    requests = site.requests(may_cut_commits=True)
+    with under_load(*requests) as counts, constant_requests(site.traffic) as outcomes:
         site.b.run("ca", "rotate", "--wait", "--timeout", PATIENCE)
     print(f"{sum(counts)} API calls, and {outcomes}")
     new = site.testbed.report("ca", via=site.c)["authorities"]

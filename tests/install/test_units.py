@@ -184,6 +184,12 @@ def test_an_interrupted_bootstrap_is_finished_by_the_next(boot, written):
     assert a.path(STATE_FOLDER / "a.identity/secret-key").read_text() == key
 
 
+def test_bootstrap_says_so_if_the_host_is_degraded(boot):
+    a = boot("a", with_docker=True)
+    a.run("mount", "--bind", "/usr/bin/false", "/usr/sbin/nft")
+    assert "warning: a is degraded" in a.sched("bootstrap").stderr
+
+
 def test_the_user_behind_sudo_needs_no_option(boot):
     a = boot("a")
     a.sched("bootstrap", *PROCESSES, environment={"SUDO_UID": 1000})

@@ -95,7 +95,7 @@ class SystemdHost:
             *(f"--bind-ro={path}" for path in shared),
             f"--bind-ro={self._folder / 'units'}:{_SYSTEMD}/system",
             f"--tmpfs={_SYSTEMD}/system-generators",
-            "--network-namespace-path=/proc/self/ns/net",
+            *("--network-namespace-path=/proc/self/ns/net", "--capability=CAP_NET_ADMIN"),
             *(_SYSTEMD / "systemd", "--unit=multi-user.target"),
         ]
         # systemd takes over the cgroup that it starts in, so it gets an empty one.

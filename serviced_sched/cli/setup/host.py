@@ -42,7 +42,7 @@ from serviced_sched.client import Client
 from serviced_sched.client.config import DEFAULT_PORT, read_token
 from serviced_sched.model.cluster import Role
 from serviced_sched.model.ensemble import DEFAULT_ZOOKEEPER_PORT
-from serviced_sched.model.errors import BadInput
+from serviced_sched.model.errors import BadInput, SchedulerError
 from serviced_sched.operations.identity.admission import check_addresses
 from serviced_sched.security.identity_folder import Enrolment
 
@@ -170,12 +170,20 @@ class HostSetup:
         service.start_agent(self.folder, self.name, self._local_url)
         if zookeeper:
             zookeeper.wait_until_serving()
+        if is_scheduler:  # A worker has no token to ask with.
+            self._warn_of_faults()
         when_ready()
 
     def connect(self) -> Client:
         """Returns an administrator's client of this scheduler's own API."""
         token = read_token(self.folder.token_file)
         return Client(self._local_url, token, ca_file=self.folder.ca_file)
+
+    def _warn_of_faults(self) -> None:
+        with suppress(SchedulerError), self.connect() as client:
+            for row in client.hosts():
+                for fault in row["faults"].values() if row["name"] == self.name else ():
+                    print_message("warning", f"{self.name} is degraded: {fault}")
 
     def _read_sources(self) -> SettingSources:
         sources = SettingSources(vars(self._flags), self.options.config)

@@ -5,13 +5,14 @@ import time
 
 import pytest
 
+from serviced_sched.cli.launch.addresses import choose_address
 from serviced_sched.cli.launch.config import SettingSources, parse_settings, read_agent_config
 from serviced_sched.cli.launch.joined import find_host_settings, remember_settings, use_identity
-from serviced_sched.cli.setup.addresses import choose_address
 from serviced_sched.cli.setup.settings_file import with_settings
 from serviced_sched.cli.setup.units import AGENT, render
 from serviced_sched.model.errors import BadInput
 from serviced_sched.security import tokens
+from serviced_sched.security.identity_folder import Enrolment
 from serviced_sched.security.join_token import Invitation, format_join_token
 from tests.support.identities import Issuer
 from tests.support.local import Machine
@@ -157,6 +158,16 @@ def test_a_command_beside_the_agent_finds_the_flags_that_it_ran_with(tmp_path):
     use_identity(sources := SettingSources(flags, None))
     remember_settings(sources)
     assert find_host_settings(None, data_dir=str(tmp_path)).as_texts() == sources.as_texts()
+
+
+@pytest.mark.parametrize(
+    ("role", "expected"), [("worker", "127.0.0.1"), ("scheduler", "192.0.2.1")]
+)
+def test_only_a_worker_follows_its_host_to_a_new_address(tmp_path, role, expected):
+    folder, _ = Issuer().enrol(tmp_path, "a", role)
+    folder.save_enrolment(Enrolment(role, ("https://127.0.0.1:1",), addresses=("192.0.2.1",)))
+    use_identity(sources := SettingSources({"name": "a", "data_dir": str(tmp_path)}, None))
+    assert sources.as_texts()["listen"] == [f"{expected}:4980"]
 
 
 def test_an_address_is_chosen_only_if_there_is_one():

@@ -190,6 +190,23 @@ def test_bootstrap_says_so_if_the_host_is_degraded(boot):
     assert "warning: a is degraded" in a.sched("bootstrap").stderr
 
 
+def test_only_a_scheduler_keeps_a_secret_from_the_environment(boot):
+    a, w, variable = boot("a"), boot("w"), {"SERVICED_SCHED_TOKEN": "the-shared-token"}
+    token = a.sched("bootstrap", *PROCESSES, environment=variable).stdout.partition(" join ")[2]
+    w.sched("join", token.split()[0], *PROCESSES, environment=variable)
+
+    def holders(host):
+        files = [path for path in files_of(host) if path.is_file()]
+        return [
+            path.stat().st_mode & 0o777
+            for path in files
+            if b"the-shared-token" in path.read_bytes()
+        ]
+
+    assert (holders(a), holders(w)) == ([0o600], [])
+    assert "ready" in w.sched("hosts", environment=variable).stdout
+
+
 def test_the_user_behind_sudo_needs_no_option(boot):
     a = boot("a")
     a.sched("bootstrap", *PROCESSES, environment={"SUDO_UID": 1000})

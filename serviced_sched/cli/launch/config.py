@@ -53,7 +53,7 @@ from serviced_sched.store.zookeeper.config import EnsembleAddress, Security
 from serviced_sched.store.zookeeper.store import ZooKeeperStore
 
 _BETWEEN_KEYS = re.compile(r",(?=\s*[\w-]+\s*=)")  # A model's name may contain a comma.
-_ISSUED_TOKEN = re.compile(r".+\.[0-9a-f]{48}")  # as `token create` makes them
+_ISSUED_TOKEN = re.compile(r".+\.[0-9a-f]{48}")
 
 # Workers can read the hash of the schedulers' password, and it has no salt.
 _MIN_PASSWORD_LENGTH = 24
@@ -260,6 +260,11 @@ def read_secret_keys(sources: SettingSources, identity: IdentityFolder | None) -
     if identity and identity.secret_key_file.exists():
         keys += read_keys(identity.secret_key_file)
     return tuple(dict.fromkeys(keys))
+
+
+def is_issued_token(token: str) -> bool:
+    """Returns whether a cluster made this token, as `token create` does."""
+    return bool(_ISSUED_TOKEN.fullmatch(token.strip()))
 
 
 def uses_own_ensemble(identity: IdentityFolder | None) -> bool:
@@ -528,7 +533,7 @@ def _read_admin_token(sources: SettingSources, required: bool) -> str:
     if sources.identity:
         # It has a token of its own. The variable may be meant for commands, and a viewer's token
         # in it must not become the administrator's.
-        return "" if _ISSUED_TOKEN.fullmatch(token) else token
+        return "" if is_issued_token(token) else token
     if required and not token:
         raise BadInput(
             "a scheduler needs the administrator's token: set SERVICED_SCHED_TOKEN or pass "

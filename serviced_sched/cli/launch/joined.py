@@ -7,6 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from serviced_sched.agent.config import AgentConfig
+from serviced_sched.cli.launch.addresses import address_towards, can_listen_on
 from serviced_sched.cli.launch.config import (
     SettingSources,
     read_advertised,
@@ -24,7 +25,7 @@ from serviced_sched.cli.launch.process import is_unspecified, join_address
 from serviced_sched.client.config import DEFAULT_PORT, read_text
 from serviced_sched.model.ensemble import ZooKeeperAccess
 from serviced_sched.model.errors import BadInput
-from serviced_sched.security.identity_folder import IdentityFolder
+from serviced_sched.security.identity_folder import Enrolment, IdentityFolder
 from serviced_sched.security.private_files import write_private
 from serviced_sched.store.zookeeper.config import EnsembleAddress
 
@@ -89,7 +90,7 @@ def use_identity(sources: SettingSources) -> None:
     _check_role(sources, enrolment.role)
     sources.set_default("pool", enrolment.pool)
     if enrolment.addresses:
-        use_address(sources, find_own_address(sources) or enrolment.addresses[0])
+        use_address(sources, find_own_address(sources) or last_address(sources, enrolment))
 
 
 def follow_address(settings: AgentConfig) -> None:
@@ -106,6 +107,14 @@ def find_own_address(sources: SettingSources) -> str:
     """Returns the host that `advertise` or else `listen` names, or an empty string."""
     listen = read_listen_address(sources)[0] if "listen" in sources else ""
     return read_advertised(sources)[0] or ("" if is_unspecified(listen) else listen)
+
+
+def last_address(sources: SettingSources, enrolment: Enrolment) -> str:
+    """Returns the address that the host joined with, unless it is a worker that has lost that."""
+    address = enrolment.addresses[0]
+    if enrolment.role == "scheduler" or "listen" in sources or can_listen_on(address):
+        return address
+    return address_towards(enrolment.schedulers)
 
 
 def use_address(sources: SettingSources, address: str) -> None:

@@ -10,13 +10,13 @@ from serviced_sched.agent.identity.enrol import check_not_removed, enrol_schedul
 from serviced_sched.cli.commands.tokens import format_time
 from serviced_sched.cli.direct_store import check_usable, retry_until_available
 from serviced_sched.cli.key_files import save_keys
+from serviced_sched.cli.launch.addresses import own_address
 from serviced_sched.cli.launch.config import open_zookeeper, read_ensemble, read_secret_keys
 from serviced_sched.cli.launch.exposure import check_external_ensemble
 from serviced_sched.cli.launch.flags import AgentFlags
 from serviced_sched.cli.launch.joined import ENSEMBLE_SETTINGS
 from serviced_sched.cli.launch.stores import check_member_address
 from serviced_sched.cli.output import print_line, print_message
-from serviced_sched.cli.setup.addresses import own_address
 from serviced_sched.cli.setup.host import HostSetup
 from serviced_sched.cli.setup.options import SetupOptions
 from serviced_sched.model.errors import BadInput, Blocked, SchedulerError, Unreachable

@@ -14,14 +14,15 @@ from serviced_sched.agent.ensemble.folder import LocalMember, MemberFolder
 from serviced_sched.agent.ensemble.managed import ManagedZooKeeper, check_ports
 from serviced_sched.agent.saved_state import SavedState
 from serviced_sched.agent.system import DataDir, DataDirInUse
-from serviced_sched.cli.doctor.host_checks import find_listen_problem
 from serviced_sched.cli.launch import config
+from serviced_sched.cli.launch.addresses import can_listen_on
 from serviced_sched.cli.launch.config import SettingSources
 from serviced_sched.cli.launch.flags import AgentFlags
 from serviced_sched.cli.launch.joined import (
     SCHEDULER_SETTINGS,
     find_own_address,
     identity_folder,
+    last_address,
     use_address,
     use_identity,
 )
@@ -69,9 +70,9 @@ class HostSetup:
 
     def check(self, role: Role, guess_address: Callable[[], str], *, needs_zookeeper: bool) -> None:
         """Reads every setting, and raises BadInput with all that this host lacks."""
-        sources, known = self.sources, self.before.addresses if self.before else ()
+        sources = self.sources
         self._check_role(role)
-        use_address(sources, find_own_address(sources) or (known[0] if known else guess_address()))
+        use_address(sources, find_own_address(sources) or self._last_address() or guess_address())
         host, port = config.read_listen_address(sources)
         self.settings = self._read_settings(port)
         network = read_network(sources, self.settings)
@@ -179,6 +180,11 @@ class HostSetup:
         token = read_token(self.folder.token_file)
         return Client(self._local_url, token, ca_file=self.folder.ca_file)
 
+    def _last_address(self) -> str:
+        return (
+            last_address(self.sources, self.before) if self.before and self.before.addresses else ""
+        )
+
     def _warn_of_faults(self) -> None:
         with suppress(SchedulerError), self.connect() as client:
             for row in client.hosts():
@@ -204,6 +210,8 @@ class HostSetup:
 
     def _save_settings(self) -> None:
         given = SettingSources(vars(self._flags), self.options.config).as_texts()
+        if "scheduler" in self.settings.roles:
+            given |= service.save_secret_variables(self.sources)
         # The machine may be renamed, and the agent finds its containers and keys by these.
         service.save_settings(given | {"name": [self.name], "data_dir": [str(self.data_dir)]})
 
@@ -250,7 +258,7 @@ class HostSetup:
         try:
             return config.open_listener(self.sources)
         except BadInput as error:
-            if "listen" in self._read_sources() or not find_listen_problem(self.settings.address):
+            if "listen" in self._read_sources() or can_listen_on(self.settings.address):
                 raise
             raise BadInput(
                 f"advertise: {self.settings.address} is not an address of this host. If it leads "

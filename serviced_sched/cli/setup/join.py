@@ -10,6 +10,7 @@ from pathlib import Path
 
 from serviced_sched.agent.ensemble.managed import ManagedZooKeeper
 from serviced_sched.agent.identity.join import join_cluster
+from serviced_sched.cli.launch.addresses import address_towards
 from serviced_sched.cli.launch.flags import AgentFlags
 from serviced_sched.cli.launch.joined import (
     ENSEMBLE_SETTINGS,
@@ -18,7 +19,6 @@ from serviced_sched.cli.launch.joined import (
 )
 from serviced_sched.cli.output import print_line, print_message
 from serviced_sched.cli.setup import units
-from serviced_sched.cli.setup.addresses import address_towards
 from serviced_sched.cli.setup.host import HostSetup
 from serviced_sched.cli.setup.options import SetupOptions
 from serviced_sched.client.config import read_text

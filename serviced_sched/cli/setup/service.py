@@ -15,6 +15,7 @@ from serviced_sched.agent.ensemble.managed import ManagedZooKeeper
 from serviced_sched.cli.launch.config import (
     SECRET_SETTINGS,
     SettingSources,
+    is_issued_token,
     read_data_dir,
     read_name,
 )
@@ -59,17 +60,24 @@ def add_installed_settings(sources: SettingSources) -> None:
     sources.set_default("data_dir", str(units.STATE_FOLDER))
 
 
-def save_settings(settings: Mapping[str, list[str]]) -> None:
-    """Adds them to the unit's file. A secret that came from a variable gets a file of its own."""
-    path, settings = INSTALLED_CONFIG.resolve(), dict(settings)
-    path.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
+def save_secret_variables(sources: SettingSources) -> dict[str, list[str]]:
+    """Gives each secret in the environment a file, unless a setting names one. Returns those."""
+    settings = {}
     for name in SECRET_SETTINGS:
         secret = os.environ.get(f"SERVICED_SCHED_{name.upper()}")
-        if secret and f"{name}_file" not in settings:
+        if secret and f"{name}_file" not in sources and not is_issued_token(secret):
             # The hash in its name keeps it from replacing a file that holds another secret.
             file_name = f"{name.replace('_', '-')}-{sha256(secret.encode()).hexdigest()[:4]}"
-            write_private(INSTALLED_CONFIG.with_name(file_name), secret)
-            settings[f"{name}_file"] = [str(INSTALLED_CONFIG.with_name(file_name))]
+            INSTALLED_CONFIG.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
+            write_private(file := INSTALLED_CONFIG.with_name(file_name), secret)
+            settings[f"{name}_file"] = [str(file)]
+    return settings
+
+
+def save_settings(settings: Mapping[str, list[str]]) -> None:
+    """Adds them to the unit's file."""
+    path = INSTALLED_CONFIG.resolve()
+    path.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
     old = read_text(path) if path.exists() else ""
     if (new := with_settings(old or NEW_FILE, settings)) != old:
         before = path.stat() if old else None

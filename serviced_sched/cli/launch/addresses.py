@@ -25,9 +25,18 @@ def address_towards(urls: Iterable[str]) -> str:
                 probe.connect(peer)  # This only looks up the route, and sends nothing.
                 return str(probe.getsockname()[0])
     raise BadInput(
-        "this host has no route to any scheduler in the token, or cannot look up their names; "
-        "check its network"
+        "this host has no route to any scheduler, or cannot look up their names; check its network"
     )
+
+
+def can_listen_on(host: str) -> bool:
+    with (
+        suppress(OSError),
+        socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe,
+    ):
+        probe.bind((host, 0))
+        return True
+    return False
 
 
 def own_address() -> str:

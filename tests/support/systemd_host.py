@@ -106,6 +106,8 @@ class SystemdHost:
         with self.node.entered(), (self._folder / "nspawn.log").open("ab") as log:
             self._process = subprocess.Popen(
                 ["unshare", "--mount", "sh", "-ec", f'{enter}exec "$@"', "boot", *command],
+                # Only the settings of its own network namespace become writable.
+                env=os.environ | {"SYSTEMD_NSPAWN_API_VFS_WRITABLE": "network"},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -2,20 +2,22 @@
 
 from random import Random
 
+import pytest
 from msgspec.structs import replace
 
 from serviced_sched.agent.gateway import reports
 from serviced_sched.agent.gateway.network_scope import NetworkTables, out_of_scope
 from serviced_sched.agent.network.local_containers import local_containers
 from serviced_sched.agent.network.view import build_view
-from serviced_sched.model.assignment import Assignment, HostAssignments
+from serviced_sched.model.assignment import UNPROVEN_REVISION, Assignment, HostAssignments
 from serviced_sched.model.identity import HostIdentity
 from serviced_sched.model.mounts import anonymous_volume, volume_id
-from serviced_sched.model.report import HostReport
+from serviced_sched.model.report import UP_AND_READY, AssignmentReport, HostReport
 from serviced_sched.model.storage import StorageReport, VolumeRecord
 from serviced_sched.model.task import Task
+from serviced_sched.planning.planner import plan
 from serviced_sched.store import records
-from tests.support.builders import networked_host
+from tests.support.builders import cluster, networked_host, service
 from tests.support.network_records import network_records, report_network
 from tests.support.simulation import Simulation
 
@@ -59,3 +61,13 @@ def test_reported_volumes_cannot_outgrow_the_hosts_document():
     document = HostAssignments(assignments=(Assignment("x.db", 0, "a", 1, "r"),))
     assert kept(document) == used
     assert kept(replace(document, volumes=earlier)) == ()
+
+
+@pytest.mark.parametrize("index", [0, 1], ids=["a lower slot", "the same slot"])
+def test_an_unproven_container_displaces_no_instance_however_ready_it_claims_to_be(index):
+    snapshot = cluster("ab", [service("db")], {"db": [None, "b"]})
+    snapshot.reports["b"] = HostReport({1: AssignmentReport(phase="running")})
+    unproven = Assignment("default.db", index, "a", 1, UNPROVEN_REVISION, claims=None)
+    snapshot.host_assignments["a"] = HostAssignments(1, 2, (unproven,))
+    snapshot.reports["a"] = HostReport({1: UP_AND_READY})
+    assert [(each.kind, each.host) for each in plan(snapshot, 0).actions] == [("stop", "a")]

@@ -5,9 +5,9 @@ clusterDomain: cluster.local
 # The family of the pods' primary addresses: IPv4 or IPv6.
 ipFamily: IPv4
 
-# No image is published: build the Dockerfile, push it, and name it here.
+# Required. No image is published: build the Dockerfile, push it, and name it here.
 image:
-  repository: serviced-sched
+  repository: ""
   # Default: the chart's appVersion.
   tag: ""
   digest: ""
@@ -21,28 +21,30 @@ agent:
   logFormat: text
   logLevel: info
 
+rbac:
+  # Lets a Job create the Secrets that are missing, and the schedulers read their outside Service.
+  # If this is false, name Secrets of your own, and set workers.external.addresses.
+  create: true
+
 auth:
-  # With no name, the chart makes the tokens, the secrets' key and the passwords to ZooKeeper, and
-  # keeps them over upgrades. That needs `lookup`, so name a Secret if you deploy through
-  # `helm template`, as Argo CD does: the store would refuse new passwords.
+  # A Secret of your own, and the keys of its entries. The chart generates each that is not named.
   existingSecret:
     name: ""
     tokenKey: token
-    # A token that gives access only to /metrics. Optional, unless serviceMonitor.enabled is set.
+    # A token that gives access only to /metrics.
     metricsTokenKey: ""
-    # The key that encrypts services' secrets. Without it, none can be stored.
+    # The key that encrypts services' secrets, and the key of the cluster's CA.
     secretKeyKey: ""
-    # The two passwords to ZooKeeper. Without them, agents do not authenticate.
+    # The two passwords to ZooKeeper. Only schedulers get them.
     schedulerPasswordKey: ""
     workerPasswordKey: ""
 
-# HTTPS for the API. Each names a Secret with tls.crt, tls.key and ca.crt, as cert-manager makes.
+# The certificate that the API shows to people and programs. Agents use the cluster's own CA.
 tls:
-  # The schedulers' Secret. Its ca.crt is the CA of every agent's certificate.
+  # A Secret with tls.crt, tls.key and ca.crt, as cert-manager makes. Default: a generated one.
   secret: ""
-  # The workers' Secret. With tls.secret, dind and hostSocket need it, so that no worker holds the
-  # schedulers' key.
-  workerSecret: ""
+  # More names and IP addresses for the generated certificate.
+  extraHosts: []
 
 scheduler:
   replicas: 2
@@ -70,11 +72,15 @@ workers:
   # dind:       pods that each have a privileged Docker daemon of their own.
   # hostSocket: an agent on each labelled node, which uses the node's Docker daemon.
   mode: external
-  # Where external hosts, or hostSocket's nodes, connect from. Narrow this to your hosts.
-  networks: [10.0.0.0/8, 172.16.0.0/12, 192.168.0.0/16, "fc00::/7"]
+  # Where external hosts, or hostSocket's nodes, may connect from, like [10.1.0.0/16].
+  # Default: anywhere, or the private ranges for a load balancer.
+  networks: []
 
   external:
-    # How external hosts reach the bundled ZooKeeper.
+    # Where external hosts reach the schedulers, like [sched.example.com:4980]. Join tokens name
+    # these. Default: the load balancer's address, or each scheduler's node with the node port.
+    addresses: []
+    # The Service for that.
     service:
       # NodePort, LoadBalancer, or None if you provide a way yourself.
       type: NodePort
@@ -153,13 +159,16 @@ zookeeper:
   enabled: true
   # Like [zk1:2181, zk2:2181, zk3:2181].
   externalServers: []
-  # Agents present passwords, and close the cluster's znodes to all others. It cannot be undone here.
+  # Schedulers present passwords, and close the cluster's znodes to all others. It cannot be undone
+  # here. Only an ensemble of your own can do without.
   authentication: true
+  # Accepts an ensemble of your own without TLS, or without passwords.
+  insecure: false
   tls:
-    # Turns TLS on. Its ca.crt is the members' CA. The bundled members use its tls.crt and
-    # its tls.key, which must be in PKCS #8.
+    # A Secret with the members' tls.crt, tls.key and ca.crt. Default: a generated one.
+    # For an ensemble of your own it turns TLS on, and needs only ca.crt.
     secret: ""
-    # The agents' client certificate. The bundled members then admit nobody without one.
+    # The schedulers' client certificate. Default: that of the bundled members.
     clientSecret: ""
   # 1, 3, 5 or 7. Fixed once installed.
   replicas: 3
@@ -208,7 +217,7 @@ ingress:
   annotations: {}
 
 networkPolicy:
-  # Admits only this release's agents, and workers.networks, to the bundled ZooKeeper.
+  # Admits only this release's schedulers to the bundled ZooKeeper.
   enabled: true
   # NetworkPolicy peers that may call the API, besides this release's pods. Empty admits all.
   apiFrom: []

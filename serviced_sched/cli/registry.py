@@ -23,6 +23,7 @@ _PANELS = {
         "restore": "commands.backup:restore",
         "recover": "commands.recover:recover",
         "config": "commands.settings:CONFIG",
+        "kubernetes": "kubernetes.command:GROUP",
     },
     "Define services": {
         "plan": "commands.definitions:plan",

@@ -70,11 +70,7 @@ def new_ca(purpose: Purpose, keyring: Keyring, now: float, previous: CA | None =
     key = ec.generate_private_key(ec.SECP256R1())
     ca_id = key_id(key.public_key())
     subject = _name(f"serviced-sched CA for {purpose} {ca_id[:12]}")
-    builder = (
-        _builder(subject, key.public_key(), now, CA_LIFE)
-        .add_extension(x509.BasicConstraints(ca=True, path_length=None), critical=True)
-        .add_extension(_key_usage(signs_certificates=True), critical=True)
-    )
+    builder = _ca_builder(subject, key.public_key(), now)
     chain = []
     if previous:
         chain = [
@@ -195,6 +191,42 @@ def key_id(key: CertificatePublicKeyTypes) -> str:
 def _names_of(host: HostIdentity) -> list[str]:
     shared = [SCHEDULER_NAME] if host.role == "scheduler" else []
     return [tls_name(host.name), *host.addresses, *shared]
+
+
+def new_standalone_ca(now: float) -> tuple[str, str]:
+    """Returns the certificate and the key of a CA that is kept outside the store."""
+    key = ec.generate_private_key(ec.SECP256R1())
+    subject = _name(f"serviced-sched standalone CA {key_id(key.public_key())[:12]}")
+    return _sign(_ca_builder(subject, key.public_key(), now), subject, key), _key_to_pem(key)
+
+
+def issue_standalone_certificate(
+    ca: str, ca_key: str, private_key: str, names: Iterable[str], now: float
+) -> str:
+    """Returns a certificate that lasts as long as a CA, since nothing would renew it."""
+    key = _load_key(private_key).public_key()
+    builder = _leaf_builder(_name("serviced-sched"), key, names, now, CA_LIFE)
+    return _sign(builder, x509.load_pem_x509_certificate(ca.encode()).subject, _load_key(ca_key))
+
+
+def lists_all(certificate: bytes, names: Iterable[str]) -> bool:
+    """Returns False for a certificate that lacks one of these names, or cannot be read."""
+    try:
+        extensions = x509.load_pem_x509_certificate(certificate).extensions
+        listed = extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+    except (ValueError, x509.ExtensionNotFound):
+        return False
+    return set(map(_alternative_name, names)) <= set(listed)
+
+
+def _ca_builder(
+    subject: x509.Name, key: CertificatePublicKeyTypes, now: float
+) -> x509.CertificateBuilder:
+    return (
+        _builder(subject, key, now, CA_LIFE)
+        .add_extension(x509.BasicConstraints(ca=True, path_length=None), critical=True)
+        .add_extension(_key_usage(signs_certificates=True), critical=True)
+    )
 
 
 def _requested_key(request: str) -> CertificatePublicKeyTypes:

@@ -6,12 +6,15 @@ from pathlib import Path
 
 import yaml
 
+from tests.chart.jobs import Jobs
+from tests.support.kubernetes import RESOURCES
 from tests.support.programs import program
 from tests.support.waiting import until
 
 CHART = Path(__file__).parents[2] / "charts" / "serviced-sched"
 RELEASE = "demo"
 PREFIX = "demo-serviced-sched"
+IMAGE = {"image.repository": "registry.test/serviced-sched"}
 MODES = {
     "external": {},
     "dind": {"workers.mode": "dind"},
@@ -21,18 +24,28 @@ EXTRAS = {
     "ingress": {"enabled": True, "host": "sched.test", "tlsSecret": "tls", "className": "nginx"},
     "serviceMonitor": {"enabled": True, "labels": {"release": "prometheus"}},
     "networkPolicy.apiFrom": [{"namespaceSelector": {"matchLabels": {"team": "ops"}}}],
+    "workers.networks": ["10.1.0.0/16"],
 }
-OWN_ENSEMBLE = {"zookeeper": {"enabled": False, "externalServers": ["zk1.test:2181", "zk2.test"]}}
+OWN_ENSEMBLE = {
+    "zookeeper": {"enabled": False, "externalServers": ["zk1.test:2181", "zk2.test"]},
+    "zookeeper.tls.secret": "ensemble",
+}
 OWN_SECRET = {"auth.existingSecret": {"name": "mine", "tokenKey": "admin", "metricsTokenKey": "m"}}
-# For a mode in which the chart runs the workers.
-TLS = {
-    "tls": {"secret": "api", "workerSecret": "workers"},
-    "zookeeper.tls": {"secret": "members", "clientSecret": "agents"},
+TLS = {"tls.secret": "api", "zookeeper.tls": {"secret": "members", "clientSecret": "agents"}}
+NO_RBAC = TLS | {
+    "rbac.create": False,
+    "auth.existingSecret": {
+        "name": "mine",
+        "secretKeyKey": "key",
+        "schedulerPasswordKey": "s",
+        "workerPasswordKey": "w",
+    },
+    "workers.external.addresses": ["sched.test:4980"],
 }
 
 
 class Helm:
-    """Values are YAML text, or a map whose top keys may be dotted paths."""
+    """Values are YAML text, or a map whose top keys may be dotted paths. An image is added."""
 
     def __init__(self, name, folder, namespace=None):
         self._program, self._folder, self.namespace = program(name), folder, namespace
@@ -46,13 +59,15 @@ class Helm:
         }
         self._environment = inherited | homes | access
 
-    def run(self, *arguments, values=None, succeeds=True, meanwhile=lambda: None):
+    def run(self, *arguments, values=None, succeeds=True, meanwhile=None):
         """Returns its output if it is to succeed, and its errors if not."""
         command = [self._program, *arguments]
-        if values:
-            file = self._folder / "values.yaml"
-            file.write_text(values if isinstance(values, str) else yaml.safe_dump(_nested(values)))
-            command += ["--values", file]
+        if arguments[0] in ("template", "lint", "install", "upgrade"):
+            for number, each in enumerate(filter(None, [IMAGE, values])):
+                file = self._folder / f"values-{number}.yaml"
+                file.write_text(each if isinstance(each, str) else yaml.safe_dump(_nested(each)))
+                command += ["--values", file]
+        meanwhile = meanwhile or (Jobs(self.namespace) if self.namespace else lambda: None)
         output, errors = self._folder / "helm.out", self._folder / "helm.err"
         with output.open("w") as out, errors.open("w") as err:
             process = subprocess.Popen(command, env=self._environment, stdout=out, stderr=err)
@@ -72,8 +87,8 @@ class Helm:
             assert "warning" not in errors.read_text().lower(), errors.read_text()
         return (output if succeeds else errors).read_text()
 
-    def render(self, values=None, *arguments, release=RELEASE):
-        text = self.run("template", release, CHART, *arguments, values=values)
+    def render(self, values=None, *arguments, release=RELEASE, chart=CHART):
+        text = self.run("template", release, chart, *arguments, values=values)
         return Manifests(found for found in yaml.safe_load_all(text) if found)
 
     def refusal(self, values, release=RELEASE):
@@ -81,6 +96,22 @@ class Helm:
 
     def deploy(self, values=None, **options):
         return self.run("upgrade", "--install", RELEASE, CHART, values=values, **options)
+
+
+def released_chart(folder):
+    archive = ["git", "archive", "5c49b3b:charts", "serviced-sched"]
+    files = subprocess.check_output(archive, cwd=CHART.parents[1])
+    subprocess.run(["tar", "-x", "-C", folder], input=files, check=True)
+    return folder / "serviced-sched"
+
+
+def delete_as_advised(namespace, advice):
+    """Does what the `kubectl delete` in a refusal says."""
+    kinds = {kind.lower(): kind for kind in RESOURCES}
+    for word in advice.partition("--cascade=foreground")[2].partition("\n")[0].split():
+        kind, name = word.split("/")
+        if name in [found["metadata"]["name"] for found in namespace.all(kinds[kind])]:
+            namespace.delete(kinds[kind], name)
 
 
 class Manifests(list):

@@ -2,12 +2,12 @@
 
 import pytest
 
-from tests.chart.helm import EXTRAS, MODES, OWN_ENSEMBLE, Helm
+from tests.chart.helm import CHART, EXTRAS, MODES, NO_RBAC, OWN_ENSEMBLE, Helm
 
 # In each case, the last value is the bad one.
 OUTSIDE_THE_SCHEMA = [
     {"workers.mode": "docker"},
-    {"workers.networks": []},
+    {"workers.external.addresses": ["sched.test"]},
     {"workers.networks": ["10.0.0.300/8"]},
     {"workers.pool": "a b"},
     {"workers.labels": {"version": 1.1}},
@@ -37,11 +37,11 @@ BAD_COMBINATIONS = [
     ({"zookeeper.resources.limits.memory": "512Mi"}, "zookeeper.heapMegabytes"),
     ({"agent.sessionTimeoutSeconds": 61}, "agent.sessionTimeoutSeconds"),
     ({"agent.root": "/zookeeper/a"}, "agent.root"),
-    ({"networkPolicy.enabled": False}, "networkPolicy.enabled"),
+    ({"networkPolicy.enabled": False, "workers.networks": ["10.0.0.0/8"]}, "networkPolicy.enabled"),
     (MODES["dind"] | EXTRAS | {"networkPolicy.enabled": False}, "networkPolicy.apiFrom"),
     ({"workers.mode": "hostSocket"}, "workers.hostSocket.group"),
     ({"workers.pool": "big"}, "workers.pool"),
-    (OWN_ENSEMBLE | {"workers.external.service.nodePort": 32181}, "workers.external.service"),
+    (MODES["dind"] | {"workers.external.service.nodePort": 32181}, "workers.external.service"),
     (
         {"workers.external.service.type": "LoadBalancer", "workers.networks": ["fd00::/8"]},
         "workers.networks",
@@ -55,7 +55,6 @@ BAD_COMBINATIONS = [
     ),
     ({"auth.existingSecret.tokenKey": "admin"}, "auth.existingSecret.name"),
     ({"auth.existingSecret.name": "demo-serviced-sched-tokens"}, "auth.existingSecret.name"),
-    (EXTRAS | {"auth.existingSecret.name": "mine"}, "auth.existingSecret.metricsTokenKey"),
     (
         {"auth.existingSecret": {"name": "mine", "metricsTokenKey": "token"}},
         "auth.existingSecret.metricsTokenKey",
@@ -76,8 +75,12 @@ BAD_COMBINATIONS = [
     ),
     ({"agent.root": "/" + "a" * 64}, "agent.root"),
     ({"zookeeper.tls.clientSecret": "agents"}, "zookeeper.tls.secret"),
-    (MODES["dind"] | {"tls.secret": "api"}, "tls.workerSecret"),
-    (MODES["dind"] | {"tls": {"secret": "api", "workerSecret": "api"}}, "tls.secret"),
+    (MODES["dind"] | {"tls": {"secret": "api", "workerSecret": "workers"}}, "tls.workerSecret"),
+    ({"image.repository": ""}, "image.repository"),
+    ({"image.repository": "serviced-sched"}, "image.repository"),
+    ({"zookeeper.authentication": False}, "zookeeper.authentication"),
+    (OWN_ENSEMBLE | {"zookeeper.tls.secret": ""}, "zookeeper.insecure"),
+    (EXTRAS | {"workers.networks": []}, "workers.networks"),
     ({"workers.clusterNetwork.kind": "vxlan"}, "workers.clusterNetwork"),
     (
         MODES["dind"] | {"workers.clusterNetwork": {"kind": "local", "mtu": 1200}},
@@ -124,7 +127,35 @@ def test_a_bad_combination_is_refused(helm, values, setting):
     assert f"\n{setting}: " in helm.refusal(values)
 
 
-def test_zookeeper_may_be_opened_to_all_by_saying_so(helm):
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("values", "setting"),
+    [
+        (OWN_ENSEMBLE | {"zookeeper.authentication": False}, "zookeeper.insecure"),
+        ({"zookeeper.insecure": True}, "zookeeper.insecure"),
+        ({"tls": {"secret": "api", "extraHosts": ["a.test"]}}, "tls.extraHosts"),
+        (MODES["dind"] | {"workers.external.addresses": ["a:1"]}, "workers.external.addresses"),
+        (MODES["dind"] | {"workers.dind.extraArgs": ["--cgroup-parent=/a"]}, "extraArgs"),
+        ({"service.type": "NodePort", "workers.networks": ["10.0.0.0/8"]}, "networkPolicy.apiFrom"),
+        (NO_RBAC | {"tls.secret": ""}, "tls.secret"),
+        (NO_RBAC | {"zookeeper.tls": {}}, "zookeeper.tls.secret"),
+        (NO_RBAC | {"auth.existingSecret": {"name": "mine"}}, "auth.existingSecret"),
+        (NO_RBAC | {"workers.external.addresses": []}, "workers.external.addresses"),
+    ],
+)
+def test_a_security_setting_that_would_not_work_is_refused(helm, values, setting):
+    assert f"{setting}: " in helm.refusal(values)
+
+
+@pytest.mark.full
+def test_workers_on_nodes_need_a_kubernetes_whose_tokens_name_the_node(helm):
+    arguments = ("template", "demo", CHART, "--kube-version=1.29.9")
+    assert "needs Kubernetes 1.30" in helm.run(
+        *arguments, values=MODES["hostSocket"], succeeds=False
+    )
+
+
+def test_the_node_port_may_be_opened_to_all_by_saying_so(helm):
     rendered = helm.render({"networkPolicy.enabled": False, "workers.networks": ["0.0.0.0/0"]})
     assert not rendered.of("NetworkPolicy")
 

@@ -1,11 +1,10 @@
 """Installs, upgrades and uninstalls against a real API server.
 
-Nothing runs the hooks' pods here, so the tests report their outcome, as Kubernetes would.
-test_containers.py runs them.
+The secrets Job's command runs in this process, under its Role. For the other hooks the tests only
+report an outcome, as Kubernetes would; test_containers.py runs them.
 """
 
-import base64
-import subprocess
+from itertools import count
 
 import pytest
 
@@ -19,42 +18,22 @@ from tests.chart.helm import (
     RELEASE,
     TLS,
     Helm,
+    delete_as_advised,
+    released_chart,
 )
-from tests.support.kubernetes import RESOURCES, api_server
+from tests.chart.jobs import Jobs
+from tests.support.kubernetes import RESOURCES
 
 WORKLOADS = ("Deployment", "StatefulSet", "DaemonSet")
 TOKENS, KEY, PASSWORDS = f"{PREFIX}-tokens", f"{PREFIX}-secret-key", f"{PREFIX}-passwords"
-KEPT = {("Secret", KEY), ("Secret", PASSWORDS)}
+GENERATED = {TOKENS, KEY, PASSWORDS, f"{PREFIX}-api-tls", f"{PREFIX}-zookeeper-tls"}
+NODE_PORTS = count(30001)  # Kubernetes chooses these last.
 DEFINITIONS = {"definitions.files": {"shop": "services: [{name: web, image: web}]"}}
-TIME = "2030-01-01T00:00:00Z"
-
-
-@pytest.fixture(scope="module")
-def new_namespace(tmp_path_factory):
-    with api_server(tmp_path_factory.mktemp("kubernetes")) as make:
-        yield make
 
 
 @pytest.fixture(params=["helm", "helm3"])
 def helm(request, new_namespace, tmp_path):
     return Helm(request.param, tmp_path, new_namespace("privileged"))
-
-
-class Jobs:
-    """Ends each Job that appears."""
-
-    def __init__(self, namespace, succeed=True):
-        self.ended, self._namespace = [], namespace
-        kinds = ("SuccessCriteriaMet", "Complete") if succeed else ("FailureTarget", "Failed")
-        conditions = [{"type": kind, "status": "True", "reason": "Test"} for kind in kinds]
-        outcome = {"succeeded": 1, "completionTime": TIME} if succeed else {"failed": 1}
-        self._status = {"startTime": TIME, "conditions": conditions} | outcome
-
-    def __call__(self):
-        for job in self._namespace.all("Job"):
-            if not job["status"]:
-                self._namespace.set_status("Job", job["metadata"]["name"], self._status)
-                self.ended.append(job)
 
 
 def contents(namespace):
@@ -63,6 +42,11 @@ def contents(namespace):
         for kind in RESOURCES
         for found in namespace.all(kind, labelSelector="owner!=helm")
     }
+
+
+def secrets(namespace):
+    found = namespace.all("Secret", labelSelector="owner!=helm")
+    return {secret["metadata"]["name"]: secret["data"] for secret in found}
 
 
 def workloads(namespace):
@@ -80,27 +64,25 @@ def test_the_defaults_install_as_restricted_pods_and_an_upgrade_changes_nothing(
 ):
     namespace = new_namespace("restricted")
     helm = Helm("helm", tmp_path, namespace)
-    notes = helm.deploy()
-    assert "ZooKeeper asks for passwords, but they travel in clear" in notes
-    assert f"NodePort Service {PREFIX}-zookeeper-outside" in notes
-    installed, tokens = workloads(namespace), namespace.get("Secret", TOKENS)["data"]
+    assert "WARNING" not in helm.deploy()
+    installed, kept = workloads(namespace), secrets(namespace)
     assert {n: w["spec"]["replicas"] for n, w in installed.items()} == {
         "scheduler": 2,
         "zookeeper": 3,
     }
     assert [namespace.refusal_of(workload) for workload in installed.values()] == [None, None]
-    assert len({base64.b64decode(token) for token in tokens.values()}) == 2
-    kept = {each: namespace.get(*each)["data"] for each in KEPT}
+    assert kept.keys() == GENERATED
+    values = [value for data in kept.values() for value in data.values()]
+    assert len(set(values)) == len(values) == 13
 
     helm.deploy()
-    assert {each: namespace.get(*each)["data"] for each in KEPT} == kept
-    assert namespace.get("Secret", TOKENS)["data"] == tokens
+    assert secrets(namespace) == kept
     assert not restarted(installed, namespace)
 
     helm.run("uninstall", RELEASE)
-    assert contents(namespace) == KEPT
+    assert contents(namespace) == {("Secret", name) for name in GENERATED}
     helm.deploy()
-    assert {each: namespace.get(*each)["data"] for each in KEPT} == kept
+    assert secrets(namespace) == kept
 
 
 @pytest.mark.full
@@ -116,7 +98,11 @@ def test_each_mode_installs_upgrades_and_uninstalls(helm, mode, own):
     rendered = helm.render(values, "--no-hooks")
 
     helm.deploy(values, meanwhile=jobs)
-    assert contents(namespace) - before == {(m["kind"], m["metadata"]["name"]) for m in rendered}
+    kept = {
+        ("Secret", n) for n in GENERATED - ({TOKENS, f"{PREFIX}-zookeeper-tls"} if own else set())
+    }
+    listed = {(m["kind"], m["metadata"]["name"]) for m in rendered}
+    assert contents(namespace) - before == listed | kept
     assert {"Ingress", "NetworkPolicy", "ServiceMonitor"} <= {m["kind"] for m in rendered}
     installed, tokens = workloads(namespace), namespace.get("Secret", secret)["data"]
     assert ("worker" in installed, "zookeeper" in installed) == (mode != "external", not own)
@@ -130,7 +116,7 @@ def test_each_mode_installs_upgrades_and_uninstalls(helm, mode, own):
     assert len(jobs.ended) == 3
 
     helm.run("uninstall", RELEASE)
-    assert contents(namespace) == before | (set() if own else KEPT)
+    assert contents(namespace) == before | kept
 
 
 @pytest.mark.full
@@ -143,24 +129,32 @@ def test_only_workers_need_more_than_the_restricted_level(new_namespace, tmp_pat
         for workload in pods.of(*WORKLOADS, "Job", "Pod")
     }
     assert "violates PodSecurity" in refusals.pop("worker")
-    assert refusals == dict.fromkeys(["scheduler", "zookeeper", "definitions", "test"])
+    assert refusals == dict.fromkeys(["scheduler", "zookeeper", "secrets", "definitions", "test"])
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("mode", ["dind", "hostSocket"])
+@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("reuse", [[], ["--reuse-values"]], ids=["new values", "old values"])
-def test_an_upgrade_from_the_released_chart_gives_workers_the_network(helm, tmp_path, mode, reuse):
-    archive = ["git", "archive", "5c49b3b:charts", "serviced-sched"]
-    files = subprocess.check_output(archive, cwd=CHART.parents[1])
-    subprocess.run(["tar", "-x", "-C", tmp_path], input=files, check=True)
-    helm.run("install", RELEASE, tmp_path / "serviced-sched", values=MODES[mode])
-    installed = workloads(helm.namespace)
+def test_an_upgrade_from_the_released_chart_waits_for_its_step_and_keeps_the_secrets(
+    helm, tmp_path, mode, reuse
+):
+    values = MODES[mode] or {"workers.external.service.nodePort": next(NODE_PORTS)}
+    helm.run("install", RELEASE, released_chart(tmp_path), values=values)
+    installed, old = contents(helm.namespace), secrets(helm.namespace)
+    assert old.keys() == {TOKENS, KEY, PASSWORDS}
 
-    helm.run("upgrade", RELEASE, CHART, *reuse, values=MODES[mode])
-    assert restarted(installed, helm.namespace) == {"scheduler", "worker"}
+    advice = helm.run("upgrade", RELEASE, CHART, *reuse, values=values, succeeds=False)
+    assert ("cuts\neach outside worker off" in advice) == (mode == "external")
+    assert contents(helm.namespace) == installed
+    delete_as_advised(helm.namespace, advice)
+    helm.run("upgrade", RELEASE, CHART, *reuse, values=values)
+    assert secrets(helm.namespace).items() >= old.items()
+    assert secrets(helm.namespace).keys() == GENERATED
+    assert not any(map(helm.namespace.refusal_of, workloads(helm.namespace).values()))
+    if mode == "external":
+        return
     worker = workloads(helm.namespace)["worker"]
     assert worker["spec"]["template"]["spec"]["initContainers"][0]["name"] == "network"
-    assert helm.namespace.refusal_of(worker) is None
     settings = helm.namespace.get("ConfigMap", f"{PREFIX}-worker")["data"]["agent.yaml"]
     assert "network: wireguard\nnetwork-port: 4981\n" in settings
 
@@ -168,7 +162,7 @@ def test_an_upgrade_from_the_released_chart_gives_workers_the_network(helm, tmp_
 @pytest.mark.full
 def test_the_mode_can_change_and_the_node_port_stays_the_same(helm):
     def node_port():
-        service = helm.namespace.get("Service", f"{PREFIX}-zookeeper-outside")
+        service = helm.namespace.get("Service", f"{PREFIX}-outside")
         return service["spec"]["ports"][0]["nodePort"]
 
     helm.deploy()
@@ -206,7 +200,7 @@ def test_the_optional_settings_make_valid_objects(helm, mode):
         "service": {"type": "NodePort", "port": 80, "annotations": {"a": "b"}},
         "workers": outside if mode == "external" else inside,
     }
-    assert "the token travels in clear" in helm.deploy(values | MODES[mode])
+    helm.deploy(values | MODES[mode])
     for name, workload in workloads(helm.namespace).items():
         assert helm.namespace.refusal_of(workload) is None
         if name != "zookeeper":
@@ -240,13 +234,14 @@ def test_helm_test_reports_the_hooks_outcome(helm):
 
 
 @pytest.mark.full
-def test_deleting_the_secret_and_upgrading_gives_the_schedulers_new_tokens(helm):
-    helm.deploy(MODES["dind"])
-    installed, old = workloads(helm.namespace), helm.namespace.get("Secret", TOKENS)["data"]
+def test_deleting_the_tokens_and_upgrading_replaces_only_the_tokens(helm):
+    helm.deploy()
+    old = secrets(helm.namespace)
     helm.namespace.delete("Secret", TOKENS)
-    helm.deploy(MODES["dind"])
-    assert not helm.namespace.get("Secret", TOKENS)["data"].items() & old.items()
-    assert restarted(installed, helm.namespace) == {"scheduler"}
+    helm.deploy()
+    new = secrets(helm.namespace)
+    assert not new.pop(TOKENS).items() & old.pop(TOKENS).items()
+    assert new == old
 
 
 @pytest.mark.full
@@ -257,19 +252,14 @@ def test_an_installed_ensemble_cannot_be_resized(helm):
 
 
 @pytest.mark.full
-def test_an_upgrade_that_would_lock_agents_out_is_refused(helm):
-    helm.deploy({"zookeeper.authentication": False})
-    helm.namespace.delete("Secret", PASSWORDS)  # an older chart made no passwords
-    on = {"zookeeper.authentication": True}
-    assert "would lock out the outside workers" in helm.deploy(on, succeeds=False)
-    assert "worker-password" in helm.deploy({"zookeeper.authentication": False})
-    helm.deploy(on)
-    for values in ({"zookeeper.authentication": False}, OWN_SECRET):
-        assert "the store is protected" in helm.deploy(values, succeeds=False)
+def test_an_upgrade_that_would_lock_the_schedulers_out_is_refused(helm):
+    helm.deploy(OWN_ENSEMBLE)
+    without = OWN_ENSEMBLE | {"zookeeper.authentication": False, "zookeeper.insecure": True}
+    assert "the store is protected" in helm.deploy(without, succeeds=False)
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("mode", ["dind", "hostSocket"])
 def test_tls_makes_valid_objects(helm, mode):
-    assert "in clear" not in helm.deploy(MODES[mode] | EXTRAS | TLS)
+    assert "WARNING" not in helm.deploy(MODES[mode] | EXTRAS | TLS)
     assert not any(map(helm.namespace.refusal_of, workloads(helm.namespace).values()))

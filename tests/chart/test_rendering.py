@@ -9,7 +9,17 @@ import yaml
 
 from serviced_sched import __version__
 from serviced_sched.formats.load import load_definitions
-from tests.chart.helm import CHART, EXTRAS, MODES, OWN_ENSEMBLE, OWN_SECRET, PREFIX, TLS, Helm
+from tests.chart.helm import (
+    CHART,
+    EXTRAS,
+    MODES,
+    NO_RBAC,
+    OWN_ENSEMBLE,
+    OWN_SECRET,
+    PREFIX,
+    TLS,
+    Helm,
+)
 
 DEFINITIONS = {"definitions.files": {"shop": "services: []"}}
 
@@ -22,9 +32,10 @@ def test_the_chart_passes_a_strict_lint(version, mode, tmp_path):
     assert "0 chart(s) failed" in report
 
 
-def test_the_default_image_is_of_this_version(helm):
+def test_the_image_has_no_default_repository_and_is_of_this_version(helm):
+    assert yaml.safe_load((CHART / "values.yaml").read_text())["image"]["repository"] == ""
     [scheduler] = helm.render().pods()["scheduler"]["spec"]["containers"]
-    assert scheduler["image"] == f"serviced-sched:{__version__}"
+    assert scheduler["image"] == f"registry.test/serviced-sched:{__version__}"
 
 
 def test_the_manuals_first_values_render(helm, tmp_path):
@@ -49,68 +60,86 @@ def test_the_manual_lists_every_setting():
     assert set(keys(yaml.safe_load((CHART / "values.yaml").read_text()))) <= words
 
 
+def entries_mounted(rendered):
+    """Returns, for each container, the Secrets' entries and the account token that it mounts."""
+
+    def entries(volume):
+        for source in volume.get("projected", {}).get("sources", [volume]):
+            if "serviceAccountToken" in source:
+                yield "account"
+            if secret := source.get("secret"):
+                name = secret.get("name", secret.get("secretName")).removeprefix(f"{PREFIX}-")
+                yield from (f"{name}/{i['key']}" for i in secret.get("items", [{"key": "*"}]))
+
+    return {
+        container["name"]: {
+            entry
+            for volume in pod["spec"]["volumes"]
+            if volume["name"] in [mount["name"] for mount in container["volumeMounts"]]
+            for entry in entries(volume)
+            if not entry.endswith(".crt")
+        }
+        for pod in rendered.pods().values()
+        for container in pod["spec"].get("initContainers", []) + pod["spec"]["containers"]
+    }
+
+
+def scheduler_settings(rendered):
+    return yaml.safe_load(rendered.part("ConfigMap", "scheduler")["data"]["agent.yaml"])
+
+
+PASSWORDS = {"passwords/scheduler-password", "passwords/worker-password"}
+
+
 @pytest.mark.parametrize("mode", MODES)
-def test_no_pod_gets_service_variables_or_an_api_token_and_no_worker_the_tokens(helm, mode):
-    pods = helm.render(MODES[mode] | DEFINITIONS).pods()
-    assert {"scheduler", "zookeeper", "definitions", "test"} <= pods.keys()
-    for name, pod in pods.items():
+def test_each_container_gets_only_the_credentials_that_it_needs(helm, mode):
+    rendered = helm.render(MODES[mode] | DEFINITIONS)
+    for pod in rendered.pods().values():
         assert pod["spec"]["enableServiceLinks"] is False
         assert pod["spec"]["automountServiceAccountToken"] is False
-        assert (f"{PREFIX}-tokens" in json.dumps(pod)) == (name not in ("worker", "zookeeper"))
+    api, members = {"tokens/token", "api-tls/tls.key"}, {"zookeeper-tls/tls.key"}
+    joining = {"worker": {"account"}, "admission": api}
+    assert {name: found for name, found in entries_mounted(rendered).items() if found} == {
+        "scheduler": api | members | PASSWORDS | {"secret-key/secret-key", "tokens/metrics-token"},
+        "zookeeper": members,
+        "secrets": {"account"},
+        "apply": {"tokens/token", "definitions/*"},
+        "doctor": {"tokens/token"},
+    } | ({"address": {"account"}} if mode == "external" else joining)
+    assert f"{PREFIX}-worker" not in json.dumps(rendered.of("RoleBinding"))
 
 
-@pytest.mark.parametrize(
-    ("own", "source"),
-    [
-        ({}, (f"{PREFIX}-secret-key", "secret-key")),
-        ({"name": "mine", "secretKeyKey": "k"}, ("mine", "k")),
-        ({"name": "mine"}, None),
-    ],
-    ids=["generated", "own", "none"],
-)
-def test_only_agents_get_the_secrets_key(helm, own, source):
-    rendered = helm.render(MODES["dind"] | DEFINITIONS | {"auth.existingSecret": own})
-    agents = ("scheduler", "worker") if source else ()
-    mounted = {
-        name: (volume["secret"]["secretName"], *(i["key"] for i in volume["secret"]["items"]))
-        for name, pod in rendered.pods().items()
-        for volume in pod["spec"].get("volumes", ())
-        if volume["name"] == "secret-key"
-    }
-    assert mounted == dict.fromkeys(agents, source)
-    assert json.dumps(rendered).count("secret-key-file") == len(agents)
-    assert (f"{PREFIX}-secret-key" in json.dumps(rendered)) == (not own)
+def test_rendering_twice_gives_the_same_output_and_no_generated_secret(helm):
+    values = MODES["dind"] | EXTRAS
+    assert (first := helm.render(values)) == helm.render(values)
+    assert not first.of("Secret")
+    templates = "".join(p.read_text() for p in (CHART / "templates").rglob("*") if p.is_file())
+    assert not re.findall(r"\b(?:rand[A-Z]\w*|gen[A-Z]\w*|uuidv4)\b", templates)
 
 
-def test_each_pod_gets_only_its_own_keys_and_passwords(helm):
-    rendered = helm.render(MODES["dind"] | DEFINITIONS | EXTRAS | TLS)
-
-    def secrets(name):
-        sources = [v["secret"] for v in rendered.pods()[name]["spec"]["volumes"] if "secret" in v]
-        return {
-            f"{source['secretName'].removeprefix(f'{PREFIX}-')}/{item['key']}"
-            for source in sources
-            for item in source.get("items", [{"key": "*"}])
-            if not item["key"].endswith(".crt") and "token" not in item["key"]
-        }
-
-    shared = {"agents/tls.key", "passwords/worker-password", "secret-key/secret-key"}
-    assert secrets("scheduler") == shared | {"api/tls.key", "passwords/scheduler-password"}
-    assert secrets("worker") == shared | {"workers/tls.key"}
-    assert (secrets("zookeeper"), secrets("test")) == ({"members/*"}, set())
-    assert "http://" not in json.dumps(rendered)
-    assert '"HTTP"' not in json.dumps(rendered)
-    [endpoint] = rendered.named("ServiceMonitor", PREFIX)["spec"]["endpoints"]
-    assert (endpoint["scheme"], endpoint["tlsConfig"]["ca"]["secret"]["name"]) == ("https", "api")
+@pytest.mark.parametrize("values", [{}, {"auth.existingSecret.name": "mine"}], ids=str)
+def test_the_cluster_is_encrypted_and_authenticated_without_being_asked(helm, values):
+    rendered = helm.render(values | DEFINITIONS)
+    wanted = ["tls-cert", "secret-key", "zookeeper-ca", "zookeeper-cert"]
+    wanted += ["zookeeper-scheduler-password", "zookeeper-worker-password"]
+    assert {f"{name}-file" for name in wanted} <= scheduler_settings(rendered).keys()
+    assert entries_mounted(rendered)["scheduler"] >= PASSWORDS
+    assert not re.findall(r'http://|"HTTP"|insecure', json.dumps(rendered))
+    members = rendered.part("ConfigMap", "zookeeper")["data"]["zoo.cfg"].splitlines()
+    assert {"sslQuorum=true", "ssl.clientAuth=need", "ssl.quorum.clientAuth=need"} <= set(members)
+    assert not [line for line in members if line.startswith("clientPort")]
+    [exposed] = [s["spec"] for s in rendered.of("Service") if s["spec"].get("type") == "NodePort"]
+    assert exposed["selector"]["app.kubernetes.io/component"] == "scheduler"
+    assert callers(rendered, "zookeeper", 2181) == ["scheduler"]
 
 
-def test_passwords_come_from_an_existing_secret_under_its_own_keys(helm):
-    own = {"name": "mine", "schedulerPasswordKey": "s", "workerPasswordKey": "w"}
-    rendered = helm.render(OWN_ENSEMBLE | {"auth.existingSecret": own})
-    settings = yaml.safe_load(rendered.part("ConfigMap", "scheduler")["data"]["agent.yaml"])
-    assert settings["zookeeper-scheduler-password-file"] == "/etc/serviced-sched/passwords/s"
-    volumes = {v["name"]: v for v in rendered.pods()["scheduler"]["spec"]["volumes"]}
-    assert volumes["passwords"]["secret"]["secretName"] == "mine"
+def test_secrets_of_ones_own_need_no_role_and_no_job(helm):
+    rendered = helm.render(NO_RBAC)
+    assert not rendered.of("Role", "RoleBinding", "ServiceAccount", "Job", "Secret")
+    own = {"mine/token", "mine/key", "mine/s", "mine/w", "api/tls.key", "agents/tls.key"}
+    mounted = entries_mounted(rendered)
+    assert (mounted["scheduler"], mounted["zookeeper"]) == (own, {"members/tls.key"})
+    assert "metrics-token" not in json.dumps(rendered)
 
 
 def test_each_service_selects_only_its_own_pods(helm):
@@ -124,7 +153,12 @@ def test_each_service_selects_only_its_own_pods(helm):
         ]
         for service in rendered.of("Service")
     }
-    assert selected == {"": ["scheduler"], "-worker": ["worker"], "-zookeeper": ["zookeeper"]}
+    assert selected == {
+        "": ["scheduler"],
+        "-scheduler": ["scheduler"],
+        "-worker": ["worker"],
+        "-zookeeper": ["zookeeper"],
+    }
 
 
 def test_long_release_names_give_distinct_names_that_fit(helm):
@@ -151,70 +185,89 @@ def test_a_change_restarts_only_the_pods_that_it_concerns(helm, change, restarte
     assert {name for name in before if before[name] != after[name]} == restarted
 
 
-def zookeepers_callers(rendered):
-    rules = rendered.part("NetworkPolicy", "zookeeper")["spec"]["ingress"]
-    [peers] = [rule["from"] for rule in rules if {"protocol": "TCP", "port": 2181} in rule["ports"]]
-    return [
-        peer["ipBlock"]["cidr"]
-        if "ipBlock" in peer
-        else peer["podSelector"]["matchLabels"]["app.kubernetes.io/component"]
-        for peer in peers
-    ]
+def callers(rendered, component, port):
+    """Returns None if the NetworkPolicy admits everyone."""
+    rules = rendered.part("NetworkPolicy", component)["spec"]["ingress"]
+    [rule] = [rule for rule in rules if {"protocol": "TCP", "port": port} in rule["ports"]]
+
+    def describe(peer):
+        if "podSelector" in peer:
+            return peer["podSelector"]["matchLabels"].get("app.kubernetes.io/component", "release")
+        return peer["ipBlock"]["cidr"] if "ipBlock" in peer else peer["namespaceSelector"]
+
+    return [describe(peer) for peer in rule["from"]] if "from" in rule else None
 
 
-def test_by_default_only_private_addresses_reach_zookeeper_from_outside(helm):
-    rendered = helm.render()
-    service = rendered.part("Service", "zookeeper-outside")["spec"]
-    assert (service["type"], service["externalTrafficPolicy"]) == ("NodePort", "Local")
-    assert [port["port"] for port in service["ports"]] == [2181]
-    private = ["10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "fc00::/7"]
-    assert zookeepers_callers(rendered) == ["scheduler", *private]
+@pytest.mark.parametrize(
+    ("networks", "policy", "admitted"),
+    [([], "Cluster", None), (["10.1.0.0/16"], "Local", ["release", {}, "10.1.0.0/16"])],
+)
+def test_the_node_port_keeps_callers_addresses_only_to_filter_them(
+    helm, networks, policy, admitted
+):
+    rendered = helm.render({"workers.networks": networks})
+    assert rendered.part("Service", "outside")["spec"]["externalTrafficPolicy"] == policy
+    assert callers(rendered, "scheduler", 4980) == admitted
 
 
 @pytest.mark.parametrize(("mode", "workers"), [("dind", "worker"), ("hostSocket", "10.1.0.0/16")])
-def test_workers_in_the_cluster_reach_zookeeper_with_no_outside_service(helm, mode, workers):
-    rendered = helm.render(MODES[mode] | {"workers.networks": ["10.1.0.0/16"]})
-    assert zookeepers_callers(rendered) == ["scheduler", workers]
+def test_workers_in_the_cluster_reach_the_schedulers_and_not_zookeeper(helm, mode, workers):
+    rendered = helm.render(MODES[mode] | EXTRAS)
+    assert callers(rendered, "zookeeper", 2181) == ["scheduler"]
+    assert callers(rendered, "scheduler", 4979) == [workers]
+    assert ("10.1.0.0/16" in callers(rendered, "scheduler", 4980)) == (mode == "hostSocket")
     assert {s["spec"].get("type", "ClusterIP") for s in rendered.of("Service")} == {"ClusterIP"}
 
 
-def test_a_load_balancer_admits_only_the_workers_networks(helm):
-    values = {
-        "workers.external.service.type": "LoadBalancer",
-        "workers.networks": ["10.1.0.0/16", "fd00::/8"],
-    }
-    service = helm.render(values).part("Service", "zookeeper-outside")
-    assert service["spec"]["loadBalancerSourceRanges"] == ["10.1.0.0/16"]
+@pytest.mark.parametrize(
+    ("networks", "ranges"),
+    [
+        (["10.1.0.0/16", "fd00::/8"], ["10.1.0.0/16"]),
+        ([], ["10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16"]),
+    ],
+)
+def test_a_load_balancer_admits_only_the_workers_networks(helm, networks, ranges):
+    values = {"workers.external.service.type": "LoadBalancer", "workers.networks": networks}
+    service = helm.render(values).part("Service", "outside")
+    assert service["spec"]["loadBalancerSourceRanges"] == ranges
 
 
 def test_an_external_ensemble_replaces_the_bundled_one(helm):
     rendered = helm.render(OWN_ENSEMBLE)
     assert not [m for m in rendered if "zookeeper" in m["metadata"]["name"]]
-    settings = yaml.safe_load(rendered.part("ConfigMap", "scheduler")["data"]["agent.yaml"])
+    settings = scheduler_settings(rendered)
     assert settings["zookeeper"] == "zk1.test:2181,zk2.test"
+    assert ("zookeeper-ca-file" in settings, "zookeeper-cert-file" in settings) == (True, False)
 
 
 @pytest.mark.parametrize(
-    ("values", "credentials"),
-    [({}, (f"{PREFIX}-tokens", "metrics-token")), (OWN_SECRET, ("mine", "m"))],
+    ("values", "credentials", "ca"),
+    [
+        (
+            {"auth.existingSecret.name": "a"},
+            (f"{PREFIX}-tokens", "metrics-token"),
+            f"{PREFIX}-api-tls",
+        ),
+        (OWN_SECRET | TLS, ("mine", "m"), "api"),
+    ],
 )
-def test_prometheus_is_given_the_metrics_token(helm, values, credentials):
-    [endpoint] = helm.render(EXTRAS | values).named("ServiceMonitor", PREFIX)["spec"]["endpoints"]
+def test_prometheus_and_the_ingress_use_https(helm, values, credentials, ca):
+    rendered = helm.render(EXTRAS | values)
+    monitor = rendered.named("ServiceMonitor", PREFIX)["spec"]
+    [endpoint] = monitor["endpoints"]
     given = endpoint["authorization"]["credentials"]
     assert (given["name"], given["key"]) == credentials
-
-
-def test_an_existing_secret_needs_no_metrics_token(helm):
-    rendered = helm.render({"auth.existingSecret.name": "mine"})
-    assert not rendered.of("Secret")
-    assert "metrics-token" not in json.dumps(rendered)
+    assert (endpoint["scheme"], endpoint["tlsConfig"]["ca"]["secret"]["name"]) == ("https", ca)
+    labels = monitor["selector"]["matchLabels"].items()
+    [service] = [s for s in rendered.of("Service") if labels <= s["metadata"]["labels"].items()]
+    assert [port["name"] for port in service["spec"]["ports"]] == [endpoint["port"]]
+    assert "HTTPS" in rendered.named("Ingress", PREFIX)["metadata"]["annotations"].values()
 
 
 def test_the_nested_daemon_has_no_tcp_listener_and_its_files_keep_their_group(helm):
     pod = helm.render(MODES["dind"]).pods()["worker"]["spec"]
     [daemon] = [each for each in pod["initContainers"] if each["name"] == "docker"]
-    assert "command" not in daemon
-    assert daemon["args"][0] == "dockerd"
+    assert daemon["command"][2].endswith('exec dockerd-entrypoint.sh dockerd "$@"\n')
     assert [a for a in daemon["args"] if "://" in a] == ["--host=unix:///run/engine/docker.sock"]
     assert "fsGroup" not in pod.get("securityContext", {})
 
@@ -247,8 +300,7 @@ def test_workers_get_a_network_sidecar_that_sees_dockers_processes(helm, mode, s
     assert (sidecar["image"], sidecar["restartPolicy"]) == (agent["image"], "Always")
     assert sidecar["securityContext"]["privileged"]
     assert agent["securityContext"]["runAsNonRoot"]
-    secrets = {volume["name"] for volume in pod["volumes"] if "secret" in volume}
-    assert secrets.isdisjoint(mount["name"] for mount in sidecar["volumeMounts"])
+    assert not entries_mounted(rendered)["network"]
 
     local = helm.render(MODES[mode] | {"workers.clusterNetwork.kind": "local"})
     pod = local.pods()["worker"]["spec"]

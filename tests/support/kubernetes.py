@@ -1,5 +1,6 @@
 """A real Kubernetes API server on loopback. No controller, scheduler or kubelet runs."""
 
+import base64
 import json
 import secrets
 import ssl
@@ -16,6 +17,9 @@ RESOURCES = {
     "Pod": ("api/v1", "pods"),
     "Secret": ("api/v1", "secrets"),
     "Service": ("api/v1", "services"),
+    "ServiceAccount": ("api/v1", "serviceaccounts"),
+    "Role": ("apis/rbac.authorization.k8s.io/v1", "roles"),
+    "RoleBinding": ("apis/rbac.authorization.k8s.io/v1", "rolebindings"),
     "DaemonSet": ("apis/apps/v1", "daemonsets"),
     "Deployment": ("apis/apps/v1", "deployments"),
     "StatefulSet": ("apis/apps/v1", "statefulsets"),
@@ -28,8 +32,13 @@ RESOURCES = {
 
 
 class Namespace:
-    def __init__(self, http, kubeconfig, security):
+    def __init__(self, http, kubeconfig, ca, security):
         self.name, self.kubeconfig, self._http = f"test-{secrets.token_hex(4)}", kubeconfig, http
+        self.ca, self.port = ca, http.base_url.port
+        self.variables = {
+            "KUBERNETES_SERVICE_HOST": "127.0.0.1",
+            "KUBERNETES_SERVICE_PORT": str(self.port),
+        }
         labels = {"pod-security.kubernetes.io/enforce": security}
         metadata = {"name": self.name, "labels": labels}
         _checked(http.post("/api/v1/namespaces", json={"metadata": metadata}))
@@ -45,6 +54,23 @@ class Namespace:
 
     def delete(self, kind, name):
         _checked(self._http.delete(f"{self._path(kind)}/{name}"))
+
+    def secret(self, name):
+        data = self.get("Secret", name)["data"]
+        return {key: base64.b64decode(text).decode() for key, text in data.items()}
+
+    def token(self, account, pod=None, node="node"):
+        """Returns a service account's token. With `pod`, it is the one that a kubelet would get."""
+        spec = {}
+        if pod:
+            if pod not in [found["metadata"]["name"] for found in self.all("Pod")]:
+                container = {"name": "unused", "image": "unused"}
+                own = {"serviceAccountName": account, "nodeName": node, "containers": [container]}
+                own["terminationGracePeriodSeconds"] = 0
+                self.create("Pod", {"metadata": {"name": pod}, "spec": own})
+            spec["boundObjectRef"] = {"apiVersion": "v1", "kind": "Pod", "name": pod}
+        url = f"{self._path('ServiceAccount')}/{account}/token"
+        return _checked(self._http.post(url, json={"spec": spec}))["status"]["token"]
 
     def set_status(self, kind, name, status):
         url, headers = self._path(kind), {"Content-Type": "application/merge-patch+json"}
@@ -99,7 +125,7 @@ def api_server(folder):
         until(lambda: alive() and _answers(http, "/readyz"), 120, "the API server")
         _define_service_monitors(http)
         kubeconfig = _write_kubeconfig(folder / "kubeconfig", url, ca_file, token)
-        yield lambda security: Namespace(http, kubeconfig, security)
+        yield lambda security: Namespace(http, kubeconfig, ca_file.read_bytes(), security)
 
 
 def _etcd_flags(url):
@@ -127,10 +153,10 @@ def _api_server_flags(store, port):
         "authorization-mode": "RBAC",
         "cert-dir": ".",
         "allow-privileged": "true",
-        # Service accounts are unused but need a key, and no controller makes the default one.
         "service-account-key-file": "apiserver.key",
         "service-account-signing-key-file": "apiserver.key",
         "service-account-issuer": f"https://127.0.0.1:{port}",
+        # No controller makes the default service account.
         "disable-admission-plugins": "ServiceAccount",
     }
 

@@ -49,7 +49,7 @@ labels:
 {{- end }}
 
 {{- define "serviced-sched.apiUrl" -}}
-{{ include "serviced-sched.scheme" . }}://{{ include "serviced-sched.apiHost" . }}:{{ .Values.service.port }}
+https://{{ include "serviced-sched.apiHost" . }}:{{ .Values.service.port }}
 {{- end }}
 
 {{/* The bundled members' host names, with spaces between. */}}
@@ -70,10 +70,15 @@ labels:
 {{- end -}}
 {{- end }}
 
-{{/* The type of the Service that opens ZooKeeper to outside hosts; empty if there is none. */}}
+{{/* The type of the Service that opens the API to outside hosts; empty if there is none. */}}
 {{- define "serviced-sched.outsideService" -}}
 {{- $type := .Values.workers.external.service.type -}}
-{{- if and .Values.zookeeper.enabled (eq .Values.workers.mode "external") (ne $type "None") -}}
+{{- if and (eq .Values.workers.mode "external") (ne $type "None") -}}
 {{ $type }}
 {{- end -}}
+{{- end }}
+
+{{/* Empty unless the schedulers must ask Kubernetes for that Service's address. */}}
+{{- define "serviced-sched.findsAddress" -}}
+{{- if and (include "serviced-sched.outsideService" .) (not .Values.workers.external.addresses) }}true{{ end }}
 {{- end }}

@@ -72,6 +72,14 @@ securityContext:
 terminationMessagePolicy: FallbackToLogsOnError
 {{- end }}
 
+{{/* The settings of such a container that is not an agent. */}}
+{{- define "serviced-sched.helperContainer" -}}
+{{ include "serviced-sched.container" . }}
+resources:
+  requests: {cpu: 50m, memory: 128Mi}
+  limits: {memory: 1Gi}
+{{- end }}
+
 {{/* Takes a `part`, as _names.tpl defines it. */}}
 {{- define "serviced-sched.disruptionBudget" -}}
 apiVersion: policy/v1

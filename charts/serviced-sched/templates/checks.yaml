@@ -5,6 +5,11 @@
 {{- $secret := .Values.auth.existingSecret }}
 {{- $outside := include "serviced-sched.outsideService" . }}
 
+{{- /* The bare name is for an image that is on the nodes already. It is not ours on Docker Hub. */}}
+{{- $isNotOurs := and (eq .Values.image.repository "serviced-sched") (ne .Values.image.pullPolicy "Never") }}
+{{- if or (not .Values.image.repository) $isNotOurs }}
+{{- $problems = append $problems "image.repository: no image is published; build the Dockerfile, push it to your registry, and name it here" }}
+{{- end }}
 {{- if not (regexMatch "^[a-z]" (include "serviced-sched.fullname" .)) }}
 {{- $problems = append $problems "fullnameOverride: set it, since a Service's name cannot start with a digit as this release's does" }}
 {{- end }}
@@ -26,20 +31,35 @@
     {{- $problems = append $problems "zookeeper.heapMegabytes: keep it below zookeeper.resources.limits.memory" }}
     {{- end }}
   {{- end }}
-  {{- $installed := lookup "apps/v1" "StatefulSet" .Release.Namespace (printf "%s-zookeeper" (include "serviced-sched.fullname" .)) }}
-  {{- with dig "metadata" "annotations" "serviced-sched/members" "" $installed }}
-    {{- if ne (int .) (int $zookeeper.replicas) }}
-    {{- $problems = append $problems (printf "zookeeper.replicas: keep it at %s, since resizing in one step can split the ensemble and lose its data" .) }}
+  {{- $installed := lookup "v1" "ConfigMap" .Release.Namespace (printf "%s-zookeeper" (include "serviced-sched.fullname" .)) }}
+  {{- with regexFindAll "(?m)^server\\." (dig "data" "zoo.cfg" "" $installed) -1 | len }}
+    {{- if ne . (int $zookeeper.replicas) }}
+    {{- $problems = append $problems (printf "zookeeper.replicas: keep it at %d, since resizing in one step can split the ensemble and lose its data" .) }}
     {{- end }}
+  {{- end }}
+  {{- if not $zookeeper.authentication }}
+  {{- $problems = append $problems "zookeeper.authentication: the bundled ZooKeeper always has passwords, and workers no longer need one; remove this value" }}
+  {{- end }}
+  {{- if $zookeeper.insecure }}
+  {{- $problems = append $problems "zookeeper.insecure: it is only for an ensemble of your own" }}
   {{- end }}
 {{- else if not $zookeeper.externalServers }}
 {{- $problems = append $problems "zookeeper.externalServers: list the ensemble, since zookeeper.enabled is false" }}
+{{- else if not (or $zookeeper.insecure (and $zookeeper.authentication $zookeeper.tls.secret)) }}
+{{- $problems = append $problems "zookeeper.insecure: whoever can write to your ensemble is root on every worker; set zookeeper.tls.secret and keep zookeeper.authentication on, or set this on a network that you trust" }}
 {{- end }}
 
-{{- if and $outside (not .Values.networkPolicy.enabled) (not (has "0.0.0.0/0" $workers.networks)) (not (has "::/0" $workers.networks)) }}
-{{- $problems = append $problems "networkPolicy.enabled: without it ZooKeeper's node port is open to all who reach a node; keep it, or accept that with workers.networks={0.0.0.0/0}" }}
+{{- $policy := .Values.networkPolicy }}
+{{- if and (eq $outside "NodePort") $workers.networks (not $policy.enabled) (not (has "0.0.0.0/0" $workers.networks)) (not (has "::/0" $workers.networks)) }}
+{{- $problems = append $problems "networkPolicy.enabled: without it nothing limits the node port to workers.networks; keep it, or remove those" }}
 {{- end }}
-{{- if eq $outside "LoadBalancer" }}
+{{- if and $policy.apiFrom (not $workers.networks) (or $outside (eq $workers.mode "hostSocket")) }}
+{{- $problems = append $problems "workers.networks: workers call the API, so networkPolicy.apiFrom would shut them out; list their addresses" }}
+{{- end }}
+{{- if and $policy.enabled $workers.networks (eq $workers.mode "external") (ne .Values.service.type "ClusterIP") (not $policy.apiFrom) }}
+{{- $problems = append $problems "networkPolicy.apiFrom: workers.networks would shut out the other callers of the API's Service; list them" }}
+{{- end }}
+{{- if and (eq $outside "LoadBalancer") $workers.networks }}
   {{- $ofFamily := false }}
   {{- range $workers.networks }}
   {{- $ofFamily = or $ofFamily (eq (contains ":" .) (eq $.Values.ipFamily "IPv6")) }}
@@ -49,15 +69,24 @@
   {{- end }}
 {{- end }}
 {{- if and (not $outside) (or $workers.external.service.nodePort (eq $workers.external.service.type "LoadBalancer")) }}
-{{- $problems = append $problems "workers.external.service: there is such a Service only with workers.mode=external, the bundled ZooKeeper, and a type other than None" }}
+{{- $problems = append $problems "workers.external.service: there is such a Service only with workers.mode=external, and a type other than None" }}
 {{- end }}
 
+{{- if and $workers.external.addresses (ne $workers.mode "external") }}
+{{- $problems = append $problems "workers.external.addresses: they are only for workers.mode=external" }}
+{{- end }}
+
+{{- if and (eq $workers.mode "hostSocket") (semverCompare "<1.30.0-0" .Capabilities.KubeVersion.Version) }}
+{{- $problems = append $problems "workers.mode: hostSocket needs Kubernetes 1.30, which is the first to tell a pod's node from its token" }}
+{{- end }}
 {{- if and (eq $workers.mode "hostSocket") (eq (toString $workers.hostSocket.group) "") }}
 {{- $problems = append $problems (printf "workers.hostSocket.group: give the number that `stat -c %%g %s` prints on the nodes" $workers.hostSocket.path) }}
 {{- end }}
 {{- range $workers.dind.extraArgs }}
   {{- if regexMatch "^(-H|--host(=|$))" . }}
   {{- $problems = append $problems "workers.dind.extraArgs: the daemon is root on its node, so it may listen only on the pod's own socket" }}
+  {{- else if hasPrefix "--cgroup-parent" . }}
+  {{- $problems = append $problems "workers.dind.extraArgs: with another cgroup parent, containers would escape workers.dind.memory" }}
   {{- end }}
 {{- end }}
 {{- if eq $workers.mode "external" }}
@@ -102,7 +131,7 @@
 {{- end }}
 
 {{- range $part := list "scheduler" "workers" }}
-  {{- $taken := list "SERVICED_SCHED_CONFIG" "SERVICED_SCHED_NAME" "SERVICED_SCHED_ADVERTISE" "SERVICED_SCHED_LISTEN" "SERVICED_SCHED_TOKEN" "DOCKER_HOST" "DOCKER_CONFIG" "SERVICED_SCHED_NETWORK" "SERVICED_SCHED_NETWORK_PORT" "SERVICED_SCHED_NETWORK_SIDECAR" }}
+  {{- $taken := list "SERVICED_SCHED_CONFIG" "SERVICED_SCHED_NAME" "SERVICED_SCHED_ADVERTISE" "SERVICED_SCHED_LISTEN" "SERVICED_SCHED_TOKEN" "SERVICED_SCHED_PUBLIC_ADDRESS" "DOCKER_HOST" "DOCKER_CONFIG" "SERVICED_SCHED_NETWORK" "SERVICED_SCHED_NETWORK_PORT" "SERVICED_SCHED_NETWORK_SIDECAR" }}
   {{- range (get $.Values $part).extraEnv }}
     {{- if has .name $taken }}
     {{- $problems = append $problems (printf "%s.extraEnv: %s is given twice, or is one that the chart sets" $part .name) }}
@@ -118,14 +147,12 @@
 {{- else if eq $secret.name (printf "%s-tokens" (include "serviced-sched.fullname" .)) }}
 {{- $problems = append $problems "auth.existingSecret.name: this is the generated Secret's name, and Helm would delete that Secret; copy it to a Secret with another name" }}
 {{- else if and $secret.secretKeyKey (has $secret.secretKeyKey (list $secret.tokenKey $secret.metricsTokenKey)) }}
-{{- $problems = append $problems "auth.existingSecret.secretKeyKey: every worker gets it, so it must not be a token" }}
-{{- else if and .Values.serviceMonitor.enabled (not $secret.metricsTokenKey) }}
-{{- $problems = append $problems "auth.existingSecret.metricsTokenKey: the ServiceMonitor needs a metrics token; add one to the Secret, and name its key" }}
+{{- $problems = append $problems "auth.existingSecret.secretKeyKey: it must not be a token, since whoever has that token could decrypt every secret" }}
 {{- else if eq $secret.tokenKey ($secret.metricsTokenKey | default "") }}
 {{- $problems = append $problems "auth.existingSecret.metricsTokenKey: it must not be the administrator's token" }}
 {{- end }}
 
-{{- $passwords := include "serviced-sched.passwordKeys" . }}
+{{- $passwords := $zookeeper.authentication }}
 {{- $passwordKeys := compact (list $secret.schedulerPasswordKey $secret.workerPasswordKey) }}
 {{- $otherKeys := compact (list $secret.tokenKey $secret.metricsTokenKey $secret.secretKeyKey) }}
 {{- if and $passwordKeys (ne (concat $passwordKeys $otherKeys | uniq | len) (add 2 (uniq $otherKeys | len))) }}
@@ -138,22 +165,36 @@
 {{- if eq $secret.name (printf "%s-passwords" $fullname) }}
 {{- $problems = append $problems "auth.existingSecret.name: this is the generated passwords' Secret; copy the passwords to a Secret with another name" }}
 {{- end }}
-{{- with dig "data" "agent.yaml" "" (lookup "v1" "ConfigMap" .Release.Namespace (printf "%s-scheduler" $fullname)) }}
-  {{- $wasProtected := contains "zookeeper-scheduler-password-file" . }}
-  {{- if and $wasProtected (not $passwords) }}
-  {{- $problems = append $problems "zookeeper.authentication: the store is protected, and would refuse agents with no passwords; keep it on and, with a Secret of your own, copy the passwords to it and name their keys" }}
-  {{- else if and $passwords (not $wasProtected) (not $secret.name) (eq $workers.mode "external") (not (lookup "v1" "Secret" $.Release.Namespace (include "serviced-sched.passwordSecretName" $))) }}
-  {{- $problems = append $problems "zookeeper.authentication: this would lock out the outside workers; upgrade with it false, give them their password as the notes then show, and upgrade with it true" }}
+{{- if not $passwords }}
+  {{- if contains "zookeeper-scheduler-password-file" (dig "data" "agent.yaml" "" (lookup "v1" "ConfigMap" .Release.Namespace (printf "%s-scheduler" $fullname))) }}
+  {{- $problems = append $problems "zookeeper.authentication: the store is protected, and would refuse schedulers with no passwords; keep it on" }}
   {{- end }}
 {{- end }}
 {{- if and $zookeeper.tls.clientSecret (not $zookeeper.tls.secret) }}
-{{- $problems = append $problems "zookeeper.tls.secret: a client certificate needs TLS, which this turns on" }}
+{{- $problems = append $problems "zookeeper.tls.secret: name the Secret whose CA issued zookeeper.tls.clientSecret" }}
 {{- end }}
-{{- if ne (empty .Values.tls.workerSecret) (or (empty .Values.tls.secret) (eq $workers.mode "external")) }}
-{{- $problems = append $problems "tls.workerSecret: set it if, and only if, tls.secret is set and the chart runs the workers" }}
+{{- if .Values.tls.workerSecret }}
+{{- $problems = append $problems "tls.workerSecret: each worker now gets its own certificate when it joins; remove this value" }}
 {{- end }}
-{{- if and .Values.tls.secret (has .Values.tls.secret (list .Values.tls.workerSecret $zookeeper.tls.clientSecret)) }}
-{{- $problems = append $problems "tls.secret: workers would hold its key, and could impersonate schedulers; give them a certificate of their own" }}
+{{- if and .Values.tls.secret .Values.tls.extraHosts }}
+{{- $problems = append $problems "tls.extraHosts: they are for the generated certificate; list them in that of tls.secret" }}
+{{- end }}
+
+{{- if not (include "serviced-sched.hasRbac" .) }}
+  {{- range $name, $source := include "serviced-sched.credentials" . | fromYaml }}
+    {{- if $source.generated }}
+    {{- $problems = append $problems (printf "auth.existingSecret: with rbac.create=false nothing generates the %s; name its key in a Secret of your own" $name) }}
+    {{- end }}
+  {{- end }}
+  {{- if not .Values.tls.secret }}
+  {{- $problems = append $problems "tls.secret: with rbac.create=false nothing generates the API's certificate; name a Secret of your own" }}
+  {{- end }}
+  {{- if and $zookeeper.enabled (not $zookeeper.tls.secret) }}
+  {{- $problems = append $problems "zookeeper.tls.secret: with rbac.create=false nothing generates ZooKeeper's certificate; name a Secret of your own" }}
+  {{- end }}
+  {{- if include "serviced-sched.findsAddress" . }}
+  {{- $problems = append $problems "workers.external.addresses: with rbac.create=false the schedulers cannot look their address up; list it" }}
+  {{- end }}
 {{- end }}
 
 {{- if and .Values.ingress.enabled (not .Values.ingress.host) }}
@@ -170,6 +211,14 @@
 {{- end }}
 {{- if and .Values.definitions.prune (not .Values.definitions.files) }}
 {{- $problems = append $problems "definitions.prune: it affects only the apps in definitions.files; to empty an app, give it `services: []`" }}
+{{- end }}
+
+{{- $old := include "serviced-sched.oldObjects" . | fromYaml }}
+{{- range $old.objects }}
+  {{- if eq $old.version (dig "metadata" "labels" "app.kubernetes.io/version" "" (lookup .api .kind $.Release.Namespace .name)) }}
+  {{- /* This comes last, so that nobody stops a cluster and only then learns of a bad value. */}}
+  {{- $problems = $problems | default (list (include "serviced-sched.upgradeAdvice" $)) }}
+  {{- end }}
 {{- end }}
 
 {{- with $problems }}

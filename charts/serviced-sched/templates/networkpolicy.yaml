@@ -1,6 +1,9 @@
 {{- if .Values.networkPolicy.enabled }}
 {{- $scheduler := dict "root" . "name" "scheduler" }}
 {{- $zookeeper := dict "root" . "name" "zookeeper" }}
+{{- $worker := dict "root" . "name" "worker" }}
+{{- $mode := .Values.workers.mode }}
+{{- $networks := ne $mode "dind" | ternary .Values.workers.networks list }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -13,15 +16,34 @@ spec:
   ingress:
     - ports:
         - {protocol: TCP, port: 4980}
-      {{- with .Values.networkPolicy.apiFrom }}
+      {{- if or .Values.networkPolicy.apiFrom (and $networks (eq $mode "external")) }}
       from:
         - podSelector:
             matchLabels:
-              {{- include "serviced-sched.releaseLabels" $ | nindent 14 }}
-        {{- toYaml . | nindent 8 }}
+              {{- include "serviced-sched.releaseLabels" . | nindent 14 }}
+        {{- .Values.networkPolicy.apiFrom | default (list (dict "namespaceSelector" dict)) | toYaml | nindent 8 }}
+        {{- range $networks }}
+        - ipBlock: {cidr: {{ quote . }}}
+        {{- end }}
       {{- end }}
+    {{- if ne $mode "external" }}
+    # Workers' pods ask for their join tokens here.
+    - ports:
+        - {protocol: TCP, port: 4979}
+      {{- if eq $mode "dind" }}
+      from:
+        - podSelector:
+            matchLabels:
+              {{- include "serviced-sched.selector" $worker | nindent 14 }}
+      {{- else if $networks }}
+      # Pods on the host's network are known only by address.
+      from:
+        {{- range $networks }}
+        - ipBlock: {cidr: {{ quote . }}}
+        {{- end }}
+      {{- end }}
+    {{- end }}
 {{- if and (eq .Values.workers.mode "dind") (include "serviced-sched.hasNetwork" .) }}
-{{- $worker := dict "root" . "name" "worker" }}
 {{- $port := int (include "serviced-sched.clusterNetwork" . | fromYaml).port }}
 ---
 apiVersion: networking.k8s.io/v1
@@ -73,16 +95,6 @@ spec:
         - podSelector:
             matchLabels:
               {{- include "serviced-sched.selector" $scheduler | nindent 14 }}
-        {{- if eq .Values.workers.mode "dind" }}
-        - podSelector:
-            matchLabels:
-              {{- include "serviced-sched.selector" (dict "root" . "name" "worker") | nindent 14 }}
-        {{- else }}
-        # Pods on the host's network, like outside hosts, are known only by address.
-        {{- range .Values.workers.networks }}
-        - ipBlock: {cidr: {{ quote . }}}
-        {{- end }}
-        {{- end }}
     - ports:
         - {protocol: TCP, port: 2888}
         - {protocol: TCP, port: 3888}

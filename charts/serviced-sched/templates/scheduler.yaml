@@ -1,9 +1,10 @@
 {{- $part := dict "root" . "name" "scheduler" "values" .Values.scheduler }}
+{{- $name := include "serviced-sched.name" $part }}
 {{- $settings := include "serviced-sched.schedulerSettings" . }}
-{{- $checksums := dict "checksum/config" (sha256sum $settings) }}
-{{- if not .Values.auth.existingSecret.name }}
-{{- $_ := set $checksums "checksum/tokens" (include "serviced-sched.tokens" . | sha256sum) }}
-{{- end }}
+{{- $admits := ne .Values.workers.mode "external" }}
+{{- $admission := dict "root" . "name" "admission" }}
+{{- $findsAddress := include "serviced-sched.findsAddress" . }}
+{{- $outside := printf "%s-outside" (include "serviced-sched.fullname" .) }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -12,43 +13,110 @@ data:
   agent.yaml: |
     {{- $settings | nindent 4 }}
 ---
+# This gives each scheduler's pod a name. The label keeps the ServiceMonitor from scraping it too.
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "serviced-sched.metadata" (dict "root" . "name" "scheduler-pods" "as" $name) | nindent 2 }}
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector:
+    {{- include "serviced-sched.selector" $part | nindent 4 }}
+  ports:
+    - {name: https, port: 4980, targetPort: https}
+---
+# This is a StatefulSet, so that a new pod replaces the identity of the old one and none pile up.
 apiVersion: apps/v1
-kind: Deployment
+kind: StatefulSet
 metadata:
   {{- include "serviced-sched.metadata" $part | nindent 2 }}
 spec:
   replicas: {{ .Values.scheduler.replicas }}
-  strategy:
-    type: RollingUpdate
-    {{- if eq .Values.scheduler.antiAffinity "hard" }}
-    # There may be no spare node for a surge.
-    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
-    {{- else }}
-    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
-    {{- end }}
+  serviceName: {{ $name }}
+  podManagementPolicy: Parallel
+  # This gives workers time to learn a new pod's address before the next pod stops.
+  minReadySeconds: 10
   selector:
     matchLabels:
       {{- include "serviced-sched.selector" $part | nindent 6 }}
   template:
     metadata:
-      {{- include "serviced-sched.podMetadata" (merge (dict "annotations" $checksums) $part) | nindent 6 }}
+      {{- $annotations := dict "checksum/config" (sha256sum $settings) "kubectl.kubernetes.io/default-container" "scheduler" }}
+      {{- include "serviced-sched.podMetadata" (merge (dict "annotations" $annotations) $part) | nindent 6 }}
     spec:
       {{- include "serviced-sched.pod" $part | nindent 6 }}
       securityContext:
         fsGroup: 10001
+      {{- if $findsAddress }}
+      serviceAccountName: {{ $name }}
+      initContainers:
+        - name: address
+          {{- include "serviced-sched.helperContainer" . | nindent 10 }}
+          args:
+            - kubernetes
+            - address
+            - --namespace={{ .Release.Namespace }}
+            - --service={{ $outside }}
+            - --node=$(NODE_ADDRESS)
+            - /tmp/outside-address
+          env:
+            - name: NODE_ADDRESS
+              valueFrom:
+                fieldRef: {fieldPath: status.hostIP}
+            # A change of these must restart the pod, so that it looks again.
+            - {name: SERVICE, value: "{{ .Values.workers.external.service.type }}:{{ .Values.workers.external.service.nodePort }}"}
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+            {{- include "serviced-sched.accountMount" . | nindent 12 }}
+      {{- else if $admits }}
+      initContainers:
+        # A sidecar, which gives each worker's pod a join token for that pod's own name.
+        - name: admission
+          restartPolicy: Always
+          {{- include "serviced-sched.helperContainer" . | nindent 10 }}
+          args:
+            - kubernetes
+            - admit
+            - --listen={{ include "serviced-sched.everyAddress" . }}:4979
+            - --account=system:serviceaccount:{{ .Release.Namespace }}:{{ include "serviced-sched.fullname" . }}-worker
+            - --named-for={{ eq .Values.workers.mode "dind" | ternary "pod" "node" }}
+            - --pool={{ .Values.workers.pool }}
+            - --tls-cert-file=/etc/serviced-sched/secrets/tls-cert
+            - --tls-key-file=/etc/serviced-sched/secrets/tls-key
+            {{- include "serviced-sched.apiAccess" . | nindent 12 }}
+          ports:
+            - {name: admission, containerPort: 4979}
+          volumeMounts:
+            {{- include "serviced-sched.secretsMount" $admission | nindent 12 }}
+            {{- include "serviced-sched.accountMount" . | nindent 12 }}
+      {{- end }}
       containers:
         - name: scheduler
           {{- include "serviced-sched.container" . | nindent 10 }}
-          args: [agent]
+          {{- if $findsAddress }}
+          command:
+            - /bin/sh
+            - -ec
+            - |
+              read -r outside < /tmp/outside-address
+              export SERVICED_SCHED_PUBLIC_ADDRESS="$outside"
+              exec serviced-sched "$@"
+            - scheduler
+          {{- end }}
+          args: [bootstrap, --foreground]
           env:
-            {{- /* No certificate lists a pod's address, and any scheduler can answer for another. */}}
-            {{- $advertise := and .Values.tls.secret (printf "%s:%v" (include "serviced-sched.apiHost" .) .Values.service.port) }}
-            {{- include "serviced-sched.agentEnv" (dict "field" "metadata.name" "advertise" $advertise) | nindent 12 }}
+            {{- $own := printf "$(SERVICED_SCHED_NAME).%s.%s.svc.%s" $name .Release.Namespace .Values.clusterDomain }}
+            {{- include "serviced-sched.agentEnv" (dict "field" "metadata.name" "advertise" $own) | nindent 12 }}
+            {{- if not $findsAddress }}
+            {{- $inside := printf "%s:%v" (include "serviced-sched.apiHost" .) .Values.service.port }}
+            - {name: SERVICED_SCHED_PUBLIC_ADDRESS, value: {{ .Values.workers.external.addresses | default (list $inside) | join "," | quote }}}
+            {{- end }}
             {{- with .Values.scheduler.extraEnv }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
           ports:
-            - {name: http, containerPort: 4980}
+            - {name: https, containerPort: 4980}
           {{- include "serviced-sched.agentProbes" . | nindent 10 }}
           lifecycle:
             # The agent exits at once, before the Service would have stopped sending to it.
@@ -59,9 +127,17 @@ spec:
             {{- .Values.scheduler.resources | default dict | toYaml | nindent 12 }}
           volumeMounts:
             {{- include "serviced-sched.agentMounts" $part | nindent 12 }}
-            - {name: tokens, mountPath: /etc/serviced-sched/tokens, readOnly: true}
       volumes:
         {{- include "serviced-sched.agentVolumes" $part | nindent 8 }}
-        {{- include "serviced-sched.tokenVolume" (dict "root" . "metrics" true) | nindent 8 }}
+        {{- if $findsAddress }}
+        {{- include "serviced-sched.accountVolume" true | nindent 8 }}
+        {{- else if $admits }}
+        {{- include "serviced-sched.accountVolume" false | nindent 8 }}
+        {{- include "serviced-sched.secretsVolume" $admission | nindent 8 }}
+        {{- end }}
 ---
 {{ include "serviced-sched.disruptionBudget" $part }}
+{{- if $findsAddress }}
+{{- $rule := dict "apiGroups" (list "") "resources" (list "services") "resourceNames" (list $outside) "verbs" (list "get") }}
+{{- include "serviced-sched.account" (dict "root" . "name" "scheduler" "rules" (list $rule)) }}
+{{- end }}

@@ -13,19 +13,16 @@ spec:
     matchLabels:
       {{- include "serviced-sched.selector" $part | nindent 6 }}
   endpoints:
-    - port: http
+    - port: https
       path: /metrics
       interval: {{ .Values.serviceMonitor.interval }}
-      {{- with .Values.tls.secret }}
       scheme: https
       tlsConfig:
-        serverName: {{ include "serviced-sched.apiHost" $ }}
+        serverName: {{ include "serviced-sched.apiHost" . }}
         ca:
-          secret: {name: {{ quote . }}, key: ca.crt}
-      {{- end }}
+          secret: {name: {{ include "serviced-sched.apiTlsSecret" . | quote }}, key: ca.crt}
       authorization:
         type: Bearer
-        credentials:
-          name: {{ include "serviced-sched.secretName" . | quote }}
-          key: {{ include "serviced-sched.metricsTokenKey" . | quote }}
+        {{- $token := get (include "serviced-sched.credentials" . | fromYaml) "metrics-token" }}
+        credentials: {name: {{ quote $token.secret }}, key: {{ quote $token.key }}}
 {{- end }}

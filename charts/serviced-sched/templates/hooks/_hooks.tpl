@@ -7,13 +7,6 @@ securityContext:
   fsGroup: 10001
 {{- end }}
 
-{{- define "serviced-sched.hookContainer" -}}
-{{ include "serviced-sched.container" . }}
-resources:
-  requests: {cpu: 50m, memory: 128Mi}
-  limits: {memory: 1Gi}
-{{- end }}
-
 {{/*
 Refuses a number or flag where a definition wants text, since Helm has already read 1.10 as 1.1,
 0644 as 420 and no as false. Takes `value`, its `path`, and whether it lies within such `text`.

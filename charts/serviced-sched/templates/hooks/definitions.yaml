@@ -47,7 +47,7 @@ spec:
       {{- include "serviced-sched.hookPod" . | nindent 6 }}
       containers:
         - name: apply
-          {{- include "serviced-sched.hookContainer" . | nindent 10 }}
+          {{- include "serviced-sched.helperContainer" . | nindent 10 }}
           command:
             - /bin/sh
             - -c
@@ -64,7 +64,7 @@ spec:
               done
             - apply
           args:
-            {{- include "serviced-sched.hookAccess" . | nindent 12 }}
+            {{- include "serviced-sched.apiAccess" . | nindent 12 }}
             {{- if $values.prune }}
             - --prune
             {{- end }}
@@ -75,12 +75,10 @@ spec:
             - /definitions/{{ . }}
             {{- end }}
           volumeMounts:
-            - {name: tokens, mountPath: /etc/serviced-sched/tokens, readOnly: true}
             - {name: definitions, mountPath: /definitions, readOnly: true}
-            {{- include "serviced-sched.securityMounts" (dict "root" . "name" "hook") | trim | nindent 12 }}
+            {{- include "serviced-sched.secretsMount" (dict "root" . "name" "hook") | nindent 12 }}
       volumes:
-        {{- include "serviced-sched.tokenVolume" (dict "root" .) | nindent 8 }}
-        {{- include "serviced-sched.securityVolumes" (dict "root" . "name" "hook") | trim | nindent 8 }}
+        {{- include "serviced-sched.secretsVolume" (dict "root" . "name" "hook") | nindent 8 }}
         - name: definitions
           secret:
             secretName: {{ include "serviced-sched.name" $part }}

@@ -10,13 +10,11 @@ spec:
   {{- include "serviced-sched.hookPod" . | nindent 2 }}
   containers:
     - name: doctor
-      {{- include "serviced-sched.hookContainer" . | nindent 6 }}
+      {{- include "serviced-sched.helperContainer" . | nindent 6 }}
       args:
         - doctor
-        {{- include "serviced-sched.hookAccess" . | nindent 8 }}
+        {{- include "serviced-sched.apiAccess" . | nindent 8 }}
       volumeMounts:
-        - {name: tokens, mountPath: /etc/serviced-sched/tokens, readOnly: true}
-        {{- include "serviced-sched.securityMounts" (dict "root" . "name" "hook") | trim | nindent 8 }}
+        {{- include "serviced-sched.secretsMount" (dict "root" . "name" "hook") | nindent 8 }}
   volumes:
-    {{- include "serviced-sched.tokenVolume" (dict "root" .) | nindent 4 }}
-    {{- include "serviced-sched.securityVolumes" (dict "root" . "name" "hook") | trim | nindent 4 }}
+    {{- include "serviced-sched.secretsVolume" (dict "root" . "name" "hook") | nindent 4 }}

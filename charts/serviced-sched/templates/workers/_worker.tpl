@@ -5,7 +5,6 @@
 {{- $reserves := dict -}}
 role: worker
 {{ include "serviced-sched.commonSettings" . }}
-{{- include "serviced-sched.securitySettings" (dict "root" . "name" "worker") }}
 pool: {{ quote $workers.pool }}
 {{ include "serviced-sched.networkSettings" . }}
 {{- with $workers.labels }}
@@ -33,9 +32,18 @@ memory: {{ $workers.dind.memory }}
 {{ include "serviced-sched.podMetadata" (dict "root" . "name" "worker" "values" .Values.workers "annotations" $annotations) }}
 {{- end }}
 
+{{- define "serviced-sched.workerArgs" -}}
+args:
+  - kubernetes
+  - join
+  - --admission=https://{{ include "serviced-sched.fullname" . }}-scheduler.{{ .Release.Namespace }}.svc.{{ .Values.clusterDomain }}:4979
+  - --certified-name={{ include "serviced-sched.apiHost" . }}
+  - --ca-file=/etc/serviced-sched/secrets/ca
+{{- end }}
+
 {{/* Shell commands for each container of a hostSocket pod. */}}
 {{- define "serviced-sched.prepareNode" -}}
-# A node's name may have 253 characters, and a host's only 63.
+# A node's name may have 253 characters, and a host's only 63. The admission sidecar shortens it alike.
 if [ "${#SERVICED_SCHED_NAME}" -gt 63 ]; then
   digest=$(printf %s "$SERVICED_SCHED_NAME" | sha256sum)
   SERVICED_SCHED_NAME=$(printf %.54s-%.8s "$SERVICED_SCHED_NAME" "$digest")
@@ -59,6 +67,7 @@ ln -sT /var/lib/serviced-sched-network "$link" 2>/dev/null || [ -L "$link" ]
 
 {{- define "serviced-sched.workerMounts" -}}
 {{ include "serviced-sched.agentMounts" (dict "root" . "name" "worker") }}
+{{ include "serviced-sched.accountMount" . }}
 {{- if .Values.workers.registrySecret }}
 - {name: registry, mountPath: /etc/serviced-sched/registry, readOnly: true}
 {{- end }}
@@ -66,6 +75,7 @@ ln -sT /var/lib/serviced-sched-network "$link" 2>/dev/null || [ -L "$link" ]
 
 {{- define "serviced-sched.workerVolumes" -}}
 {{ include "serviced-sched.agentVolumes" (dict "root" . "name" "worker") }}
+{{ include "serviced-sched.accountVolume" true }}
 {{- if include "serviced-sched.hasNetwork" . }}
 {{ include "serviced-sched.networkVolumes" . }}
 {{- end }}

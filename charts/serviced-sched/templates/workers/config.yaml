@@ -6,4 +6,6 @@ metadata:
 data:
   agent.yaml: |
     {{- include "serviced-sched.workerSettings" . | nindent 4 }}
+{{- /* The account has no Role. Its tokens only prove which pod, on which node, is asking to join. */}}
+{{- include "serviced-sched.account" (dict "root" . "name" "worker") }}
 {{- end }}

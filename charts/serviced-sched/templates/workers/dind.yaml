@@ -7,12 +7,12 @@ metadata:
   {{- include "serviced-sched.metadata" $part | nindent 2 }}
 spec:
   clusterIP: None
-  # Instances keep serving while their agent is cut off from ZooKeeper.
+  # Instances keep serving while their agent is cut off from the schedulers.
   publishNotReadyAddresses: true
   selector:
     {{- include "serviced-sched.selector" $part | nindent 4 }}
   ports:
-    - {name: http, port: 4980, targetPort: http}
+    - {name: https, port: 4980, targetPort: https}
 ---
 {{- with dig "service" "ports" list $dind }}
 apiVersion: v1
@@ -56,6 +56,7 @@ spec:
     spec:
       # No fsGroup: it would change the group of every file in every image and volume.
       {{- include "serviced-sched.pod" (dict "root" . "name" "worker" "values" (merge (dict "antiAffinity" "soft") .Values.workers)) | nindent 6 }}
+      serviceAccountName: {{ include "serviced-sched.name" $part }}
       terminationGracePeriodSeconds: 60
       securityContext:
         # This lets the agent, which is not root, answer its containers' DNS.
@@ -75,9 +76,31 @@ spec:
           {{- include "serviced-sched.image" $dind.image | nindent 10 }}
           securityContext:
             privileged: true
+          command:
+            - /bin/sh
+            - -ec
+            - |
+              # On cgroup v2 a privileged container sees the node's whole tree, and Docker would put
+              # its containers at the top, outside this one's memory limit (moby/moby#45378).
+              if [ -f /sys/fs/cgroup/cgroup.controllers ]; then
+                own=$(sed -n 's/^0:://p' /proc/self/cgroup)
+                folder=/sys/fs/cgroup${own%/}
+                # A cgroup can pass its controllers on only once it has no process of its own.
+                mkdir -p "$folder/daemon"
+                for pid in $(cat "$folder/cgroup.procs"); do
+                  echo "$pid" 2>/dev/null > "$folder/daemon/cgroup.procs" || true  # it may have ended
+                done
+                controllers=$(sed -E 's/[^ ]+/+&/g' "$folder/cgroup.controllers")
+                # A probe that started during the move is still there, but ends by itself.
+                until echo "$controllers" > "$folder/cgroup.subtree_control"; do sleep 1; done
+                # At the limit, the kernel is to kill one process, and not the daemon with all of them.
+                [ ! -f "$folder/memory.oom.group" ] || echo 0 > "$folder/memory.oom.group"
+                set -- "$@" "--cgroup-parent=${own%/}/docker"
+              fi
+              # Unless the first word is dockerd, the image's entrypoint adds a TCP listener.
+              exec dockerd-entrypoint.sh dockerd "$@"
+            - docker
           args:
-            # Unless the first word is dockerd, the image's entrypoint adds a TCP listener.
-            - dockerd
             - --host=unix:///run/engine/docker.sock
             - --group=10001
             - --mtu={{ $dind.mtu }}
@@ -101,13 +124,12 @@ spec:
       containers:
         - name: worker
           {{- include "serviced-sched.container" . | nindent 10 }}
-          args: [agent]
+          {{- include "serviced-sched.workerArgs" . | nindent 10 }}
           env:
-            {{- $own := printf "$(SERVICED_SCHED_NAME).%s.%s.svc.%s" (include "serviced-sched.name" $part) .Release.Namespace .Values.clusterDomain }}
-            {{- include "serviced-sched.agentEnv" (dict "field" "metadata.name" "advertise" (and .Values.tls.secret $own)) | nindent 12 }}
+            {{- include "serviced-sched.agentEnv" (dict "field" "metadata.name") | nindent 12 }}
             {{- include "serviced-sched.workerEnv" . | nindent 12 }}
           ports:
-            - {name: http, containerPort: 4980}
+            - {name: https, containerPort: 4980}
           {{- include "serviced-sched.agentProbes" . | nindent 10 }}
           resources:
             {{- .Values.workers.resources | default dict | toYaml | nindent 12 }}

@@ -15,6 +15,7 @@ spec:
       {{- include "serviced-sched.workerPodMetadata" . | nindent 6 }}
     spec:
       {{- include "serviced-sched.pod" $part | nindent 6 }}
+      serviceAccountName: {{ include "serviced-sched.name" $part }}
       # Health checks go to Docker's bridge, and published ports are the node's.
       hostNetwork: true
       dnsPolicy: ClusterFirstWithHostNet
@@ -37,7 +38,9 @@ spec:
               {{- if include "serviced-sched.hasNetwork" . }}
               until [ -w "$link" ]; do sleep 1; done  # the sidecar hands it over
               {{- end }}
-              exec serviced-sched agent
+              exec serviced-sched "$@"
+            - worker
+          {{- include "serviced-sched.workerArgs" . | nindent 10 }}
           env:
             {{- include "serviced-sched.agentEnv" (dict "field" "spec.nodeName") | nindent 12 }}
             # The agent does not listen on every address, since a node may have a public one too.
@@ -45,7 +48,7 @@ spec:
               value: "{{ printf (eq .Values.ipFamily "IPv6" | ternary "[%s]" "%s") "$(SERVICED_SCHED_ADVERTISE)" }}:{{ $socket.port }}"
             {{- include "serviced-sched.workerEnv" . | nindent 12 }}
           ports:
-            - {name: http, containerPort: {{ $socket.port }}, hostPort: {{ $socket.port }}}
+            - {name: https, containerPort: {{ $socket.port }}, hostPort: {{ $socket.port }}}
           {{- include "serviced-sched.agentProbes" . | nindent 10 }}
           resources:
             {{- .Values.workers.resources | default dict | toYaml | nindent 12 }}

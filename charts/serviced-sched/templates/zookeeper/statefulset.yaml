@@ -13,8 +13,6 @@ apiVersion: apps/v1
 kind: StatefulSet
 metadata:
   {{- include "serviced-sched.metadata" $part | nindent 2 }}
-  annotations:
-    serviced-sched/members: {{ quote $values.replicas }}
 spec:
   replicas: {{ $values.replicas }}
   serviceName: {{ include "serviced-sched.name" $part }}
@@ -76,14 +74,16 @@ spec:
             - {name: data, mountPath: /data}
             - {name: logs, mountPath: /logs}
             - {name: tmp, mountPath: /tmp}
-            {{- if $values.tls.secret }}
             - {name: tls, mountPath: /tls, readOnly: true}
-            {{- end }}
       volumes:
-        {{- with $values.tls.secret }}
         - name: tls
-          secret: {secretName: {{ quote . }}, defaultMode: 0440}
-        {{- end }}
+          secret:
+            secretName: {{ include "serviced-sched.zookeeperTlsSecret" . | quote }}
+            defaultMode: 0440
+            items:
+              {{- range list "ca.crt" "tls.crt" "tls.key" }}
+              - {key: {{ . }}, path: {{ . }}}
+              {{- end }}
         - name: config
           configMap:
             name: {{ include "serviced-sched.name" $part }}

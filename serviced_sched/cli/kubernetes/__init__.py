@@ -1,0 +1,1 @@
+"""`kubernetes`: the steps that the Helm chart's pods run."""

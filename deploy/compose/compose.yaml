@@ -4,7 +4,10 @@ name: serviced-sched-trial
 
 x-settings: &settings
   SERVICED_SCHED_TOKEN: ${SERVICED_SCHED_TOKEN:?set it to the output of openssl rand -hex 24}
-  SERVICED_SCHED_SECRET_KEY: ${SERVICED_SCHED_SECRET_KEY:-} # only secrets need it
+  SERVICED_SCHED_SECRET_KEY: ${SERVICED_SCHED_SECRET_KEY:?set it to the output of openssl rand -hex 32}
+  # Without these, any user of this machine could write to ZooKeeper, and so become root.
+  SERVICED_SCHED_ZOOKEEPER_SCHEDULER_PASSWORD: ${TRIAL_SCHEDULER_PASSWORD:?set it to the output of openssl rand -hex 24}
+  SERVICED_SCHED_ZOOKEEPER_WORKER_PASSWORD: ${TRIAL_WORKER_PASSWORD:?set it to the output of openssl rand -hex 24}
   SERVICED_SCHED_ZOOKEEPER: 127.0.0.1:${TRIAL_ZOOKEEPER_PORT:-2181}
   SERVICED_SCHED_SESSION_TIMEOUT: 6s
   SERVICED_SCHED_PUBLISH: 127.0.0.1
@@ -13,6 +16,7 @@ x-settings: &settings
 x-agent: &agent
   image: ${TRIAL_IMAGE:-serviced-sched}
   pull_policy: never # it is built here; a registry's image of that name would be someone else's
+  command: [bootstrap, --foreground, --no-join-token] # each agent gets a certificate, and serves HTTPS
   # Health checks go to a container's address on its app's network, which the host can reach
   # and a Compose network cannot.
   network_mode: host
@@ -28,8 +32,10 @@ x-agent: &agent
       - python3
       - -c
       - |
-        import http.client, os, sys
-        agent = http.client.HTTPConnection(os.environ["SERVICED_SCHED_LISTEN"])
+        import http.client, os, ssl, sys
+        ca = f"/var/lib/serviced-sched/{os.environ['SERVICED_SCHED_NAME']}.identity/ca.pem"
+        tls = ssl.create_default_context(cafile=ca)
+        agent = http.client.HTTPSConnection(os.environ["SERVICED_SCHED_LISTEN"], context=tls)
         agent.request("GET", "/readyz")
         sys.exit(agent.getresponse().status != 200)
     interval: 5s
@@ -51,14 +57,12 @@ services:
     ports: ["127.0.0.1:${TRIAL_ZOOKEEPER_PORT:-2181}:2181"]
     volumes: ["zookeeper-data:/data", "zookeeper-log:/datalog"]
 
-  # SERVICED_SCHED_SERVER points the commands of `docker compose exec` at the container's own agent.
   trial-1:
     <<: *agent
     environment:
       <<: *settings
       SERVICED_SCHED_NAME: trial-1
-      SERVICED_SCHED_LISTEN: &address-1 127.0.0.1:${TRIAL_PORT_1:-4980}
-      SERVICED_SCHED_SERVER: *address-1
+      SERVICED_SCHED_LISTEN: 127.0.0.1:${TRIAL_PORT_1:-4980}
     volumes: [*docker-socket, "trial-1:/var/lib/serviced-sched"]
 
   trial-2:
@@ -66,8 +70,7 @@ services:
     environment:
       <<: *settings
       SERVICED_SCHED_NAME: trial-2
-      SERVICED_SCHED_LISTEN: &address-2 127.0.0.1:${TRIAL_PORT_2:-4981}
-      SERVICED_SCHED_SERVER: *address-2
+      SERVICED_SCHED_LISTEN: 127.0.0.1:${TRIAL_PORT_2:-4981}
     volumes: [*docker-socket, "trial-2:/var/lib/serviced-sched"]
 
   trial-3:
@@ -75,8 +78,7 @@ services:
     environment:
       <<: *settings
       SERVICED_SCHED_NAME: trial-3
-      SERVICED_SCHED_LISTEN: &address-3 127.0.0.1:${TRIAL_PORT_3:-4982}
-      SERVICED_SCHED_SERVER: *address-3
+      SERVICED_SCHED_LISTEN: 127.0.0.1:${TRIAL_PORT_3:-4982}
     volumes: [*docker-socket, "trial-3:/var/lib/serviced-sched"]
 
 volumes:

@@ -1,7 +1,10 @@
 import pytest
 
 from tests.chart.helm import Helm
+from tests.chart.release import release, zookeeper_image
 from tests.support.kubernetes import api_server
+
+__all__ = ["release", "zookeeper_image"]
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import yaml
@@ -58,6 +59,20 @@ class Helm:
             "HELM_NAMESPACE": namespace.name if namespace else "sched",
         }
         self._environment = inherited | homes | access
+
+    def shell(self, script, **variables):
+        """Runs commands whose `kubectl` reaches this namespace's server. Returns their output."""
+        folders = [Path(program("kubectl")).parent, Path(sys.executable).parent, os.environ["PATH"]]
+        variables |= {"PATH": os.pathsep.join(map(str, folders)), "HOME": str(self._folder)}
+        done = subprocess.run(
+            ["bash", "-eo", "pipefail", "-c", script],
+            env=self._environment | variables,
+            cwd=self._folder,
+            capture_output=True,
+            text=True,
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
 
     def run(self, *arguments, values=None, succeeds=True, meanwhile=None):
         """Returns its output if it is to succeed, and its errors if not."""

@@ -1,10 +1,18 @@
 """The rendered workers with their network sidecars, on two hosts of the testbed."""
 
-from contextlib import ExitStack
+import socket
+import threading
+from base64 import b64encode
+from contextlib import ExitStack, contextmanager
 
 import pytest
+import uvicorn
 
+from serviced_sched.cli.kubernetes.admission import make_app
+from serviced_sched.cli.setup.addresses import address_towards
+from tests.chart.helm import PREFIX
 from tests.chart.pods import HostedPod
+from tests.support.certificates import CertificateAuthority
 from tests.support.cluster_network import Inside, ask_host, who
 from tests.support.waiting import until
 
@@ -13,32 +21,66 @@ pytestmark = [pytest.mark.full, pytest.mark.timeout(900)]
 KINDS = {"dind": "StatefulSet", "hostSocket": "DaemonSet"}
 
 
+DOMAIN = "sched.svc.cluster.local"
+
+
+class NoKubernetes:
+    """The testbed has no route to an API server. Here a pod's token is just its name."""
+
+    def __init__(self, ca):
+        self.ca, self._secret = b"", {"data": {"ca.crt": b64encode(ca.file.read_bytes())}}
+
+    def get(self, _kind, _name):
+        return self._secret
+
+    def token(self, _account, pod, _node):
+        return pod
+
+    def owner_of(self, token):
+        return {"username": "worker", "extra": {"authentication.kubernetes.io/pod-name": [token]}}
+
+
+@contextmanager
+def admission(testbed, kubernetes, pair):
+    """Stands in for a scheduler's sidecar, on the test's own node. Yields its address."""
+    app = make_app(kubernetes, "worker", "pod", lambda name: testbed.join_token(host=name))
+    tls = {"ssl_certfile": pair.certificate, "ssl_keyfile": pair.key}
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off", **tls))
+    address = address_towards([testbed.entry.url])
+    with socket.create_server((address, 4979)) as listener:
+        (thread := threading.Thread(target=server.run, args=([listener],))).start()
+        try:
+            yield address
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
 @pytest.mark.parametrize("mode", KINDS)
 def test_containers_on_two_workers_reach_each_other_and_outlive_the_agents(
-    helm, docker_client, product_image, testbed, tmp_path, mode
+    helm, docker_client, product_image, secure_testbed, tmp_path, mode
 ):
-    repository, tag = product_image.split(":")
+    testbed, (repository, tag) = secure_testbed, product_image.split(":")
     archive = b"".join(docker_client.api.get_image(product_image))
-    testbed.start("scheduler", role="scheduler")
+    testbed.bootstrap("scheduler", role="scheduler")
     hosts, pods, running = testbed.add_hosts("a", "b"), {}, {}
+    kubernetes = NoKubernetes(ca := CertificateAuthority(tmp_path))
 
     def start(host):
-        socket = {"path": str(host.socket), "group": host.socket.stat().st_gid}
+        engine = {"path": str(host.socket), "group": host.socket.stat().st_gid}
+        workers = {"mode": mode, "hostSocket": engine}
         rendered = helm.render(
-            {
-                "image": {"repository": repository, "tag": tag},
-                "agent.root": testbed.root,
-                "zookeeper": {"enabled": False, "authentication": False},
-                "zookeeper.externalServers": [testbed.zookeeper.address],
-                "workers": {"mode": mode, "hostSocket": socket},
-            }
+            {"image": {"repository": repository, "tag": tag}, "workers": workers}
         )
         running[host.name] = pods[host.name].start(rendered, rendered.part(KINDS[mode], "worker"))
 
     with ExitStack() as stack:
+        pair = ca.issue("api", f"{PREFIX}.{DOMAIN}")
+        address = stack.enter_context(admission(testbed, kubernetes, pair))
+        names = {f"{PREFIX}-scheduler.{DOMAIN}": address}
         for host in hosts:
             host.load(archive)
-            pods[host.name] = stack.enter_context(HostedPod(host, tmp_path))
+            pods[host.name] = stack.enter_context(HostedPod(host, tmp_path, kubernetes, names))
             start(host)
         until(lambda: testbed.host_states() == {"a": "ready", "b": "ready"}, 120, "both workers")
         assert {row["address"] for row in testbed.client.hosts()} == {h.address for h in hosts}

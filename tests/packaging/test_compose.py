@@ -6,7 +6,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from kazoo.client import KazooClient
+from kazoo.exceptions import NoAuthError
 
+from serviced_sched.security.tls import speaks_tls
 from tests.packaging.zookeeper_image import zookeeper_image
 from tests.support.containers import remove_cluster
 from tests.support.docker_view import DockerView, page_at
@@ -16,7 +19,11 @@ from tests.support.waiting import until
 
 FOLDER = ROOT / "deploy" / "compose"
 AGENTS = ["trial-1", "trial-2", "trial-3"]
-REQUIRED = {"SERVICED_SCHED_TOKEN": "a-token", "DOCKER_GID": "999"}
+SECRETS = (
+    *("SERVICED_SCHED_TOKEN", "SERVICED_SCHED_SECRET_KEY"),
+    *("TRIAL_SCHEDULER_PASSWORD", "TRIAL_WORKER_PASSWORD"),
+)
+REQUIRED = {name: secrets.token_hex(32) for name in SECRETS} | {"DOCKER_GID": "999"}
 
 
 class Trial:
@@ -24,6 +31,7 @@ class Trial:
 
     def __init__(self, settings):
         self.project = f"test-{secrets.token_hex(4)}"
+        self.settings = settings
         self.clusters = set()  # whose containers are to be removed after it
         self._command = [program("docker-compose"), "-p", self.project, "--env-file", os.devnull]
         ours = ("SERVICED_SCHED_", "TRIAL_", "COMPOSE_", "DOCKER_GID")
@@ -56,8 +64,8 @@ def trial(docker_client, product_image):
         missing("A local Docker socket", "unset DOCKER_HOST")
     with zookeeper_image(docker_client) as zookeeper, ExitStack() as cleanup:
         ports = ("PORT_1", "PORT_2", "PORT_3", "ZOOKEEPER_PORT")
-        settings = {f"TRIAL_{name}": free_port() for name in ports} | {
-            "SERVICED_SCHED_TOKEN": secrets.token_hex(24),
+        settings = REQUIRED | {f"TRIAL_{name}": free_port() for name in ports}
+        settings |= {
             "DOCKER_GID": socket.stat().st_gid,
             "TRIAL_DOCKER_SOCKET": socket,
             "TRIAL_IMAGE": product_image,
@@ -104,6 +112,15 @@ def test_the_trial_serves_outlives_its_leader_and_leaves_nothing(
 
     all_ready = dict.fromkeys(AGENTS, "ready")
     until(lambda: hosts_are("trial-1", all_ready), what="three hosts")
+
+    assert all(speaks_tls("127.0.0.1", trial.settings[f"TRIAL_PORT_{n}"], 10) for n in (1, 2, 3))
+    with ExitStack() as cleanup:
+        anyone = KazooClient(f"127.0.0.1:{trial.settings['TRIAL_ZOOKEEPER_PORT']}")
+        cleanup.callback(anyone.close)
+        cleanup.callback(anyone.stop)
+        anyone.start(60)
+        with pytest.raises(NoAuthError):
+            anyone.get_children("/serviced-sched")
 
     hello = (FOLDER / "hello.yaml").read_text().replace("busybox:1.37", busybox_image)
     trial.run("trial-1", "apply", "-", "--wait", "--timeout", "90", stdin=hello)

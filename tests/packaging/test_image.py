@@ -88,6 +88,12 @@ def test_the_agent_joins_with_a_read_only_root_and_obeys_sigterm(start, zookeepe
     assert "Traceback" not in output_of(agent)
 
 
+def test_the_image_serves_no_plain_http_beyond_loopback_unless_asked(start):
+    flags = ["--role=scheduler", "--zookeeper=127.0.0.1:2181", "--listen=0.0.0.0:4980"]
+    agent = start(["agent", *flags], environment={"SERVICED_SCHED_TOKEN": secrets.token_hex(16)})
+    assert "--insecure" in output_of(agent, status=2)
+
+
 def test_the_demo_runs_without_root(start):
     examples = Mount("/examples", str(ROOT / "examples"), "bind", read_only=True)
     demo = start(["up", "/examples/demo.yaml", "--hosts", "3"], mounts=[examples])

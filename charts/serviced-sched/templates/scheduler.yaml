@@ -104,7 +104,8 @@ spec:
               exec serviced-sched "$@"
             - scheduler
           {{- end }}
-          args: [bootstrap, --foreground]
+          # Whoever may read logs must not find a join token there.
+          args: [bootstrap, --foreground, --no-join-token]
           env:
             {{- $own := printf "$(SERVICED_SCHED_NAME).%s.%s.svc.%s" $name .Release.Namespace .Values.clusterDomain }}
             {{- include "serviced-sched.agentEnv" (dict "field" "metadata.name" "advertise" $own) | nindent 12 }}

@@ -94,7 +94,8 @@ spec:
                 # A probe that started during the move is still there, but ends by itself.
                 until echo "$controllers" > "$folder/cgroup.subtree_control"; do sleep 1; done
                 # At the limit, the kernel is to kill one process, and not the daemon with all of them.
-                [ ! -f "$folder/memory.oom.group" ] || echo 0 > "$folder/memory.oom.group"
+                # The file is read-only in a private cgroup namespace.
+                echo 0 2>/dev/null > "$folder/memory.oom.group" || true
                 set -- "$@" "--cgroup-parent=${own%/}/docker"
               fi
               # Unless the first word is dockerd, the image's entrypoint adds a TCP listener.

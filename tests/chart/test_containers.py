@@ -219,6 +219,9 @@ def test_the_job_refuses_bad_definitions_and_prunes_only_on_request(release):
     release.deploy(SMALL)
     assert apply(web, timeoutSeconds=1)[0] == 3
     assert release.run("Pod", "test").exit_status() != 0
+    early = release.run("StatefulSet", "scheduler", 0)
+    until(lambda: "waiting" in early.log(), what="the scheduler to outwait a missing ZooKeeper")
+    assert early.terminate() == 0
 
     release.start()
     assert release.run("Pod", "test").exit_status() == 0

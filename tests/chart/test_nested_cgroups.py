@@ -76,3 +76,5 @@ def test_only_the_script_keeps_a_nested_container_below_the_sidecars_limit(
         [cgroup] = node_cgroup.rglob(container.id)
         assert (cgroup / "cgroup.procs").read_text()
         assert cgroup == node_cgroup / parent / "docker" / container.id
+        # Only a cgroup with no process of its own can pass the memory controller on.
+        assert with_script != bool((node_cgroup / "pod/sidecar/cgroup.procs").read_text())

@@ -160,6 +160,18 @@ def test_an_upgrade_from_the_released_chart_waits_for_its_step_and_keeps_the_sec
 
 
 @pytest.mark.full
+def test_a_rollback_to_the_released_chart_and_back_changes_no_key(new_namespace, tmp_path):
+    helm = Helm("helm", tmp_path, new_namespace("privileged"))  # Helm 3 refuses such a rollback.
+    helm.run("install", RELEASE, released_chart(tmp_path))
+    delete_as_advised(helm.namespace, helm.deploy(succeeds=False))
+    helm.deploy()
+    kept = secrets(helm.namespace)
+    for revision in "1", "2":
+        helm.run("rollback", RELEASE, revision)
+        assert secrets(helm.namespace) == kept
+
+
+@pytest.mark.full
 def test_the_mode_can_change_and_the_node_port_stays_the_same(helm):
     def node_port():
         service = helm.namespace.get("Service", f"{PREFIX}-outside")
@@ -211,7 +223,7 @@ def test_the_optional_settings_make_valid_objects(helm, mode):
 def test_failed_definitions_fail_the_release_and_a_rollback_applies_the_old_ones(helm):
     namespace = helm.namespace
     helm.deploy(DEFINITIONS, meanwhile=Jobs(namespace))
-    good = namespace.get("Secret", f"{PREFIX}-definitions")["data"]
+    good = secrets(namespace)
     bad = {"definitions.files": {"shop": "services: [{nmae: web}]"}}
     errors = helm.deploy(bad, meanwhile=Jobs(namespace, succeed=False), succeeds=False)
     assert "post-upgrade hooks failed" in errors
@@ -219,7 +231,7 @@ def test_failed_definitions_fail_the_release_and_a_rollback_applies_the_old_ones
 
     helm.run("rollback", RELEASE, "1", meanwhile=(jobs := Jobs(namespace)))
     assert len(jobs.ended) == 1
-    assert namespace.get("Secret", f"{PREFIX}-definitions")["data"] == good
+    assert secrets(namespace) == good  # the definitions, and every key
 
 
 @pytest.mark.full

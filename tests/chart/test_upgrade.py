@@ -67,6 +67,8 @@ def test_the_data_the_key_the_token_and_an_outside_hosts_container_stay(
     release.open_node_port(scheduler)
     assert (release.cluster, release.token()) == (cluster, token)
 
+    early = release.run("Job", "definitions")
+    print("EARLY", early.exit_status(), early.log(), release.client.status())
     host.stop()
     join_token = release.client.create_join_token(host="outside")["token"]
     release.run_outside("join", join_token, "--foreground")

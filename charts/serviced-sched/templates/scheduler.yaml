@@ -94,18 +94,7 @@ spec:
       containers:
         - name: scheduler
           {{- include "serviced-sched.container" . | nindent 10 }}
-          {{- if $findsAddress }}
-          command:
-            - /bin/sh
-            - -ec
-            - |
-              read -r outside < /tmp/outside-address
-              export SERVICED_SCHED_PUBLIC_ADDRESS="$outside"
-              exec serviced-sched "$@"
-            - scheduler
-          {{- end }}
-          # Whoever may read logs must not find a join token there.
-          args: [bootstrap, --foreground, --no-join-token]
+          args: [kubernetes, bootstrap{{ if $findsAddress }}, --address-file=/tmp/outside-address{{ end }}]
           env:
             {{- $own := printf "$(SERVICED_SCHED_NAME).%s.%s.svc.%s" $name .Release.Namespace .Values.clusterDomain }}
             {{- include "serviced-sched.agentEnv" (dict "field" "metadata.name" "advertise" $own) | nindent 12 }}

@@ -5,12 +5,14 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal, NoReturn, TypeVar
 
 import typer
 
 from serviced_sched.cli.decorators import Only, command
+from serviced_sched.cli.launch.flags import ConfigFile
 from serviced_sched.cli.launch.process import (
     exit_now,
     listen_on,
@@ -28,6 +30,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _RETRY_INTERVAL = 2.0
+_SESSION_TIMEOUT = 10.0
 _JOIN_TOKEN_LIFE = "5m"
 _ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
@@ -92,6 +95,33 @@ def address(
 
 
 @GROUP.command()
+@command("kubernetes bootstrap --config agent.yaml --address-file /tmp/address")
+def bootstrap(
+    address_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="What `address` has written.")
+    ] = None,
+    config: ConfigFile = None,
+) -> None:
+    """Wait for ZooKeeper, and then run a scheduler that gives itself an identity."""
+    from serviced_sched.cli.direct_store import retry_until_available
+    from serviced_sched.cli.launch.config import SettingSources, open_zookeeper, read_logging
+    from serviced_sched.client.config import read_text
+    from serviced_sched.store.layout import CLUSTER
+
+    def reach_store() -> None:
+        with closing(open_zookeeper(sources, _SESSION_TIMEOUT)) as store:
+            retry_until_available(lambda: store.read([CLUSTER]))
+
+    sources = SettingSources({}, config)
+    start_logging(*read_logging(sources))
+    # `bootstrap` alone would exit, and Kubernetes waits up to five minutes before a restart.
+    _wait_for(reach_store)
+    public = [f"--public-address={read_text(address_file).strip()}"] if address_file else []
+    # Whoever may read a pod's log must not find a join token there.
+    _become(config, "bootstrap", "--foreground", "--no-join-token", *public)
+
+
+@GROUP.command()
 @command(
     "kubernetes admit --listen 0.0.0.0:4979 --account system:serviceaccount:sched:worker "
     "--named-for pod --pool default --tls-cert-file tls.crt --tls-key-file tls.key"
@@ -137,10 +167,7 @@ def join(
     admission: Annotated[str, typer.Option(metavar="URL", help="Where `admit` listens.")],
     certified_name: Annotated[str, typer.Option(metavar="NAME", help="In its certificate.")],
     ca_file: Annotated[Path, typer.Option(metavar="FILE", help="The CA of that certificate.")],
-    config: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", envvar="SERVICED_SCHED_CONFIG", help="The agent's settings."),
-    ] = None,
+    config: ConfigFile = None,
     account_dir: _AccountDir = _ACCOUNT,
 ) -> None:
     """Run a worker's agent. If it has no valid certificate, get a token from `admit` and join."""
@@ -156,14 +183,17 @@ def join(
     sources = SettingSources({}, config)
     start_logging(*read_logging(sources))
     folder = IdentityFolder(read_data_dir(sources), read_name(sources))
-    program = [sys.executable, "-m", "serviced_sched"]
-    settings = ["--config", str(config)] if config else []
     # A restarted container must look after its instances even while no scheduler answers.
     if folder.has_joined and folder.holder().expires > time.time():
-        os.execv(sys.executable, [*program, "agent", *settings])
+        _become(config, "agent")
     token = _wait_for(lambda: ask_for_join_token(admission, certified_name, ca_file, account_dir))
-    environment = os.environ | {"SERVICED_SCHED_JOIN_TOKEN": token}
-    os.execve(sys.executable, [*program, "join", "--foreground", *settings], environment)
+    os.environ["SERVICED_SCHED_JOIN_TOKEN"] = token
+    _become(config, "join", "--foreground")
+
+
+def _become(config: Path | None, *arguments: str) -> NoReturn:
+    settings = ["--config", str(config)] if config else []
+    os.execv(sys.executable, [sys.executable, "-m", "serviced_sched", *arguments, *settings])
 
 
 def _wait_for(attempt: Callable[[], T]) -> T:

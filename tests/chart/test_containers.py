@@ -148,7 +148,7 @@ def test_with_only_a_token_of_ones_own_every_port_has_tls_and_the_store_has_pass
 def test_a_dind_worker_has_its_own_identity_and_capacity_and_runs_a_service_with_a_secret(
     release, docker_client, busybox_image
 ):
-    shop = SHOP.format(image=busybox_image, check="{test: cat /run/secrets/word > /proc/1/fd/1}")
+    shop = SHOP.format(image=busybox_image, check="{test: echo checked > /proc/1/fd/1}")
     release.deploy(
         SMALL
         | {
@@ -170,12 +170,15 @@ def test_a_dind_worker_has_its_own_identity_and_capacity_and_runs_a_service_with
     until(lambda: "waiting" in worker.log(), what="the worker to find no scheduler")
     [scheduler] = release.start()
     worker.wait_until_ready()
-    release.client.set_secret("shop", "word", "checked\n")
+    release.client.set_secret("shop", "word", "hidden")
     assert release.run("Job", "definitions").exit_status() == 0
 
     [host], [instance] = release.client.hosts(), release.client.instances()
     assert (host["name"], host["address"], host["pool"]) == (worker.name, worker.address, "pods")
     assert host["capacity"] == {"cpu": 1.4, "memory": (3072 - 256) * 2**20}
+    assert (
+        release.the_container(docker_client).exec_run("cat /run/secrets/word").output == b"hidden"
+    )
     # The scheduler fetches this from the address that the worker advertises.
     assert b"checked" in b"".join(release.client.logs(instance["id"]))
     assert (test := release.run("Pod", "test")).exit_status() == 0

@@ -24,6 +24,7 @@ from serviced_sched.cli.output import print_line
 from serviced_sched.cli.target import Target
 from serviced_sched.cli.typer_ext import PlainErrorGroup
 from serviced_sched.model.errors import BadInput, Unreachable
+from serviced_sched.model.names import DEFAULT_POOL
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,7 @@ T = TypeVar("T")
 _RETRY_INTERVAL = 2.0
 _SESSION_TIMEOUT = 10.0
 _JOIN_TOKEN_LIFE = "5m"
+_SECRETS = Path("/etc/serviced-sched/secrets")
 _ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 
 _Namespace = Annotated[str, typer.Option(metavar="NAME", help="The release's namespace.")]
@@ -69,7 +71,7 @@ def secrets(
 
 
 @GROUP.command()
-@command("kubernetes address --namespace sched --service outside --node 10.0.0.5 /tmp/address")
+@command("kubernetes address --namespace a --service b --node ::1 FILE")
 def address(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="Gets the addresses.")],
     namespace: _Namespace,
@@ -95,7 +97,7 @@ def address(
 
 
 @GROUP.command()
-@command("kubernetes bootstrap --config agent.yaml --address-file /tmp/address")
+@command("kubernetes bootstrap --address-file /tmp/address")
 def bootstrap(
     address_file: Annotated[
         Path | None, typer.Option(metavar="FILE", help="What `address` has written.")
@@ -122,18 +124,20 @@ def bootstrap(
 
 
 @GROUP.command()
-@command(
-    "kubernetes admit --listen 0.0.0.0:4979 --account system:serviceaccount:sched:worker "
-    "--named-for pod --pool default --tls-cert-file tls.crt --tls-key-file tls.key"
-)
+@command("kubernetes admit --listen 0.0.0.0:4979 --account USER")
 def admit(
     listen: Annotated[str, typer.Option(metavar="ADDR", help="Where workers' pods ask.")],
     account: Annotated[str, typer.Option(metavar="USER", help="The workers' service account.")],
-    named_for: Annotated[Literal["pod", "node"], typer.Option(help="What names a worker.")],
-    pool: Annotated[str, typer.Option(metavar="NAME", help="The pool that workers join.")],
-    tls_cert_file: Annotated[Path, typer.Option(metavar="FILE", help="The certificate to serve.")],
-    tls_key_file: Annotated[Path, typer.Option(metavar="FILE", help="Its key.")],
     target: Annotated[Target, Only("server", "token_file", "ca_file")],
+    named_for: Annotated[Literal["pod", "node"], typer.Option(help="What names a worker.")] = "pod",
+    pool: Annotated[
+        str, typer.Option(metavar="NAME", help="The pool that workers join.")
+    ] = DEFAULT_POOL,
+    tls_cert_file: Annotated[
+        Path, typer.Option(metavar="FILE", help="The certificate to serve.")
+    ] = _SECRETS / "tls-cert",
+    tls_key_file: Annotated[Path, typer.Option(metavar="FILE", help="Its key.")] = _SECRETS
+    / "tls-key",
     account_dir: _AccountDir = _ACCOUNT,
 ) -> None:
     """Give each worker's pod a join token for its own name."""
@@ -162,11 +166,13 @@ def admit(
 
 
 @GROUP.command()
-@command("kubernetes join --admission https://sched:4979 --certified-name sched --ca-file ca.crt")
+@command("kubernetes join --admission https://a:4979 --certified-name a")
 def join(
     admission: Annotated[str, typer.Option(metavar="URL", help="Where `admit` listens.")],
     certified_name: Annotated[str, typer.Option(metavar="NAME", help="In its certificate.")],
-    ca_file: Annotated[Path, typer.Option(metavar="FILE", help="The CA of that certificate.")],
+    ca_file: Annotated[
+        Path, typer.Option(metavar="FILE", help="The CA of that certificate.")
+    ] = _SECRETS / "ca",
     config: ConfigFile = None,
     account_dir: _AccountDir = _ACCOUNT,
 ) -> None:

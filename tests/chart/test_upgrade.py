@@ -67,16 +67,13 @@ def test_the_data_the_key_the_token_and_an_outside_hosts_container_stay(
     release.open_node_port(scheduler)
     assert (release.cluster, release.token()) == (cluster, token)
 
-    early = release.run("Job", "definitions")
-    print("EARLY", early.exit_status(), early.log(), release.client.status())
+    assert release.run("Job", "definitions").exit_status() == 0
     host.stop()
     join_token = release.client.create_join_token(host="outside")["token"]
     release.run_outside("join", join_token, "--foreground")
     until(lambda: release.client.hosts()[0]["state"] == "ready", what="the host to return")
     until(lambda: release.client.instances()[0]["ready"], what="the instance to be adopted")
     assert release.the_container(docker_client).id == container.id
-    until(lambda: release.client.status()["format"] == 2, what="the store's new format")
-    assert release.run("Job", "definitions").exit_status() == 0
     assert release.run("Pod", "test").exit_status() == 0
 
     with pytest.raises(NoAuthError):

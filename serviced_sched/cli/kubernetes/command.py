@@ -106,18 +106,18 @@ def bootstrap(
 ) -> None:
     """Wait for ZooKeeper, and then run a scheduler that gives itself an identity."""
     from serviced_sched.cli.direct_store import retry_until_available
+    from serviced_sched.cli.kubernetes.store_format import raise_format
     from serviced_sched.cli.launch.config import SettingSources, open_zookeeper, read_logging
     from serviced_sched.client.config import read_text
-    from serviced_sched.store.layout import CLUSTER
 
-    def reach_store() -> None:
+    def prepare_store() -> None:
         with closing(open_zookeeper(sources, _SESSION_TIMEOUT)) as store:
-            retry_until_available(lambda: store.read([CLUSTER]))
+            retry_until_available(lambda: raise_format(store))
 
     sources = SettingSources({}, config)
     start_logging(*read_logging(sources))
     # `bootstrap` alone would exit, and Kubernetes waits up to five minutes before a restart.
-    _wait_for(reach_store)
+    _wait_for(prepare_store)
     public = [f"--public-address={read_text(address_file).strip()}"] if address_file else []
     # Whoever may read a pod's log must not find a join token there.
     _become(config, "bootstrap", "--foreground", "--no-join-token", *public)

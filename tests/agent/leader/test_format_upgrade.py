@@ -3,8 +3,9 @@
 import pytest
 from msgspec.structs import replace
 
+from serviced_sched.cli.kubernetes.store_format import raise_format
 from serviced_sched.model.cluster import Cluster, Member, Settings
-from serviced_sched.model.errors import Blocked
+from serviced_sched.model.errors import Blocked, Unreachable
 from serviced_sched.model.format_1 import additions
 from serviced_sched.model.job import Job
 from serviced_sched.model.report import HostReport
@@ -96,3 +97,16 @@ class NewType(Value, frozen=True):
 )
 def test_new_types_and_choices_are_found_at_any_depth(record, found):
     assert list(additions(record)) == found
+
+
+def test_a_schedulers_pod_waits_for_an_old_scheduler_and_not_for_an_old_worker(upgrading):
+    store, key = upgrading.store, layout.key(layout.AGENTS, "old")
+    old = Member("run", "installation", ("scheduler",), "", "", "0.1.0", 10.0)
+    store.commit([Put(key, layout.encode(old), None, True)])
+    with pytest.raises(Unreachable, match="the scheduler old"):
+        raise_format(store)
+    assert upgrading.snapshot().format == 1
+
+    overwrite(upgrading, key, replace(old, roles=("worker",)))
+    raise_format(store)
+    assert upgrading.snapshot().format == 2

@@ -59,9 +59,7 @@ def restarted(before, namespace):
     return {n for n in before if before[n]["spec"]["template"] != now[n]["spec"]["template"]}
 
 
-def test_the_defaults_install_as_restricted_pods_and_an_upgrade_changes_nothing(
-    new_namespace, tmp_path
-):
+def test_the_defaults_install_as_restricted_pods_with_distinct_keys(new_namespace, tmp_path):
     namespace = new_namespace("restricted")
     helm = Helm("helm", tmp_path, namespace)
     assert "WARNING" not in helm.deploy()
@@ -75,6 +73,12 @@ def test_the_defaults_install_as_restricted_pods_and_an_upgrade_changes_nothing(
     values = [value for data in kept.values() for value in data.values()]
     assert len(set(values)) == len(values) == 13
 
+
+@pytest.mark.full
+def test_neither_an_upgrade_nor_a_new_install_changes_a_key(helm):
+    helm.deploy()
+    namespace = helm.namespace
+    installed, kept = workloads(namespace), secrets(namespace)
     helm.deploy()
     assert secrets(namespace) == kept
     assert not restarted(installed, namespace)

@@ -9,7 +9,7 @@ import pytest
 import uvicorn
 
 from serviced_sched.cli.kubernetes.admission import make_app
-from serviced_sched.cli.setup.addresses import address_towards
+from serviced_sched.cli.launch.addresses import address_towards
 from tests.chart.helm import PREFIX
 from tests.chart.pods import HostedPod
 from tests.support.certificates import CertificateAuthority

@@ -1,8 +1,8 @@
 # The serviced-sched agent's settings: /etc/serviced-sched/agent.yaml.
 #
-# Fill in `zookeeper` and `listen`, run `serviced-sched doctor`, and (re)start the agent. A restart
-# leaves instances running. To use another setting, remove the # before it. Flags and
-# SERVICED_SCHED_* variables override this file.
+# Fill in `zookeeper` and `listen`, and either TLS and passwords or `insecure`. Then run
+# `serviced-sched doctor`, and (re)start the agent. A restart leaves instances running. To use another
+# setting, remove the # before it. Flags and SERVICED_SCHED_* variables override this file.
 
 # Every member of the ensemble, like zk1:2181,zk2:2181,zk3:2181.
 zookeeper:

@@ -6,13 +6,14 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing
 from functools import partial
 from pathlib import Path
 from typing import TypedDict
 
 import typer
 
+from serviced_sched.agent.saved_state import SavedState
 from serviced_sched.cli.direct_store import (
     database_file,
     open_folder_or_ask_up,
@@ -20,6 +21,7 @@ from serviced_sched.cli.direct_store import (
     retry_until_available,
 )
 from serviced_sched.cli.key_files import HOW_TO_GET_KEY, KeyPlace, fit_keys, save_keys
+from serviced_sched.cli.launch.config import SettingSources, read_data_dir, read_name
 from serviced_sched.cli.passphrases import HOW_TO_GIVE, ask_for_new_passphrase, passphrase_to_open
 from serviced_sched.client import Client
 from serviced_sched.model.errors import BadInput, Blocked, Unreachable
@@ -107,6 +109,21 @@ def open_backed_up_folder(folder: Path) -> AbstractContextManager[Store | Client
     if not database_file(folder).is_file():
         raise BadInput(f"--data-dir: {folder} holds no store; name the folder that `up` uses")
     return open_folder_or_ask_up(folder)
+
+
+def check_is_own_cluster(summary: BackupSummary, sources: SettingSources) -> None:
+    """Another cluster's records would replace the CA, and so lock out every host."""
+    if not sources.identity:
+        return
+    name = read_name(sources)
+    with closing(SavedState(read_data_dir(sources) / f"{name}.state")) as saved:
+        own = saved.state.cluster
+    if own and summary["cluster"] not in (None, own):
+        raise Blocked(
+            f"the backup is of cluster {summary['cluster']}, and {name} belongs to cluster {own}, "
+            "so nothing was changed. To recover that cluster, run `serviced-sched bootstrap "
+            "--restore FILE` on another host, or here after `serviced-sched leave`"
+        )
 
 
 def restore_into_store(

@@ -6,17 +6,23 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from serviced_sched.cli.launch.config import (
     SettingSources,
-    open_zookeeper,
     read_ensemble,
+    read_name,
     read_zookeeper_security,
+    uses_own_ensemble,
 )
+from serviced_sched.cli.launch.flags import INSTALLED_CONFIG
+from serviced_sched.cli.launch.stores import open_store
+from serviced_sched.cli.own_host import find_host_of_context, find_joined_host
 from serviced_sched.cli.store_options import StoreOptions
+from serviced_sched.cli.target import Target
 from serviced_sched.client import Client
 from serviced_sched.client.config import find_running_up
+from serviced_sched.client.destination import is_cluster_chosen
 from serviced_sched.model.cluster import FORMAT_VERSION
 from serviced_sched.model.errors import BadInput, Blocked, Unreachable
 from serviced_sched.store import layout
@@ -33,34 +39,71 @@ _RETRY_INTERVAL = 0.05
 _NULL_HANDLER = logging.NullHandler()
 
 
-def read_agent_settings(options: StoreOptions) -> SettingSources:
+class Access(NamedTuple):
+    """How a command reaches its cluster. The kind is None if nothing says how."""
+
+    kind: Literal["zookeeper", "folder", "agent"] | None
+    settings: SettingSources | None = None  # They lead to ZooKeeper, and only that kind has them.
+
+
+def choose_access(options: StoreOptions, target: Target, *, needs_store: bool = False) -> Access:
+    """Follows the options. Without any, a scheduler's host reaches its own cluster."""
+    kind = options.choose_access(target)
     config = options.config
     if not config and (variable := os.environ.get("SERVICED_SCHED_CONFIG")):
         config = Path(variable)
-    return SettingSources({"zookeeper": options.zookeeper, "root": options.root}, config)
+    host = None
+    if kind == "folder" and not database_file(options.folder).exists():
+        host = find_joined_host(None, data_dir=options.data_dir)
+    elif kind == "zookeeper" and config and not (options.zookeeper or options.root):
+        host = find_joined_host(config)
+    elif not kind and not target.token_file:
+        host = _find_own_host(needs_store)
+    if host:
+        return Access("zookeeper", host)
+    flags = {"zookeeper": options.zookeeper, "root": options.root}
+    return Access(kind, SettingSources(flags, config) if kind == "zookeeper" else None)
+
+
+def _find_own_host(needs_store: bool) -> SettingSources | None:
+    """Returns nothing if the user has chosen a cluster that may not be this host's."""
+    if needs_store and (host := find_host_of_context()):
+        return host
+    if is_cluster_chosen(None, None) or find_running_up() or not os.path.exists(INSTALLED_CONFIG):  # noqa: PTH110 (it never raises)
+        return None
+    return find_joined_host(INSTALLED_CONFIG)
 
 
 @contextmanager
-def connect_to_zookeeper(options: StoreOptions, *, to_write: bool) -> Iterator[tuple[str, Store]]:
+def connect_to_zookeeper(sources: SettingSources, *, to_write: bool) -> Iterator[tuple[str, Store]]:
     """Connects with an agent's settings, and yields the store's location as text and the store."""
-    sources = read_agent_settings(options)
-    hosts, root = read_ensemble(sources)
-    security = read_zookeeper_security(sources)
-    if to_write and security.user == "worker":
+    if sources.identity and sources.identity.enrolment().role == "worker":
+        raise Blocked(
+            f"{read_name(sources)} is a worker, which cannot reach the store; "
+            "run this on a scheduler"
+        )
+    if not uses_own_ensemble(sources.identity):
+        fix = (
+            "start the schedulers; if most of them are gone for good, run `serviced-sched recover`"
+        )
+    elif to_write and read_zookeeper_security(sources).user == "worker":
         raise Unreachable(
             "the workers' password to ZooKeeper may not change the cluster; use a scheduler's "
             "--config, or set zookeeper-scheduler-password-file"
         )
+    else:
+        fix = f"check that ZooKeeper runs at {read_ensemble(sources)[0]}"
     # The store logs each error that it raises. With no handler, Python would print it twice.
     logging.getLogger("serviced_sched.store").addHandler(_NULL_HANDLER)
-    with closing(open_zookeeper(sources, _CONNECT_TIMEOUT)) as store:
+    store, name = open_store(sources, _CONNECT_TIMEOUT)
+    with closing(store):
         try:
             retry_until_available(lambda: store.read([layout.CLUSTER]))
         except StoreDenied:
             raise
         except StoreUnavailable as error:
-            raise Unreachable(f"{error}; check that ZooKeeper runs at {hosts}") from error
-        yield f"in ZooKeeper at {hosts}, under {root}", store
+            raise Unreachable(f"{error}; {fix}") from error
+        yield f"in {name}", store
 
 
 def retry_until_available(attempt: Callable[[], T]) -> T:
@@ -123,7 +166,10 @@ def check_usable(store: Store) -> None:
     if cluster.format > FORMAT_VERSION:
         raise BadInput("a newer version has used this store; upgrade serviced-sched")
     if cluster.id == RESTORING:
-        raise Blocked("this store is being restored; let `restore` finish, or run it again")
+        raise Blocked(
+            "this store is being restored; let `restore` finish, or run it again "
+            "(or `bootstrap --restore`, if that began it)"
+        )
 
 
 def make_private_folder(path: Path) -> None:
@@ -134,10 +180,10 @@ def make_private_folder(path: Path) -> None:
 
 
 def initialise_zookeeper(
-    options: StoreOptions, texts: Mapping[str, str]
+    sources: SettingSources, texts: Mapping[str, str]
 ) -> tuple[str, Mapping[str, object]]:
     """Stores the first settings, and returns the store's location as text and the settings."""
-    with connect_to_zookeeper(options, to_write=True) as (where, store):
+    with connect_to_zookeeper(sources, to_write=True) as (where, store):
         return f"{where},", retry_until_available(lambda: _store_first_settings(store, texts))
 
 

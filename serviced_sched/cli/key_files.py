@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from serviced_sched.cli.direct_store import read_agent_settings
-from serviced_sched.cli.launch.config import keys_in_environment, read_keys
+from serviced_sched.cli.direct_store import Access
+from serviced_sched.cli.launch.config import keys_in_environment, read_keys, read_secret_keys
 from serviced_sched.cli.passphrases import HOW_TO_GIVE
 from serviced_sched.cli.store_options import StoreOptions
 from serviced_sched.model.errors import BadInput, Blocked
@@ -21,21 +21,26 @@ class KeyPlace(NamedTuple):
     """Where the agents read their keys. With no file, that can only be a variable."""
 
     file: Path | None
+    of_host: tuple[str, ...] = ()  # all the keys that a joined scheduler has
 
     def read(self) -> tuple[str, ...]:
         if not self.file:
-            return keys_in_environment()
-        return read_keys(self.file) if os.path.lexists(self.file) else ()
+            found = keys_in_environment()
+        else:
+            found = read_keys(self.file) if os.path.lexists(self.file) else ()
+        return tuple(dict.fromkeys((*self.of_host, *found)))
 
 
-def find_key_place(access: str | None, options: StoreOptions, file: Path | None) -> KeyPlace:
-    if access == "zookeeper":
-        return KeyPlace(file or read_agent_settings(options).parse_path("secret_key_file", Path))
+def find_key_place(access: Access, options: StoreOptions, file: Path | None) -> KeyPlace:
+    if (sources := access.settings) and (identity := sources.identity):
+        return KeyPlace(file or identity.secret_key_file, read_secret_keys(sources, identity))
+    if sources:
+        return KeyPlace(file or sources.parse_path("secret_key_file", Path))
     if file:
         raise BadInput(
             "--secret-key-file goes with --zookeeper or --config; an agent and `up` have their own"
         )
-    return KeyPlace(options.folder / "secret-key" if access == "folder" else None)
+    return KeyPlace(options.folder / "secret-key" if access.kind == "folder" else None)
 
 
 def fit_keys(backup: Backup, place: KeyPlace, is_rollback: bool) -> tuple[Backup, Path | None]:

@@ -30,9 +30,11 @@ class StoreOptions:
     zookeeper: ZooKeeper = None
     root: Root = None
     config: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="An agent's file, which names the ensemble.")
+        Path | None, typer.Option(metavar="FILE", help="An agent's file, which leads to ZooKeeper.")
     ] = None
-    data_dir: Annotated[str | None, typer.Option(metavar="DIR", help="The folder of `up`.")] = None
+    data_dir: Annotated[
+        str | None, typer.Option(metavar="DIR", help="The folder of `up`, or of a scheduler.")
+    ] = None
 
     @property
     def folder(self) -> Path:

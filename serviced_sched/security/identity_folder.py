@@ -112,6 +112,11 @@ class IdentityFolder:
     def save_enrolment(self, enrolment: Enrolment) -> None:
         _write_if_changed(self._enrolment_file, msgspec.json.encode(enrolment))
 
+    def forget_identity(self) -> None:
+        """Makes the host count as not joined. It keeps the secrets' key."""
+        self.host_file.unlink(missing_ok=True)
+        self._enrolment_file.unlink(missing_ok=True)
+
     def save_certificate(self, private_key: str, certificate: str) -> None:
         write_private(self.host_file, private_key + certificate)
 

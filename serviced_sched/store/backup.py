@@ -27,9 +27,7 @@ from serviced_sched.store.interface import Record, Store, StoreUnavailable, fold
 from serviced_sched.store.records import durable_folders, folders_where
 from serviced_sched.store.staging import Overlay
 
-FILE_FORMAT = (
-    2  # It is for encrypted files. Plain ones stay in the format that every release reads.
-)
+FILE_FORMAT = 2  # It is for encrypted files.
 PLAIN_FORMAT = 1  # Plain files stay in the format that every release reads.
 # This is the cluster's id during a restore, so that no agent joins it or creates a new cluster.
 RESTORING = "restoring"

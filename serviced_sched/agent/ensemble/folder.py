@@ -149,6 +149,9 @@ class MemberFolder:
         """ZooKeeper keeps its lists of voters here. `recover` leaves them all behind at once."""
         return self.path / f"configuration-{generation}"
 
+    def data_files(self) -> list[Path]:
+        return [*self.data.glob("version-2/log.*"), *self.data.glob("version-2/snapshot.*")]
+
     def set_data_aside(self) -> None:
         """Makes room for a new member. The data of the one before it is kept until the next."""
         if self.data.exists():

@@ -49,11 +49,11 @@ def plan_recovery(zookeeper: ManagedZooKeeper, wait: float = QUORUM_WAIT) -> Rec
     local = folder.load()
     if local.ending:
         raise Blocked(local.why_ended)
-    data = [*folder.data.glob("version-2/log.*"), *folder.data.glob("version-2/snapshot.*")]
+    data = folder.data_files()
     if not data:
         raise Blocked(
             f"the ZooKeeper member of {folder.host} has no data; run `recover` on another "
-            "scheduler, or restore a backup"
+            "scheduler, or `bootstrap --restore FILE` here"
         )
     generation = local.ensemble.generation
     if not local.is_recovering:

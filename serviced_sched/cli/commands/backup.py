@@ -57,19 +57,19 @@ def backup(
 
     if file == backups.STREAM and target.is_json:
         raise BadInput("the backup itself goes to standard output; name a file, or drop -o json")
-    access = store_options.choose_access(target)
+    access = direct_store.choose_access(store_options, target)
     key_place = key_files.find_key_place(access, store_options, secret_key_file)
-    if secret_key_file and not key_place.read():
+    if secret_key_file and not secret_key_file.exists():
         raise BadInput(f"--secret-key-file: {secret_key_file} does not exist; check the path")
     passphrase = choose_new_passphrase(passphrase_file, encrypt)
     may_ask = encrypt is None and sys.stdin.isatty() and sys.stderr.isatty()
     with ExitStack() as stack:
         source: Store | Client
-        if access == "zookeeper":
+        if access.settings:
             _, source = stack.enter_context(
-                direct_store.connect_to_zookeeper(store_options, to_write=False)
+                direct_store.connect_to_zookeeper(access.settings, to_write=False)
             )
-        elif access == "folder":
+        elif access.kind == "folder":
             source = stack.enter_context(backups.open_backed_up_folder(store_options.folder))
         else:
             source = stack.enter_context(target.connect())
@@ -86,6 +86,7 @@ def backup(
 
 
 @command(
+    "restore cluster.backup --replace  # on a scheduler",
     "restore cluster.backup --zookeeper zk1:2181 --dry-run",
 )
 def restore(
@@ -108,14 +109,19 @@ def restore(
     """
     from serviced_sched.cli import backups, direct_store, key_files
 
-    if not (access := store_options.choose_access(target)):
-        raise BadInput("name the store to restore into, with --zookeeper, --config or --data-dir")
+    access = direct_store.choose_access(store_options, target, needs_store=True)
+    if not access.kind:
+        raise BadInput(
+            "name the store to restore into, with --zookeeper, --config or --data-dir; "
+            "on a new machine, run `serviced-sched bootstrap --restore FILE`"
+        )
     key_place = key_files.find_key_place(access, store_options, secret_key_file)
     contents = backups.load_backup(file, passphrase_file)
     summary = backups.summarize(contents)
     summary["warnings"] += key_files.warnings_of_restore(contents, key_place)
-    if access == "zookeeper":
-        with direct_store.connect_to_zookeeper(store_options, to_write=True) as (where, store):
+    if sources := access.settings:
+        backups.check_is_own_cluster(summary, sources)
+        with direct_store.connect_to_zookeeper(sources, to_write=True) as (where, store):
             result = backups.restore_into_store(store, contents, key_place, replace, dry_run)
     else:
         folder, where = store_options.folder, f"in {store_options.folder}"
@@ -124,7 +130,7 @@ def restore(
     if target.is_json:
         print_json({**summary, **result})
     else:
-        _print_restored(summary, result, where, is_for_up=access == "folder")
+        _print_restored(summary, result, where, is_for_up=access.kind == "folder")
 
 
 def _print_restored(

@@ -57,9 +57,9 @@ def init(store_options: StoreOptions, target: AgentTarget, flags: _SettingFlags)
         parse_setting_name(name): text for name, text in vars(flags).items() if text is not None
     }
     update_settings(DEFAULT_SETTINGS, texts)  # This refuses a bad value before anything is created.
-    access = store_options.choose_access(target)
-    if access == "zookeeper":
-        where, settings = direct_store.initialise_zookeeper(store_options, texts)
+    access, sources = direct_store.choose_access(store_options, target)
+    if sources:
+        where, settings = direct_store.initialise_zookeeper(sources, texts)
     elif access != "folder" and (
         access
         or target.token_file

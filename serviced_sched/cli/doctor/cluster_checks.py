@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from math import ceil
 from urllib.parse import urlsplit
 
+from serviced_sched.agent.ensemble.folder import LocalMember
 from serviced_sched.cli.doctor.findings import (
     RESTART,
     SEE_LOG,
@@ -16,8 +17,10 @@ from serviced_sched.cli.doctor.findings import (
     skipped,
     warning,
 )
-from serviced_sched.cli.doctor.probes import ClusterFacts, StoreAnswer
+from serviced_sched.cli.doctor.probes import ClusterFacts, MemberFacts, StoreAnswer
 from serviced_sched.model.cluster import FORMAT_VERSION
+from serviced_sched.model.ensemble import spare_voters
+from serviced_sched.model.units import counted
 from serviced_sched.model.upgrade import describe_next_step
 from serviced_sched.store.zookeeper.diagnostics import EnsembleMember
 
@@ -66,6 +69,56 @@ def check_ensemble(members: Sequence[EnsembleMember], session_timeout: float) ->
     else:
         for check in ("quorum", "session", "tick"):
             yield skipped(check, "no ZooKeeper member serves")
+
+
+def check_managed_members(
+    local: LocalMember, probed: Sequence[EnsembleMember], session_timeout: float
+) -> Iterator[Finding]:
+    """The user configures nothing in a managed ZooKeeper, so its fixes are other ones."""
+    by_server = {each.server: each for each in probed}
+    serving = [each for each in probed if each.state == "serving"]
+    facts = []
+    for member in local.ensemble.members:
+        found, where = by_server[member.server], f"{member.host} at {member.server}"
+        facts.append(
+            MemberFacts(member.host, member.id in local.ensemble.voters, found.state == "serving")
+        )
+        if found.state == "serving":
+            yield ok("zookeeper", f"{where} serves ({found.detail}, {found.version})")
+            continue
+        if found.denial:
+            problem = f"{where}: {found.denial.problem}"
+        else:
+            problem = f"{where} {_MEMBER_PROBLEMS[found.state][0].format(found.detail)}"
+        fix = (
+            f"start the agent on {member.host}, run `serviced-sched doctor` there, and allow TCP "
+            f"ports {member.port} to {member.ports[-1]} between the schedulers"
+        )
+        yield (warning if serving else failed)("zookeeper", problem, fix)
+    if not serving:
+        yield failed(
+            "quorum",
+            "ZooKeeper has no quorum, so nothing is scheduled; containers keep running",
+            "start the schedulers that are down. If most of them are gone for good, run "
+            "`serviced-sched recover` on one that is left",
+        )
+        return
+    yield check_failures_survived(facts)
+    found_session = _check_session_timeout(serving, session_timeout)
+    yield found_session._replace(fix=found_session.fix and "change `session-timeout` to match")
+
+
+def check_failures_survived(members: Sequence[MemberFacts]) -> Finding:
+    voters = [each.host for each in members if each.votes]
+    up = frozenset(each.host for each in members if each.votes and each.up)
+    found = f"{len(up)} of {counted(len(voters), 'voter')} up"
+    if (spare := spare_voters(voters, up)) > 0:
+        return ok("quorum", f"ZooKeeper survives {counted(spare, 'failure')}: {found}")
+    if down := [each.host for each in members if not each.up]:
+        fix = f"start {format_names(down)}; replace a scheduler that is gone, and `remove-host` it"
+    else:
+        fix = "have three schedulers; `serviced-sched join-token --role scheduler` admits them"
+    return warning("quorum", f"ZooKeeper survives no failure: {found}", fix)
 
 
 def check_store(store: StoreAnswer | None, root: str) -> Iterator[Finding]:
@@ -189,7 +242,7 @@ def _check_leader(facts: ClusterFacts) -> Finding:
         return ok("leader", f"{facts.leader} leads; standing by: {format_names(standbys)}")
     if not facts.store.startswith("ZooKeeper"):  # `up` always has a single scheduler.
         return ok("leader", f"{facts.leader} leads")
-    fix = "give one or two more agents the scheduler role"
+    fix = "add two schedulers: `join` with `join-token --role scheduler`, or give agents that role"
     return warning("leader", f"{facts.leader} leads, and no scheduler stands by", fix)
 
 

@@ -15,7 +15,7 @@ from serviced_sched.cli.doctor.findings import (
     as_json,
     print_findings,
 )
-from serviced_sched.cli.launch.flags import INSTALLED_CONFIG
+from serviced_sched.cli.launch.flags import INSTALLED_CONFIG, AgentDataDir, AgentName
 from serviced_sched.cli.options import parse_option
 from serviced_sched.cli.output import Format, print_json
 from serviced_sched.cli.store_options import Root, ZooKeeper
@@ -40,6 +40,8 @@ def doctor(
             help=f"The agent's settings. Default, unless a server is named: {INSTALLED_CONFIG}.",
         ),
     ] = None,
+    name: AgentName = None,
+    data_dir: AgentDataDir = None,
     zookeeper: ZooKeeper = None,
     root: Root = None,
     context: ContextName = None,
@@ -74,7 +76,7 @@ def doctor(
     flags = {"zookeeper": zookeeper, "root": root, "ca_file": ca_file}
     if host and len(set(host)) < 2:
         raise BadInput("--host: a path has two ends; give it for at least two hosts")
-    scope = find_scope(config, INSTALLED_CONFIG, flags, server, token_file, context)
+    scope = find_scope(config, INSTALLED_CONFIG, flags, server, token_file, context, name, data_dir)
     findings = run_checks(scope, seconds, host or ())
     if output is Format.json:
         print_json(as_json(findings))

@@ -80,7 +80,8 @@ def check_listen(host: LocalHost, problem: str) -> Finding:
     if is_loopback(url_of(*host.listen)) and not is_loopback(url):
         message = f"this host advertises {url}, but listens only on {host.listen[0]}"
         return warning("listen", message, f"unless a proxy joins the two, {ADVERTISE}")
-    if is_loopback(url) and not all(is_loopback(f"//{each}") for each in host.ensemble.servers):
+    servers = host.ensemble.servers if host.ensemble else ()
+    if is_loopback(url) and not all(is_loopback(f"//{each}") for each in servers):
         message = f"ZooKeeper is on other machines, but this host advertises {url}"
         return warning("listen", message, ADVERTISE)
     return ok("listen", f"this host advertises {url}")

@@ -10,6 +10,7 @@ import msgspec
 
 from serviced_sched.agent.calls import AgentVerifier
 from serviced_sched.agent.network.connectivity import STEPS, probe_paths
+from serviced_sched.agent.network.protocol import DaemonFolder
 from serviced_sched.cli.deadline import BackgroundCall
 from serviced_sched.cli.doctor.findings import (
     RESTART,
@@ -22,7 +23,7 @@ from serviced_sched.cli.doctor.findings import (
 )
 from serviced_sched.cli.doctor.probes import CheckScope, ClusterFacts, HostFacts, StoreAnswer
 from serviced_sched.client import Client, Denied, SchedulerError
-from serviced_sched.model.network import DEFAULT_RANGE, NETWORK_FAULT
+from serviced_sched.model.network import NETWORK_FAULT
 from serviced_sched.model.network_paths import MIN_MTU, PathReport, PathResult
 from serviced_sched.model.network_view import NetworkSettings
 from serviced_sched.runtime.interface import RuntimeFailure
@@ -120,7 +121,10 @@ def run_network_checks(
     """Runs every network check that applies. A cluster without the network gets one line."""
     cache = store.cache if store else None
     if scope.host and scope.host.network:
-        address_range = cache.snapshot.settings.network_range if cache else DEFAULT_RANGE
+        daemon = DaemonFolder.of_agent(scope.host.settings.data_dir, scope.host.settings.name)
+        address_range = (
+            cache.snapshot.settings.network_range if cache else daemon.saved_view().range
+        )
         yield from check_host_network(scope.host.network, address_range)
     if not facts:
         return

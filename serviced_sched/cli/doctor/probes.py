@@ -4,8 +4,9 @@ Only one of the two may be reachable, so both give the same `ClusterFacts`.
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeVar
 
@@ -13,16 +14,21 @@ import httpx
 import msgspec
 
 from serviced_sched.agent.config import AgentConfig
+from serviced_sched.agent.ensemble.folder import LocalMember, MemberFolder
 from serviced_sched.cli.launch.config import (
     SettingSources,
     read_config_without_tokens,
+    read_data_dir,
     read_ensemble,
     read_listen_address,
     read_logging,
     read_zookeeper_security,
+    uses_own_ensemble,
 )
+from serviced_sched.cli.launch.exposure import check_agent_exposure
 from serviced_sched.cli.launch.network_config import read_network
 from serviced_sched.cli.launch.process import url_of
+from serviced_sched.cli.own_host import find_host_of_context, find_joined_host
 from serviced_sched.cli.target import check_ca_file
 from serviced_sched.client import Client, Denied, SchedulerError
 from serviced_sched.client.config import read_token, token_file_in_environment, token_in_environment
@@ -30,6 +36,7 @@ from serviced_sched.client.connection import HandshakeFailed
 from serviced_sched.client.destination import Destination, find_destination, is_cluster_named
 from serviced_sched.model.access import Token
 from serviced_sched.model.cluster import Cluster
+from serviced_sched.model.ensemble import MANAGED_ROOT
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.host import Host
 from serviced_sched.model.network_view import NetworkSettings
@@ -68,10 +75,12 @@ class LocalHost(NamedTuple):
 
     origin: str  # Where the settings came from.
     settings: AgentConfig
-    ensemble: EnsembleAddress
+    ensemble: EnsembleAddress | None  # A worker that has joined uses none.
     listen: tuple[str, int]
     metrics_token_file: TokenFile | None
     network: NetworkSettings | None = None
+    member: LocalMember | None = None  # of the managed ZooKeeper
+    check_exposure: Callable[[], str] = str  # It raises BadInput, and may look names up.
 
 
 class CheckScope(NamedTuple):
@@ -107,6 +116,18 @@ class HostFacts(msgspec.Struct):
     taken_ports: tuple[str, ...] = ()
 
 
+class MemberFacts(msgspec.Struct):
+    host: str
+    votes: bool
+    up: bool
+
+
+class ZooKeeperFacts(msgspec.Struct):
+    """The managed ZooKeeper."""
+
+    members: list[MemberFacts]
+
+
 class ClusterFacts(msgspec.Struct):
     """What the checks need to know about a cluster. The fields are named as in `/v1/status`."""
 
@@ -118,6 +139,7 @@ class ClusterFacts(msgspec.Struct):
     hosts: list[HostFacts]
     format: int | None = None  # None if the cluster's record is unreadable.
     to_upgrade: tuple[str, ...] = ()
+    zookeeper: ZooKeeperFacts | None = None
 
 
 class AgentAnswer(NamedTuple):
@@ -146,14 +168,30 @@ def find_scope(
     server: str | None,
     token_path: Path | None,
     context: str | None = None,
+    name: str | None = None,
+    data_dir: str | None = None,
 ) -> CheckScope:
     """Decides what to examine. Raises BadInput for settings that any agent would refuse."""
     is_server_named = is_cluster_named(server, context)
     # A named server may belong to another cluster, so it gets this host's token only on request.
-    if not config and not is_server_named and _may_exist(installed_config):
+    if not (config or data_dir or is_server_named) and _may_exist(installed_config):
         config = installed_config
-    if config or flags["zookeeper"] is not None or os.environ.get("SERVICED_SCHED_ZOOKEEPER"):
+    has_ensemble = flags["zookeeper"] is not None or os.environ.get("SERVICED_SCHED_ZOOKEEPER")
+    joined = None
+    if flags["zookeeper"] is None and flags["root"] is None:
+        if config or name or data_dir:
+            joined = find_joined_host(config, name, data_dir)
+        elif not (is_server_named or has_ensemble):
+            joined = find_host_of_context()
+    if joined and not is_server_named:
+        return _scope_of_joined_host(joined, str(config or read_data_dir(joined)), token_path)
+    if joined:
+        token_path = token_path or token_file_in_environment()
+        host = _read_local_host(joined, str(config or read_data_dir(joined)))
+        token_file = _read_token_file(token_path) if token_path else None
+    elif config or name or data_dir or has_ensemble:
         agent_flags = {**flags, "token_file": str(token_path) if token_path else None}
+        agent_flags |= {"name": name, "data_dir": data_dir}
         sources = SettingSources(agent_flags, config)
         host = _read_local_host(sources, str(config or "the flags and the environment"))
         token_file = sources.parse_path("token_file", _read_token_file)
@@ -166,7 +204,7 @@ def find_scope(
     if ca_file := host.settings.ca_file if host else check_ca_file(flags["ca_file"]):
         client_context(ca_file)  # This call only validates the file.
     if host and not is_server_named:
-        return CheckScope(host, _local_agent_url(host), True, token_file, token, ca_file)
+        return CheckScope(host, local_agent_url(host), True, token_file, token, ca_file)
     found = find_destination(server, token or None, ca_file, context)
     # A context or `up` may supply the token, but not in place of a file that is unreadable.
     token = token if token_file else found.token
@@ -238,24 +276,54 @@ def _may_exist(path: Path) -> bool:
     return True
 
 
+def _scope_of_joined_host(
+    sources: SettingSources, origin: str, token_path: Path | None
+) -> CheckScope:
+    """A scheduler has a token of its own. A worker asks about the cluster only if given one."""
+    host, folder = _read_local_host(sources, origin), sources.identity
+    assert folder
+    if "scheduler" in host.settings.roles:
+        own = _read_token_file(token_path or folder.token_file)
+        return CheckScope(host, local_agent_url(host), True, own, own.token, folder.ca_file)
+    token_path = token_path or token_file_in_environment()
+    given = _read_token_file(token_path) if token_path else None
+    token = given.token if given else token_in_environment()
+    scope = CheckScope(host, None, False, given, token, folder.ca_file)
+    if token and (urls := folder.enrolment().schedulers):
+        client = Client(Destination(urls, token, folder.ca_file), timeout=_CHOICE_TIMEOUT)
+        with client, suppress(SchedulerError):  # The checks say why no scheduler answers.
+            client.find_server()
+            return scope._replace(server=client.server)
+    return scope
+
+
 def _read_local_host(sources: SettingSources, origin: str) -> LocalHost:
-    ensemble = EnsembleAddress.parse(*read_ensemble(sources), read_zookeeper_security(sources))
+    ensemble = member = None
+    if uses_own_ensemble(identity := sources.identity):
+        ensemble = EnsembleAddress.parse(*read_ensemble(sources), read_zookeeper_security(sources))
+    elif identity and identity.enrolment().manages_zookeeper:
+        member = (folder := MemberFolder(identity)).load()
+        ensemble = EnsembleAddress(member.servers, MANAGED_ROOT, folder.credentials.security)
     listen = read_listen_address(sources)
     specific = None if listen[0] in _LOOPBACK_OF_WILDCARD else listen[0]
     settings = read_config_without_tokens(sources, specific, listen[1])
     read_logging(sources)  # This call only validates the settings, as the agent would.
     metrics_token_file = sources.parse_path("metrics_token_file", _read_token_file)
     network = read_network(sources, settings)
-    return LocalHost(origin, settings, ensemble, listen, metrics_token_file, network)
+    exposure = partial(check_agent_exposure, sources)
+    return LocalHost(
+        origin, settings, ensemble, listen, metrics_token_file, network, member, exposure
+    )
 
 
-def _local_agent_url(host: LocalHost) -> str | None:
+def local_agent_url(host: LocalHost) -> str | None:
     address, port = host.listen
     if not port:
         return None
-    if host.settings.key_pair:  # Other hosts check its certificate against this name.
+    has_identity = host.settings.identity is not None
+    if host.settings.key_pair and not has_identity:  # Its certificate must list this name.
         return host.settings.url
-    return url_of(_LOOPBACK_OF_WILDCARD.get(address, address), port)
+    return url_of(_LOOPBACK_OF_WILDCARD.get(address, address), port, tls=has_identity)
 
 
 def _read_token_file(path: Path) -> TokenFile:

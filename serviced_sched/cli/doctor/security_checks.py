@@ -28,14 +28,16 @@ from serviced_sched.cli.doctor.probes import (
     AgentAnswer,
     CheckScope,
     ClusterFacts,
+    LocalHost,
     StoreAnswer,
     TokenFile,
 )
 from serviced_sched.cli.launch.process import url_of
 from serviced_sched.client.destination import Destination
 from serviced_sched.model.access import ADMIN
+from serviced_sched.model.errors import BadInput
 from serviced_sched.security.tls import client_context
-from serviced_sched.store.zookeeper.config import EnsembleAddress
+from serviced_sched.store.zookeeper.config import NO_SECURITY, EnsembleAddress
 from serviced_sched.store.zookeeper.diagnostics import EnsembleMember
 
 _GIVE_TOKEN = "set SERVICED_SCHED_TOKEN or `token-file` to the token that the schedulers have"
@@ -90,6 +92,8 @@ def check_token(
     is_scheduler = scope.host is not None and "scheduler" in scope.host.settings.roles
     if scope.token_file and scope.token_file.problem:
         return skipped("token", "its file could not be read")
+    if scope.token and scope.host and scope.host.settings.identity:
+        return _check_token_of_joined_host(scope, answer)
     if not scope.token:
         if is_scheduler:
             fix = f"{_GIVE_TOKEN} (`openssl rand -hex 24` makes the first), or set `role: worker`"
@@ -116,6 +120,15 @@ def check_token(
     return skipped("token", "there is no agent or cluster to try it on")
 
 
+def _check_token_of_joined_host(scope: CheckScope, answer: AgentAnswer | None) -> Finding:
+    if answer and answer.state == "denied":
+        fix = f"give a token from `token create`; a scheduler replaces its own after {RESTART}"
+        return failed("token", f"{scope.server} refuses it", fix)
+    if answer and answer.state == "answered":
+        return ok("token", f"{scope.server} accepts it, as token {answer.token_name}")
+    return skipped("token", "there is no agent or cluster to try it on")
+
+
 def check_token_files(scope: CheckScope) -> Iterator[Finding]:
     metrics = scope.host.metrics_token_file if scope.host else None
     if not scope.token_file:
@@ -126,7 +139,7 @@ def check_token_files(scope: CheckScope) -> Iterator[Finding]:
 def check_https(scope: CheckScope, facts: ClusterFacts | None) -> Finding:
     urls = {agent.url for agent in facts.agents} if facts else set()
     if host := scope.host:
-        tls = host.settings.key_pair is not None
+        tls = bool(host.settings.key_pair or host.settings.identity)
         urls.add(url_of(host.listen[0] or "0.0.0.0", host.listen[1], tls=tls))
     if scope.server and not scope.server_is_local:
         urls.add(scope.server)
@@ -137,6 +150,19 @@ def check_https(scope: CheckScope, facts: ClusterFacts | None) -> Finding:
             "set `tls-cert-file`, `tls-key-file` and `ca-file` on each agent",
         )
     return ok("https", "no plain HTTP is served off loopback")
+
+
+def check_opt_in(host: LocalHost) -> list[Finding]:
+    """It only warns, since the unit may set the variable, and `doctor` does not see that."""
+    try:
+        host.check_exposure()
+    except BadInput:
+        fix = (
+            "use `bootstrap` and `join`, or set up TLS and passwords; on a network that you trust, "
+            "set `insecure: true`"
+        )
+        return [warning("insecure", "the agent would refuse to start open beyond loopback", fix)]
+    return []
 
 
 def check_zookeeper_tls(ensemble: EnsembleAddress) -> Finding:
@@ -195,8 +221,9 @@ def find_certificates(
             yield _summarize_certificate(origin, x509.load_der_x509_certificate(data))
     pairs, ca_files = [], [scope.ca_file]
     if host := scope.host:
-        pairs = [host.settings.key_pair, host.ensemble.security.key_pair]
-        ca_files.append(host.ensemble.security.ca_file)
+        security = host.ensemble.security if host.ensemble else NO_SECURITY
+        pairs = [host.settings.key_pair, security.key_pair]
+        ca_files.append(security.ca_file)
     for pair in dict.fromkeys(filter(None, pairs)):
         # A chain is valid only until its first certificate expires.
         yield from _read_certificates(pair.certificate)[:1]
@@ -214,15 +241,15 @@ def check_certificates(certificates: Iterable[Certificate], now: datetime) -> li
     for origin, expires, lifetime in ordered:
         if expires <= now:
             findings.append(
-                failed("certificates", f"{origin} expired on {_format_time(expires)}", fix)
+                failed("certificates", f"{origin} expired on {format_time(expires)}", fix)
             )
         elif expires - now < min(_EXPIRY_WARNING, lifetime * _EXPIRY_WARNING_SHARE):
             findings.append(
-                warning("certificates", f"{origin} expires on {_format_time(expires)}", fix)
+                warning("certificates", f"{origin} expires on {format_time(expires)}", fix)
             )
     first = ordered[0]
     return findings or [
-        ok("certificates", f"{first.origin} expires first, on {_format_time(first.expires)}")
+        ok("certificates", f"{first.origin} expires first, on {format_time(first.expires)}")
     ]
 
 
@@ -291,5 +318,5 @@ def _summarize_certificate(origin: str, certificate: x509.Certificate) -> Certif
     return Certificate(origin, end, end - certificate.not_valid_before_utc)
 
 
-def _format_time(moment: datetime) -> str:
+def format_time(moment: datetime) -> str:
     return f"{moment:%Y-%m-%d at %H:%M} UTC"

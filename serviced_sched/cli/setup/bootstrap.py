@@ -4,7 +4,9 @@ import logging
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 
+from serviced_sched.agent.ensemble.folder import MemberFolder
 from serviced_sched.agent.ensemble.managed import ManagedZooKeeper, keep_trying
 from serviced_sched.agent.identity.enrol import check_not_removed, enrol_scheduler
 from serviced_sched.cli.commands.tokens import format_time
@@ -17,6 +19,8 @@ from serviced_sched.cli.launch.flags import AgentFlags
 from serviced_sched.cli.launch.joined import ENSEMBLE_SETTINGS
 from serviced_sched.cli.launch.stores import check_member_address
 from serviced_sched.cli.output import print_line, print_message
+from serviced_sched.cli.setup import units
+from serviced_sched.cli.setup.from_backup import RestoreJob
 from serviced_sched.cli.setup.host import HostSetup
 from serviced_sched.cli.setup.options import SetupOptions
 from serviced_sched.model.errors import BadInput, Blocked, SchedulerError, Unreachable
@@ -26,20 +30,43 @@ from serviced_sched.store.backup import decode_cluster
 from serviced_sched.store.interface import Store, StoreUnavailable
 from serviced_sched.store.zookeeper.config import StoreDenied
 
+_NOTHING_RESTORED = (
+    "so nothing is restored. To roll its cluster back, run `serviced-sched restore FILE "
+    "--replace`; if ZooKeeper has lost its quorum, run `serviced-sched recover`"
+)
 
-def run_bootstrap(flags: AgentFlags, options: SetupOptions, *, prints_token: bool) -> None:
+
+def run_bootstrap(
+    flags: AgentFlags,
+    options: SetupOptions,
+    *,
+    prints_token: bool,
+    backup_file: str | None = None,
+    passphrase_file: Path | None = None,
+) -> None:
+    if passphrase_file and backup_file is None:
+        raise BadInput("--passphrase-file opens a backup; name that with --restore")
     host = HostSetup(flags, options)
     is_managed = _check_kind_of_ensemble(host)
     host.check("scheduler", own_address, needs_zookeeper=is_managed)
     # The store logs each error that it raises. With no handler, Python would print it twice.
     logging.getLogger("serviced_sched.store").addHandler(logging.NullHandler())
+    job = None if backup_file is None else RestoreJob(backup_file, passphrase_file)
+    if job:
+        job.check_host(host)
+        if host.before and is_managed and not MemberFolder(host.folder).data_files():
+            _forget_lost_ensemble(host, job)
     if host.before:
+        if job:
+            print_message("warning", f"{host.name} is already a scheduler, {_NOTHING_RESTORED}")
         # It does not wait for the store, since this may be the first scheduler to come back.
         host.update_addresses()
     elif is_managed:
-        _create_with_managed_zookeeper(host)
+        _create_with_managed_zookeeper(host, job)
     else:
-        _enrol_in_external_ensemble(host)
+        _enrol_in_external_ensemble(host, job)
+    if job and not host.before:
+        job.announce(host)
     # A supervisor repeats the foreground command at each start, and would log a token each time.
     is_restart = options.foreground and host.before is not None
     host.start(partial(_announce, host, prints_token and not is_restart))
@@ -74,26 +101,51 @@ def _check_kind_of_ensemble(host: HostSetup) -> bool:
     return is_managed
 
 
-def _create_with_managed_zookeeper(host: HostSetup) -> None:
-    if not host.saved_member() and (cluster := host.former_cluster()):
+def _forget_lost_ensemble(host: HostSetup, job: RestoreJob) -> None:
+    """Makes a scheduler whose ZooKeeper has no data a new machine, but keeps its containers."""
+    job.find_keys(host)
+    job.check_schedulers_are_gone(host)
+    host.options.zookeeper_port = host.zookeeper_port
+    host.options.zookeeper_home = host.zookeeper_home
+    for unit in (units.AGENT, units.ZOOKEEPER) if host.unit else ():
+        if units.is_installed(unit):
+            units.systemctl("stop", unit)
+    zookeeper = ManagedZooKeeper(host.folder, Keyring((), host.name))
+    zookeeper.stop()
+    zookeeper.folder.set_data_aside()
+    zookeeper.folder.state.unlink(missing_ok=True)
+    host.folder.forget_identity()
+    host.before = None
+
+
+def _create_with_managed_zookeeper(host: HostSetup, job: RestoreJob | None) -> None:
+    if not job and not host.saved_member() and (cluster := host.former_cluster()):
         raise Blocked(
             f"{host.name} belongs to cluster {cluster}. To give it an identity there, pass that "
             "cluster's --zookeeper; to create a new cluster, run `serviced-sched leave` first"
         )
+    keys = job.find_keys(host) if job else read_secret_keys(host.sources, host.folder)
+    if job:
+        job.check_schedulers_are_gone(host)
     # The member reads the key from the identity's folder, even if a setting names another file.
-    keys = read_secret_keys(host.sources, host.folder) or (new_key(),)
-    save_keys(host.folder.secret_key_file, keys)
+    save_keys(host.folder.secret_key_file, keys := keys or (new_key(),))
     zookeeper = ManagedZooKeeper(host.folder, keyring := Keyring(keys, host.name))
     zookeeper.create(host.settings.address, host.zookeeper_port, host.zookeeper_home, host.unit)
     check_member_address(zookeeper.folder, host.settings.address)
     host.start_zookeeper(zookeeper)
     zookeeper.wait_until_serving()
     with closing(zookeeper.open_store()) as store:
+        if job and job.is_needed_in(store):
+            job.write(store)
+        keep_trying(lambda: check_usable(store))
         keep_trying(_enrolment(host, store, keyring, is_managed=True))
 
 
-def _enrol_in_external_ensemble(host: HostSetup) -> None:
+def _enrol_in_external_ensemble(host: HostSetup, job: RestoreJob | None) -> None:
     with closing(open_zookeeper(host.sources, host.settings.session_timeout)) as store:
+        _wait_for_ensemble(host, store)
+        if job:
+            _restore_into_external_ensemble(host, job, store)
         has_ca = _check_store(host, store)
         if not (keys := read_secret_keys(host.sources, host.folder)):
             if has_ca:
@@ -105,16 +157,31 @@ def _enrol_in_external_ensemble(host: HostSetup) -> None:
         keep_trying(_enrolment(host, store, Keyring(keys, host.name), is_managed=False))
 
 
-def _check_store(host: HostSetup, store: Store) -> bool:
-    """Refuses a store that the agent would refuse. Returns whether it has a CA."""
-    authority = records.AUTHORITIES.key("hosts")
+def _wait_for_ensemble(host: HostSetup, store: Store) -> None:
     try:
-        found = retry_until_available(lambda: store.read([layout.CLUSTER, authority]))
+        retry_until_available(lambda: store.read([layout.CLUSTER]))
     except StoreDenied:
         raise
     except StoreUnavailable as error:
         hosts = read_ensemble(host.sources)[0]
         raise Unreachable(f"{error}; check that ZooKeeper runs at {hosts}") from error
+
+
+def _restore_into_external_ensemble(host: HostSetup, job: RestoreJob, store: Store) -> None:
+    keys = job.find_keys(host)
+    if is_needed := job.is_needed_in(store):
+        job.check_fits_external_ensemble()
+        job.check_schedulers_are_gone(host)
+    if keys:
+        save_keys(host.folder.secret_key_file, keys)
+    if is_needed:
+        job.write(store)
+
+
+def _check_store(host: HostSetup, store: Store) -> bool:
+    """Refuses a store that the agent would refuse. Returns whether it has a CA."""
+    authority = records.AUTHORITIES.key("hosts")
+    found = retry_until_available(lambda: store.read([layout.CLUSTER, authority]))
     check_usable(store)
     cluster = decode_cluster(found[layout.CLUSTER].data) if layout.CLUSTER in found else None
     if (former := host.former_cluster()) and not (cluster and cluster.id == former):

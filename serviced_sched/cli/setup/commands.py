@@ -7,12 +7,14 @@ import typer
 
 from serviced_sched.cli.decorators import command
 from serviced_sched.cli.launch.flags import AgentDataDir, AgentFlags, AgentName, ConfigFile
+from serviced_sched.cli.passphrases import PassphraseFile
 from serviced_sched.cli.setup.options import SetupOptions
 
 
 @command(
     "bootstrap --advertise 10.0.0.5",
     "bootstrap --advertise 10.0.0.5 --foreground --data-dir data",
+    "bootstrap --advertise 10.0.0.5 --restore cluster.backup",
 )
 def bootstrap(
     options: SetupOptions,
@@ -21,6 +23,11 @@ def bootstrap(
         bool,
         typer.Option("--join-token/--no-join-token", help="Print the command that adds a worker."),
     ] = True,
+    restore: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Recover the cluster in this backup, with its keys."),
+    ] = None,
+    passphrase_file: PassphraseFile = None,
 ) -> None:
     """Create a secure cluster, with this host as its first scheduler and worker.
 
@@ -28,7 +35,13 @@ def bootstrap(
     """
     from serviced_sched.cli.setup.bootstrap import run_bootstrap
 
-    run_bootstrap(flags, options, prints_token=join_token)
+    run_bootstrap(
+        flags,
+        options,
+        prints_token=join_token,
+        backup_file=restore,
+        passphrase_file=passphrase_file,
+    )
 
 
 @command("join TOKEN", "join --join-token-file token.txt --advertise 10.0.0.6")

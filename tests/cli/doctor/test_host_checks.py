@@ -167,3 +167,9 @@ def test_bad_input_is_refused_before_any_check(doctor, machine, flags, settings,
     result = machine.run("doctor", "--config", doctor.config(**settings), *flags, status=2)
     assert message in result.err
     assert not result.out
+
+
+def test_settings_that_an_agent_refuses_without_insecure_are_reported(doctor):
+    everywhere = doctor.machine.deaf_address.replace("127.0.0.1", "0.0.0.0")
+    assert "insecure: true" in doctor(listen=everywhere).says("insecure", "warning")
+    assert "insecure" not in doctor(listen=everywhere, insecure="true").having("warning")

@@ -34,7 +34,9 @@ def test_the_cluster_stays_writable_without_any_one_host(secure_testbed, tmp_pat
             return testbed.apply({"name": name, "image": "box:1", "host": host}, app=name)
 
     for number, agent in enumerate(testbed.agents):
-        elsewhere = {c for c in testbed.docker.running("shop") if c.host != agent.name}
+        # The shop's own worker exits when it loses Redis.
+        steady = [c for c in testbed.docker.running("shop") if c.service != "worker"]
+        elsewhere = {c for c in steady if c.host != agent.name}
         agent.crash()
 
         # What is written also runs, so a leader and the other workers have carried on.

@@ -147,6 +147,11 @@ class DockerHost:
         """Reboots as after a power cut. It starts Docker again, but not the agent."""
         self.power_off()
         self.power_on()
+        # A connection that could not be closed keeps a dead container's network namespace alive,
+        # and that would go on answering at the container's address.
+        for device in json.loads(self.run("ip", "-json", "link", "show", "type", "veth")):
+            if device.get("ifname", "").startswith("veth"):
+                self.spawn(["ip", "link", "delete", device["ifname"]]).wait()
         self.start_docker()
 
     def stop_docker(self):

@@ -62,7 +62,8 @@ def web():
 
 
 def worker():
-    queue = redis.Redis(host="redis")
+    # Without a timeout, it would wait for ever on a Redis whose host has lost power.
+    queue = redis.Redis(host="redis", socket_timeout=15)
     print("worker", VERSION, flush=True)
     while True:
         if queue.blpop(QUEUE, 5):

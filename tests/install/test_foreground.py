@@ -1,6 +1,7 @@
 """`bootstrap`, `join` and `leave` in the foreground, on loopback with a real ZooKeeper."""
 
 import signal
+import subprocess
 import textwrap
 import time
 
@@ -97,6 +98,22 @@ def test_a_refused_join_can_be_repeated_under_another_name(cluster):
     assert not agent.identity.has_joined
     agent.flags["name"] = "renamed"
     agent.start("join", token).wait_until_ready().stop()
+
+
+def test_a_join_waits_while_zookeeper_is_away(cluster):
+    a, token = cluster.entry, cluster.join_token()
+    member = psutil.Process(a.zookeeper.folder.process_id())
+    member.suspend()
+    try:
+        until(lambda: a.get("/readyz").status_code == 503)
+        w = cluster.new_agent("patient", token_role="worker").start("join", token)
+        until(w.identity.pending_key_file.exists)
+        with pytest.raises(subprocess.TimeoutExpired):
+            w.process.wait(3)
+    finally:
+        member.resume()
+    cluster.join(a, w)
+    w.stop()
 
 
 def test_a_running_agent_is_not_set_up_twice(cluster):

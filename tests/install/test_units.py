@@ -134,6 +134,7 @@ def test_a_cluster_from_bootstrap_to_leave(boot):
     assert w.engine.docker.containers.list(all=True) == []
     assert len(w.engine.docker.volumes.list()) == 1
     assert "sched" not in w.run("sh", "-c", "ip -brief link; nft list tables").stdout
+    a.sched("remove-host", "w", "--force")
     a.sched("drain", "c", *WAIT)
     a.sched("remove-host", "c")
     c.sched("leave")

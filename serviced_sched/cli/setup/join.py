@@ -4,12 +4,14 @@ import logging
 import os
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from serviced_sched.agent.ensemble.managed import ManagedZooKeeper
 from serviced_sched.agent.identity.join import join_cluster
+from serviced_sched.agent.identity.schedulers import fetch_cas
 from serviced_sched.cli.launch.addresses import address_towards
 from serviced_sched.cli.launch.flags import AgentFlags
 from serviced_sched.cli.launch.joined import (
@@ -22,14 +24,17 @@ from serviced_sched.cli.setup import units
 from serviced_sched.cli.setup.host import HostSetup
 from serviced_sched.cli.setup.options import SetupOptions
 from serviced_sched.client.config import read_text
-from serviced_sched.model.errors import BadInput
+from serviced_sched.model.errors import BadInput, Unreachable
 from serviced_sched.model.joining import JoinAnswer
 from serviced_sched.model.limits import SMALL_FILE_SIZE
-from serviced_sched.security.join_token import Invitation, parse_join_token
+from serviced_sched.security.certificates import cas_by_id
+from serviced_sched.security.join_token import Invitation, parse_join_token, pin_of
 from serviced_sched.security.keyring import Keyring
 from serviced_sched.security.private_files import write_private
 
 _VARIABLE = "SERVICED_SCHED_JOIN_TOKEN"
+_OUTAGE_WAIT = 30.0
+_RETRY_INTERVAL = 0.5
 
 
 def read_join_token(argument: str | None, file: Path | None) -> str:
@@ -75,11 +80,30 @@ def run_join(text: str, flags: AgentFlags, options: SetupOptions) -> None:
     else:
         pool = host.settings.pool if "pool" in host.sources else ""
         prepare = partial(_prepare_store, host, _identity_id(host))
-        join_cluster(
-            text, host.folder, host.name, host.addresses, host.urls, pool, before_finish=prepare
-        )
+        arguments = text, host.folder, host.name, host.addresses, host.urls, pool
+        _outwait_outage(token, partial(join_cluster, *arguments, before_finish=prepare))
         write_private(_used_token_file(host), token.id)
     host.start(lambda: print_line(f"{host.name} is ready, as a {token.role}"))
+
+
+def _outwait_outage(token: Invitation, attempt: Callable[[], object]) -> None:
+    """Repeats the attempt while a scheduler is up but has no store, as when ZooKeeper restarts."""
+    deadline = time.monotonic() + _OUTAGE_WAIT
+    while True:
+        try:
+            attempt()
+            return
+        except Unreachable:
+            is_late = time.monotonic() > deadline
+            if is_late or not any(_is_up(url, token) for url in token.schedulers):
+                raise
+        time.sleep(_RETRY_INTERVAL)
+
+
+def _is_up(url: str, token: Invitation) -> bool:
+    with suppress(Unreachable):
+        return any(pin_of(ca) in token.pins for ca in cas_by_id(fetch_cas(url, None)))
+    return False
 
 
 def _has_joined_with(host: HostSetup, token: Invitation) -> bool:

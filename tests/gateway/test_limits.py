@@ -1,6 +1,7 @@
 """What one host, or a crowd of connections, can make a scheduler hold."""
 
 import socket
+import ssl
 import threading
 
 import httpx
@@ -36,6 +37,8 @@ def open_socket(cluster, name, *, greet=True):
 
 def open_with(cluster, context, *, greet):
     url = f"wss://{cluster.schedulers['s1'].address}{protocol.ROUTE}"
+    # This threaded client can block for ever on the session tickets that follow a 1.3 handshake.
+    context.maximum_version = ssl.TLSVersion.TLSv1_2
     link = cluster.enter_context(connect(url, ssl=context, proxy=None))
     cluster.callback(link.close_socket)  # as a host does
     if greet:

@@ -48,6 +48,7 @@ class Scheduler:
     def __init__(self, cluster, name):
         self.name, self._cluster = name, cluster
         self._listener = cluster.enter_context(socket.create_server(("127.0.0.1", 0), backlog=2048))
+        self._listener.setblocking(False)  # Or a new copy would make the last server block.
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self.relay = cluster.enter_context(Relay(self.address))
         self.url = f"https://{self.relay.address}"

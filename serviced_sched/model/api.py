@@ -70,6 +70,8 @@ CheckVerdict = Literal["stuck", "blocked", "unknown"]
 RepairBlocker = Literal[
     "restored", "scheduler", "quorum", "brake", "held", "on_disconnect", "dependency"
 ]
+# A rotation waits until all trust the new CA, have a certificate from it, and have dropped the old.
+RotationStep = Literal["trust", "renew", "drop"]
 VolumeKind = Literal["volume", "anonymous", "image", "external", "bind", "disk", "remote"]
 VolumeState = Literal["in use", "unused", "new", "removing", "unrecorded", "foreign"]
 
@@ -182,7 +184,7 @@ class SettingValues(_SettingValues):
 class SettingsResult(SettingValues):
     """The cluster settings after a change."""
 
-    warnings: NotRequired[list[Prose]]  # only a new network range causes any
+    warnings: NotRequired[list[Prose]]
 
 
 class AgentRow(TypedDict):
@@ -923,8 +925,7 @@ class AuthorityRow(TypedDict):
     purpose: Purpose
     signing: str  # the id of the CA that issues certificates
     trusted: list[str]  # the newest comes last
-    # A rotation waits until all trust the new CA, and then until all have a certificate from it.
-    step: Literal["trust", "renew"] | None
+    step: RotationStep | None
     waiting_for: list[str]  # hosts
 
 

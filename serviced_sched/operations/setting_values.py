@@ -20,6 +20,8 @@ if TYPE_CHECKING:  # Every command imports this module, and the types take 10 ms
 
 _FLAGS = {"yes": True, "true": True, "on": True, "no": False, "false": False, "off": False}
 
+SHORT_CERTIFICATE_LIFE = 86400.0
+
 
 class Setting(NamedTuple):
     parse: Callable[[str], Any]
@@ -50,6 +52,8 @@ def _make_number_parser(
 def _parse_certificate_life(text: str) -> float:
     if (seconds := parse_duration(text)) < MIN_CERTIFICATE_LIFE:
         raise ValueError(f"{text!r} is less than {MIN_CERTIFICATE_LIFE:g}s; write it like 90d")
+    if seconds < SHORT_CERTIFICATE_LIFE and not text.strip()[-1].isalpha():
+        raise ValueError(f"{text!r} has no unit; write it like 90d or 12h")
     return seconds
 
 

@@ -6,9 +6,11 @@ from serviced_sched.model import api
 from serviced_sched.model.cluster import DEFAULT_SETTINGS
 from serviced_sched.model.errors import Blocked
 from serviced_sched.model.events import Event
+from serviced_sched.model.units import format_duration
 from serviced_sched.operations.commit import repairs_record
 from serviced_sched.operations.operation import Change, ClusterView, CommandRequest, command, query
 from serviced_sched.operations.setting_values import (
+    SHORT_CERTIFICATE_LIFE,
     format_setting,
     settings_by_name,
     update_settings,
@@ -42,6 +44,12 @@ def configure(cluster: ClusterView, request: SettingsRequest) -> Change[api.Sett
     if settings.network_range != base.network_range:
         check_range(snapshot, settings.network_range)
         warnings = address_change_warnings(snapshot, settings)
+    life = settings.certificate_life
+    if life != base.certificate_life and life < SHORT_CERTIFICATE_LIFE:
+        warnings.append(
+            f"certificates now last {format_duration(life)}; a worker that is off for "
+            f"{format_duration(life * 2 / 3)} may have to join again"
+        )
     answer = _settings_result(after, warnings)
     events = [
         Event(cluster.now, "config", f"{name} is {value}")

@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from serviced_sched.agent.ensemble.stored import AUTHORITY
+from serviced_sched.agent.ensemble.transaction_log import last_transaction
 from serviced_sched.model.identity import Trust, advance_rotation
 from serviced_sched.security.certificates import new_ca
 from serviced_sched.store import layout
@@ -60,6 +61,17 @@ def test_a_member_outlives_its_agent_and_an_agent_restarts_its_member(schedulers
     host.kill_member()
     writer.check()
     assert host.folder.process_id() not in (None, process_id)
+
+
+def test_a_members_files_give_its_last_transaction(schedulers):
+    host = schedulers.create("a")
+    schedulers.wait_for("a")
+    host.keeper._loop.stop()
+    before = last_transaction(host.folder.data_files())
+    for size in 1, 100_000, 1:
+        schedulers.write(f"written/{size}", bytes(size))
+    after = last_transaction(host.folder.data_files())
+    assert before + 3 <= after <= before + 6  # It makes folders too.
 
 
 def test_a_spare_member_takes_the_vote_of_one_that_stays_down(schedulers):

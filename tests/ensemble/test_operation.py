@@ -79,6 +79,7 @@ def test_it_shrinks_when_the_first_scheduler_is_removed(loopback_cluster):
     until(lambda: not a.zookeeper.is_running, PATIENCE)
     cluster.wait_for_voters(1)
     wait_for_rotation(cluster)
+    assert len(b.zookeeper.folder.loaded.trust().trusted) == 1
     members = cluster.client.status()["zookeeper"]["members"]
     assert sorted(each["host"] for each in members) == ["b", "c"]
     cluster.deploy({"name": "idle"} | IDLE)
@@ -98,7 +99,9 @@ def test_one_survivor_recovers_a_lost_quorum_and_the_others_can_join_again(loopb
     a.crash()
     b.crash()
     until(lambda: "serviced-sched recover" in c.run("status", status=None).stderr)
-    assert "no longer be schedulers: a, b" in recover(c, "--dry-run").stdout
+    preview = recover(c, "--dry-run").stdout
+    assert "no longer be schedulers: a, b" in preview
+    assert int(re.search(r"change is number (\d+)", preview)[1]) >> 32 >= 1  # ZooKeeper's epoch
     assert "nothing was changed" in recover(c, input="n\n", status=1).stderr
     assert not c.zookeeper.folder.load().ensemble.generation
     assert "c is now the only scheduler" in recover(c, input="y\n").stdout

@@ -116,6 +116,7 @@ def test_a_name_in_use_is_refused_unless_the_token_is_for_it(cluster):
     with pytest.raises(Forbidden, match="only for host a"):
         cluster.host("b").join(token)
     assert first.identity == before
+    assert not second.folder.path.exists()  # It keeps no key that was refused.
 
     second.join(token)
     with pytest.raises(Forbidden, match="join-token --host a"):

@@ -129,3 +129,11 @@ def test_the_hosts_of_a_large_cluster_do_not_all_act_on_news_at_once(cluster, mo
 def test_a_life_too_short_to_renew_in_is_refused(cluster):
     with pytest.raises(BadInput, match="less than 5s"):
         cluster.admin.configure({"certificate-life": "1s"})
+
+
+def test_a_short_life_needs_its_unit_and_comes_with_a_warning(cluster):
+    with pytest.raises(BadInput, match="has no unit"):
+        cluster.admin.configure({"certificate-life": "90"})
+    assert "warnings" not in cluster.admin.configure({"certificate-life": "2592000"})
+    [warning] = cluster.admin.configure({"certificate-life": "3h"})["warnings"]
+    assert "off for 2h may have to join again" in warning

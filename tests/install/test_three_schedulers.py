@@ -26,7 +26,9 @@ def listening_ports(agent):
     found = [
         line.split()[3].rpartition(":") for line in lines if re.search('"(java|python|serv)', line)
     ]
-    return {int(port) for host, _, port in found if host in ("*", "0.0.0.0", agent.host.address)}
+    everywhere = {int(port) for host, _, port in found if host in ("*", "0.0.0.0", "[::]")}
+    assert everywhere.isdisjoint(CONTROL_PORTS)  # The host may have a public address too.
+    return everywhere | {int(port) for host, _, port in found if agent.host.address in host}
 
 
 def answer_to(message, address, port):

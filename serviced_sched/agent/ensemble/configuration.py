@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from serviced_sched.agent.ensemble.folder import LocalMember, MemberFolder
 from serviced_sched.agent.ensemble.programs import class_path
-from serviced_sched.model.endpoints import is_loopback
 from serviced_sched.model.ensemble import ZooKeeperMember
 from serviced_sched.security.certificates import ZOOKEEPER_USER
 
@@ -110,11 +109,6 @@ def parse_voters(text: str, version: int) -> Voters:
     return Voters(version, {int(found[1]): found[0] for found in _VOTER.finditer(text)})
 
 
-def listen_address(address: str) -> str:
-    """Returns "" for all addresses. The advertised one may be on a NAT, or not up yet at boot."""
-    return address if is_loopback(address) else ""
-
-
 def prepare(folder: MemberFolder, local: LocalMember) -> list[str]:
     """Writes the member's files, and returns Java's arguments. Java must run in the folder.
 
@@ -133,7 +127,7 @@ def prepare(folder: MemberFolder, local: LocalMember) -> list[str]:
         "dynamicConfigFile": _write_voters(files, local).relative_to(folder.path),
         "secureClientPort": own.port,
     }
-    if address := listen_address(own.address):
+    if address := local.listen_address:
         settings["secureClientPortAddress"] = address
     else:
         settings["quorumListenOnAllIPs"] = "true"

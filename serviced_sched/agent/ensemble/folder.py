@@ -47,6 +47,13 @@ class LocalMember(Value, frozen=True):
     home: str = ""  # the folder of an Apache release
     unit: str = ""  # the systemd unit that runs it; without one, the agent does
     ending: Ending | None = None  # why it must never start again
+    # It does if the agent listens elsewhere than at its advertised address, as behind NAT.
+    listens_everywhere: bool = False
+
+    @property
+    def listen_address(self) -> str:
+        """Empty for all addresses."""
+        return "" if self.listens_everywhere else self.own.address
 
     @property
     def own(self) -> ZooKeeperMember:

@@ -210,9 +210,10 @@ class EnsembleKeeper:
         self._zookeeper.ensure_running()
 
     def _keep_running(self) -> None:
-        self._process_id = self._folder.process_id()
+        was_running, self._process_id = self._process_id, self._folder.process_id()
         is_overdue = time.monotonic() - self._restarted_at > _SLEEP
-        if is_overdue and not self._zookeeper.is_running:
+        # One stop is no fault, since `recover` and `join` cause one.
+        if is_overdue and not was_running and not self._zookeeper.is_running:
             self._complain(self._zookeeper.why_not_running())
         self._zookeeper.ensure_running()
 

@@ -17,6 +17,7 @@ from serviced_sched.agent.ensemble.folder import LocalMember, MemberFolder
 from serviced_sched.agent.ensemble.health import check_health
 from serviced_sched.agent.ensemble.managed import ManagedZooKeeper, keep_trying
 from serviced_sched.agent.ensemble.stored import ENSEMBLE
+from serviced_sched.agent.ensemble.transaction_log import last_transaction
 from serviced_sched.model.ensemble import Ensemble
 from serviced_sched.model.errors import BadInput, Blocked
 from serviced_sched.model.events import Event
@@ -39,7 +40,7 @@ class Recovery(NamedTuple):
 
     host: str
     fenced: tuple[str, ...]  # the hosts of the other members
-    last_write: float  # when this member last stored a change
+    last_transaction: int  # ZooKeeper's id of the latest change that this member has
     copy: Path  # where the data is kept as it was
 
 
@@ -49,8 +50,7 @@ def plan_recovery(zookeeper: ManagedZooKeeper, wait: float = QUORUM_WAIT) -> Rec
     local = folder.load()
     if local.ending:
         raise Blocked(local.why_ended)
-    data = folder.data_files()
-    if not data:
+    if not folder.data_files():
         raise Blocked(
             f"the ZooKeeper member of {folder.host} has no data; run `recover` on another "
             "scheduler, or `bootstrap --restore FILE` here"
@@ -62,7 +62,7 @@ def plan_recovery(zookeeper: ManagedZooKeeper, wait: float = QUORUM_WAIT) -> Rec
     return Recovery(
         folder.host,
         tuple(sorted({each.host for each in local.others} - {folder.host})),
-        max(path.stat().st_mtime for path in data),
+        last_transaction(folder.data_files()),
         folder.path / f"before-recovery-{generation}",
     )
 

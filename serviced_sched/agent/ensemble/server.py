@@ -3,6 +3,7 @@
 It exits with status 2 if the member must not be started again, and with 1 if that may help.
 """
 
+import errno
 import os
 import shutil
 import socket
@@ -14,7 +15,7 @@ from typing import NoReturn
 
 from msgspec.structs import replace
 
-from serviced_sched.agent.ensemble.configuration import listen_address, prepare
+from serviced_sched.agent.ensemble.configuration import prepare
 from serviced_sched.agent.ensemble.folder import MemberFolder, is_valid
 from serviced_sched.agent.ensemble.health import check_health
 from serviced_sched.agent.ensemble.programs import missing_programs
@@ -27,15 +28,19 @@ _PORT_WAIT = 1.0  # A process that is exiting releases its lock a moment before 
 
 
 def check_ports(address: str, port: int) -> None:
-    """Raises BadInput unless a member could listen on this port and the next two."""
+    """Raises BadInput unless a member could listen on this port and the next two.
+
+    An empty address stands for all.
+    """
     if not 0 < port <= 65533:
         raise BadInput(f"zookeeper-port: {port} is out of range; use one from 1024 to 65533")
-    host = listen_address(address)
     for each in range(port, port + 3):
         try:
             family = socket.AF_INET6 if ":" in address else socket.AF_INET
-            socket.create_server((host, each), family=family).close()
+            socket.create_server((address, each), family=family).close()
         except OSError as error:
+            if error.errno == errno.EADDRNOTAVAIL:
+                raise BadInput(f"ZooKeeper cannot listen at {address}, which is not up") from None
             cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
             raise BadInput(
                 f"ZooKeeper cannot listen on port {each}: {cause}; it needs ports {port} to "
@@ -101,10 +106,10 @@ def _prepare_start(folder: MemberFolder, identity: IdentityFolder) -> list[str]:
         deadline = time.monotonic() + _PORT_WAIT
         while time.monotonic() < deadline:
             with suppress(BadInput):
-                check_ports(local.own.address, local.own.port)
+                check_ports(local.listen_address, local.own.port)
                 break
             time.sleep(_PORT_WAIT / 20)
-        check_ports(local.own.address, local.own.port)
+        check_ports(local.listen_address, local.own.port)
         java = Path(shutil.which("java") or "java").absolute()
         return [str(java), *prepare(folder, local)]
 

@@ -1,5 +1,6 @@
 """Gets a host its identity from the schedulers, with a join token."""
 
+import shutil
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
@@ -8,7 +9,7 @@ from datetime import datetime
 from serviced_sched.agent.identity import schedulers
 from serviced_sched.agent.saved_state import SavedState
 from serviced_sched.agent.system import installation_of
-from serviced_sched.model.errors import BadInput, Denied, Unreachable
+from serviced_sched.model.errors import BadInput, Denied, SchedulerError, Unreachable
 from serviced_sched.model.identity import SCHEDULER_NAME
 from serviced_sched.model.joining import JOIN_ROUTE, JoinAnswer, JoinRequest, Proof
 from serviced_sched.security import certificates
@@ -40,6 +41,7 @@ def join_cluster(
             "by this host's clock; run `serviced-sched join-token` on a scheduler to make another"
         )
     with folder.lock():
+        is_first_attempt = not any(folder.path.iterdir())
         key = _pending_key(folder)
         signing_request = certificates.signing_request(key)
         request = JoinRequest(
@@ -61,6 +63,10 @@ def join_cluster(
                 f"no scheduler let this host join:\n{error}\nCheck that this host can reach one of "
                 "these addresses, or make a new token with `serviced-sched join-token`"
             ) from error
+        except SchedulerError:
+            if is_first_attempt:  # The cluster has refused this key, and knows no earlier one.
+                shutil.rmtree(folder.path)
+            raise
         _save_keys(folder, key, answer)
         if before_finish:
             before_finish(answer)

@@ -23,7 +23,11 @@ if TYPE_CHECKING:
 
 _SHOWN_ID_LENGTH = 12
 _MAX_NAMED = 10
-_AWAITED = {"trust": "to trust the new CA", "renew": "to get a certificate from the new CA"}
+_AWAITED = {
+    "trust": "to trust the new CA",
+    "renew": "to get a certificate from the new CA",
+    "drop": "to drop the old CA",
+}
 
 
 class Role(StrEnum):

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from serviced_sched.cli.commands.tokens import format_time
 from serviced_sched.cli.confirmation import Yes, confirm
 from serviced_sched.cli.decorators import command
 from serviced_sched.cli.launch.flags import AgentDataDir, AgentName, ConfigFile
@@ -53,6 +52,7 @@ def recover(
     recovery.recover(zookeeper, plan)
     print_line(f"{plan.host} is now the only scheduler. Its earlier data is in {plan.copy}.")
     print_line("Start its agent if that is not running, and check `status`.")
+    print_line("The CAs are being replaced. Take a new backup once `ca status` shows no rotation.")
     if plan.fenced:
         print_line("To bring a former scheduler back, run `join` there, with a token from")
         print_line("`join-token --role scheduler --host NAME`. If it is gone, run `remove-host`.")
@@ -61,8 +61,8 @@ def recover(
 def _consequences(plan: "Recovery") -> Iterator[str]:
     yield f"The cluster will go on from the data of {plan.host}."
     yield (
-        f"That was last written at {format_time(plan.last_write)}, and any later change is lost. "
-        "If other schedulers survive, use the one with the latest time."
+        f"Its last change is number {plan.last_transaction}, and any later one is lost. "
+        "If other schedulers survive, use the one with the highest number."
     )
     if plan.fenced:
         yield (

@@ -40,6 +40,7 @@ from serviced_sched.cli.launch.process import (
 from serviced_sched.cli.launch.stores import (
     check_member_address,
     find_managed_zookeeper,
+    listens_everywhere,
     open_store,
 )
 from serviced_sched.model.units import format_list
@@ -70,6 +71,7 @@ def run_agent(
         log.warning("this host has its own identity, and no longer uses %s; remove them", names)
     if managed:
         check_member_address(managed.folder, settings.address)
+        managed.update(listens_everywhere=listens_everywhere(sources, settings.address))
         managed.ensure_running()
     store, store_name = open_store(sources, settings.session_timeout)
     member = Agent(settings, store, store_name)

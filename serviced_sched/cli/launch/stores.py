@@ -8,10 +8,12 @@ from serviced_sched.cli.launch.config import (
     SettingSources,
     open_zookeeper,
     read_ensemble,
+    read_listen_address,
     read_name,
     read_secret_keys,
     uses_own_ensemble,
 )
+from serviced_sched.model.endpoints import is_loopback
 from serviced_sched.model.errors import BadInput
 from serviced_sched.security.keyring import Keyring
 from serviced_sched.store.interface import Store
@@ -40,6 +42,11 @@ def open_store(sources: SettingSources, session_timeout: float) -> OpenStore:
         return OpenStore(managed.open_store(session_timeout), "ZooKeeper on the schedulers")
     assert sources.identity
     return OpenStore(RemoteStore(sources.identity, session_timeout), "the schedulers")
+
+
+def listens_everywhere(sources: SettingSources, advertised: str) -> bool:
+    """Returns whether ZooKeeper must listen on all addresses, and not just the advertised one."""
+    return read_listen_address(sources)[0] != advertised and not is_loopback(advertised)
 
 
 def check_member_address(folder: MemberFolder, address: str) -> None:

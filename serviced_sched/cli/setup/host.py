@@ -32,7 +32,11 @@ from serviced_sched.cli.launch.network_config import (
     read_network,
 )
 from serviced_sched.cli.launch.process import is_unspecified, url_of
-from serviced_sched.cli.launch.stores import check_member_address, find_managed_zookeeper
+from serviced_sched.cli.launch.stores import (
+    check_member_address,
+    find_managed_zookeeper,
+    listens_everywhere,
+)
 from serviced_sched.cli.options import parse_option
 from serviced_sched.cli.output import print_message
 from serviced_sched.cli.setup import service, units
@@ -88,7 +92,8 @@ class HostSetup:
         self._local_url = url_of(loopback if is_unspecified(host) else host, port, tls=True)
         check_addresses(self.addresses, self.urls)
         if needs_zookeeper and not MemberFolder(self.folder).exists:
-            check_ports(self.settings.address, self.zookeeper_port)
+            everywhere = listens_everywhere(sources, self.settings.address)
+            check_ports("" if everywhere else self.settings.address, self.zookeeper_port)
 
     @property
     def zookeeper_home(self) -> str:
@@ -137,6 +142,7 @@ class HostSetup:
 
     def start_zookeeper(self, zookeeper: ManagedZooKeeper) -> None:
         """Starts the member, and does not wait for it."""
+        zookeeper.update(listens_everywhere=listens_everywhere(self.sources, self.settings.address))
         if self.options.zookeeper_home:
             zookeeper.update(home=str(Path(self.options.zookeeper_home).absolute()))
         if self.options.foreground:

@@ -17,7 +17,7 @@ from serviced_sched.operations.operation import Change, ClusterView, CommandRequ
 from serviced_sched.security.certificates import new_ca
 from serviced_sched.security.keyring import Keyring
 from serviced_sched.store.cache import StoreCache
-from serviced_sched.store.records import AUTHORITIES, ENSEMBLE, IDENTITIES, JOIN_TOKENS
+from serviced_sched.store.records import AUTHORITIES, IDENTITIES, JOIN_TOKENS
 
 _BACKUP_ADVICE = "take a new backup once the rotation has ended; earlier ones hold only the old CA"
 
@@ -29,11 +29,12 @@ class RotateRequest(CommandRequest, frozen=True):
 @query("viewer")
 def ca_status(cluster: ClusterView, _request: None) -> api.CAStatus:
     with cluster.cache.current() as cache:
-        signing, authorities = hosts_authority(cache).signing, _authorities(cache)
+        signing = hosts_authority(cache).signing
+        rows = [_authority_row(cache, each, cluster.now) for each in _authorities(cache)]
         return {
             "certificate": hosts_authority(cache).bundle,
-            "rotating": any(each.is_rotating for each in authorities),
-            "authorities": [_authority_row(cache, each, cluster.now) for each in authorities],
+            "rotating": any(row["step"] for row in rows),
+            "authorities": rows,
             "hosts": [
                 {
                     "name": name,
@@ -100,7 +101,7 @@ def start_rotation(
 def holders_of(cache: StoreCache, authority: Authority, now: float) -> dict[str, Trust]:
     """Returns what is used by each host that the authority's rotation must wait for."""
     if authority.purpose == "zookeeper":
-        ensemble = cache.table(ENSEMBLE).get(ENSEMBLE.only_name)
+        ensemble = cache.ensemble
         if not ensemble:  # The members have not reported yet, as after a restore.
             return {"ZooKeeper": Trust()}
         return {member.host: member.trust for member in ensemble.members}
@@ -117,14 +118,24 @@ def _authorities(cache: StoreCache) -> list[Authority]:
 
 
 def _authority_row(cache: StoreCache, authority: Authority, now: float) -> api.AuthorityRow:
-    holders = holders_of(cache, authority, now) if authority.is_rotating else {}
-    is_signing = authority.signing == authority.ids[-1]
+    holders = holders_of(cache, authority, now)
+    step: api.RotationStep | None
+    if authority.is_rotating:
+        step = "renew" if authority.signing == authority.ids[-1] else "trust"
+        awaited = [name for name, trust in holders.items() if holds_up_rotation(authority, trust)]
+    else:  # An agent that is away drops the old CA when it returns.
+        awaited = [
+            name
+            for name, trust in holders.items()
+            if name in cache.agents and set(trust.trusted) > set(authority.ids)
+        ]
+        step = "drop" if awaited else None
     return {
         "purpose": authority.purpose,
         "signing": authority.signing,
         "trusted": list(authority.ids),
-        "step": None if not authority.is_rotating else "renew" if is_signing else "trust",
-        "waiting_for": sorted(n for n, t in holders.items() if holds_up_rotation(authority, t)),
+        "step": step,
+        "waiting_for": sorted(awaited),
     }
 
 

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 _MAX_CONNECT_WAIT = 8  # in session timeouts
 _LOG_AGAIN_AFTER = 60.0
+_ADVISE_AFTER = 20.0  # An election is over well before this.
 _QUORUM_ADVICE = (
     ". Most of its voters must be up and reach each other; if they are gone for good, run "
     "`serviced-sched recover` on one scheduler"
@@ -38,6 +39,7 @@ class Session:
         self._state = threading.Condition()
         self._closed = threading.Event()
         self._connection: Connection | None = None
+        self._disconnected_at = time.monotonic()
         self._session: SessionId | None = None
         self._connect_error: StoreDenied | None = None  # why the current client cannot connect
         self._logged_at: dict[str, float] = {}  # by the text of the denial
@@ -58,7 +60,8 @@ class Session:
         if connection is None:
             if error := self._connect_error:
                 raise StoreDenied(error.problem, error.fix)
-            advice = _QUORUM_ADVICE if self._address.is_managed else ""
+            has_lasted = time.monotonic() - self._disconnected_at > _ADVISE_AFTER
+            advice = _QUORUM_ADVICE if self._address.is_managed and has_lasted else ""
             raise StoreUnavailable(f"not connected to ZooKeeper at {self._address}{advice}")
         connection.check_open()
         return connection
@@ -140,6 +143,8 @@ class Session:
             log.info("reconnected to ZooKeeper at %s, with %s session", self._address, outcome)
 
     def _forget_connection(self) -> None:
+        if self._connection:
+            self._disconnected_at = time.monotonic()
         if self._connection:
             self._connection.is_open = False
             self._connection = None

@@ -36,7 +36,6 @@ if TYPE_CHECKING:
         SlotWithReason,
         Status,
         VersionRow,
-        ZooKeeperStatus,
     )
 
 
@@ -194,7 +193,7 @@ def print_status(status: BasicStatus, rolled_back: Sequence[ServiceRow]) -> None
     lines = {
         "Cluster": live["cluster"] if live else None,
         "Store": status["store"],
-        "ZooKeeper": _describe_zookeeper(live.get("zookeeper")) if live else None,
+        "ZooKeeper": _describe_zookeeper(live) if live else None,
         "Upgrade": _describe_upgrade(live) if live else None,
         "Leader": status["leader"] or "none",
         "Brake": "; ".join(f"on: {row['reason']}" for row in status["brake"]),
@@ -212,8 +211,8 @@ def print_status(status: BasicStatus, rolled_back: Sequence[ServiceRow]) -> None
             print_fields({"Corrupt": f"{key}: {problem}"})
 
 
-def _describe_zookeeper(zookeeper: ZooKeeperStatus | None) -> str | None:
-    if not zookeeper:
+def _describe_zookeeper(status: Status) -> str | None:
+    if not (zookeeper := status.get("zookeeper")):
         return None
     members, survives = zookeeper["members"], zookeeper["survives"]
     groups = {
@@ -223,6 +222,8 @@ def _describe_zookeeper(zookeeper: ZooKeeperStatus | None) -> str | None:
     }
     parts = [f"survives {counted(survives, 'failure') if survives else 'no failure'}"]
     parts += (f"{name}: {', '.join(hosts)}" for name, hosts in groups.items() if hosts)
+    if not {agent["name"] for agent in status["agents"]}.isdisjoint(groups["down"]):
+        parts.append("check that the schedulers reach each other's ZooKeeper ports")
     if (missing := 3 - len(members)) > 0:
         parts.append(f"join {counted(missing, 'more scheduler')} to survive one")
     return "; ".join(parts)

@@ -285,7 +285,7 @@ class Connection:
 
     def _advice(self) -> str:
         if self.destination.is_default:
-            return "; run `serviced-sched up` or `login`, or name an agent with --server"
+            return "; run `serviced-sched up`, `login` or `context use`, or name one with --server"
         if len(self.destination.servers) > 1:
             return ""
         if self.destination.name:

@@ -4,10 +4,14 @@ import re
 from contextlib import suppress
 
 import pytest
+from msgspec.structs import replace
 
+from serviced_sched.agent.ensemble import managed
 from serviced_sched.client import Unreachable
+from serviced_sched.model.errors import Blocked
 from tests.support.local import IDLE
 from tests.support.metrics import documented_metrics
+from tests.support.programs import free_port
 from tests.support.secure_testbed import PATIENCE
 from tests.support.waiting import until
 
@@ -58,7 +62,9 @@ def test_status_check_and_metrics_say_how_many_failures_are_survived(loopback_cl
 
     c.crash()
     wait_until_survives(cluster, 0)
-    assert zookeeper_line(cluster) == "survives no failure; voters: a, b, c; down: c"
+    assert re.fullmatch(
+        "survives no failure; voters: a, (b, c|c, b); down: c(; check .*)?", zookeeper_line(cluster)
+    )
 
     def served():
         text = cluster.leader().get("/metrics", a.token).text
@@ -74,7 +80,7 @@ def test_it_shrinks_when_the_first_scheduler_is_removed(loopback_cluster):
     b, _ = cluster.join_hosts("b", "c", token_role="scheduler")
     cluster.wait_for_voters(3)
 
-    b.run("remove-host", "a")
+    assert "ZooKeeper then survives no failure" in b.run("remove-host", "a").stderr
     assert a.exit_status() == 2
     until(lambda: not a.zookeeper.is_running, PATIENCE)
     cluster.wait_for_voters(1)
@@ -121,3 +127,29 @@ def test_one_survivor_recovers_a_lost_quorum_and_the_others_can_join_again(loopb
     cluster.join(*[former.start("join", token) for former, token in tokens.items()])
     wait_until_survives(cluster, 1)
     assert before["container"] in [each["container"] for each in cluster.report("ps")]
+
+
+def test_a_removed_scheduler_is_told_so_and_keeps_no_records_as_a_worker(loopback_cluster):
+    cluster = loopback_cluster
+    cluster.bootstrap("a")
+    [b] = cluster.join_hosts("b", token_role="scheduler")
+    cluster.wait_for_voters(1)
+    cluster.run("remove-host", "b")
+    assert b.exit_status() == 2
+    report = b.run("doctor", "--data-dir", b.flags["data_dir"], status=1).stdout
+    assert "has been removed" in report
+    assert "recover" not in report
+    wait_for_rotation(cluster)
+
+    b.setup_flags = {}
+    cluster.join(b.start("join", cluster.join_token(host="b")))
+    assert not b.zookeeper.path.exists()
+    assert not b.identity.secret_key_file.exists()
+
+
+def test_join_names_the_ports_if_zookeeper_cannot_be_reached(schedulers, monkeypatch):
+    monkeypatch.setattr(managed, "_REACH_TIMEOUT", 0)
+    first = schedulers.create("a")
+    access = replace(first.zookeeper.access(), servers=(f"127.0.0.1:{free_port()}",))
+    with pytest.raises(Blocked, match="open that TCP port and the next two"):
+        schedulers.new("b").zookeeper.join(access, "127.0.0.1", free_port())

@@ -162,6 +162,20 @@ def test_a_join_can_be_repeated_from_wherever_it_was_interrupted(cluster, monkey
 
 
 @full
+def test_a_token_for_one_host_serves_only_the_first_machine_that_uses_it(cluster):
+    first, second = cluster.host("a"), cluster.host("a", machine="second")
+    token = cluster.token(host="a")
+    first.join(token)
+    first.join(token)
+    with pytest.raises(Blocked, match="a new token from `serviced-sched join-token --host a`"):
+        second.join(token)
+    with pytest.raises(Blocked, match="join-token --role scheduler --host a"):
+        second.join(cluster.token("scheduler"))
+    first.join(cluster.token(host="a"))
+    with pytest.raises(Denied, match="revoked"):
+        second.join(token)
+
+
 def test_of_two_hosts_that_race_for_a_name_only_one_gets_it(cluster):
     urls, token = (cluster.first.url, cluster.add("s2", "scheduler").url), cluster.token()
     start = threading.Barrier(2)

@@ -55,6 +55,7 @@ class EnsembleKeeper:
         self._agent, self._store, self._grace = agent, agent.store, grace
         self._loop = Loop("the ZooKeeper loop", self._step)
         self._down_since: dict[int, float] = {}
+        self._warned_of: set[int] = set()
         self._reported_up: frozenset[int] | None = None
         self._turn_seen = 0, 0.0  # whose turn it is, and since when
         self._restarted_at = time.monotonic()
@@ -134,6 +135,7 @@ class EnsembleKeeper:
             self._reported_up = health.up
             return 0.0
         self._reported_up = health.up
+        self._warn_of_lasting_failures(seen)
         if is_in_charge and not seen.turn and self._change_members(local, stored, seen, wanted):
             return 0.0
         if self._needs_restart(local) and local.id in wanted:
@@ -194,6 +196,17 @@ class EnsembleKeeper:
             # All the voters that it knows may have been replaced while it was cut off.
             self._restart("because it has not found the others")
         return health
+
+    def _warn_of_lasting_failures(self, ensemble: Ensemble) -> None:
+        lasting = self._down_since.keys() - self._just_failed()
+        for each in ensemble.members:
+            if each.id in lasting - self._warned_of:
+                log.warning(
+                    "the ZooKeeper member of %s does not serve at %s; if that host is up, check "
+                    "that TCP ports %d to %d are open between the schedulers",
+                    *(each.host, each.server, each.port, each.ports[-1]),
+                )
+        self._warned_of = lasting
 
     def _just_failed(self) -> frozenset[int]:
         since = time.monotonic() - self._grace

@@ -1,8 +1,10 @@
 """Creates, starts and stops the ZooKeeper member of this host."""
 
+import itertools
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -36,6 +38,7 @@ T = TypeVar("T")
 PATIENCE = 120.0  # how long a command waits for ZooKeeper
 _POLL_INTERVAL = 0.1
 _SESSION_TIMEOUT = 10.0
+_REACH_TIMEOUT = 20.0  # An only member may be restarting.
 _STOP_TIMEOUT = 10.0
 _RESPAWN_PAUSE = 3.0
 _SHOWN_LOG_LINES = 3
@@ -127,6 +130,7 @@ class ManagedZooKeeper:
         A member that this host had before is replaced, once it has handed over its vote.
         """
         assert access.authority
+        _check_reachable(access.servers)
         joining = Credentials(self.path / "joining")
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         joining.renew(access.authority, self.keyring, address)
@@ -271,6 +275,21 @@ def keep_trying(attempt: Callable[[], T], timeout: float = PATIENCE) -> T:
         return attempt()
     except Conflict as conflict:
         raise StoreUnavailable(f"{conflict}; try again") from None
+
+
+def _check_reachable(servers: tuple[str, ...]) -> None:
+    """Tells a firewall from a missing quorum, since a member that has none still answers TCP."""
+    deadline = time.monotonic() + _REACH_TIMEOUT
+    for each in itertools.cycle(servers):
+        host, _, port = each.rpartition(":")
+        with suppress(OSError), socket.create_connection((host.strip("[]"), int(port)), 2):
+            return
+        if time.monotonic() > deadline:
+            raise Blocked(
+                f"cannot reach ZooKeeper at {', '.join(servers)}; open that TCP port and the next "
+                "two between the schedulers, in both directions, and repeat this command"
+            )
+        time.sleep(_POLL_INTERVAL)
 
 
 def _open_store(

@@ -59,6 +59,11 @@ class JoinedHostProbe:
         self._url = local_agent_url(host) if self.is_worker else None
         self._readiness = BackgroundCall(partial(self._ask_own_agent, folder, timeout), timeout)
 
+    @property
+    def knows_it_was_removed(self) -> bool:
+        member = self._host.member
+        return self._enrolment.is_removed or bool(member and member.ending)
+
     def findings(self, store: StoreAnswer | None) -> Iterator[Finding]:
         answers = [
             call.result(if_late=SchedulerAnswer(url, "absent", "does not answer in time"))
@@ -69,7 +74,7 @@ class JoinedHostProbe:
         if self.is_worker:
             yield check_worker_identity(self._name, answers)
         else:
-            yield self._check_scheduler_identity(store)
+            yield self.check_scheduler_identity(store)
         yield check_own_certificate(self._holder, self.is_worker, now)
         if cache:
             yield from check_other_certificates(cache.table(IDENTITIES), now)
@@ -103,11 +108,10 @@ class JoinedHostProbe:
             return None if isinstance(error, httpx.ConnectError) else f"does not answer ({error})"
         return "" if ready.is_success else "answers, but is not ready"
 
-    def _check_scheduler_identity(self, store: StoreAnswer | None) -> Finding:
-        cache, member = store.cache if store else None, self._host.member
+    def check_scheduler_identity(self, store: StoreAnswer | None) -> Finding:
+        cache = store.cache if store else None
         authority = cache.table(AUTHORITIES).get("hosts") if cache else None
-        is_removed = self._enrolment.is_removed or (member is not None and member.ending)
-        if is_removed or (authority and self._holder.identity in authority.removed):
+        if self.knows_it_was_removed or (authority and self._holder.identity in authority.removed):
             fix = (
                 "run `serviced-sched leave`, or `join` with a token from "
                 f"`join-token --role scheduler --host {self._name}`"

@@ -37,6 +37,8 @@ def run_checks(scope: CheckScope, timeout: float, path_hosts: Sequence[str] = ()
     fetch = partial(security_checks.fetch_certificate, scope.destination, timeout)
     certificate_call = BackgroundCall(fetch, timeout)
     joined = probe_if_joined(scope.host, timeout)
+    if joined and joined.knows_it_was_removed:  # The others refuse it, and so would seem down.
+        return [joined.check_scheduler_identity(None)]
     opt_in = scope.host and BackgroundCall(
         partial(security_checks.check_opt_in, scope.host), timeout
     )

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from serviced_sched.cli.output import print_message
 from serviced_sched.client.config import read_token
 from serviced_sched.client.contexts import (
     Login,
@@ -27,7 +28,10 @@ def grant_access(data_dir: Path, name: str, local_url: str, *, also_behind_sudo:
     """
     user = _user_behind_sudo()
     if not (user and _shares_contexts_with(user)):
-        save_host_context(data_dir, name, local_url)
+        before = load_contexts().current
+        saved = save_host_context(data_dir, name, local_url)
+        if local_url and before not in ("", None, saved):
+            print_message("note", f"the current context is now {saved}, and no longer {before}")
         user = user if also_behind_sudo else None
     if user and local_url:
         folder = IdentityFolder(data_dir, name)

@@ -24,6 +24,7 @@ from serviced_sched.cli.setup.from_backup import RestoreJob
 from serviced_sched.cli.setup.host import HostSetup
 from serviced_sched.cli.setup.options import SetupOptions
 from serviced_sched.model.errors import BadInput, Blocked, SchedulerError, Unreachable
+from serviced_sched.runtime.docker.runtime import clusters_with_containers
 from serviced_sched.security.keyring import Keyring, new_key
 from serviced_sched.store import layout, records
 from serviced_sched.store.backup import decode_cluster
@@ -62,6 +63,8 @@ def run_bootstrap(
         # It does not wait for the store, since this may be the first scheduler to come back.
         host.update_addresses()
     elif is_managed:
+        if not job:
+            _warn_of_earlier_cluster(host)
         _create_with_managed_zookeeper(host, job)
     else:
         _enrol_in_external_ensemble(host, job)
@@ -70,6 +73,19 @@ def run_bootstrap(
     # A supervisor repeats the foreground command at each start, and would log a token each time.
     is_restart = options.foreground and host.before is not None
     host.start(partial(_announce, host, prints_token and not is_restart))
+
+
+def _warn_of_earlier_cluster(host: HostSetup) -> None:
+    """A host that has lost its data folder would otherwise seem to have found its way back."""
+    if "worker" not in host.settings.roles or "docker" not in host.settings.runtimes:
+        return
+    if clusters := clusters_with_containers(host.name):
+        print_message(
+            "warning",
+            f"this creates a new cluster, but {host.name} has containers of cluster "
+            f"{', '.join(clusters)}. To return to that one, run `leave --force`, and then `join` "
+            f"with a token from `join-token --role scheduler --host {host.name}`",
+        )
 
 
 def _check_kind_of_ensemble(host: HostSetup) -> bool:

@@ -1,5 +1,7 @@
 """`bootstrap`, `join` and `leave`. Help pages import this module, so it imports nothing heavy."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -7,6 +9,7 @@ import typer
 
 from serviced_sched.cli.decorators import command
 from serviced_sched.cli.launch.flags import AgentDataDir, AgentFlags, AgentName, ConfigFile
+from serviced_sched.cli.output import print_message
 from serviced_sched.cli.passphrases import PassphraseFile
 from serviced_sched.cli.setup.options import SetupOptions
 
@@ -35,13 +38,14 @@ def bootstrap(
     """
     from serviced_sched.cli.setup.bootstrap import run_bootstrap
 
-    run_bootstrap(
-        flags,
-        options,
-        prints_token=join_token,
-        backup_file=restore,
-        passphrase_file=passphrase_file,
-    )
+    with _advice_if_interrupted():
+        run_bootstrap(
+            flags,
+            options,
+            prints_token=join_token,
+            backup_file=restore,
+            passphrase_file=passphrase_file,
+        )
 
 
 @command("join TOKEN", "join --join-token-file token.txt --advertise 10.0.0.6")
@@ -63,7 +67,8 @@ def join(
     """Add this host to a cluster, as a worker or as a scheduler, whichever the token is for."""
     from serviced_sched.cli.setup.join import read_join_token, run_join
 
-    run_join(read_join_token(token, join_token_file), flags, options)
+    with _advice_if_interrupted():
+        run_join(read_join_token(token, join_token_file), flags, options)
 
 
 @command("leave", "leave --data-dir /srv/sched --force")
@@ -84,3 +89,16 @@ def leave(
     from serviced_sched.cli.setup.leave import run_leave
 
     run_leave(find_host_settings(config, name, data_dir), force=force)
+
+
+@contextmanager
+def _advice_if_interrupted() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        print_message(
+            "note",
+            "interrupted; repeat the command to finish. To give up instead, run `leave` here, "
+            "after `remove-host` if the cluster already lists this host",
+        )
+        raise

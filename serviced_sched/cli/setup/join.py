@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 import sys
 import time
 from collections.abc import Callable
@@ -148,5 +149,6 @@ def _prepare_store(host: HostSetup, former_identity: str, answer: JoinAnswer) ->
         zookeeper.leave()
         if host.unit:
             units.remove(host.unit)
+        shutil.rmtree(zookeeper.path)  # It holds every record, and the schedulers have the latest.
     if access:
         save_external_access(host.folder, access)

@@ -54,6 +54,7 @@ def run_leave(sources: SettingSources, *, force: bool) -> None:
         raise BadInput(f"{name} was set up by another user; run this with sudo")
     if not (has_units or folder.path.exists() or state_file.exists()):
         print_line(f"{name} is in no cluster, going by {data_dir}; nothing was changed")
+        print_line("If it was set up with another --data-dir or --name, pass that here too.")
         return
     if not (has_units and units.is_active(units.AGENT)):
         _lock(data_dir, name).close()

@@ -93,6 +93,9 @@ def admit(
     if old and old.id != identity.id:
         stored.append(authority.with_removed({old.id: now}))
         deletions.append(records.TOKENS.key(old.token_name))
+    earlier = cache.table(records.JOIN_TOKENS).get(old.join_token) if old else None
+    if earlier and earlier.host and earlier != token:  # Otherwise it would count as unused again.
+        deletions.append(records.JOIN_TOKENS.key(earlier.id))
     directory = directory_of(cache)
     urls = tuple(dict.fromkeys((*directory.schedulers, *identity.urls)))
     answer = JoinAnswer(
@@ -216,10 +219,12 @@ def _check_name_is_free(
             "stop it, or choose another --name"
         )
     kinds = (records.IDENTITIES, records.AGENTS, records.HOSTS)
-    if not token.host and any(kind.key(name) in cache.versions for kind in kinds):
+    may_replace = token.host and not (old and old.join_token == token.id)  # It works only once.
+    if not may_replace and any(kind.key(name) in cache.versions for kind in kinds):
+        role = " --role scheduler" if token.role == "scheduler" else ""
         raise Blocked(
             f"the name {name} is in use; choose another --name. If this is that host, or replaces "
-            f"it, join with a token from `serviced-sched join-token --host {name}`"
+            f"it, join with a new token from `serviced-sched join-token{role} --host {name}`"
         )
 
 

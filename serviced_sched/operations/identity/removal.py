@@ -1,7 +1,11 @@
 """The part of `remove-host` that ends the access of a host that has joined."""
 
+from msgspec.structs import replace
+
+from serviced_sched.model.ensemble import Ensemble
 from serviced_sched.model.errors import Blocked
 from serviced_sched.model.identity import HostIdentity
+from serviced_sched.model.units import counted
 from serviced_sched.operations.identity.authorities import (
     directory_of,
     manages_zookeeper,
@@ -9,11 +13,10 @@ from serviced_sched.operations.identity.authorities import (
 )
 from serviced_sched.operations.identity.rotation import start_rotation
 from serviced_sched.operations.operation import Change, ClusterView
-from serviced_sched.planning.ensemble import why_not_removable
+from serviced_sched.planning.ensemble import next_voters, wanted_members, why_not_removable
 from serviced_sched.store.cache import StoreCache
 from serviced_sched.store.records import (
     AUTHORITIES,
-    ENSEMBLE,
     IDENTITIES,
     JOIN_TOKENS,
     PEERS,
@@ -78,12 +81,13 @@ def _remove_scheduler(
             f"{name} is the last scheduler; add another first, with a token from "
             "`join-token --role scheduler`"
         )
-    ensemble = cache.table(ENSEMBLE).get(ENSEMBLE.only_name)
+    ensemble = cache.ensemble
     if ensemble and (problem := why_not_removable(ensemble, schedulers, name)):
         raise Blocked(problem)
     rotation = start_rotation(cache, cluster.keyring, cluster.now, removed=[identity])
     passwords = "" if manages_zookeeper(cache) else "ZooKeeper's passwords, "
     warnings = [
+        *(_warn_of_weaker_ensemble(ensemble, set(schedulers) - {name}) if ensemble else ()),
         f"{name} held the CA's key, so a rotation has started; `ca status` follows it",
         *rotation.answer,
         f"{name} still has the secrets' key. If it may be in the wrong hands, change {passwords}"
@@ -95,3 +99,11 @@ def _remove_scheduler(
         rotation.events,
         [TOKENS.key(identity.token_name), *rotation.deletions],
     )
+
+
+def _warn_of_weaker_ensemble(before: Ensemble, schedulers: set[str]) -> list[str]:
+    after = replace(before, voters=next_voters(before, wanted_members(before, schedulers)))
+    if (survived := after.failures_survived) >= before.failures_survived:
+        return []
+    failures = f"only {counted(survived, 'failure')}" if survived else "no failure"
+    return [f"ZooKeeper then survives {failures}; join another scheduler"]

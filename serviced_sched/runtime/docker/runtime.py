@@ -28,6 +28,7 @@ from serviced_sched.runtime.data_folders import remove_disk
 from serviced_sched.runtime.docker import hooks
 from serviced_sched.runtime.docker.cluster_bridges import ClusterBridges
 from serviced_sched.runtime.docker.container import (
+    PREFIX,
     BridgeLink,
     Document,
     Owner,
@@ -445,3 +446,10 @@ def _delete(api: APIClient, container: str) -> None:
             time.sleep(_RETRY_SECONDS)  # a removal is already under way
         else:
             return
+
+
+def clusters_with_containers(host: str) -> list[str]:
+    """Returns the ids of the clusters that have a container here, under this host's name."""
+    with Engine().session("list the containers") as api:
+        found = api.containers(all=True, filters={"label": f"{PREFIX}.host={host}"})
+    return sorted({each["Labels"][f"{PREFIX}.cluster"] for each in found})

@@ -105,6 +105,23 @@ def test_at_the_same_address_workers_and_contexts_return_by_themselves(
     assert "newer" in cluster.run("secret", "list").stdout
 
 
+def test_lost_schedulers_that_return_form_no_second_cluster(cluster, tmp_path):
+    a = cluster.bootstrap("a")
+    b, c = cluster.join_hosts("b", "c", token_role="scheduler")
+    cluster.wait_for_voters(3)
+    file = take_backup(cluster, tmp_path)
+    b.crash()
+    c.crash()
+    lose(a)
+    place = {"advertise": a.flags["advertise"], **a.setup_flags}
+    restore_on(cluster.new_agent("a", environment=WITH_PHRASE, **place), file)
+
+    for former in b.start(), c.start():
+        assert former.exit_status() == 2
+        assert "is no longer a scheduler" in former.log()
+        assert not former.zookeeper.is_running
+
+
 def test_at_another_address_workers_and_former_schedulers_join_again(cluster, tmp_path):
     a = cluster.bootstrap("a")
     b, c = cluster.join_hosts("b", "c", token_role="scheduler")

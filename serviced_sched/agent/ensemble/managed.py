@@ -23,8 +23,8 @@ from serviced_sched.agent.ensemble.server import check_ports
 from serviced_sched.agent.ensemble.stored import read_stored
 from serviced_sched.model.ensemble import MANAGED_ROOT, Ensemble, ZooKeeperAccess, ZooKeeperMember
 from serviced_sched.model.errors import BadInput, Blocked, Unreachable
-from serviced_sched.model.identity import Trust
-from serviced_sched.security.certificates import new_authority
+from serviced_sched.model.identity import CA, Authority, Trust
+from serviced_sched.security.certificates import new_ca
 from serviced_sched.security.identity_folder import IdentityFolder
 from serviced_sched.security.keyring import Keyring
 from serviced_sched.store.interface import Conflict, StoreUnavailable
@@ -108,13 +108,19 @@ class ManagedZooKeeper:
     def set_unit(self, unit: str) -> None:
         self.update(unit=unit)
 
-    def create(self, address: str, port: int, home: str = "", unit: str = "") -> None:
-        """Sets up the first member of a new ensemble, unless this host has a member."""
+    def create(
+        self, address: str, port: int, home: str = "", unit: str = "", previous: CA | None = None
+    ) -> None:
+        """Sets up the first member of a new ensemble, unless this host has a member.
+
+        `previous` is the CA of a lost ensemble. Its members stop for good once they meet this one.
+        """
         if self.exists:
             return
         if self.folder.data.exists():
             self.folder.load()  # This raises. A new cluster must not start on another's data.
-        authority = new_authority("zookeeper", self.keyring, time.time())
+        ca = new_ca("zookeeper", self.keyring, time.time(), previous)
+        authority = Authority("zookeeper", (ca,), ca.id)
         trust = Trust(authority.signing, authority.ids)
         member = ZooKeeperMember(1, self.folder.host, address, port, trust=trust)
         ensemble = Ensemble((member,), last_id=1, voters=(1,))

@@ -146,7 +146,8 @@ def _create_with_managed_zookeeper(host: HostSetup, job: RestoreJob | None) -> N
     # The member reads the key from the identity's folder, even if a setting names another file.
     save_keys(host.folder.secret_key_file, keys := keys or (new_key(),))
     zookeeper = ManagedZooKeeper(host.folder, keyring := Keyring(keys, host.name))
-    zookeeper.create(host.settings.address, host.zookeeper_port, host.zookeeper_home, host.unit)
+    address, previous = host.settings.address, job.zookeeper_ca if job else None
+    zookeeper.create(address, host.zookeeper_port, host.zookeeper_home, host.unit, previous)
     check_member_address(zookeeper.folder, host.settings.address)
     host.start_zookeeper(zookeeper)
     zookeeper.wait_until_serving()

@@ -43,7 +43,9 @@ class RestoreJob:
         if not (cluster := decode_cluster(self._records[layout.CLUSTER])):
             raise BadInput(f"{file}: its record {layout.CLUSTER} is unreadable; use another backup")
         self.cluster = cluster
-        self._authority = _readable(self._records, AUTHORITIES).get("hosts")
+        authorities = _readable(self._records, AUTHORITIES)
+        self._authority, lost_ensemble = authorities.get("hosts"), authorities.get("zookeeper")
+        self.zookeeper_ca = lost_ensemble.signer if lost_ensemble else None
         self._identities = _readable(self._records, IDENTITIES)
         self._schedulers = [each for each in self._identities.values() if each.role == "scheduler"]
         self._has_written = False
@@ -161,6 +163,8 @@ class RestoreJob:
                 "returns, `join` at once with a token from `join-token --role scheduler --host "
                 "NAME`. For the others, run `remove-host NAME --force`."
             )
+            if len(former) > 1 and not any(host.settings.url in s.urls for s in self._schedulers):
+                steps[-1] += " Start one at a time, or they may form a second cluster."
         return [
             *steps,
             "Check `token list`, `grant list`, `secret list` and `hosts`, which are as of the "

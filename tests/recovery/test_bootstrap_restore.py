@@ -154,6 +154,7 @@ def test_at_another_address_workers_and_former_schedulers_join_again(cluster, tm
     # The same backup, as a rollback, must not make the lost hosts schedulers again.
     new.run("restore", file, "--replace")
     wait_for_hosts(cluster, "n", "b", "d", "w")
+    assert "run `brake release`, and then remove d" in new.run("remove-host", "d", status=1).stderr
     assert [each["name"] for each in new.client.ca_status()["hosts"]] == ["b", "d", "n", "w"]
 
 

@@ -82,6 +82,11 @@ def _remove_scheduler(
             "`join-token --role scheduler`"
         )
     ensemble = cache.ensemble
+    if ensemble and cache.snapshot.restored and any(m.host == name for m in ensemble.members):
+        raise Blocked(  # Until then, a missing identity may only mean that the store has lost it.
+            f"ZooKeeper keeps all its members while the store counts as restored; run "
+            f"`brake release`, and then remove {name}"
+        )
     if ensemble and (problem := why_not_removable(ensemble, schedulers, name)):
         raise Blocked(problem)
     rotation = start_rotation(cache, cluster.keyring, cluster.now, removed=[identity])

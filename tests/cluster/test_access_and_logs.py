@@ -12,6 +12,7 @@ import pytest
 from serviced_sched.client import Client, NotFound, Unreachable
 from serviced_sched.model.cluster import Member
 from serviced_sched.model.errors import Denied
+from serviced_sched.model.joining import DIRECTORY_ROUTE
 from serviced_sched.store import layout
 from serviced_sched.store.interface import Delete, Put
 from tests.support.waiting import until
@@ -94,7 +95,7 @@ def test_a_hosts_secret_gives_access_to_its_own_logs_and_nothing_else(cluster, a
         (method, path.format_map(names))
         for path, methods in a.get("/openapi.json", cluster.token).json()["paths"].items()
         for method in methods
-        if path.startswith("/v1/")
+        if path.startswith("/v1/") and path != DIRECTORY_ROUTE  # That needs no token at all.
     ]
     assert len(routes) > 10
     with httpx.Client(headers={"Authorization": f"Bearer {secret}"}, trust_env=False) as http:

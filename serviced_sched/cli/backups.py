@@ -26,6 +26,7 @@ from serviced_sched.cli.passphrases import HOW_TO_GIVE, ask_for_new_passphrase, 
 from serviced_sched.client import Client
 from serviced_sched.model.errors import BadInput, Blocked, Unreachable
 from serviced_sched.model.units import format_list
+from serviced_sched.security.private_files import replace_private
 from serviced_sched.store import backup as backup_file
 from serviced_sched.store import layout
 from serviced_sched.store.backup import Backup, Copier, decode_cluster, find_missing_records
@@ -80,7 +81,7 @@ def save_backup(name: str, data: bytes, summary: BackupSummary) -> None:
     try:
         path = Path(os.path.realpath(name))
         _check_replaceable(name, path, summary)
-        _replace(path, data)
+        replace_private(path, data)
     except OSError as error:
         raise BadInput(f"{name}: cannot be written: {error.strerror}") from None
 
@@ -220,24 +221,6 @@ def _check_replaceable(name: str, path: Path, summary: BackupSummary) -> None:
             "This backup would lack the key, so the file is left as it is; "
             f"{HOW_TO_GET_KEY if summary['encrypted'] else HOW_TO_GIVE}, or name another file"
         )
-
-
-def _replace(path: Path, data: bytes) -> None:
-    """Replaces a file atomically, so that even a power cut leaves the old or the new file."""
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".backup-")  # Its mode is 0600.
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(descriptor)
-        Path(draft).replace(path)
-    finally:
-        Path(draft).unlink(missing_ok=True)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
 
 
 def _format_keys(keys: set[str]) -> str:

@@ -85,7 +85,7 @@ class Connection:
         context: str | None = None,
     ) -> None:
         if not isinstance(server, Destination):
-            server = find_destination(server, token, find_ca_file(ca_file), context)
+            server = find_destination(server, token or None, find_ca_file(ca_file), context)
         self.timeout = timeout
         self._cleanup = ExitStack()
         self._use(server)

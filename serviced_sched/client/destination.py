@@ -140,8 +140,14 @@ def find_destination(
     ca_file: Path | None = None,
     context: str | None = None,
 ) -> Destination:
-    """Tries the arguments, the environment, the current context, `up` and the default address."""
-    token = config.check_token_text(token, "token") if token else config.token_in_environment()
+    """Tries the arguments, the environment, the current context, `up` and the default address.
+
+    An empty token means that the environment has none that can be used.
+    """
+    if token is None:
+        token = config.token_in_environment()
+    elif token:
+        token = config.check_token_text(token, "token")
     if server is None and context is None:
         server, context = config.find_named_server(None), _context_in_environment()
     if context is not None:

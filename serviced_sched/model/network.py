@@ -12,6 +12,7 @@ TunnelKind = Literal["wireguard", "vxlan"]
 NetworkKind = Literal["wireguard", "vxlan", "local"]
 
 DEFAULT_NETWORK: Final = "default"
+OWN_DEVICES = "sched-"  # how the names of our bridges and tunnels start
 DEFAULT_RANGE: Final = "10.192.0.0/11"
 NETWORK_FAULT: Final = "network"  # the network's key in a host's faults
 NETWORK_FORMAT = 2  # the first store format that has the cluster network

@@ -6,9 +6,14 @@ from pathlib import Path
 
 
 def write_private(path: Path, data: str | bytes) -> None:
-    """Replaces a file atomically, with mode 0600. It is on the disk when this returns."""
+    """Like `replace_private`, but it also makes the folder."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    descriptor, name = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)
+    replace_private(path, data)
+
+
+def replace_private(path: Path, data: str | bytes) -> None:
+    """Replaces a file atomically, with mode 0600. It is on the disk when this returns."""
+    descriptor, name = tempfile.mkstemp(prefix=".new-", dir=path.parent)
     try:
         with os.fdopen(descriptor, "wb") as file:
             file.write(data.encode() if isinstance(data, str) else data)

@@ -152,6 +152,8 @@ def test_no_metric_label_holds_awkward_text(cluster):
 
 # These would start an agent or a daemon, or take the text for an address.
 _SKIPPED_COMMANDS = ("agent", "up", "doctor", "init", "network serve")
+# On a machine with systemd, these would install or remove its real agent.
+_SKIPPED_COMMANDS += ("bootstrap", "join", "leave", "recover")
 _SKIPPED_PARAMETERS = ("server", "zookeeper", "follow", "wait", "help")
 _VALID = {
     **dict.fromkeys(("service", "names", "services"), "web"),

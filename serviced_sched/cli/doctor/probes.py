@@ -205,7 +205,7 @@ def find_scope(
         client_context(ca_file)  # This call only validates the file.
     if host and not is_server_named:
         return CheckScope(host, local_agent_url(host), True, token_file, token, ca_file)
-    found = find_destination(server, token or None, ca_file, context)
+    found = find_destination(server, token, ca_file, context)
     # A context or `up` may supply the token, but not in place of a file that is unreadable.
     token = token if token_file else found.token
     # If no agent answers, the checks say why.

@@ -64,7 +64,7 @@ def secrets(
 
     try:
         parsed = msgspec.json.decode(plan, type=Plan)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, UnicodeError) as error:
         raise BadInput(f"PLAN: {error}; use the image of the chart's own version") from None
     for line in carry_out(parsed, Kubernetes(account_dir), namespace):
         print_line(line)

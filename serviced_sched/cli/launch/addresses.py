@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 import psutil
 
 from serviced_sched.model.errors import BadInput
+from serviced_sched.model.network import OWN_DEVICES
 from serviced_sched.model.units import format_list
-from serviced_sched.runtime.network.kernel_state import OWN_DEVICES
 
 # Bridges and tunnels of Docker, libvirt and the cluster network, which no other host can reach.
 _OWN_DEVICES = ("docker", "br-", "veth", "virbr", OWN_DEVICES)

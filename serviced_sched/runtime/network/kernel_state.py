@@ -6,12 +6,11 @@ from contextlib import suppress
 from ipaddress import IPv4Network, collapse_addresses
 from typing import Any, NamedTuple
 
-from serviced_sched.model.network import subnet_of
+from serviced_sched.model.network import OWN_DEVICES, subnet_of
 from serviced_sched.model.network_view import TUNNEL_OVERHEAD, NetworkSettings
 from serviced_sched.model.task import Protocol
 from serviced_sched.runtime.network.tools import run_json
 
-OWN_DEVICES = "sched-"  # how the names of our bridges and tunnels start
 TUNNEL_DEVICES = "sched-tun-"
 
 _DOCKER_BRIDGE = re.compile(r"docker0|br-[0-9a-f]{12}")

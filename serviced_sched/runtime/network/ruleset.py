@@ -8,10 +8,10 @@ from collections.abc import Iterable, Sequence
 from hashlib import sha256
 from ipaddress import IPv4Network
 
-from serviced_sched.model.network import SUBNET_PREFIX, Group, subnet_of
+from serviced_sched.model.network import OWN_DEVICES, SUBNET_PREFIX, Group, subnet_of
 from serviced_sched.model.network_paths import PROBE_MAGIC
 from serviced_sched.model.network_view import HostView, NetworkSettings
-from serviced_sched.runtime.network.kernel_state import OWN_DEVICES, TUNNEL_DEVICES
+from serviced_sched.runtime.network.kernel_state import TUNNEL_DEVICES
 from serviced_sched.runtime.network.nftables import Chain, Elements, Table
 from serviced_sched.runtime.network.routing import Targets, cluster_addresses
 

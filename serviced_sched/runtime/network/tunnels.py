@@ -4,12 +4,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from serviced_sched.model.network import bridge_of, subnet_of
+from serviced_sched.model.network import OWN_DEVICES, bridge_of, subnet_of
 from serviced_sched.model.network_view import HostView, NetworkSettings
 from serviced_sched.runtime.interface import RuntimeFailure
 from serviced_sched.runtime.network import vxlan
 from serviced_sched.runtime.network.kernel_state import (
-    OWN_DEVICES,
     TUNNEL_DEVICES,
     KernelState,
     read_kernel_state,

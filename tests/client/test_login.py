@@ -225,11 +225,11 @@ def test_a_context_that_missed_a_rotation_learns_the_new_ca(own_cluster, laptop,
 
 
 @pytest.mark.full
-def test_a_context_that_missed_two_rotations_says_how_to_log_in_again(own_cluster, laptop, log_in):
+def test_a_context_that_missed_nine_rotations_says_how_to_log_in_again(own_cluster, laptop, log_in):
     cluster = own_cluster(1)
     log_in(cluster)
-    cluster.rotate_ca()
-    cluster.rotate_ca()
+    for _ in range(9):
+        cluster.rotate_ca()
     assert "login` again, with --ca-fingerprint" in laptop.run("ps", status=3).err
     laptop.run("login", "--ca-fingerprint", cluster.fingerprint, stdin=cluster.token)
     assert whoami(laptop) == "ann"

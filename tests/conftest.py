@@ -12,7 +12,20 @@ pytest_plugins = [
 ]
 
 # These start first, so that no lane begins a long group when the others are about to finish.
-LONGEST_GROUPS = ("cluster", "docker", "network", "agent", "cli", "faults", "simulation", "store")
+LONGEST_GROUPS = (
+    "cluster",
+    "docker",
+    "network",
+    "agent",
+    "cli",
+    "install",
+    "faults",
+    "simulation",
+    "store",
+    "recovery",
+    "ensemble",
+    "identity",
+)
 
 settings.register_profile(
     "seeded",

@@ -54,6 +54,7 @@ def scale_up_past_a_killed_leader(cluster, service):
     return max(each.started_at for each in new) - killed_at
 
 
+@pytest.mark.full
 def test_a_standby_scales_up_once_the_leader_is_killed(cluster, service):
     assert scale_up_past_a_killed_leader(cluster, service) > 0
 

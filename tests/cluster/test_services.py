@@ -111,6 +111,7 @@ def test_a_dependent_starts_once_its_dependency_is_healthy(cluster, service, che
     assert same_db == db
 
 
+@pytest.mark.full
 def test_restarting_a_dependency_leaves_its_dependent_running(cluster, service):
     app = cluster.deploy(
         service("api", depends_on=["db"]), service("db", healthcheck={"tcp": 8080})
@@ -124,6 +125,7 @@ def test_restarting_a_dependency_leaves_its_dependent_running(cluster, service):
     assert new_db.id != db.id
 
 
+@pytest.mark.full
 def test_a_crash_shows_its_exit_code_and_a_growing_wait_until_it_is_fixed(cluster, service):
     # It is pinned, or its third failure would send it to the other host.
     app = cluster.apply(service("bad", "exit 7", host="a"))
@@ -181,6 +183,7 @@ def test_pause_freezes_a_container_and_start_resumes_the_same_run(cluster, servi
     assert page_at(*before.ports[0]) == INDEX_PAGE
 
 
+@pytest.mark.full
 def test_a_removed_service_finds_its_data_when_it_is_applied_again(cluster, service):
     db = service("db", volumes=["data:/data"], memory="64M")
     app = cluster.deploy(db)

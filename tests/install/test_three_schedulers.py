@@ -34,7 +34,8 @@ def listening_ports(agent):
 def answer_to(message, address, port):
     with socket.create_connection((address, port), timeout=30) as connection:
         connection.sendall(message)
-        connection.shutdown(socket.SHUT_WR)
+        with suppress(OSError):  # The server may have hung up already. Any answer is still read.
+            connection.shutdown(socket.SHUT_WR)
         with suppress(ConnectionResetError):
             return connection.recv(4096)
     return b""

@@ -1,6 +1,5 @@
 """Opens a cluster's store without an agent, for `init`, `backup`, `restore` and `up`."""
 
-import logging
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -16,6 +15,7 @@ from serviced_sched.cli.launch.config import (
     uses_own_ensemble,
 )
 from serviced_sched.cli.launch.flags import INSTALLED_CONFIG
+from serviced_sched.cli.launch.process import silence_store_log
 from serviced_sched.cli.launch.stores import open_store
 from serviced_sched.cli.own_host import find_host_of_context, find_joined_host
 from serviced_sched.cli.store_options import StoreOptions
@@ -36,7 +36,6 @@ T = TypeVar("T")
 
 _CONNECT_TIMEOUT = 10.0
 _RETRY_INTERVAL = 0.05
-_NULL_HANDLER = logging.NullHandler()
 
 
 class Access(NamedTuple):
@@ -93,8 +92,7 @@ def connect_to_zookeeper(sources: SettingSources, *, to_write: bool) -> Iterator
         )
     else:
         fix = f"check that ZooKeeper runs at {read_ensemble(sources)[0]}"
-    # The store logs each error that it raises. With no handler, Python would print it twice.
-    logging.getLogger("serviced_sched.store").addHandler(_NULL_HANDLER)
+    silence_store_log()
     store, name = open_store(sources, _CONNECT_TIMEOUT)
     with closing(store):
         try:

@@ -13,7 +13,6 @@ import msgspec
 from serviced_sched.client.config import CA_VARIABLE, Servers, bad_address_error, find_ca_file
 from serviced_sched.client.contexts import HostContext
 from serviced_sched.client.destination import (
-    DIRECTORY_PATH,
     Destination,
     find_destination,
     read_directory,
@@ -36,6 +35,7 @@ from serviced_sched.model.errors import (
     SchedulerError,
     Unreachable,
 )
+from serviced_sched.model.identity import DIRECTORY_ROUTE
 from serviced_sched.security.tls import speaks_tls, tls_error_behind
 
 States = str | Sequence[str]  # One state, or a list of states of which any may match.
@@ -109,7 +109,7 @@ class Connection:
 
     def directory(self) -> tuple[str, tuple[str, ...]]:
         """Returns the cluster's own CAs in PEM, and its schedulers' URLs."""
-        with self._request("GET", DIRECTORY_PATH) as response:
+        with self._request("GET", DIRECTORY_ROUTE) as response:
             return read_directory(response.read())
 
     def _use(self, destination: Destination) -> None:
@@ -233,7 +233,7 @@ class Connection:
 
         def fetch_directory() -> bytes:
             timeout = httpx.Timeout(min(self.timeout, _PROBE_TIMEOUT))
-            with self._exchange(server, "GET", DIRECTORY_PATH, None, timeout) as response:
+            with self._exchange(server, "GET", DIRECTORY_ROUTE, None, timeout) as response:
                 return response.read()
 
         self._next_update = time.monotonic() + _UPDATE_INTERVAL

@@ -21,7 +21,7 @@ from serviced_sched.client.contexts import (
     update_context,
 )
 from serviced_sched.model.errors import BadInput, Denied, Unreachable
-from serviced_sched.model.identity import SCHEDULER_NAME
+from serviced_sched.model.identity import SCHEDULER_NAME, ca_name_prefix
 from serviced_sched.security.tls import (
     client_context,
     explain_tls_error,
@@ -30,9 +30,6 @@ from serviced_sched.security.tls import (
     named_context,
     peer_lacks_tls,
 )
-
-DIRECTORY_PATH = "/v1/directory"
-_CLUSTER_CA_NAME = "serviced-sched CA for hosts "
 
 
 class Destination(NamedTuple):
@@ -279,4 +276,4 @@ def _trust(ca: Path | str) -> ssl.SSLContext:
 
 def _has_cluster_ca(context: ssl.SSLContext) -> bool:
     subjects = (str(ca["subject"]) for ca in context.get_ca_certs())
-    return any(_CLUSTER_CA_NAME in subject for subject in subjects)
+    return any(ca_name_prefix("hosts") in subject for subject in subjects)

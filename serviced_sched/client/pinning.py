@@ -6,10 +6,10 @@ from collections.abc import Collection, Sequence
 import httpx
 
 from serviced_sched.client.connection import NO_PROXY, Connection
-from serviced_sched.client.destination import DIRECTORY_PATH, Destination, read_directory
+from serviced_sched.client.destination import Destination, read_directory
 from serviced_sched.client.failover import choose_server, combine_failures
 from serviced_sched.model.errors import BadInput, Unreachable
-from serviced_sched.model.identity import SCHEDULER_NAME
+from serviced_sched.model.identity import DIRECTORY_ROUTE, SCHEDULER_NAME
 from serviced_sched.model.limits import SMALL_FILE_SIZE
 
 _TIMEOUT = 5.0
@@ -78,7 +78,7 @@ def _fetch_unverified(server: str, timeout: float) -> dict[str, str]:
             httpx.Client(verify=False, timeout=timeout, mounts=NO_PROXY) as http,
             http.stream(
                 "GET",
-                server + DIRECTORY_PATH,
+                server + DIRECTORY_ROUTE,
                 headers={"Accept-Encoding": "identity"},
                 extensions=options,
             ) as response,

@@ -17,11 +17,17 @@ from serviced_sched.model.value import Value
 # a name under .invalid, and nothing looks these names up.
 RESERVED_ZONE: Final = "serviced-sched.invalid"
 SCHEDULER_NAME: Final = f"scheduler.{RESERVED_ZONE}"  # every scheduler's certificate lists it
+DIRECTORY_ROUTE: Final = "/v1/directory"
 
 # The managed ZooKeeper has a CA of its own, so that it accepts no worker's certificate.
 Purpose = Literal["hosts", "zookeeper"]
 
 _KEPT_REMOVALS = 1000
+
+
+def ca_name_prefix(purpose: Purpose) -> str:
+    """Returns how a CA's name starts. Clients tell a cluster's CA from any other by this."""
+    return f"serviced-sched CA for {purpose} "
 
 
 def tls_name(host: str) -> str:

@@ -9,7 +9,6 @@ from serviced_sched.model.ensemble import ZooKeeperAccess
 from serviced_sched.model.identity import Directory
 from serviced_sched.model.value import Value
 
-DIRECTORY_ROUTE: Final = "/v1/directory"
 JOIN_ROUTE: Final = "/internal/join"
 RENEWAL_ROUTE: Final = "/internal/renew"
 

@@ -23,6 +23,7 @@ from serviced_sched.model.identity import (
     Authority,
     HostIdentity,
     Purpose,
+    ca_name_prefix,
     tls_name,
 )
 from serviced_sched.model.joining import Proof
@@ -69,7 +70,7 @@ def new_authority(purpose: Purpose, keyring: Keyring, now: float) -> Authority:
 def new_ca(purpose: Purpose, keyring: Keyring, now: float, previous: CA | None = None) -> CA:
     key = ec.generate_private_key(ec.SECP256R1())
     ca_id = key_id(key.public_key())
-    subject = _name(f"serviced-sched CA for {purpose} {ca_id[:12]}")
+    subject = _name(ca_name_prefix(purpose) + ca_id[:12])
     builder = _ca_builder(subject, key.public_key(), now)
     chain = []
     if previous:

@@ -4,7 +4,7 @@ import fcntl
 import os
 import ssl
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,7 +15,7 @@ from serviced_sched.model.errors import BadInput
 from serviced_sched.model.identity import SCHEDULER_NAME
 from serviced_sched.model.names import DEFAULT_POOL
 from serviced_sched.model.value import Value
-from serviced_sched.security.private_files import write_private
+from serviced_sched.security.private_files import write_private, write_private_if_changed
 from serviced_sched.security.tls import KeyPair, named_context
 
 # Every command on a host reads this folder, so the slow import of cryptography is put off.
@@ -110,7 +110,7 @@ class IdentityFolder:
         return named_context(SCHEDULER_NAME, self.cas(), self.key_pair)
 
     def save_enrolment(self, enrolment: Enrolment) -> None:
-        _write_if_changed(self._enrolment_file, msgspec.json.encode(enrolment))
+        write_private_if_changed(self._enrolment_file, msgspec.json.encode(enrolment))
 
     def forget_identity(self) -> None:
         """Makes the host count as not joined. It keeps the secrets' key."""
@@ -121,14 +121,7 @@ class IdentityFolder:
         write_private(self.host_file, private_key + certificate)
 
     def save_cas(self, bundle: str) -> None:
-        _write_if_changed(self.ca_file, bundle.encode())
-
-
-def _write_if_changed(path: Path, data: bytes) -> None:
-    with suppress(OSError):
-        if path.read_bytes() == data:
-            return
-    write_private(path, data)
+        write_private_if_changed(self.ca_file, bundle.encode())
 
 
 def _unreadable(path: Path, error: Exception) -> BadInput:

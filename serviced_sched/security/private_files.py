@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -9,6 +10,13 @@ def write_private(path: Path, data: str | bytes) -> None:
     """Like `replace_private`, but it also makes the folder."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     replace_private(path, data)
+
+
+def write_private_if_changed(path: Path, data: bytes) -> None:
+    with suppress(OSError):
+        if path.read_bytes() == data:
+            return
+    write_private(path, data)
 
 
 def replace_private(path: Path, data: str | bytes) -> None:

@@ -12,7 +12,7 @@ import pytest
 from serviced_sched.client import Client, NotFound, Unreachable
 from serviced_sched.model.cluster import Member
 from serviced_sched.model.errors import Denied
-from serviced_sched.model.joining import DIRECTORY_ROUTE
+from serviced_sched.model.identity import DIRECTORY_ROUTE
 from serviced_sched.store import layout
 from serviced_sched.store.interface import Delete, Put
 from tests.support.waiting import until

@@ -21,7 +21,7 @@ from serviced_sched.security import certificates
 from serviced_sched.security.certificates import Holder
 from serviced_sched.security.identity_folder import IdentityFolder
 from serviced_sched.security.keyring import Keyring
-from serviced_sched.security.private_files import write_private
+from serviced_sched.security.private_files import write_private, write_private_if_changed
 from serviced_sched.security.tls import KeyPair
 from serviced_sched.store.zookeeper.config import Security
 
@@ -111,7 +111,7 @@ class Credentials:
 
     def renew(self, authority: Authority, keyring: Keyring, address: str) -> None:
         """Makes the files follow the authority. It replaces a certificate only when that is due."""
-        _write_if_changed(self.ca_file, authority.bundle.encode())
+        write_private_if_changed(self.ca_file, authority.bundle.encode())
         holder, now, ca = self.holder(), time.time(), authority.signer
         if holder and holder.issuer == ca.id and is_valid(holder, now, _RENEW_WHEN_LEFT):
             return
@@ -123,8 +123,8 @@ class Credentials:
         write_private(self.pair_file, key + certificate + ca.cross_certificate)
 
     def copy_to(self, other: "Credentials") -> None:
-        _write_if_changed(other.ca_file, self.ca_file.read_bytes())
-        _write_if_changed(other.pair_file, self.pair_file.read_bytes())
+        write_private_if_changed(other.ca_file, self.ca_file.read_bytes())
+        write_private_if_changed(other.pair_file, self.pair_file.read_bytes())
 
     def is_same_as(self, other: "Credentials") -> bool:
         return (self.holder(), self.trust()) == (other.holder(), other.trust())
@@ -185,7 +185,7 @@ class MemberFolder:
 
     def save(self, local: LocalMember) -> None:
         """Call it inside `editing`."""
-        _write_if_changed(self.state, msgspec.json.encode(local))
+        write_private_if_changed(self.state, msgspec.json.encode(local))
 
     @contextmanager
     def editing(self) -> Iterator[None]:
@@ -219,8 +219,3 @@ class MemberFolder:
             return None
         kind, *_, process_id = _FLOCK.unpack(answer)
         return None if kind == fcntl.F_UNLCK else int(process_id)
-
-
-def _write_if_changed(path: Path, data: bytes) -> None:
-    if not (path.exists() and path.read_bytes() == data):
-        write_private(path, data)

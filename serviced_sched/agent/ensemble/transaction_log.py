@@ -1,4 +1,4 @@
-"""Reads from a member's files how far it has come. Without a quorum, it would not say."""
+"""Reads a member's last transaction id from its files, since it serves none without a quorum."""
 
 import struct
 from collections.abc import Iterator, Sequence
@@ -6,7 +6,8 @@ from itertools import chain
 from pathlib import Path
 
 _FILE_HEADER_BYTES = 16
-_ENTRY = struct.Struct(">8xi12xq")  # After a checksum come its length, a client's ids, and its own.
+# An entry starts with a checksum, its length, two ids of the client, and the transaction's id.
+_ENTRY = struct.Struct(">8xi12xq")
 _ENTRY_OVERHEAD = 13  # the checksum, the length, and one byte at the end
 
 

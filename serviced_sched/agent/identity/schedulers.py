@@ -8,8 +8,7 @@ import httpx
 import msgspec
 
 from serviced_sched.model.errors import HTTP_STATUS, Unreachable
-from serviced_sched.model.identity import SCHEDULER_NAME
-from serviced_sched.model.joining import DIRECTORY_ROUTE
+from serviced_sched.model.identity import DIRECTORY_ROUTE, SCHEDULER_NAME
 from serviced_sched.security.tls import tls_error_behind
 
 T = TypeVar("T")

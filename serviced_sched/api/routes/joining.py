@@ -16,9 +16,8 @@ from serviced_sched.api.openapi import json_answer
 from serviced_sched.api.peers import peer_of
 from serviced_sched.model import api, limits
 from serviced_sched.model.errors import BadInput, NotFound, Problem, Unreachable
-from serviced_sched.model.identity import JoinToken
+from serviced_sched.model.identity import DIRECTORY_ROUTE, JoinToken
 from serviced_sched.model.joining import (
-    DIRECTORY_ROUTE,
     JOIN_ROUTE,
     RENEWAL_ROUTE,
     JoinAnswer,

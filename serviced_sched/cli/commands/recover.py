@@ -1,12 +1,12 @@
 """`recover`: brings back a managed ZooKeeper that has lost its quorum for good."""
 
-import logging
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from serviced_sched.cli.confirmation import Yes, confirm
 from serviced_sched.cli.decorators import command
 from serviced_sched.cli.launch.flags import AgentDataDir, AgentName, ConfigFile
+from serviced_sched.cli.launch.process import silence_store_log
 from serviced_sched.cli.options import DryRun
 from serviced_sched.cli.output import print_line, print_message
 from serviced_sched.model.errors import BadInput
@@ -39,8 +39,7 @@ def recover(
             f"{read_name(sources)} has no ZooKeeper member in {read_data_dir(sources)}; run this "
             "on a scheduler that was set up with `bootstrap` or `join`, as its agent's user"
         )
-    # The store logs each error that it raises. With no handler, Python would print it twice.
-    logging.getLogger("serviced_sched.store").addHandler(logging.NullHandler())
+    silence_store_log()
     print_message("note", f"waiting up to {recovery.QUORUM_WAIT:g} s for a quorum to answer")
     plan = recovery.plan_recovery(zookeeper)
     if dry_run:

@@ -140,6 +140,13 @@ def exit_now(status: int) -> NoReturn:
     os._exit(status)
 
 
+def silence_store_log() -> None:
+    """The store logs each error that it raises. With no handler, Python would print it twice."""
+    store_log = logging.getLogger("serviced_sched.store")
+    if not store_log.handlers:
+        store_log.addHandler(logging.NullHandler())
+
+
 def start_logging(level: LogLevel, log_format: LogFormat = "text") -> None:
     """Sets up the log. Libraries log only warnings and errors, since the rest can hold tokens."""
     handler = logging.StreamHandler()

@@ -1,6 +1,5 @@
 """`bootstrap`: makes this host a scheduler that enrols itself. Each step can be repeated."""
 
-import logging
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
@@ -17,6 +16,7 @@ from serviced_sched.cli.launch.config import open_zookeeper, read_ensemble, read
 from serviced_sched.cli.launch.exposure import check_external_ensemble
 from serviced_sched.cli.launch.flags import AgentFlags
 from serviced_sched.cli.launch.joined import ENSEMBLE_SETTINGS
+from serviced_sched.cli.launch.process import silence_store_log
 from serviced_sched.cli.launch.stores import check_member_address
 from serviced_sched.cli.output import print_line, print_message
 from serviced_sched.cli.setup import units
@@ -50,8 +50,7 @@ def run_bootstrap(
     host = HostSetup(flags, options)
     is_managed = _check_kind_of_ensemble(host)
     host.check("scheduler", own_address, needs_zookeeper=is_managed)
-    # The store logs each error that it raises. With no handler, Python would print it twice.
-    logging.getLogger("serviced_sched.store").addHandler(logging.NullHandler())
+    silence_store_log()
     job = None if backup_file is None else RestoreJob(backup_file, passphrase_file)
     if job:
         job.check_host(host)

@@ -1,6 +1,5 @@
 """`join`: gets this host its identity with a join token. Each step can be repeated."""
 
-import logging
 import os
 import shutil
 import sys
@@ -20,6 +19,7 @@ from serviced_sched.cli.launch.joined import (
     forget_external_access,
     save_external_access,
 )
+from serviced_sched.cli.launch.process import silence_store_log
 from serviced_sched.cli.output import print_line, print_message
 from serviced_sched.cli.setup import units
 from serviced_sched.cli.setup.host import HostSetup
@@ -74,8 +74,7 @@ def run_join(text: str, flags: AgentFlags, options: SetupOptions) -> None:
     host.check(
         token.role, partial(address_towards, token.schedulers), needs_zookeeper=needs_zookeeper
     )
-    # The store logs each error that it raises. With no handler, Python would print it twice.
-    logging.getLogger("serviced_sched.store").addHandler(logging.NullHandler())
+    silence_store_log()
     if has_joined and (not needs_zookeeper or _has_same_member(host)):
         host.update_addresses()
     else:

@@ -1,6 +1,5 @@
 """`leave`: removes all that a cluster has put on this host, except the data of its volumes."""
 
-import logging
 import os
 import shutil
 from collections.abc import Iterator
@@ -25,6 +24,7 @@ from serviced_sched.cli.launch.config import (
 )
 from serviced_sched.cli.launch.flags import INSTALLED_CONFIG
 from serviced_sched.cli.launch.joined import use_identity
+from serviced_sched.cli.launch.process import silence_store_log
 from serviced_sched.cli.launch.startup import leave_network
 from serviced_sched.cli.launch.stores import open_store
 from serviced_sched.cli.output import print_line, print_message
@@ -45,8 +45,7 @@ _REMOVALS_AT_ONCE = 16
 
 def run_leave(sources: SettingSources, *, force: bool) -> None:
     """The identity goes last, so that an interrupted command can be repeated."""
-    # The store logs each error that it raises. With no handler, Python would print it twice.
-    logging.getLogger("serviced_sched.store").addHandler(logging.NullHandler())
+    silence_store_log()
     name, data_dir = read_name(sources), read_data_dir(sources)
     folder, state_file = IdentityFolder(data_dir, name), data_dir / f"{name}.state"
     has_units = service.installed_agent() == (name, data_dir) and units.systemd_runs()

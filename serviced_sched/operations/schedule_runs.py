@@ -121,7 +121,7 @@ def _run_action(
     snapshot, action = cluster.snapshot, schedule.action
     if action == "rebalance":
         if notes := _why_not_to_rebalance(snapshot, time):
-            return [], notes
+            return [], sorted(notes)
         unplanned = rebalance.RebalanceRequest(plan_later=True, job=options)
         return _run_command(rebalance.rebalance, cluster, unplanned), []
     verb = "stop" if action == "scale" else action
@@ -132,7 +132,7 @@ def _run_action(
     skipped |= {s.key: f"{s.name} got a later command" for s in targets if s.name in overridden}
     if action == "scale":
         if not (keys := [service.key for service in targets if service.key not in skipped]):
-            return [], list(skipped.values())
+            return [], sorted(skipped.values())
         # One request scales them all, because a service that shrinks makes room for one that grows.
         scale = services.ScaleRequest(keys[0], schedule.instances, keys[1:], skip_warnings=True)
         records = _run_command(services.scale, cluster, scale)
@@ -144,7 +144,7 @@ def _run_action(
     # Nobody is watching, so the changes are checked together, as strictly as an apply's are.
     changed = (record for record in records if isinstance(record, Service))
     snapshot_after(snapshot, [Edit(snapshot.services[new.key], new) for new in changed])
-    return records, list(skipped.values())
+    return records, sorted(skipped.values())
 
 
 def _run_command(

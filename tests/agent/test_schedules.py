@@ -145,6 +145,18 @@ def test_a_restart_that_is_hours_late_is_dropped(shop):
     assert (outcome(shop), shop.jobs()) == ("missed: it would have been 6h late", [])
 
 
+def test_the_reasons_for_skipping_are_in_a_fixed_order(shop):
+    names = ["web", *"fedcba"]
+    shop.apply(WEB, *({"name": name} for name in names[1:]))
+    shop.run(1)
+    shop.operator.add_filter(Filter("", "pause"))
+    add_schedule(shop, "s", "restart", names, cron=EACH_MINUTE)
+    for _ in range(2):
+        skip_time(shop, 60)
+    reasons = ", ".join(f"restart {number} is still open" for number in (1, 2, 3))
+    assert outcome(shop) == f"skipped: {reasons} and 4 more"
+
+
 def test_jobs_obey_filters_and_do_not_pile_up(simulate):
     sim = simulate("a")
     sim.apply(WEB | {"instances": 4})

@@ -58,7 +58,9 @@ def test_no_container_is_restarted_and_no_name_is_lost(testbed, release):
     for host in a.host, b.host:
         host.run("iptables", "-w", "-D", *closed)
 
-    assert until(lambda: web.ask("hidden")) == ["hidden", "0", "b", "1", *hidden.resolve("0.web")]
+    # Each host finds out for itself that the tunnel works.
+    [address] = until(lambda: hidden.resolve("0.web"))
+    assert until(lambda: web.ask("hidden")) == ["hidden", "0", "b", "1", address]
     assert has_its_names()
     assert stranger.ask(web.resolve("0.hidden")[0]) == []
     assert testbed.docker.containers() == before

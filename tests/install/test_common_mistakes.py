@@ -1,5 +1,6 @@
 """What a person is told after the usual mistakes in setting a host up."""
 
+import json
 import shutil
 import signal
 
@@ -35,15 +36,19 @@ def test_a_firewall_between_schedulers_is_named_and_an_interrupted_join_goes_on(
     testbed.wait_for_voters(1)
 
 
-def test_bootstrap_on_a_lost_data_folder_names_the_earlier_cluster(secure_testbed):
+def test_bootstrap_on_a_lost_data_folder_refuses_to_create_a_second_cluster(secure_testbed):
     testbed = secure_testbed
     a = testbed.bootstrap("a", network="local")
-    assert "has containers of cluster" not in a.log()
     testbed.deploy({"name": "web", "image": "box:1"})
     earlier = testbed.client.status()["cluster"]
     a.stop()
     a.zookeeper.stop()
     shutil.rmtree(a.flags["data_dir"])
     until(lambda: "4984" not in a.host.run("ss", "-Hltn"))
-    a.start("bootstrap").wait_until_ready()
+    assert a.start("bootstrap").exit_status() == 1
     assert f"a has containers of cluster {earlier}" in a.log()
+    assert "4984" not in a.host.run("ss", "-Hltn")
+
+    a.flags["leave_cluster"] = earlier
+    a.start("bootstrap").wait_until_ready()
+    assert json.loads(a.run("status", "-o", "json").stdout)["cluster"] != earlier

@@ -63,7 +63,7 @@ def run_bootstrap(
         host.update_addresses()
     elif is_managed:
         if not job:
-            _warn_of_earlier_cluster(host)
+            _check_no_earlier_cluster(host)
         _create_with_managed_zookeeper(host, job)
     else:
         _enrol_in_external_ensemble(host, job)
@@ -74,16 +74,19 @@ def run_bootstrap(
     host.start(partial(_announce, host, prints_token and not is_restart))
 
 
-def _warn_of_earlier_cluster(host: HostSetup) -> None:
+def _check_no_earlier_cluster(host: HostSetup) -> None:
     """A host that has lost its data folder would otherwise seem to have found its way back."""
     if "worker" not in host.settings.roles or "docker" not in host.settings.runtimes:
         return
-    if clusters := clusters_with_containers(host.name):
-        print_message(
-            "warning",
-            f"this creates a new cluster, but {host.name} has containers of cluster "
-            f"{', '.join(clusters)}. To return to that one, run `leave --force`, and then `join` "
-            f"with a token from `join-token --role scheduler --host {host.name}`",
+    if host.saved_member():  # An earlier attempt has passed this check, and is being finished.
+        return
+    clusters = clusters_with_containers(host.name)
+    if clusters and host.settings.leaves_cluster not in clusters:
+        raise Blocked(
+            f"{host.name} has containers of cluster {', '.join(clusters)}, so nothing was changed. "
+            "To return to that cluster, run `join` with a token from `join-token --role scheduler "
+            f"--host {host.name}`, or `bootstrap --restore FILE` if it has no scheduler left. To "
+            f"create a new cluster beside those containers, pass --leave-cluster {clusters[0]}"
         )
 
 

@@ -47,6 +47,10 @@ class Blocked(SchedulerError):
     """The request makes sense, but cannot be carried out as things are. Nothing was stored."""
 
 
+class NameHeld(Blocked):
+    """An agent's session holds a name. If that agent has just died, the session will soon end."""
+
+
 class Unreachable(SchedulerError):
     """An agent or the store did not answer."""
 
@@ -72,6 +76,7 @@ HTTP_STATUS: dict[type[SchedulerError], int] = {
     Forbidden: 403,
     Denied: 401,
     Stale: 409,
+    NameHeld: 423,
     Blocked: 412,
     Unreachable: 503,
 }

@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from serviced_sched.agent.identity import schedulers
-from serviced_sched.model.errors import BadInput, Blocked, Denied, Forbidden, Unreachable
+from serviced_sched.model.errors import BadInput, Blocked, Denied, Forbidden, NameHeld, Unreachable
 from serviced_sched.model.joining import JoinAnswer
 from serviced_sched.security.join_token import format_join_token, parse_join_token
 from serviced_sched.store import records
@@ -105,9 +105,10 @@ def test_naming_the_pinned_ca_does_not_make_a_host_a_scheduler(cluster):
 def test_a_name_in_use_is_refused_unless_the_token_is_for_it(cluster):
     first, second = cluster.add("a"), cluster.host("a", machine="second")
     before, token = first.identity, cluster.token(host="a")
-    for each in cluster.token(), token:
-        with pytest.raises(Blocked, match="an agent named a is already running"):
+    for each, kind in (cluster.token(), Blocked), (token, NameHeld):
+        with pytest.raises(Blocked, match="an agent named a is already running") as refusal:
             second.join(each)
+        assert refusal.type is kind  # Waiting helps only with a token for that name.
     first.stop()
     with pytest.raises(Blocked, match="join-token --host a"):
         second.join(cluster.token())

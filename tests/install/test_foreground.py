@@ -54,6 +54,17 @@ def test_hosts_start_again_with_either_command_and_keep_their_instances(loopback
     assert a.log().count("ssjoin1_") == 1
 
 
+def test_the_successor_of_a_killed_agent_waits_for_its_name(cluster):
+    [killed] = cluster.join_hosts("replaced")
+    token = cluster.join_token(host="replaced")
+
+    successor = cluster.new_agent("replaced", token_role="worker").start("join", token)
+    until(lambda: "waiting for the earlier agent" in successor.log())
+    killed.stop(signal.SIGKILL)
+    successor.wait_until_ready()
+    assert successor.identity.holder().identity != killed.identity.holder().identity
+
+
 def test_an_interrupted_bootstrap_is_finished_by_the_next(loopback_cluster):
     a = loopback_cluster.new_agent("a").start("bootstrap")
     until(lambda: a.zookeeper.folder.process_id())

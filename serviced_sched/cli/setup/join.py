@@ -25,7 +25,7 @@ from serviced_sched.cli.setup import units
 from serviced_sched.cli.setup.host import HostSetup
 from serviced_sched.cli.setup.options import SetupOptions
 from serviced_sched.client.config import read_text
-from serviced_sched.model.errors import BadInput, Unreachable
+from serviced_sched.model.errors import BadInput, NameHeld, Unreachable
 from serviced_sched.model.joining import JoinAnswer
 from serviced_sched.model.limits import SMALL_FILE_SIZE
 from serviced_sched.security.certificates import cas_by_id
@@ -34,7 +34,7 @@ from serviced_sched.security.keyring import Keyring
 from serviced_sched.security.private_files import write_private
 
 _VARIABLE = "SERVICED_SCHED_JOIN_TOKEN"
-_OUTAGE_WAIT = 30.0
+_PATIENCE = 30.0
 _RETRY_INTERVAL = 0.5
 
 
@@ -81,18 +81,28 @@ def run_join(text: str, flags: AgentFlags, options: SetupOptions) -> None:
         pool = host.settings.pool if "pool" in host.sources else ""
         prepare = partial(_prepare_store, host, _identity_id(host))
         arguments = text, host.folder, host.name, host.addresses, host.urls, pool
-        _outwait_outage(token, partial(join_cluster, *arguments, before_finish=prepare))
+        _keep_trying(token, partial(join_cluster, *arguments, before_finish=prepare))
         write_private(_used_token_file(host), token.id)
     host.start(lambda: print_line(f"{host.name} is ready, as a {token.role}"))
 
 
-def _outwait_outage(token: Invitation, attempt: Callable[[], object]) -> None:
-    """Repeats the attempt while a scheduler is up but has no store, as when ZooKeeper restarts."""
-    deadline = time.monotonic() + _OUTAGE_WAIT
+def _keep_trying(token: Invitation, attempt: Callable[[], object]) -> None:
+    """Repeats the attempt for as long as its failure may pass by itself.
+
+    A scheduler is up but has no store while ZooKeeper restarts. An agent that was killed holds
+    its name until its session ends.
+    """
+    deadline, has_said_why = time.monotonic() + _PATIENCE, False
     while True:
         try:
             attempt()
             return
+        except NameHeld:
+            if time.monotonic() > deadline:
+                raise
+            if not has_said_why:
+                print_message("note", "waiting for the earlier agent of this name to time out")
+            has_said_why = True
         except Unreachable:
             is_late = time.monotonic() > deadline
             if is_late or not any(_is_up(url, token) for url in token.schedulers):

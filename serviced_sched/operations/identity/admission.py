@@ -14,7 +14,15 @@ from msgspec.structs import replace
 
 from serviced_sched.model.access import Token
 from serviced_sched.model.cluster import Role
-from serviced_sched.model.errors import BadInput, Blocked, Denied, Forbidden, Problem, parsed_field
+from serviced_sched.model.errors import (
+    BadInput,
+    Blocked,
+    Denied,
+    Forbidden,
+    NameHeld,
+    Problem,
+    parsed_field,
+)
 from serviced_sched.model.events import Event
 from serviced_sched.model.identity import (
     HostIdentity,
@@ -213,13 +221,13 @@ def _check_name_is_free(
         )
     if is_same_host:
         return
+    may_replace = token.host and not (old and old.join_token == token.id)  # It works only once.
     if live and live.installation != request.installation:
-        raise Blocked(
+        raise (NameHeld if may_replace else Blocked)(
             f"an agent named {name} is already running, at {live.url}; "
             "stop it, or choose another --name"
         )
     kinds = (records.IDENTITIES, records.AGENTS, records.HOSTS)
-    may_replace = token.host and not (old and old.join_token == token.id)  # It works only once.
     if not may_replace and any(kind.key(name) in cache.versions for kind in kinds):
         role = " --role scheduler" if token.role == "scheduler" else ""
         raise Blocked(

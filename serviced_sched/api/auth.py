@@ -95,7 +95,7 @@ def require_agent(request: Request, agent: ThisAgent, bearer: Bearer) -> None:
     check_caller(agent, request)
 
 
-def check_caller(agent: Agent, request: Request) -> None:
+def check_caller(agent: Agent, request: HTTPConnection) -> None:
     """Raises Denied for a scheduler that was removed, which may still know this agent's secret."""
     if not (folder := agent.config.identity):
         return

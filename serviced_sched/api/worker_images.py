@@ -4,17 +4,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Annotated, TypeVar
 
-import httpx
 import msgspec
 from fastapi import APIRouter, Depends, Request, Response
 from starlette.requests import ClientDisconnect
 
 from serviced_sched.agent.agent import Agent
-from serviced_sched.agent.calls import AgentVerifier
+from serviced_sched.agent.calls import AgentVerifier, RemoteAgent
 from serviced_sched.api.auth import ThisAgent, require_agent
 from serviced_sched.model.builds import Names, RegistryAnswer
 from serviced_sched.model.cluster import Member
-from serviced_sched.model.errors import BadInput, Unreachable
+from serviced_sched.model.errors import BadInput, SchedulerError, Unreachable
 from serviced_sched.runtime.interface import LOOKUP_SECONDS, ImageSource, RuntimeFailure
 
 Answer = TypeVar("Answer")
@@ -31,12 +30,13 @@ def connect_to_workers(
     """Provides an image source for each worker. This agent's own images are read without HTTP."""
     local = {agent.config.name: agent.images} if agent.images else {}
     verifier = AgentVerifier.of_agent(agent.config, agent.store)
-    yield {**{host: _RemoteImages(verifier, host, each) for host, each in workers.items()}, **local}
+    remote = [RemoteAgent(host, member, verifier) for host, member in workers.items()]
+    yield {**{worker.host: _RemoteImages(worker) for worker in remote}, **local}
 
 
 class _RemoteImages:
-    def __init__(self, verifier: AgentVerifier, host: str, worker: Member) -> None:
-        self._verifier, self._host, self._worker = verifier, host, worker
+    def __init__(self, worker: RemoteAgent) -> None:
+        self._worker = worker
 
     def on_host(self, images: Sequence[str]) -> dict[str, Names]:
         return self._post("on-host", images, dict[str, Names])
@@ -45,20 +45,11 @@ class _RemoteImages:
         return self._post("in-registry", images, dict[str, RegistryAnswer])
 
     def _post(self, route: str, images: Sequence[str], kind: type[Answer]) -> Answer:
-        url = f"{self._worker.url}{router.prefix}/{route}"
-        headers = {"Authorization": f"Bearer {self._worker.secret}"}
         try:
-            response = httpx.post(
-                url,
-                json=images,
-                headers=headers,
-                timeout=LOOKUP_SECONDS + 1,
-                verify=self._verifier.context(self._host, self._worker),
-                trust_env=False,
-            ).raise_for_status()
-            return msgspec.json.decode(response.content, type=kind)
-        except (httpx.HTTPError, httpx.InvalidURL, msgspec.DecodeError) as error:
-            raise RuntimeFailure(f"{url} does not answer: {error}") from error
+            path = f"{router.prefix}/{route}"
+            return self._worker.call(path, kind, timeout=LOOKUP_SECONDS + 1, body=list(images))
+        except SchedulerError as error:
+            raise RuntimeFailure(str(error)) from error
 
 
 async def _read_image_names(request: Request) -> list[str]:

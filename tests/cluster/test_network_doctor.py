@@ -94,7 +94,7 @@ def test_each_obstacle_has_its_own_message_and_the_advised_mtu_works(
 
     with filter_before(b, f"ip saddr {a.address} tcp dport 4980 drop"):
         silent = doctor(cluster, "--timeout=4", status=0).says("network-path", "warning")
-    assert f"its agent at http://{b.address}:4980 does not answer" in silent
+    assert f"agent b does not answer at http://{b.address}:4980" in silent
 
     with filter_before(b, "ip length > 1300 ip protocol udp drop"):
         assert f"`--network-mtu {mtu}`" in doctor(cluster, status=1).says("network-mtu", "failed")

@@ -136,7 +136,7 @@ def overwrite(store, key, value):
 
 def test_a_token_learns_only_of_images_that_it_could_deploy(tmp_path, monkeypatch):
     sources = {name: FakeImageSource(BUILT, {}) for name in "abc"}
-    monkeypatch.setattr(worker_images, "_RemoteImages", lambda _verifier, host, _: sources[host])
+    monkeypatch.setattr(worker_images, "_RemoteImages", lambda worker: sources[worker.host])
 
     def hosts_asked(role, app="shop", **keys):
         for source in sources.values():

@@ -2,18 +2,13 @@
 
 import secrets
 from collections.abc import Callable, Collection, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-import httpx
-import msgspec
-
-from serviced_sched.agent.calls import AgentVerifier, explain_refusal
+from serviced_sched.agent.calls import AgentVerifier, RemoteAgent, ask_all
 from serviced_sched.model.cluster import Member
 from serviced_sched.model.host import Host
 from serviced_sched.model.network import NETWORK_FAULT
 from serviced_sched.model.network_paths import (
-    MAX_PATHS,
     PROBES_PER_PATH,
     Arrivals,
     PathReport,
@@ -24,7 +19,6 @@ from serviced_sched.model.network_paths import (
     classify_path,
     tunnel_between,
 )
-from serviced_sched.security.tls import tls_error_behind
 
 T = TypeVar("T")
 
@@ -105,33 +99,12 @@ class _AgentCalls:
         self, names: Iterable[str], kind: type[T], body: Callable[[str], object] | None = None
     ) -> dict[str, T]:
         """Calls the hosts' agents in parallel. Returns the answers of those that gave one."""
-        with ThreadPoolExecutor(MAX_PATHS, "probe") as threads:
-            calls = {
-                name: threads.submit(self._call, name, kind, body(name) if body else None)
-                for name in sorted(names)
-            }
-        return {name: found for name, call in calls.items() if (found := call.result())}
 
-    def _call(self, name: str, kind: type[T], body: object) -> T | None:
-        agent = self._agents[name]
-        try:
-            response = httpx.request(
-                "POST" if body else "GET",
-                agent.url + PROBES_ROUTE,
-                content=msgspec.json.encode(body) if body else None,
-                headers={"Authorization": f"Bearer {agent.secret}"},
-                timeout=self._timeout,
-                verify=self._verifier.context(name, agent),
-                trust_env=False,
-            )
-            if response.is_success:
-                return msgspec.json.decode(response.content, type=kind)
-            problem = f"refused: {response.json()['error']}"
-        except (httpx.HTTPError, httpx.InvalidURL) as error:
-            problem = "does not answer, so that TCP port may be blocked"
-            if tls_error := tls_error_behind(error):
-                problem = explain_refusal(tls_error, name, agent, "the ca-file")
-        except (ValueError, KeyError, TypeError):
-            problem = "does not answer like an agent"
-        self.failures[name] = f"its agent at {agent.url} {problem}"
-        return None
+        def ask(agent: RemoteAgent) -> T:
+            content = body(agent.host) if body else None
+            return agent.call(PROBES_ROUTE, kind, timeout=self._timeout, body=content)
+
+        agents = [RemoteAgent(name, self._agents[name], self._verifier) for name in sorted(names)]
+        answers, failures = ask_all(agents, ask, self._timeout)
+        self.failures |= failures
+        return answers

@@ -7,6 +7,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from serviced_sched import __version__
+from serviced_sched.agent.calls import AgentVerifier
 from serviced_sched.agent.config import AgentConfig
 from serviced_sched.agent.gateway.connection import Scheduler
 from serviced_sched.agent.gateway.gateway import Gateway
@@ -19,6 +20,8 @@ from serviced_sched.agent.network.protocol import DaemonFolder
 from serviced_sched.agent.network.worker_network import WorkerNetwork
 from serviced_sched.agent.patience import ELECTION_TIME, Patience
 from serviced_sched.agent.rewind_guard import RewindGuard
+from serviced_sched.agent.stats.collector import Collector
+from serviced_sched.agent.stats.sampler import Sampler
 from serviced_sched.agent.system import REAL_SYSTEM, DataDir, Loop, System
 from serviced_sched.agent.worker import executor
 from serviced_sched.agent.worker.load import LoadMeter, RateLimiter
@@ -127,6 +130,17 @@ class Agent:
         self._session: WorkerSession | None = None
         self._session_joins = 0
         self._runtimes: dict[str, Runtime] = {}
+        self.sampler = Sampler(lambda: self.worker.running() if self.worker else {}, system.steady)
+        self._sampling = system.loop("the sampling loop", self.sampler.step)
+        self.samples = Collector(
+            config.name,
+            self.sampler.report,
+            self.cache,
+            AgentVerifier.of_agent(config, store),
+            lambda: self.is_leading,
+            system.clock,
+            system.steady,
+        )
         self._renewal: Loop | None = None
         if config.identity:
             self._renewal = system.loop("the renewal loop", self._renewal_step)
@@ -158,6 +172,13 @@ class Agent:
         if self._renewal:
             self._renewal.start()
 
+    def start_measuring(self) -> None:
+        """Starts to take and collect samples. They need the API, so its server calls this."""
+        if not self.samples.has_started:
+            self.samples.start()
+            if self._is_worker:
+                self._sampling.start()
+
     def stop_leading(self) -> None:
         self._control.stop(_HANDOVER_WAIT)
         if "scheduler" in self.config.roles:
@@ -169,6 +190,8 @@ class Agent:
         if self.gateway:  # Its hosts are about to be cut off, which must not end their sessions.
             self.gateway.loop.stop(0)
         self.stop_leading()
+        self.samples.stop()
+        self._sampling.stop(0)
         self._work.stop(None if stop_instances else _HANDOVER_WAIT)
         if self._renewal:
             self._renewal.stop(_HANDOVER_WAIT)

@@ -16,6 +16,7 @@ from serviced_sched.agent.leader.metrics import PREFIX
 from serviced_sched.api.auth import ThisAgent, require_monitor
 from serviced_sched.api.dashboard.overview import OverviewCache
 from serviced_sched.api.openapi import text_answer
+from serviced_sched.api.use_metrics import use_metrics
 from serviced_sched.model import api
 from serviced_sched.model.brake import brakes
 from serviced_sched.model.cluster import Role
@@ -90,6 +91,7 @@ class _AgentCollector:
             yield _gauge("certificate_expiry_seconds", "Until a host's certificate expires.", left)
             yield _gauge("certificate_life_seconds", "The life of a new certificate.", life)
         yield from cluster_metrics(snapshot, time.time(), self._views_factory)
+        yield from use_metrics(snapshot, self._agent.samples.latest(snapshot.hosts))
         if assessment := self._overviews.assessment(snapshot):
             yield from redundancy_metrics(assessment)
 

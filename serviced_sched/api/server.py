@@ -41,6 +41,7 @@ from serviced_sched.api.routes import (
     schedules,
     secrets,
     services,
+    stats,
     tokens,
     volumes,
 )
@@ -59,6 +60,7 @@ _GROUPS = (
     services,
     cluster,
     endpoints,
+    stats,
     hosts,
     rebalance,
     dashboard,
@@ -103,6 +105,7 @@ def make_app(agent: Agent) -> FastAPI:
     app.state.admissions = Committer(store, agent.cache, time.time)
     app.state.join_threads = anyio.CapacityLimiter(2)
     app.state.renewal_threads = anyio.CapacityLimiter(2)
+    app.state.stopping = threading.Event()  # Streams that never end by themselves watch it.
     app.state.host_sockets = gateway.HostSockets()
     for group in _GROUPS:
         app.include_router(group.router, responses=ERRORS)
@@ -127,6 +130,7 @@ def _context_of(agent: Agent) -> AgentContext:
         keyring=agent.keyring,
         cluster_id=lambda: joined.id if (joined := agent.membership.cluster) else None,
         find_builds=finder.find,
+        collect_samples=agent.samples.collect,
         value_hider=ValueHider(*agent.config.secret_keys[:1]),
     )
 
@@ -190,8 +194,9 @@ class ApiServer:
         # Loaded here, so that a bad certificate fails the caller and not the server's thread.
         context = _tls_context(agent.config)
         listener = connections.Listener(listener)
+        self._agent, self._app = agent, make_app(agent)
         config = uvicorn.Config(
-            connections.KeepWhileInUse(make_app(agent)),
+            connections.KeepWhileInUse(self._app),
             http=partial(_HttpProtocol, listener),  # type: ignore[arg-type]
             loop="asyncio",
             ws="websockets-sansio",
@@ -211,7 +216,9 @@ class ApiServer:
 
     def start(self) -> None:
         self._thread.start()
+        self._agent.start_measuring()
 
     def stop(self) -> None:
         """Asks the server to stop, and returns at once. Open requests get a moment to finish."""
+        self._app.state.stopping.set()
         self._server.should_exit = True

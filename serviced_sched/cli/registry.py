@@ -61,6 +61,7 @@ _PANELS = {
         "explain": "commands.explain:explain",
         "services": "commands.reports:services",
         "hosts": "commands.reports:hosts",
+        "stats": "commands.stats:stats",
         "status": "commands.reports:status",
         "dashboard": "commands.dashboard:dashboard",
         "snapshot": "commands.reports:snapshot",

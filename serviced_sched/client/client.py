@@ -64,6 +64,36 @@ class Client(Connection):
         filters = without_none(app=app, host=host, pool=pool, state=state)
         return self._list("/v1/instances", limit, service=services, **filters)
 
+    def stats(
+        self,
+        *services: str,
+        app: str | None = None,
+        host: str | None = None,
+        pool: str | None = None,
+    ) -> list[api.InstanceStats]:
+        query = without_none(app=app, host=host, pool=pool) | {"service": list(services)}
+        return self._call("GET", "/v1/stats", params=query)
+
+    def service_stats(
+        self,
+        *services: str,
+        app: str | None = None,
+        host: str | None = None,
+        pool: str | None = None,
+    ) -> list[api.ServiceStats]:
+        query = without_none(app=app, host=host, pool=pool) | {"service": list(services)}
+        return self._call("GET", "/v1/stats/services", params=query)
+
+    def host_stats(
+        self,
+        *services: str,
+        app: str | None = None,
+        host: str | None = None,
+        pool: str | None = None,
+    ) -> list[api.HostStats]:
+        query = without_none(app=app, host=host, pool=pool) | {"service": list(services)}
+        return self._call("GET", "/v1/stats/hosts", params=query)
+
     def endpoints(
         self,
         *services: str,

@@ -394,6 +394,55 @@ class InstanceRow(Slot):
     next_try: float | None  # when it will be restarted
 
 
+# Measured use
+
+
+class UseLimits(TypedDict):
+    """The most CPU and memory that may be used. None means that there is no limit."""
+
+    cpu: float | None
+    memory: int | None
+
+
+class MeasuredUse(TypedDict):
+    """Measured use, beside what is reserved. A figure that is not known is None."""
+
+    cpu: float | None  # the average between the last two samples
+    memory: int | None  # the working set
+    reserved: Resources
+    limits: UseLimits
+
+
+class InstanceStats(SlotOnHost, MeasuredUse):
+    """What one instance uses. It has two rows while it is being replaced."""
+
+    id: str
+    time: float | None  # when it was measured
+    reason: Prose  # why a figure is missing, or empty
+
+
+class SummedUse(MeasuredUse):
+    """The sum over several instances. `cpu` and `memory` leave out those that lack the figure."""
+
+    instances: int
+    measured: int  # how many of them have both figures
+
+
+class ServiceStats(SummedUse):
+    """What a service's instances use together."""
+
+    app: AppName
+    service: str
+
+
+class HostStats(SummedUse):
+    """What the selected instances on a host use together."""
+
+    host: str
+    capacity: Resources  # what services may reserve
+    reason: Prose  # why the host gives no samples, or empty
+
+
 # Explanations
 
 

@@ -5,7 +5,7 @@ and stores nothing by itself. Three callers share these functions: `Operations.r
 `SnapshotFile.run` for `--cluster FILE`, and `schedule_runs.fire` for the leader.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Generic, NamedTuple, TypeVar, get_args, get_origin, get_type_hints
@@ -18,6 +18,7 @@ from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.events import Event
 from serviced_sched.model.job import NO_OPTIONS, JobOptions
+from serviced_sched.model.samples import HostSamples
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.operations.builds.record import NO_BUILDS_FOUND, FoundBuilds
 from serviced_sched.operations.listings.query import Page
@@ -59,6 +60,8 @@ class AgentContext:
     keyring: Keyring | None = None
     cluster_id: Callable[[], str | None] = lambda: None
     find_builds: Callable[[Token, Definitions], FoundBuilds] = lambda *_: NO_BUILDS_FOUND
+    # Returns these hosts' latest samples. It may wait a moment for them.
+    collect_samples: Callable[[Collection[str]], Mapping[str, HostSamples]] = lambda _: {}
     views_factory: ViewsFactory = field(default_factory=ViewsFactory)
     value_hider: ValueHider = field(default_factory=ValueHider)
 

@@ -65,6 +65,15 @@ class Observed(NamedTuple):
     name_server: str = ""  # the first DNS server that it was given, if any
 
 
+class Reading(NamedTuple):
+    """What a copy has used, at one moment."""
+
+    time: float  # by a clock that never jumps
+    cpu_seconds: float  # of its latest run
+    memory: int | None  # its working set in bytes, if the host counts that
+    cost: float = 0.0  # the CPU seconds that reading it took outside the calling thread
+
+
 class DnsClient(NamedTuple):
     """What the agent's DNS server knows about a container on a local bridge."""
 
@@ -89,6 +98,12 @@ class NameService(Protocol):
 class Runtime(Protocol):
     def observe(self) -> list[Observed]:
         """Returns every copy that exists. It is cheap enough to call each second."""
+
+    def measure(self, copies: Sequence[Observed]) -> dict[CopyRef, Reading]:
+        """Reads these running or paused copies, and leaves out any that it cannot read.
+
+        Only one thread calls it, and always with all such copies.
+        """
 
     def prepare(self, task: Task) -> Names:
         """Fetches the task's image as its pull policy says. Returns the build's names, if any."""

@@ -255,6 +255,7 @@ def test_prometheus_and_the_ingress_use_https(helm, values, credentials, ca):
     rendered = helm.render(EXTRAS | values)
     monitor = rendered.named("ServiceMonitor", PREFIX)["spec"]
     [endpoint] = monitor["endpoints"]
+    assert endpoint["honorLabels"]
     given = endpoint["authorization"]["credentials"]
     assert (given["name"], given["key"]) == credentials
     assert (endpoint["scheme"], endpoint["tlsConfig"]["ca"]["secret"]["name"]) == ("https", ca)

@@ -94,6 +94,9 @@ REPORTS = {
     "drain host-1 --dry-run": "",
     "rebalance --dry-run": "",
     "history web": "",
+    "stats": "",
+    "stats --by service": "",
+    "stats --by host": "",
     "status": "",
     "score": "",
 }

@@ -175,6 +175,9 @@ def _read_everything(_cluster, admin):
     _read_state(admin)
     for route in ("/settings", "/secrets", "/grants", "/schedules", "/whoami", "/score"):
         admin.get(route)
+    for route in ("/stats", "/stats/services", "/stats/hosts"):
+        admin.get(route)
+        admin.get(route, app="shop", host="a1")
     for route in ("/endpoints", "/endpoints/prometheus", "/endpoints/traefik"):
         admin.get(route)
         admin.get(route, network="proxy")

@@ -26,7 +26,13 @@ from serviced_sched.runtime.common import (
     no_such_copy,
     not_running,
 )
-from serviced_sched.runtime.interface import ContainerLink, Observed, RuntimeDown, RuntimeFailure
+from serviced_sched.runtime.interface import (
+    ContainerLink,
+    Observed,
+    Reading,
+    RuntimeDown,
+    RuntimeFailure,
+)
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,8 @@ class Behaviour:
     oom_killed: bool = False
     healthy_after: float = 0.0  # math.inf: never
     image_check: HealthCheck | None = None
+    cpu: float = 0.0  # the cores that it keeps busy
+    memory: int = 1 << 20
     pullable: bool = True
     startable: bool = True
     volumes: tuple = ()  # the paths that the image declares
@@ -106,6 +114,17 @@ class FakeRuntime:
     def observe(self):
         self._check_up()
         return [self._settled(copy).seen for copy in list(self._copies.values())]
+
+    def measure(self, copies):
+        readings, now = {}, self._clock()
+        for ref in () if self.down else (each.ref for each in copies):
+            copy = self._copies.get(ref)
+            if copy and copy.seen.state in ("running", "paused"):
+                end = copy.paused_at if copy.seen.state == "paused" else now
+                age = end - copy.seen.started_at - copy.paused_for
+                behaviour = self._behaviour(copy.task)
+                readings[ref] = Reading(now, age * behaviour.cpu, behaviour.memory)
+        return readings
 
     def prepare(self, task):
         self._check_up()

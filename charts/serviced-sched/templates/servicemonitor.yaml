@@ -17,6 +17,7 @@ spec:
       path: /metrics
       interval: {{ .Values.serviceMonitor.interval }}
       scheme: https
+      honorLabels: true  # Otherwise `service` would name the Kubernetes Service, and not the one measured.
       tlsConfig:
         serverName: {{ include "serviced-sched.apiHost" . }}
         ca:

@@ -140,6 +140,14 @@ class Worker:
         found = ((runtime, ref) for ref, (runtime, _) in self._seen.items() if ref.serial == serial)
         return next(found, None)
 
+    def running(self) -> dict[Runtime, list[Observed]]:
+        """Returns each runtime's running and paused copies. Any thread may call it."""
+        found: dict[Runtime, list[Observed]] = {runtime: [] for runtime in self._runtimes.values()}
+        for runtime, seen in self._seen.values():
+            if seen.state in ("running", "paused"):
+                found[runtime].append(seen)
+        return found
+
     def stop_all(self) -> None:
         """Removes every copy but leaves the assignments, so the next agent starts them again."""
         self._operations.wait_for("start", "pause", "resume", "remove", "fence", "discard")

@@ -26,6 +26,7 @@ from serviced_sched.runtime.common import (
 )
 from serviced_sched.runtime.data_folders import remove_disk
 from serviced_sched.runtime.docker import hooks
+from serviced_sched.runtime.docker.cgroups import Cgroups
 from serviced_sched.runtime.docker.cluster_bridges import ClusterBridges
 from serviced_sched.runtime.docker.container import (
     PREFIX,
@@ -59,6 +60,7 @@ from serviced_sched.runtime.docker.images import (
 from serviced_sched.runtime.docker.import_gate import check_shell, start_hooks, with_gate
 from serviced_sched.runtime.docker.kept_images import keep_build
 from serviced_sched.runtime.docker.local_bridges import LocalBridges
+from serviced_sched.runtime.docker.meter import ContainerMeter
 from serviced_sched.runtime.docker.mounts import (
     ensure_volumes,
     list_volumes,
@@ -66,7 +68,7 @@ from serviced_sched.runtime.docker.mounts import (
     remove_volume,
 )
 from serviced_sched.runtime.docker.options import check_nothing_dropped
-from serviced_sched.runtime.interface import CopyRef, Observed, RuntimeDown, RuntimeFailure
+from serviced_sched.runtime.interface import CopyRef, Observed, Reading, RuntimeDown, RuntimeFailure
 
 _SETTLE_SECONDS = 30  # how long the daemon may take to finish an earlier agent's request
 _RETRY_SECONDS = 0.2
@@ -89,6 +91,7 @@ class DockerRuntime:
         self._publish_address = publish_address
         self._engine = Engine()
         self._commands = CommandRunner()
+        self._meter = ContainerMeter(self._engine, Cgroups())
         self._files = FileVolumes(self._owner)
         self._observing = threading.Lock()
         self._inspected: dict[CopyRef, tuple[Hashable, Observed]] = {}
@@ -115,6 +118,9 @@ class DockerRuntime:
                 self._local_bridges.recover(api)
                 self._cluster_bridges.recover(api)
                 self._has_recovered = True
+
+    def measure(self, copies: Sequence[Observed]) -> dict[CopyRef, Reading]:
+        return self._meter.measure(copies)
 
     def prepare(self, task: Task) -> Names:
         with self._engine.session(f"fetch {task.image}", _PULL_TIMEOUT) as api:

@@ -3,7 +3,7 @@
 import re
 import threading
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from hashlib import sha256
 from pathlib import Path
 
@@ -16,9 +16,10 @@ from serviced_sched.model.storage import FoundVolume
 from serviced_sched.model.task import Task, Volume
 from serviced_sched.runtime.common import local_address_for, no_such_copy, not_running
 from serviced_sched.runtime.data_folders import cluster_of, remove_disk, remove_folder
-from serviced_sched.runtime.interface import CopyRef, Observed, RuntimeDown, RuntimeFailure
+from serviced_sched.runtime.interface import CopyRef, Observed, Reading, RuntimeDown, RuntimeFailure
 from serviced_sched.runtime.process.copy_folder import CopyFolder
 from serviced_sched.runtime.process.launch import Launch, account_for, launch_for
+from serviced_sched.runtime.process.meter import measure_trees
 from serviced_sched.runtime.process.output import read_log, run_beside
 from serviced_sched.runtime.process.ports import choose_endpoints
 from serviced_sched.runtime.process.root_folder import (
@@ -47,6 +48,14 @@ class ProcessRuntime:
     def observe(self) -> list[Observed]:
         with _failing_to("list processes", RuntimeDown):
             return [_observe(ref, copy) for ref, copy in _copies_in(self._copies)]
+
+    def measure(self, copies: Sequence[Observed]) -> dict[CopyRef, Reading]:
+        supervisors = {}
+        for copy in copies:
+            with suppress(OSError):
+                if (run := self._folder(copy.ref).latest_run()) and run.state != "exited":
+                    supervisors[copy.ref] = run.session
+        return dict(measure_trees(supervisors))
 
     def prepare(self, task: Task) -> Names:
         """A process has nothing to fetch."""

@@ -1,0 +1,1 @@
+"""Measured use: each worker samples its instances, and other agents collect the samples from it."""

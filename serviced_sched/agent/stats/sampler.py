@@ -1,0 +1,82 @@
+"""Samples the CPU and memory of this host's instances, within a fixed share of a core."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from math import inf
+from typing import NamedTuple
+
+from serviced_sched.model.samples import MAX_SAMPLE_INTERVAL, SAMPLE_INTERVAL, Sample, SampleReport
+from serviced_sched.runtime.interface import Observed, Reading, Runtime
+
+# Measuring may take this share of a core, and more in proportion beyond this many instances.
+_CPU_SHARE, _INSTANCES = 0.015, 100
+# A new instance has no CPU figure until it has been read twice, so both readings come early.
+_SHORTEST_INTERVAL = 1.0
+
+_Run = tuple[int, float | None]  # an assignment's serial, and when its container last started
+
+
+class _Round(NamedTuple):
+    samples: dict[int, Sample]
+    time: float
+    interval: float
+
+
+class Sampler:
+    def __init__(
+        self,
+        running: Callable[[], Mapping[Runtime, Sequence[Observed]]],
+        steady: Callable[[], float],
+        spent: Callable[[], float] = time.thread_time,
+    ) -> None:
+        self._running, self._steady, self._spent = running, steady, spent
+        self._readings: dict[_Run, Reading] = {}
+        self._settled: set[_Run] = set()  # the runs that were there in both of the last two rounds
+        self._last_runs: set[_Run] = set()
+        self._round = _Round({}, -inf, SAMPLE_INTERVAL)
+        self._affordable_at = -inf
+
+    @property
+    def last_round_time(self) -> float:
+        return self._round.time
+
+    def report(self) -> SampleReport:
+        """Returns the latest samples. Any thread may call it."""
+        samples, taken, interval = self._round
+        return SampleReport(samples, self._steady() - taken if samples else 0.0, interval)
+
+    def step(self) -> float:
+        """Takes a round of samples if one is due. Returns how long to sleep."""
+        running, now = self._running(), self._steady()
+        runs = {_run_of(copy) for copies in running.values() for copy in copies}
+        wait = SAMPLE_INTERVAL if runs <= self._settled else _SHORTEST_INTERVAL
+        if now >= max(self._round.time + wait, self._affordable_at):
+            self._take_round(running)
+            self._settled, self._last_runs = runs & self._last_runs, runs
+        return _SHORTEST_INTERVAL
+
+    def _take_round(self, running: Mapping[Runtime, Sequence[Observed]]) -> None:
+        began, spent = self._steady(), self._spent()
+        readings: dict[_Run, Reading] = {}
+        for runtime, copies in running.items():
+            found = runtime.measure(copies)
+            readings |= {_run_of(copy): found[copy.ref] for copy in copies if copy.ref in found}
+        samples = {
+            run[0]: Sample(_cores(self._readings.get(run), reading), reading.memory)
+            for run, reading in readings.items()
+        }
+        cost = self._spent() - spent + sum(reading.cost for reading in readings.values())
+        pause = min(cost / (_CPU_SHARE * max(1, len(readings) / _INSTANCES)), MAX_SAMPLE_INTERVAL)
+        self._readings, self._affordable_at = readings, began + pause
+        self._round = _Round(samples, self._steady(), max(pause, SAMPLE_INTERVAL))
+
+
+def _run_of(copy: Observed) -> _Run:
+    return copy.ref.serial, copy.started_at
+
+
+def _cores(before: Reading | None, now: Reading) -> float | None:
+    """The counter falls if the container has restarted, and the worker has not noticed yet."""
+    if not before or now.time <= before.time or now.cpu_seconds < before.cpu_seconds:
+        return None
+    return round((now.cpu_seconds - before.cpu_seconds) / (now.time - before.time), 4)

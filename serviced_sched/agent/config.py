@@ -1,5 +1,6 @@
 """The configuration of one agent."""
 
+import platform
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import psutil
 
 from serviced_sched.model.cluster import Role
 from serviced_sched.model.devices import Device
-from serviced_sched.model.host import Host
+from serviced_sched.model.host import Host, docker_architecture
 from serviced_sched.model.names import DEFAULT_POOL
 from serviced_sched.model.network_view import NetworkSettings
 from serviced_sched.model.task import RuntimeName
@@ -74,4 +75,5 @@ class AgentConfig:
             address=self.address,
             devices=self.devices,
             burst=self.burst,
+            architecture=docker_architecture(platform.machine()),
         )

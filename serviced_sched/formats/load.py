@@ -16,6 +16,7 @@ from serviced_sched.formats.compose.project import (
 from serviced_sched.formats.compose.read import read_project
 from serviced_sched.formats.ganeti.read import is_ganeti, read_ganeti
 from serviced_sched.formats.input import STANDARD_INPUT, display_name, read_text
+from serviced_sched.formats.local_mounts import plan_mounts, with_host_folders
 from serviced_sched.formats.native.entry import Context
 from serviced_sched.formats.native.json_text import parse_json
 from serviced_sched.formats.native.read import (
@@ -28,7 +29,11 @@ from serviced_sched.formats.native.read import (
 )
 from serviced_sched.formats.native.snapshot import snapshot_without_hosts
 from serviced_sched.formats.native.source import Source, combine_problems
-from serviced_sched.formats.native.write import cluster_document, definitions_document
+from serviced_sched.formats.native.write import (
+    cluster_document,
+    definitions_document,
+    with_local_sources,
+)
 from serviced_sched.formats.native.yaml_text import parse_yaml
 from serviced_sched.formats.serviced.compiled_template import is_template
 from serviced_sched.formats.serviced.read import read_template, read_tree
@@ -38,6 +43,7 @@ from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.errors import BadInput, Problem
 from serviced_sched.model.host import Pool
 from serviced_sched.model.limits import Allowance, check_totals
+from serviced_sched.model.local_sources import combine_sources
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.storage import Datastore
@@ -126,14 +132,18 @@ def convert(*paths: Path, options: ComposeOptions = NO_OPTIONS) -> tuple[dict[st
         contents = _read_one(paths[0], describes_cluster, options)
     else:
         contents = Contents(*load_definitions(paths, options))
-    document = definitions_document(contents.definitions)
+    mounts = plan_mounts(contents.definitions)
+    if mounts.conflicts:
+        raise combine_problems(mounts.conflicts)
+    definitions = with_host_folders(contents.definitions, mounts)
+    document = with_local_sources(definitions_document(definitions), definitions, mounts.sent)
     if contents.cluster:
         document |= cluster_document(contents.cluster, contents.time)
     unset = [
         f"the value of secret {source.key} is left out; store it with `secret set {source.key}`"
         for source in contents.definitions.secret_sources
     ]
-    return document, contents.warnings + unset
+    return document, contents.warnings + mounts.warnings + unset
 
 
 def _read_one(
@@ -274,5 +284,6 @@ def _merge_definitions(
         origins=origins,
         projects={app: each for _, part in parts for app, each in part.projects.items()},
         secret_sources=tuple(source for _, part in parts for source in part.secret_sources),
+        local=combine_sources([part.local for _, part in parts]),
     )
     return definitions, clashes

@@ -295,6 +295,7 @@ class HostRow(_HostSummary):
     network: NetworkKind
     taken_ports: list[str]  # ingress ports, like 80/tcp, that another program holds
     runtimes: list[RuntimeName]
+    architecture: str  # of its CPU, like amd64; empty if its agent does not say
     faults: dict[str, Prose]  # why each runtime, or `network`, is down
     cores: float  # its total
     memory: int  # its total

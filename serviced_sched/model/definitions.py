@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from serviced_sched.model.builds import Names
 from serviced_sched.model.host import Pool
+from serviced_sched.model.local_sources import LocalSources
 from serviced_sched.model.project import Project
 from serviced_sched.model.secret import SecretSource
 from serviced_sched.model.service import Service
@@ -30,6 +31,7 @@ class Definitions:
     origins: dict[str, str] = field(default_factory=dict)
     # Only the command line uses these; no document holds them.
     secret_sources: tuple[SecretSource, ...] = ()
+    local: LocalSources = field(default_factory=LocalSources, kw_only=True)
     # The build that each service's tag refers to, by service key.
     builds: Mapping[str, Names] = field(default_factory=dict)
     projects: dict[str, Project] = field(default_factory=dict)  # the Compose project of each app

@@ -23,6 +23,10 @@ def placeholder(digest: str) -> str:
     return f"<hidden:{digest[:8]}>"
 
 
+def is_placeholder(text: str) -> bool:
+    return _PLACEHOLDER.fullmatch(text.encode()) is not None
+
+
 def has_placeholders(task: Task) -> bool:
     return _PLACEHOLDER.search(msgspec.json.encode(task)) is not None
 
@@ -73,6 +77,11 @@ def substitute_values(task: Task, substitute: Substitute) -> Task:
         configs=tuple(
             replace(file, content=text(f"config {file.target}", file.content))
             for file in task.configs
+        ),
+        # A digest would let a viewer test guesses about a file, or mount it in another service.
+        project_files=tuple(
+            replace(files, digest=text(f"project files {files.target}", files.digest))
+            for files in task.project_files
         ),
         healthcheck=task.healthcheck and healthcheck(task.healthcheck),
         volumes=tuple(

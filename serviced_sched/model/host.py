@@ -19,6 +19,22 @@ MAX_INSTANCES_PER_HOST = 2000  # keeps a host's documents within one ZooKeeper r
 Ruling = Literal["", "released", "dead"]
 
 
+# The kernel's names for CPU architectures, where Docker has others.
+_ARCHITECTURES = {
+    "x86_64": "amd64",
+    "aarch64": "arm64",
+    "armv6l": "arm",
+    "armv7l": "arm",
+    "armv8l": "arm",
+    "i686": "386",
+    "loongarch64": "loong64",
+}
+
+
+def docker_architecture(machine: str) -> str:
+    return _ARCHITECTURES.get(machine, machine)
+
+
 class Size(Value, frozen=True):
     """The CPU and memory of one instance. Zero means not set."""
 
@@ -79,6 +95,7 @@ class Host(Value, frozen=True):
     cordon: Cordon | None = None  # stored separately, because the worker writes the host's record
     ruling: Ruling = ""  # also stored separately; it ends when the host returns
     network: HostNetwork | None = None  # None means that its containers are on local bridges
+    architecture: str = ""  # its CPU's, in Docker's words, like amd64; empty if it is unknown
 
     @property
     def reachable(self) -> bool:

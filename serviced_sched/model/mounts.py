@@ -97,6 +97,8 @@ def is_anonymous(service_name: str, volume: Volume) -> bool:
 
 def mounted_paths(task: Task) -> set[str]:
     """Returns the paths at which the definition itself mounts something."""
-    return {normpath(mount.target) for mount in task.volumes} | {
-        normpath(mount.target) for mount in task.tmpfs
+    return {
+        normpath(mount.target)
+        for mounts in (task.volumes, task.tmpfs, task.project_files)
+        for mount in mounts
     }

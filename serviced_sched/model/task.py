@@ -51,10 +51,18 @@ class Volume(Value, frozen=True):
     driver_opts: dict[str, str] = msgspec.field(default_factory=dict)
     labels: dict[str, str] = msgspec.field(default_factory=dict)
     options: tuple[MountOption, ...] = ()
+    project_path: str = ""  # for a created bind mount, the relative path that it stands for
     # Only a worker sets the remaining fields, from the volume's record.
     must_exist: bool = False
     mount_point: str = ""
     adopted: bool = False
+
+
+class ProjectFiles(Value, frozen=True):
+    """A file or a folder of the project, which is mounted read-only from the cluster's copy."""
+
+    target: str
+    digest: str  # of its archive; see `runtime/project_archive.py`
 
 
 class ConfigFile(Value, frozen=True):
@@ -180,6 +188,7 @@ class Task(Value, frozen=True):
     imports: tuple[Import, ...] = ()
     own_ports: tuple[IndexedPort, ...] = ()  # it listens on these itself, so no import takes them
     attachment: Attachment | None = None  # set only by a worker on the cluster network
+    project_files: tuple[ProjectFiles, ...] = ()
 
     @property
     def needs_address(self) -> bool:

@@ -26,6 +26,7 @@ from serviced_sched.operations.checks.data_changes import ServiceChange, check_s
 from serviced_sched.operations.checks.domains import find_domain_conflicts
 from serviced_sched.operations.checks.ingress import find_port_conflicts
 from serviced_sched.operations.checks.network_names import resolve_networks
+from serviced_sched.operations.checks.project_folders import keep_created_folders
 from serviced_sched.operations.checks.projects import resolve_projects
 from serviced_sched.operations.checks.renames import check_no_unpruned_rename, find_renames
 from serviced_sched.operations.service_lookup import find_app, find_services
@@ -146,7 +147,8 @@ def edits_for_apply(
     edits = [Edit(snapshot.pools.get(pool.name), pool) for pool in definitions.pools]
     edits += (Edit(snapshot.datastores.get(new.name), new) for new in definitions.datastores)
     orders = count(snapshot.next_order())
-    for service in resolve_networks(snapshot, definitions.services):
+    services = list(keep_created_folders(snapshot, definitions.services))
+    for service in resolve_networks(snapshot, services):
         service = with_build(snapshot, service, definitions.builds.get(service.key, ()))
         old = snapshot.services.get(service.key)
         uncounted = service.key in definitions.uncounted

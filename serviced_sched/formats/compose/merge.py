@@ -49,7 +49,12 @@ def _changes_driver(base: Node, over: Node) -> bool:
 
 def _normalize_service(service: Node) -> Node:
     """Converts each key that has two forms to the form in which it can be merged."""
+    if (build := service["build"]).is_text:
+        build.value = {"context": build.with_value(build.value)}
+    if (ssh := build["ssh"]).is_text:
+        ssh.value = [ssh.with_value(ssh.value)]
     for holder, key in (
+        *((build, key) for key in ("args", "labels", "additional_contexts", "ssh")),
         (service, "environment"),
         (service, "labels"),
         (service, "sysctls"),
@@ -64,12 +69,13 @@ def _normalize_service(service: Node) -> Node:
     for key in ("env_file", "label_file", "tmpfs", "dns", "dns_search"):
         if (one := service[key]).is_text:
             one.value = [Node(one.value, one.file, one.parent, one.step)]
-    if isinstance((hosts := service["extra_hosts"]).value, dict):
-        hosts.value = [
-            each.with_value(f"{name}={each.text()}")
-            for name, node in hosts.entries().items()
-            for each in (node.items() if isinstance(node.value, list) else [node])
-        ]
+    for hosts in (service["extra_hosts"], build["extra_hosts"]):
+        if isinstance(hosts.value, dict):
+            hosts.value = [
+                each.with_value(f"{name}={each.text()}")
+                for name, node in hosts.entries().items()
+                for each in (node.items() if isinstance(node.value, list) else [node])
+            ]
     return service
 
 

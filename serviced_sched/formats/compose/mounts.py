@@ -2,10 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from posixpath import join, normpath
+from posixpath import join, normpath, relpath
 
 from serviced_sched.formats.compose.keys import (
     NATIVE_KEYS,
@@ -17,22 +17,25 @@ from serviced_sched.formats.compose.keys import (
 from serviced_sched.formats.compose.templates import TEMPLATE_DRIVER, has_template
 from serviced_sched.formats.compose.value_tree import Node, drop_empty
 from serviced_sched.formats.compose.warnings import Topic, WarningCollector
+from serviced_sched.formats.local_mounts import is_folder_name
 from serviced_sched.formats.native.source import quote
 from serviced_sched.formats.unique_names import make_unique_names
+from serviced_sched.model.errors import BadInput
+from serviced_sched.model.local_sources import LocalMount
 from serviced_sched.model.mounts import anonymous_volume
-from serviced_sched.model.names import valid_name, volume_name
+from serviced_sched.model.names import split_key, valid_name, volume_name
 from serviced_sched.model.secret import SecretSource
 from serviced_sched.model.units import parse_size
 
 _PROPAGATION = ("shared", "rshared", "slave", "rslave", "private", "rprivate")
 _ONLY_ON_MACOS = ("cached", "delegated", "consistent")
-_NATIVE_VOLUME_KEYS = "shared per_instance size requires rank"  # under x-serviced-sched
+_NATIVE_VOLUME_KEYS = "shared send per_instance size requires rank"  # under x-serviced-sched
 _WINDOWS_PATH = re.compile(r"[A-Za-z]:\\|[A-Za-z]:/.*:/|\\")
 
 _SECRET_PLUGINS = ("driver", "driver_opts", TEMPLATE_DRIVER)
 
 
-def translate_volumes(service: Node, name: str, declared: Node) -> Node:
+def translate_volumes(service: Node, name: str, root: Node) -> Node:
     if service["volumes_from"].items():
         raise service["volumes_from"].error(
             "is not supported; mount a named volume in both services, which then run on one host"
@@ -42,7 +45,7 @@ def translate_volumes(service: Node, name: str, declared: Node) -> Node:
             "is not supported; declare each volume in the top-level `volumes`, with its `driver`"
         )
     entries = _keep_last_by_target(map(_to_long_form, service["volumes"].items()))
-    mounts = [_translate_mount(entry, name, declared) for entry in entries]
+    mounts = [_translate_mount(entry, name, root) for entry in entries]
     return service["volumes"].with_value([mount for mount in mounts if mount])
 
 
@@ -57,13 +60,25 @@ def translate_tmpfs(service: Node) -> dict[str, Node]:
     return {normpath(mount.text().partition(":")[0]): mount for mount in mounts}
 
 
-def create_missing_folders(warnings: WarningCollector, project: Path) -> None:
-    """Creates the missing bind mount folders that are inside the project.
+def find_written_paths(services: Iterable[Node]) -> Iterator[Path]:
+    """Yields the relative paths that these services mount writable."""
+    for service in services:
+        with suppress(BadInput):  # A mistake in a service matters only once it is enabled.
+            for entry in map(_to_long_form, service["volumes"].items()):
+                is_written = entry["type"].text() == "bind" and not entry["read_only"].flag()
+                if is_written and not entry["source"].text().startswith(("/", "~")):
+                    yield Path(normpath(entry["source"].local_path().absolute()))
 
-    A name with a suffix is skipped, because it is most likely meant to be a file.
-    """
+
+def create_missing_folders(
+    warnings: WarningCollector, project: Path, mounts: Iterable[LocalMount]
+) -> None:
+    """Creates the missing bind mount folders that are inside the project, and warns of the rest."""
+    for mount in mounts:
+        if not (mount.create or os.path.exists(mount.path)):  # noqa: PTH110 (never raises)
+            warnings.add(Topic.MISSING_PATH, str(mount.path), split_key(mount.service)[1])
     for path in map(Path, warnings.items(Topic.MISSING_PATH)):
-        if path.is_relative_to(normpath(project.absolute())) and not path.suffix:
+        if path.is_relative_to(normpath(project.absolute())) and is_folder_name(path):
             with suppress(OSError):  # the warning then still names it
                 path.mkdir(parents=True, exist_ok=True)
                 warnings.remove(Topic.MISSING_PATH, str(path))
@@ -180,7 +195,7 @@ def _to_long_form(entry: Node) -> Node:
     return entry.with_value(keys | {"bind": bind, "volume": {"nocopy": "nocopy" in options}})
 
 
-def _translate_mount(entry: Node, service: str, declared: Node) -> Node | None:
+def _translate_mount(entry: Node, service: str, root: Node) -> Node | None:
     check_keys(entry, "type source target read_only volume bind tmpfs image", "consistency")
     check_keys(entry["bind"], "create_host_path propagation selinux recursive")
     check_keys(entry["volume"], "subpath nocopy labels")
@@ -192,15 +207,15 @@ def _translate_mount(entry: Node, service: str, declared: Node) -> Node | None:
     keys = drop_empty(target=entry["target"].with_value(target), read_only=entry["read_only"])
     match entry["type"].text():
         case "bind":
-            keys |= _translate_bind(entry, source, service)
+            keys |= _translate_bind(entry, source, service, root.file.folder)
         case "volume" if source.text(""):
             if "/" in source.text():
                 raise source.error(
                     f"{quote(source.text())} is not a volume's name; start a path with ./"
                 )
-            volume = find_declaration(source, declared)
+            volume = find_declaration(source, root["volumes"])
             if folder := _find_bound_folder(volume):
-                keys |= _translate_bind(entry, folder, service)
+                keys |= _translate_bind(entry, folder, service, root.file.folder)
             else:
                 keys["source"] = source.with_value(volume_name(source.text()))
                 keys |= _translate_volume_options(entry) | _translate_volume_declaration(
@@ -217,11 +232,11 @@ def _translate_mount(entry: Node, service: str, declared: Node) -> Node | None:
     return entry.with_value(keys | _read_native_keys(entry))
 
 
-def _translate_bind(entry: Node, source: Node, service: str) -> dict[str, object]:
+def _translate_bind(entry: Node, source: Node, service: str, project: Path) -> dict[str, object]:
     bind = entry["bind"]
     is_created = bind["create_host_path"].flag()
     return drop_empty(
-        source=source.with_value(_resolve_host_path(source, service, is_created)),
+        source=source.with_value(_resolve_host_path(source, service, is_created, project)),
         create=bind["create_host_path"],
         options=[option for option in (bind["selinux"], bind["propagation"]) if option.text("")],
     )
@@ -279,8 +294,11 @@ def _find_bound_folder(volume: Node) -> Node | None:
     return options["device"] if is_bind and is_local and options["device"] else None
 
 
-def _resolve_host_path(source: Node, service: str, is_created: bool) -> str:
+def _resolve_host_path(source: Node, service: str, is_created: bool, project: Path) -> str:
+    """A relative path stays relative, to the project's folder: that makes it one of its files."""
     path = normpath(source.local_path().absolute())
+    if not (source.text().startswith(("/", "~")) or has_template(path)):
+        return f"./{relpath(path, project.absolute())}"
     if not source.text().startswith("/"):
         warn(source, Topic.LOCAL_PATH, source.text(), service)
     # Path.exists would raise an error if it had no permission to look.

@@ -8,7 +8,11 @@ from dataclasses import replace
 from serviced_sched.formats.compose.interpolation import Variables, with_env_files
 from serviced_sched.formats.compose.keys import check_keys
 from serviced_sched.formats.compose.merge import merge_files
-from serviced_sched.formats.compose.mounts import SecretsAndConfigs, create_missing_folders
+from serviced_sched.formats.compose.mounts import (
+    SecretsAndConfigs,
+    create_missing_folders,
+    find_written_paths,
+)
 from serviced_sched.formats.compose.networks import Networks
 from serviced_sched.formats.compose.project import (
     ComposeOptions,
@@ -89,10 +93,20 @@ def _translate_and_read(
     document = root.with_value({"app": app, **sections})
     context = Context(project.folder.absolute(), allowance=variables.allowance)
     contents = read_source(Translation.of(document, title), context)
+    local = contents.definitions.local
     if options.makes_folders:
-        create_missing_folders(variables.warnings, project.folder)
+        create_missing_folders(variables.warnings, project.folder, local.mounts)
+    disabled = (
+        node for name, node in root["services"].entries().items() if name not in index.names
+    )
+    named = (s.environment for build in local.builds.values() for s in build.recipe.secrets)
     definitions = replace(
         contents.definitions,
+        local=replace(
+            local,
+            written_by_others=tuple(find_written_paths(disabled)),
+            variables={name: variables.values[name] for name in named if name in variables.values},
+        ),
         secret_sources=tuple(secrets_and_configs.sources.values()),
         projects={app: Project(str(folder), named_by_folder=not chosen)},
     )

@@ -4,6 +4,7 @@ import re
 from collections import ChainMap
 from dataclasses import replace
 
+from serviced_sched.formats.compose.build import translate_build
 from serviced_sched.formats.compose.deploy import translate_deploy, translate_resources
 from serviced_sched.formats.compose.healthcheck import translate_healthcheck
 from serviced_sched.formats.compose.interpolation import Variables, read_env_file
@@ -56,7 +57,7 @@ SUPPORTED_KEYS = (
     f"{_UNCHANGED_KEYS} environment env_file ports volumes secrets configs depends_on healthcheck "
     "deploy labels label_file profiles extends init pull_policy restart scale devices gpus cpus "
     "mem_limit mem_reservation pids_limit network_mode networks links expose container_name "
-    f"volumes_from command entrypoint pull_refresh_after volume_driver {_TUNING_KEYS}"
+    f"volumes_from command entrypoint pull_refresh_after volume_driver build {_TUNING_KEYS}"
 )
 
 _RESTART_CONDITIONS = {
@@ -67,7 +68,7 @@ _RESTART_CONDITIONS = {
 }
 
 # Only Compose's own command line uses these keys, so they change nothing in a container.
-IGNORED_KEYS = "attach build develop"
+IGNORED_KEYS = "attach develop"
 
 _WINDOWS = "is only for Windows containers, which are not supported"
 REFUSED_KEYS = {
@@ -113,6 +114,7 @@ def translate_service(
     keys = drop_empty(
         name=native_name,
         **{key: service[key] for key in _UNCHANGED_KEYS.split()},
+        build=translate_build(service["build"], root["secrets"], index),
         command=_translate_command(service["command"], name),
         entrypoint=_translate_command(service["entrypoint"], name),
         # Init is off by default, as in Compose, because many images must be process 1.
@@ -124,7 +126,7 @@ def translate_service(
         restart_policy=_translate_restart_policy(service),
         one_shot=one_shot,
         completes=_completes_on_success(service),
-        volumes=translate_volumes(service, native_name, root["volumes"]),
+        volumes=translate_volumes(service, native_name, root),
         secrets=secrets_and_configs.secrets(service["secrets"]),
         configs=secrets_and_configs.configs(service["configs"]),
         depends_on=service["depends_on"].with_value(index.dependencies(service)),
@@ -138,7 +140,9 @@ def translate_service(
             raise taken.error("is set by the Compose file itself; remove it")
     expanded = expand_templates(service.with_value(keys), app, service["deploy"]["labels"])
     native = service.with_value(expanded.entries() | service[NATIVE_KEYS].entries())
-    _check_image(native["image"], service["build"], name)
+    # With neither key, the command would run directly on the host.
+    if not (native["image"].text("") or native["build"]):
+        raise native["image"].error("is missing or empty; name one, like nginx:1.27")
     return native
 
 
@@ -202,28 +206,15 @@ def _translate_pull_policy(service: Node) -> Node:
     if period and not re.fullmatch(_PULL_PERIOD, period.text()):
         raise period.error("is not a period; write it like 12h or 1d")
     if policy.text("") == "build":
-        raise policy.error(
-            "images are not built here; run `docker compose build`, then write `never` to use "
-            "the image on the hosts, or push it and write `always`"
-        )
+        if not service["build"]:
+            raise policy.error("needs `build`; add that, or remove this key")
+        return policy.with_value(None)  # By default, too, each `apply` builds.
     return policy.with_value("always") if _PERIODIC_PULL.fullmatch(policy.text("")) else policy
 
 
 def _hint_if_native(key: str) -> str:
     is_native = key in ServiceEntry.model_fields
     return f" in a Compose file; put it under `{NATIVE_KEYS}:`" if is_native else ""
-
-
-def _check_image(image: Node, build: Node, name: str) -> None:
-    """Requires an image. Without one, the command would run directly on the host."""
-    if image.text(""):
-        return
-    if build:
-        raise build.error(
-            f"images are not built here; add a name like `image: registry.example.com/{name}:1`, "
-            "and run `docker compose build --push` (for `up`, building is enough)"
-        )
-    raise image.error("is missing or empty; name one, like nginx:1.27")
 
 
 def _translate_environment(service: Node) -> Node:

@@ -23,7 +23,7 @@ class Topic(Enum):
     SHELL_WORDS = "only the first word after CMD-SHELL is run, as in Docker; write CMD instead"
     NO_SHELL = "no shell runs it, so ; & | < and > are passed on as words; use sh -c '...'"
     ROLE = "placed by the host label node.role; a host without it is both manager and worker"
-    LOCAL_PATH = "paths of this machine, not copied to other hosts; `configs` carries small files"
+    LOCAL_PATH = "paths of this machine, not sent to the hosts; only a read-only ./path is"
     MISSING_PATH = "paths that are missing here; create them on the hosts"
 
 

@@ -11,7 +11,14 @@ from serviced_sched.model.value import differing_fields
 
 # These keys are restrictions. If a plain process ignored them, it could write or send data where
 # its definition forbids that.
-_NEED_A_CONTAINER = ("read_only", "security_opt", "cap_drop", "tmpfs", "extra_hosts")
+_NEED_A_CONTAINER = (
+    "read_only",
+    "security_opt",
+    "cap_drop",
+    "tmpfs",
+    "extra_hosts",
+    "project_files",
+)
 # These only size a container or widen its access, so a process runs correctly without them.
 _UNUSED_BY_A_PROCESS = (
     *("limits", "ulimits", "shm_size", "sysctls"),

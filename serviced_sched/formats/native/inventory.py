@@ -102,6 +102,7 @@ class HostEntry(Entry):
         None, description="The agent's `--network`. By default wireguard, if the host has Docker."
     )
     devices: HostDevices = ()
+    architecture: Text = Field("", description="Its CPU's architecture, like amd64 or arm64.")
     burst: Flag = Field(False, description="Used only when no ordinary host has room.")
     volumes: tuple[FoundVolumeEntry, ...] | None = Field(
         None, description="Its Docker volumes, for `external`. If absent, any volume may exist."
@@ -173,6 +174,7 @@ class HostEntry(Entry):
             cordon=self._build_cordon(now, draining),
             ruling=self.ruling or "",
             network=self._build_network(),
+            architecture=self.architecture,
         )
 
 

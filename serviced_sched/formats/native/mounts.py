@@ -22,9 +22,10 @@ from serviced_sched.formats.native.values import (
     whole_number,
 )
 from serviced_sched.model import limits
+from serviced_sched.model.hidden_values import is_placeholder
 from serviced_sched.model.names import check_name
 from serviced_sched.model.placeholders import fill
-from serviced_sched.model.task import ConfigFile, MountOption, Volume
+from serviced_sched.model.task import ConfigFile, MountOption, ProjectFiles, Volume
 from serviced_sched.model.units import format_size
 
 # A revision is one ZooKeeper node, which holds 1M at most.
@@ -53,6 +54,12 @@ def _parse_mount_option(value: object) -> str:
     return text
 
 
+class RelativeSource(str):
+    """The absolute path of a bind mount whose source was written as a relative path."""
+
+    __slots__ = ()
+
+
 class VolumeEntry(Entry):
     """A volume or bind mount. Write `name:/path`, `/host/path:/path:ro`, or these keys."""
 
@@ -79,6 +86,13 @@ class VolumeEntry(Entry):
     labels: dict[Text, Text] = Field({}, description="Labels for a new Docker volume.")
     shared: Flag = Field(False, description="Every host has the same files there.")
     create: Flag = Field(False, description="Create a bind mount's folder on first use.")
+    send: Flag | None = Field(
+        None,
+        description="Send its files to the hosts. By default, a read-only relative path is sent.",
+    )
+    project_path: Text = Field(
+        "", description="Set by `apply`: the path in the project that the source stands for."
+    )
     options: tuple[Annotated[MountOption, BeforeValidator(_parse_mount_option)], ...] = Field(
         (), description="Docker's mount options: nocopy, z, Z or a propagation mode."
     )
@@ -108,7 +122,7 @@ class VolumeEntry(Entry):
         folder = get_context(info).folder
         if folder is None or not source:
             raise ValueError(f"{quote(source)} is not an absolute path; write it like /srv/data")
-        return as_text(os.path.normpath(folder / source))
+        return RelativeSource(as_text(os.path.normpath(folder / source)))
 
     @field_validator("per_instance", "size", "name", "external", "driver", "driver_opts", "labels")
     @classmethod
@@ -128,12 +142,23 @@ class VolumeEntry(Entry):
             raise ValueError("an external volume has its driver already; remove one of them")
         return value
 
-    @field_validator("create")
+    @field_validator("create", "send", "project_path")
     @classmethod
-    def _require_bind_mount(cls, create: bool, info: ValidationInfo) -> bool:
-        if create and not info.data.get("source", "/").startswith("/"):
+    def _require_bind_mount(cls, value: object, info: ValidationInfo) -> object:
+        if value and not info.data.get("source", "/").startswith("/"):
             raise ValueError("applies only to a bind mount; remove it")
-        return create
+        return value
+
+    @field_validator("send")
+    @classmethod
+    def _check_send(cls, send: bool, info: ValidationInfo) -> bool:
+        if send and get_context(info).folder is None:
+            raise ValueError("an agent cannot read your files; run the `apply` command beside them")
+        if send and not info.data.get("read_only", True):
+            raise ValueError("a copy would lose what is written to it; mount it read-only")
+        if send and info.data.get("shared"):
+            raise ValueError("a shared path is on every host already; remove one of them")
+        return send
 
     @field_validator("options")
     @classmethod
@@ -161,7 +186,7 @@ class VolumeEntry(Entry):
         kind: _VolumeType = "bind" if self.source.startswith("/") else "volume"
         return Volume(
             type=kind,
-            source=self.source,
+            source=str(self.source),
             target=self.target,
             read_only=self.read_only,
             per_instance=self.per_instance or fill(self.name, 0) != fill(self.name, 1),
@@ -176,7 +201,24 @@ class VolumeEntry(Entry):
             driver_opts=self.driver_opts,
             labels=self.labels,
             options=self.options,
+            project_path=self.project_path,
         )
+
+
+def _parse_digest(text: str) -> str:
+    if not (re.fullmatch("sha256:[0-9a-f]{64}", text) or is_placeholder(text)):
+        raise ValueError(f"{quote(text)} is not a digest; mount the files in `volumes` instead")
+    return text
+
+
+class ProjectFilesEntry(Entry):
+    """A file or a folder that `apply` has sent, in place of a read-only bind mount."""
+
+    target: AbsolutePath = Field(description="Where it appears in the container.")
+    digest: Annotated[str, scalar(_parse_digest), json_type("string")]
+
+    def to_files(self) -> ProjectFiles:
+        return ProjectFiles(self.target, self.digest)
 
 
 def _parse_file_mode(text: str) -> int:

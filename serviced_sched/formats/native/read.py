@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from serviced_sched.formats.native.conflicts import find_conflicts, find_unused_keys
 from serviced_sched.formats.native.entry import Context
+from serviced_sched.formats.native.local_sources import find_build_faults, find_local_sources
 from serviced_sched.formats.native.networks import find_network_conflicts, find_undeclared_networks
 from serviced_sched.formats.native.schema import SNAPSHOT_KEYS, Document
 from serviced_sched.formats.native.size_limits import check_document_size, find_oversized_records
@@ -39,7 +40,7 @@ def describes_cluster(source: Source) -> bool:
 def read_source(source: Source, context: Context) -> Contents:
     check_document_size(source)
     document = Document.read(source, context)
-    definitions = _build_definitions(document, source)
+    definitions = _build_definitions(document, source, context)
     services = definitions.services
     faults = [
         *_find_duplicates(source, "services", [service.key for service in services]),
@@ -53,6 +54,7 @@ def read_source(source: Source, context: Context) -> Contents:
         *_find_duplicates(source, "schedules", [entry.name for entry in document.schedules]),
         *find_oversized_records(document, definitions),
         *_find_all_undeclared_networks(document),
+        *find_build_faults(list(zip(services, document.services, strict=True))),
         # A cluster may hold an unusable service that an earlier release accepted, and its snapshot
         # must still open.
         *(() if context.snapshot else _find_unusable_settings(document, definitions)),
@@ -69,11 +71,11 @@ def read_source(source: Source, context: Context) -> Contents:
     return Contents(definitions, warnings, cluster, document.time)
 
 
-def _build_definitions(document: Document, source: Source) -> Definitions:
+def _build_definitions(document: Document, source: Source, context: Context) -> Definitions:
     services = tuple(
         entry.to_service(document.app, document.networks) for entry in document.services
     )
-    written = zip(services, document.services, strict=True)
+    written = list(zip(services, document.services, strict=True))
     pools = tuple(entry.to_pool() for entry in document.pools)
     origins = {service.key: source.origin(("services", n)) for n, service in enumerate(services)}
     origins |= {pool_key(pool.name): source.origin(("pools", n)) for n, pool in enumerate(pools)}
@@ -90,6 +92,7 @@ def _build_definitions(document: Document, source: Source) -> Definitions:
         uncounted=frozenset(service.key for service, entry in written if entry.instances is None),
         origins=origins,
         projects={entry.app: entry.to_project() for entry in document.projects},
+        local=find_local_sources(written, source, context.folder),
     )
 
 

@@ -25,6 +25,7 @@ from serviced_sched.formats.native.expressions import Requirement
 from serviced_sched.formats.native.healthcheck import HealthEntry
 from serviced_sched.formats.native.networks import NetworkEntry, with_networks
 from serviced_sched.formats.native.source import quote
+from serviced_sched.formats.native.task import UNNAMED_IMAGE
 from serviced_sched.formats.native.values import (
     Cpu,
     Duration,
@@ -45,6 +46,7 @@ from serviced_sched.formats.native.values import (
     scalar,
     whole_number,
 )
+from serviced_sched.model.local_sources import default_image
 from serviced_sched.model.mounts import kind_of_mount
 from serviced_sched.model.names import DEFAULT_POOL, check_name
 from serviced_sched.model.service import (
@@ -483,6 +485,8 @@ class ServiceEntry(ConstrainedEntry):
     def to_service(self, file_app: str, networks: Mapping[str, NetworkEntry]) -> Service:
         image_check, needs = self._build_image_check(), self.depends_on
         task = with_networks(self.to_task(), self.networks, networks)
+        if task.image == UNNAMED_IMAGE:
+            task = replace(task, image=default_image(self.app or file_app, self.name))
         if self.image_build:
             task = replace(task, image_build=self.image_build)
         return Service(

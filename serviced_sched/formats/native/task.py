@@ -5,9 +5,8 @@ import re
 import shlex
 from collections import Counter
 from collections.abc import Iterable
-from ipaddress import ip_address
 from posixpath import normpath
-from typing import Annotated, ClassVar, Literal, get_args
+from typing import Annotated, Literal, get_args
 
 from pydantic import (
     AfterValidator,
@@ -19,11 +18,12 @@ from pydantic import (
 )
 
 from serviced_sched.formats.input import read_file
+from serviced_sched.formats.native.build import BuildEntry
 from serviced_sched.formats.native.devices import DeviceRequests
 from serviced_sched.formats.native.entry import Entry, get_context, one_or_more, spend
 from serviced_sched.formats.native.healthcheck import HealthEntry
 from serviced_sched.formats.native.imports import Imports, OwnPorts
-from serviced_sched.formats.native.mounts import ConfigEntry, VolumeEntry
+from serviced_sched.formats.native.mounts import ConfigEntry, ProjectFilesEntry, VolumeEntry
 from serviced_sched.formats.native.networks import Aliases, Memberships
 from serviced_sched.formats.native.ports import (
     PortEntry,
@@ -33,6 +33,7 @@ from serviced_sched.formats.native.ports import (
 )
 from serviced_sched.formats.native.secrets import SecretEntry
 from serviced_sched.formats.native.source import quote
+from serviced_sched.formats.native.tuning import ExtraHosts, Ulimits, to_ulimits
 from serviced_sched.formats.native.values import (
     COMMAND_SCHEMA,
     Cpu,
@@ -51,7 +52,6 @@ from serviced_sched.formats.native.values import (
     one_of,
     parse_absolute_path,
     scalar,
-    whole_number,
 )
 from serviced_sched.model.access import NO_NEW_PRIVILEGES
 from serviced_sched.model.errors import did_you_mean
@@ -67,17 +67,8 @@ from serviced_sched.model.task import (
     RestartPolicy,
     Task,
     Tmpfs,
-    Ulimit,
 )
 from serviced_sched.model.units import format_size
-
-_HOST_GATEWAY = "host-gateway"  # Docker's word for the host's own address
-_EXTRA_HOST = re.compile(r"([\w.-]+)[=:]\[?([^\]\s]+)\]?")
-_UNLIMITED = -1
-_ULIMIT_NAMES = (
-    "core cpu data fsize locks memlock msgqueue nice nofile nproc rss rtprio rttime "
-    "sigpending stack"
-)
 
 _CAPABILITY_NAMES = (
     "ALL AUDIT_CONTROL AUDIT_READ AUDIT_WRITE BLOCK_SUSPEND BPF CHECKPOINT_RESTORE CHOWN "
@@ -96,6 +87,8 @@ SECCOMP_FILE = re.compile(r"seccomp[:=](?!unconfined$|builtin$|\{)(.+)")
 _SECCOMP_TEXT = re.compile(r"seccomp[:=](\{.*)", re.DOTALL)
 _PERMISSIONS = re.compile("[rwm]{1,3}")
 
+# This stands for the name of a built image until the service's app is known. No file can give it.
+UNNAMED_IMAGE = "(built)"
 RESERVED_LABELS = "serviced-sched."
 _DOCKER_MIN_MEMORY = 6 * 1024**2
 _DOCKER_MIN_CPU = 10
@@ -109,6 +102,7 @@ _SIGNAL_NAMES = (
 )
 _SIGNALS = {str(number): f"SIG{name}" for number, name in enumerate(_SIGNAL_NAMES.split(), 1)}
 _REAL_TIME_SIGNAL = re.compile(r"SIGRTMIN(\+([1-9]|1[0-5]))?|SIGRTMAX(-([1-9]|1[0-4]))?")
+_Mount = VolumeEntry | ProjectFilesEntry | ConfigEntry
 _NetworkMode = Literal["bridge", "host", "none"]
 _PullPolicy = Annotated[
     PullPolicy,
@@ -122,58 +116,8 @@ def _parse_tmpfs(text: str) -> Tmpfs:
     return Tmpfs(parse_absolute_path(target), options)
 
 
-def _parse_ulimit_name(text: str) -> str:
-    if text not in (known := _ULIMIT_NAMES.split()):
-        hint = did_you_mean(text.lower(), known) or f"; they are {', '.join(known)}"
-        raise ValueError(f"{quote(text)} is not a ulimit{hint}")
-    return text
-
-
-def _parse_extra_host(text: str) -> str:
-    if found := _EXTRA_HOST.fullmatch(text.strip()):
-        name, address = found.groups()
-        try:
-            return f"{name}:{address if address == _HOST_GATEWAY else ip_address(address)}"
-        except ValueError:
-            pass
-    raise ValueError(
-        f"{quote(text)} is not a name with its address; write it like db=10.0.0.5, "
-        f"or db={_HOST_GATEWAY}"
-    )
-
-
-class UlimitEntry(Entry):
-    """A soft and a hard limit. A single number sets both, and -1 means unlimited."""
-
-    has_short_form: ClassVar[bool] = True
-
-    soft: Annotated[int, whole_number(_UNLIMITED, 2**63 - 1)]
-    hard: Annotated[int, whole_number(_UNLIMITED, 2**63 - 1)]
-
-    @classmethod
-    def long_form(cls, text: str) -> dict[str, object]:
-        return {"soft": text, "hard": text}
-
-    @field_validator("hard")
-    @classmethod
-    def _check_hard_limit(cls, hard: int, info: ValidationInfo) -> int:
-        soft = info.data.get("soft", 0)
-        if hard != _UNLIMITED and not 0 <= soft <= hard:
-            raise ValueError(f"{hard} is below the soft limit, {soft}; change one of them")
-        return hard
-
-
-def _to_ulimits(entries: dict[str, UlimitEntry]) -> tuple[Ulimit, ...]:
-    return tuple(Ulimit(name, each.soft, each.hard) for name, each in sorted(entries.items()))
-
-
 _TmpfsText = Annotated[Tmpfs, scalar(_parse_tmpfs), json_type("string")]
 _TmpfsMounts = Annotated[tuple[_TmpfsText, ...], one_or_more(_TmpfsText)]
-_ExtraHosts = Annotated[
-    tuple[Annotated[str, scalar(_parse_extra_host), json_type("string")], ...],
-    AfterValidator(lambda hosts: tuple(dict.fromkeys(hosts))),
-]
-_Ulimits = dict[Annotated[str, scalar(_parse_ulimit_name)], UlimitEntry]
 
 
 def _parse_capability(text: str) -> str:
@@ -274,7 +218,7 @@ def _parse_signal(text: str) -> str:
 
 
 def _parse_image(text: str) -> str:
-    if re.search(r"[\s$]", text):
+    if re.search(r"[\s$]", text) or text == UNNAMED_IMAGE:
         raise ValueError(
             f"{quote(text)} is not an image; write it like nginx:1.27, with no spaces or variables"
         )
@@ -285,6 +229,10 @@ def _check_unique_targets(targets: Iterable[str]) -> None:
     for target, uses in Counter(map(normpath, targets)).items():
         if uses > 1:
             raise ValueError(f"{quote(target)} is a target twice; keep one")
+
+
+def _list_mounts(info: ValidationInfo) -> tuple[_Mount, ...]:
+    return *info.data.get("volumes", ()), *info.data.get("project_files", ())
 
 
 def _list_file_targets(info: ValidationInfo) -> list[str]:
@@ -323,8 +271,11 @@ class LimitsEntry(Entry):
 
 class TaskEntry(Entry):
     # A validator sees the keys that are declared above its own, so their order matters.
+    build: BuildEntry | None = None
     image: Annotated[str, scalar(_parse_image), json_type("string")] = Field(
-        "", description="The Docker image. Without one, the command runs as a plain process."
+        "",
+        validate_default=True,
+        description="The Docker image. With neither it nor `build`, it is a plain process.",
     )
     command: Annotated[Command, PlainValidator(as_command), COMMAND_SCHEMA] = Field(
         (), description="A command line, or a list of words."
@@ -346,6 +297,7 @@ class TaskEntry(Entry):
         default_factory=dict, description="The networks that it is on; by default `default`."
     )
     volumes: tuple[VolumeEntry, ...] = ()
+    project_files: tuple[ProjectFilesEntry, ...] = ()
     configs: tuple[ConfigEntry, ...] = ()
     imports: Imports = Field((), description="Ports of other services, reached on localhost.")
     own_ports: OwnPorts = Field((), description="Ports that it listens on, which no import takes.")
@@ -362,8 +314,8 @@ class TaskEntry(Entry):
     tmpfs: _TmpfsMounts = Field((), description="Folders in memory, as PATH[:OPTIONS].")
     shm_size: Size = Field(0, description="The size of /dev/shm; by default the engine's.")
     sysctls: Options = Field(default_factory=dict, description="Kernel settings for the container.")
-    ulimits: _Ulimits = Field(default_factory=dict, description="Resource limits, by name.")
-    extra_hosts: _ExtraHosts = Field((), description="Lines for /etc/hosts, as NAME=ADDRESS.")
+    ulimits: Ulimits = Field(default_factory=dict, description="Resource limits, by name.")
+    extra_hosts: ExtraHosts = Field((), description="Lines for /etc/hosts, as NAME=ADDRESS.")
     healthcheck: HealthEntry | None = None
     restart_policy: RestartEntry | None = None
     one_shot: Flag = Field(False, description="It runs until it exits with 0, and is then ready.")
@@ -379,6 +331,12 @@ class TaskEntry(Entry):
     pull_policy: _PullPolicy = Field(NO_TASK.pull_policy, description="When to pull the image.")
     init: Flag = Field(True, description="Run Docker's init as process 1.")
     templated: Flag = Field(False, description="Values may hold placeholders, like @{index}.")
+
+    @field_validator("image")
+    @classmethod
+    def _default_to_built_image(cls, image: str, info: ValidationInfo) -> str:
+        # `build` is absent from the data if it has a mistake, which is then reported alone.
+        return image or (UNNAMED_IMAGE if info.data.get("build", True) else "")
 
     @field_validator("command", "entrypoint")
     @classmethod
@@ -423,12 +381,12 @@ class TaskEntry(Entry):
             publish_on_host_network(entries) if info.data.get("network_mode") == "host" else entries
         )
 
-    @field_validator("volumes", "configs")
+    @field_validator("volumes", "project_files", "configs")
     @classmethod
     def _check_mount_targets(
-        cls, entries: tuple[VolumeEntry | ConfigEntry, ...], info: ValidationInfo
-    ) -> tuple[VolumeEntry | ConfigEntry, ...]:
-        mounts = (*info.data.get("volumes", ()), *entries)
+        cls, entries: tuple[_Mount, ...], info: ValidationInfo
+    ) -> tuple[_Mount, ...]:
+        mounts = (*_list_mounts(info), *entries)
         _check_unique_targets(mount.target for mount in mounts)
         return entries
 
@@ -438,7 +396,7 @@ class TaskEntry(Entry):
         cls, entries: tuple[SecretEntry, ...], info: ValidationInfo
     ) -> tuple[SecretEntry, ...]:
         uses = [entry.to_use() for entry in entries]
-        files = (*info.data.get("volumes", ()), *info.data.get("configs", ()), *uses)
+        files = (*_list_mounts(info), *info.data.get("configs", ()), *uses)
         _check_unique_targets(file.target for file in files if file.target)
         names = [*info.data.get("environment", ()), *(use.environment for use in uses)]
         for name, times in Counter(filter(None, names)).items():
@@ -451,7 +409,7 @@ class TaskEntry(Entry):
     def _check_tmpfs_targets(
         cls, mounts: tuple[Tmpfs, ...], info: ValidationInfo
     ) -> tuple[Tmpfs, ...]:
-        folders = (mount.target for mount in (*info.data.get("volumes", ()), *mounts))
+        folders = (mount.target for mount in (*_list_mounts(info), *mounts))
         _check_unique_targets((*folders, *_list_file_targets(info)))
         return mounts
 
@@ -489,6 +447,7 @@ class TaskEntry(Entry):
             limits=self.limits.to_limits() if self.limits else None,
             ports=expand_ports(self.ports),
             volumes=tuple(entry.to_volume() for entry in self.volumes),
+            project_files=tuple(entry.to_files() for entry in self.project_files),
             configs=tuple(entry.to_config() for entry in self.configs),
             healthcheck=self.healthcheck.to_health_check() if self.healthcheck else None,
             stop_signal=self.stop_signal,
@@ -514,7 +473,7 @@ class TaskEntry(Entry):
             tmpfs=self.tmpfs,
             shm_size=self.shm_size,
             sysctls=self.sysctls,
-            ulimits=_to_ulimits(self.ulimits),
+            ulimits=to_ulimits(self.ulimits),
             extra_hosts=self.extra_hosts,
             security_opt=self.security_opt,
             aliases=self.aliases,

@@ -24,13 +24,14 @@ from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.devices import WHOLE, Device, DeviceRequest
 from serviced_sched.model.host import Host, Pool, Size
 from serviced_sched.model.job import QUEUED, Job, job_number
+from serviced_sched.model.local_sources import LocalMount
 from serviced_sched.model.names import split_key
 from serviced_sched.model.network import DEFAULT_NETWORK, NetworkUse
 from serviced_sched.model.report import SETTLED, AssignmentReport
 from serviced_sched.model.service import FILE_UPDATE, Service, UpdatePolicy
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.storage import Disk, VolumeRecord
-from serviced_sched.model.task import HealthCheck, Port, Task, Volume
+from serviced_sched.model.task import HealthCheck, Port, Task, Ulimit, Volume
 from serviced_sched.model.units import to_cores
 from serviced_sched.model.value import Value, defaults_of
 
@@ -70,6 +71,23 @@ def definitions_document(definitions: Definitions) -> Keys:
     if definitions.datastores:
         document["datastores"] = [non_default_fields(store) for store in definitions.datastores]
     return document
+
+
+def with_local_sources(
+    document: Keys, definitions: Definitions, sent: Iterable[LocalMount]
+) -> Keys:
+    """Adds `build` and `send` to the definitions' document. Only a file may have these keys."""
+    sent_targets = {(mount.service, mount.target) for mount in sent}
+    entries = []
+    for service, keys in zip(definitions.services, document["services"], strict=True):
+        if build := definitions.local.builds.get(service.key):
+            recipe = non_default_fields(build.recipe, ulimits=_write_ulimits)
+            keys = (keys if build.has_image else _without(keys, "image")) | {"build": recipe}
+        for n, volume in enumerate(service.task.volumes):
+            if (service.key, volume.target) in sent_targets:
+                keys["volumes"][n] = non_default_fields(volume) | {"send": True}
+        entries.append(keys)
+    return document | {"services": entries}
 
 
 def snapshot_document(snapshot: Snapshot, now: float) -> Keys:
@@ -472,10 +490,14 @@ def _write_task(task: Task, networks: Mapping[str, Keys]) -> Keys:
             policy, delay=_format_duration, window=_format_duration
         ),
         tmpfs=lambda mounts: [f"{m.target}:{m.options}".removesuffix(":") for m in mounts],
-        ulimits=lambda limits: {u.name: {"soft": u.soft, "hard": u.hard} for u in limits},
+        ulimits=_write_ulimits,
     )
     keys |= keys.pop("container", {})
     return _without(keys, "granted", "revealed", "attachment")
+
+
+def _write_ulimits(limits: tuple[Ulimit, ...]) -> Keys:
+    return {limit.name: {"soft": limit.soft, "hard": limit.hard} for limit in limits}
 
 
 def _write_device_request(request: DeviceRequest) -> Keys:

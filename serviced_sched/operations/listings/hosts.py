@@ -130,6 +130,7 @@ def _host_row(
         "network": listing_index.snapshot.network_kind(host),
         "taken_ports": list(report.network.taken_ports) if report and report.network else [],
         "runtimes": list(host.runtimes),
+        "architecture": host.architecture,
         "faults": host.faults,
         "cores": to_cores(host.cpu),
         "memory": host.memory,

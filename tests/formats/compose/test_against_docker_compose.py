@@ -10,7 +10,7 @@ from posixpath import join, normpath
 import pytest
 
 from serviced_sched.formats.load import convert
-from serviced_sched.formats.native.read import parse_definitions
+from serviced_sched.formats.local_mounts import plan_mounts, with_host_folders
 from serviced_sched.model.units import parse_cpu, parse_duration
 from tests.support.local import EXAMPLES
 from tests.support.programs import program
@@ -174,8 +174,13 @@ def test_third_party_files(shop, path):
     "path", [STACK, EXAMPLES / "compose" / "compose.yaml"], ids=["all", "ours"]
 )
 def test_short_and_long_forms_match_and_survive_convert(shop, path):
-    services = load_and_compare(shop, path)
-    assert parse_definitions(convert(path)[0]).services == tuple(services.values())
+    load_and_compare(shop, path)
+    mounts = plan_mounts(shop.definitions)
+    expected = with_host_folders(shop.definitions, mounts)
+    shop.write({"converted.json": json.dumps(convert(path)[0])})
+    shop.load("converted.json")
+    assert shop.definitions.services == expected.services
+    assert [m.path for m in plan_mounts(shop.definitions).sent] == [m.path for m in mounts.sent]
 
 
 def test_one_port_on_several_addresses(shop):

@@ -6,6 +6,7 @@ import pytest
     [
         ("init: true", "missing"),
         ("pull_policy: if_not_present", "missing"),
+        ("pull_policy: build\nbuild: .", "missing"),
         ("pull_policy: never", "never"),
         ("pull_policy: always", "always"),
         ("pull_policy: daily", "always"),
@@ -22,7 +23,7 @@ def test_a_pull_policy_is_honoured(shop, keys, expected):
 @pytest.mark.parametrize(
     ("keys", "fix"),
     [
-        ("pull_policy: build", "run `docker compose build`"),
+        ("pull_policy: build", "needs `build`"),
         ("pull_policy: every_so_often", "always"),
         ("pull_refresh_after: 12h", "needs `pull_policy: refresh`"),
         ("pull_refresh_after: soon\npull_policy: refresh", "write it like 12h"),

@@ -45,7 +45,7 @@ VALUES = yaml.safe_load("""
   deploy.update_config: {delay: 9s}, deploy.rollback_config: {delay: 9s},
   deploy.placement: {max_replicas_per_node: 1}, pull_policy: never, pull_refresh_after: 1d,
   ports: [80], dns: 10.0.0.2, network_mode: none, networks: {default: {aliases: [www]}},
-  deploy.endpoint_mode: dnsrr, volumes_from: [base],
+  deploy.endpoint_mode: dnsrr, volumes_from: [base], build: .,
 }
 """)
 NEEDED_WITH = {"pull_refresh_after": {"pull_policy": "refresh"}}
@@ -55,7 +55,7 @@ def load_web(shop, keys):
     """Always includes `deploy`, because its presence alone changes the restart policy."""
     services = {"web": {"image": "web", "deploy": {}} | keys, "base": {"image": "a", "user": "b"}}
     shop.write({"compose.yaml": json.dumps({"services": services} | OTHER_PARTS), "pairs": "A=1"})
-    return shop.load().get("web")
+    return shop.load().get("web"), [b.recipe for b in shop.definitions.local.builds.values()]
 
 
 def test_the_table_lists_the_keys_that_the_reader_knows():

@@ -59,11 +59,10 @@ def test_one_warning_lists_what_has_no_effect(shop):
         services:
           web:
             image: web$TAG
-            build: .
             attach: true
             container_name: shop-web
             links: [db:database]
-            volumes: ["./site:/site:Z", "data:/data"]
+            volumes: ["~/site:/site:Z", "data:/data"]
           db:
             image: db
             attach: true
@@ -81,11 +80,11 @@ def test_one_warning_lists_what_has_no_effect(shop):
     assert [line.partition(": ")[2] for line in lines] == [
         "TAG",
         "debgu",
-        "build (web), attach (web, db)",
+        "attach (web, db)",
         "web (use db)",
         "networks.back.ipv4_address (db)",
-        "./site (web)",
-        f"{Path.cwd()}/site (web)",
+        "~/site (web)",
+        f"{Path.home()}/site (web)",
     ]
 
 
@@ -243,9 +242,7 @@ def test_a_problem_is_shown_in_the_file_that_has_it(shop):
 def test_a_service_without_an_image_is_refused(shop):
     text = "services:\n  a: {build: .}\n  b: {image: $IMAGE, command: ls}"
     shop.write({"compose.yaml": text})
-    built, empty, unset = shop.refusal().splitlines()
-    assert built.startswith("compose.yaml:2: services.a.build: images are not built here")
-    assert "docker compose build --push" in built
+    empty, unset = shop.refusal().splitlines()
     assert empty.startswith("compose.yaml:3: services.b.image: is missing or empty")
     assert unset.endswith("are empty: IMAGE")
 

@@ -25,11 +25,13 @@ class JsonRequest(Request):
     _parsed: object
 
     @classmethod
-    async def read(cls, original: Request) -> Request:
+    async def read(cls, original: Request, *, may_be_empty: bool = False) -> Request:
         # Every body is JSON, even though `curl -d` sends another content type.
         MutableHeaders(scope=original.scope)["content-type"] = "application/json"
         request = cls(original.scope, original.receive)
         body = await read_limited_body(original, limits.REQUEST_SIZE)
+        if may_be_empty and not body:
+            body += b"{}"
         request._parsed = await run_inline_if_quick(
             _parse_json, body, is_quick=len(body) < _SMALL_BODY
         )

@@ -52,7 +52,7 @@ class DryRunBody(Body):
     dry_run: bool = Field(False, description="Only say what it would do")
 
 
-class QueuedBody(Body):
+class QueuedBody(DryRunBody):
     job: JobBody | None = Field(None, description="Options for the jobs that this creates")
 
     def job_options(self) -> JobOptions:

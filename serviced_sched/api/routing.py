@@ -18,10 +18,11 @@ from pydantic_core import to_json
 from serviced_sched.api.auth import authenticate, is_agents_own_token, read_bearer
 from serviced_sched.api.json_body import JsonRequest, run_inline_if_quick
 from serviced_sched.api.openapi import json_answer
+from serviced_sched.api.parameters import DryRunBody
 from serviced_sched.model import limits
 from serviced_sched.model.errors import NotStarted, Unreachable
 from serviced_sched.operations.listings.query import Page
-from serviced_sched.operations.operation import Access, Operation
+from serviced_sched.operations.operation import Access, Command, Operation
 from serviced_sched.operations.permissions import check_app
 from serviced_sched.operations.runner import Operations
 
@@ -30,6 +31,9 @@ Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
 
 _ACCESS: dict[Callable[..., Any], Access] = {}
 _RESPONSE_TYPES: dict[Callable[..., Any], Any] = {}
+_OPTIONAL_BODY = Parameter(
+    "body", Parameter.KEYWORD_ONLY, annotation=DryRunBody, default=DryRunBody(dry_run=False)
+)
 
 
 def operator_router() -> APIRouter:
@@ -44,19 +48,27 @@ def serves(
     """Makes an endpoint of a function that turns HTTP parameters into the operation's request.
 
     It goes below the route's decorator. The route takes its role and its response type from the
-    operation.
+    operation. Every command takes `dry_run`: its `body` is a `DryRunBody`, or it is given one.
     """
 
     def make_endpoint(translate: Callable[..., OperationRequest]) -> Callable[..., Response]:
+        declared = signature(translate).parameters
+        is_command = isinstance(operation, Command)
+
         @wraps(translate)
         def endpoint(http_request: Request, **parameters: Any) -> Response:
             operations: Operations = http_request.app.state.operations
-            answer = operations.run(operation, translate(**parameters), http_request.state.token)
+            request: Any = translate(**{name: parameters[name] for name in declared})
+            if is_command:
+                request = msgspec.structs.replace(request, dry_run=parameters["body"].dry_run)
+            answer = operations.run(operation, request, http_request.state.token)
             return _json_response(http_request, answer)
 
         # FastAPI reads the signature to find out which parameters to pass.
         request_parameter = Parameter("http_request", Parameter.KEYWORD_ONLY, annotation=Request)
-        parameters = [*signature(translate).parameters.values(), request_parameter]
+        parameters = [*declared.values(), request_parameter]
+        if is_command and "body" not in declared:
+            parameters.append(_OPTIONAL_BODY)
         vars(endpoint)["__signature__"] = Signature(parameters, return_annotation=Response)
         _ACCESS[translate], _RESPONSE_TYPES[translate] = operation.access, operation.response_type
         return endpoint
@@ -97,6 +109,7 @@ class OperatorRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
         access = access_of(self.endpoint)
+        may_have_no_body = _OPTIONAL_BODY in signature(self.endpoint).parameters.values()
 
         async def check_and_handle(request: Request) -> Response:
             agent, bearer = request.app.state.agent, await read_bearer(request)
@@ -114,7 +127,7 @@ class OperatorRoute(APIRoute):
                 check_app(token, request.path_params["app"])
             request.state.token = token
             if self.body_field:
-                request = await JsonRequest.read(request)
+                request = await JsonRequest.read(request, may_be_empty=may_have_no_body)
             body = await request.json() if self.body_field else {}
             access.check(token, dry_run=body.get("dry_run") is True)
             return await handle(request)

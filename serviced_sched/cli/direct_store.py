@@ -23,8 +23,9 @@ from serviced_sched.cli.target import Target
 from serviced_sched.client import Client
 from serviced_sched.client.config import find_running_up
 from serviced_sched.client.destination import is_cluster_chosen
-from serviced_sched.model.cluster import FORMAT_VERSION
+from serviced_sched.model.cluster import DEFAULT_SETTINGS, FORMAT_VERSION
 from serviced_sched.model.errors import BadInput, Blocked, Unreachable
+from serviced_sched.operations.setting_values import settings_by_name, update_settings
 from serviced_sched.store import layout
 from serviced_sched.store.backup import RESTORING, decode_cluster
 from serviced_sched.store.cache import StoreCache
@@ -178,27 +179,36 @@ def make_private_folder(path: Path) -> None:
 
 
 def initialise_zookeeper(
-    sources: SettingSources, texts: Mapping[str, str]
+    sources: SettingSources, texts: Mapping[str, str], dry_run: bool
 ) -> tuple[str, Mapping[str, object]]:
     """Stores the first settings, and returns the store's location as text and the settings."""
     with connect_to_zookeeper(sources, to_write=True) as (where, store):
-        return f"{where},", retry_until_available(lambda: _store_first_settings(store, texts))
-
-
-def initialise_folder(folder: Path, texts: Mapping[str, str]) -> Mapping[str, object]:
-    with open_folder_or_ask_up(folder) as source:
-        return (
-            source.init(texts)
-            if isinstance(source, Client)
-            else _store_first_settings(source, texts)
+        return f"{where},", retry_until_available(
+            lambda: _store_first_settings(store, texts, dry_run)
         )
 
 
-def _store_first_settings(store: Store, texts: Mapping[str, str]) -> Mapping[str, object]:
+def initialise_folder(
+    folder: Path, texts: Mapping[str, str], dry_run: bool
+) -> Mapping[str, object]:
+    if dry_run and not database_file(folder).exists():  # Opening it would create it.
+        return settings_by_name(update_settings(DEFAULT_SETTINGS, texts))
+    with open_folder_or_ask_up(folder) as source:
+        return (
+            source.init(texts, dry_run=dry_run)
+            if isinstance(source, Client)
+            else _store_first_settings(source, texts, dry_run)
+        )
+
+
+def _store_first_settings(
+    store: Store, texts: Mapping[str, str], dry_run: bool
+) -> Mapping[str, object]:
     # These load the planner, which `backup` and `restore` do not need.
     from serviced_sched.operations.runner import Operations
     from serviced_sched.operations.settings import SettingsRequest, configure
 
     check_usable(store)
     cache = StoreCache(store, time.time, lambda: None)
-    return Operations(store, cache, time.time).run(configure, SettingsRequest(texts, init=True))
+    request = SettingsRequest(texts, init=True, dry_run=dry_run)
+    return Operations(store, cache, time.time).run(configure, request)

@@ -53,6 +53,11 @@ def print_message(level: str, message: str) -> None:
     typer.echo(f"{typer.style(level, fg=_COLOURS[level], bold=True)}: {lines}", err=True)
 
 
+def would_be(dry_run: bool, outcome: str, otherwise: str = "") -> str:
+    """Returns an outcome such as "removed", as a dry run or the real command says it."""
+    return f"would be {outcome}" if dry_run else otherwise or outcome
+
+
 def print_warnings(warnings: Iterable[str]) -> None:
     for warning in warnings:
         print_message("warning", warning)

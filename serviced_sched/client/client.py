@@ -6,8 +6,14 @@ from base64 import b64encode
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from serviced_sched.client.connection import Connection, States, check_path_segment, without_none
-from serviced_sched.model.errors import BadInput
+from serviced_sched.client.connection import (
+    Answer,
+    Connection,
+    States,
+    check_path_segment,
+    without_none,
+)
+from serviced_sched.model.errors import BadInput, Blocked
 from serviced_sched.model.names import check_name
 from serviced_sched.security.join_token import join_token_id
 
@@ -19,7 +25,8 @@ class Client(Connection):
     """Calls an agent. With no arguments, it finds the agent and the token as the command line does.
 
     Each result is the route's JSON as plain dictionaries and lists, which docs/api.md describes.
-    `serviced_sched.client.types` has their types.
+    `serviced_sched.client.types` has their types. Each method that changes something takes
+    `dry_run`, and then gives its answer but stores nothing.
     """
 
     # The cluster and its services
@@ -145,6 +152,7 @@ class Client(Connection):
         optimize: Mapping[str, Any] | None = None,
         proposal: Sequence[Mapping[str, Any]] | None = None,
         job: Mapping[str, Any] | None = None,
+        dry_run: bool = False,
     ) -> api.ApplyResult:
         """Stores definitions.
 
@@ -152,26 +160,77 @@ class Client(Connection):
         """
         body = {"definitions": definitions, "prune": prune, "expect": expect}
         optional = without_none(optimize=optimize, proposal=proposal or None, job=job)
-        return self._call(
-            "POST", "/v1/apply", json=body | optional, no_read_timeout=optimize is not None
+        return self._change(
+            dry_run, "/v1/apply", json=body | optional, no_read_timeout=optimize is not None
         )
 
-    def scale(self, service: str, instances: int) -> api.ChangeResult:
+    @overload
+    def scale(
+        self,
+        service: str,
+        instances: int,
+        *,
+        dry_run: Literal[False] = False,
+        expect: Mapping[str, str] | None = None,
+    ) -> api.ChangeResult: ...
+
+    @overload
+    def scale(
+        self,
+        service: str,
+        instances: int,
+        *,
+        dry_run: Literal[True],
+        expect: Mapping[str, str] | None = None,
+    ) -> api.Plan: ...
+
+    def scale(
+        self,
+        service: str,
+        instances: int,
+        *,
+        dry_run: bool = False,
+        expect: Mapping[str, str] | None = None,
+    ) -> api.ChangeResult | api.Plan:
+        """With a dry run's `expect`, this raises Stale if the service has changed since."""
         path = f"/v1/services/{check_path_segment(service, 'service')}/scale"
-        return self._call("POST", path, json={"instances": instances})
+        return self._change(dry_run, path, json=without_none(instances=instances, expect=expect))
+
+    @overload
+    def command(
+        self,
+        verb: str,
+        *services: str,
+        app: str | None = None,
+        dry_run: Literal[False] = False,
+        expect: Mapping[str, str] | None = None,
+        job: Mapping[str, Any] | None = None,
+    ) -> api.ChangeResult: ...
+
+    @overload
+    def command(
+        self,
+        verb: str,
+        *services: str,
+        app: str | None = None,
+        dry_run: Literal[True],
+        expect: Mapping[str, str] | None = None,
+        job: Mapping[str, Any] | None = None,
+    ) -> api.Plan: ...
 
     def command(
         self,
         verb: str,
         *services: str,
         app: str | None = None,
+        dry_run: bool = False,
+        expect: Mapping[str, str] | None = None,
         job: Mapping[str, Any] | None = None,
-    ) -> api.ChangeResult:
+    ) -> api.ChangeResult | api.Plan:
         """`verb` is start, stop, pause, restart, hold, release or remove."""
         path = f"/v1/commands/{check_path_segment(verb, 'command')}"
-        return self._call(
-            "POST", path, json={"services": services, "app": app} | without_none(job=job)
-        )
+        body = {"services": services, "app": app} | without_none(expect=expect, job=job)
+        return self._change(dry_run, path, json=body)
 
     def history(self, service: str) -> list[api.VersionRow]:
         return self._call("GET", f"/v1/services/{check_path_segment(service, 'service')}/history")
@@ -183,6 +242,7 @@ class Client(Connection):
         *,
         to: int | None = None,
         dry_run: Literal[False] = False,
+        expect: Mapping[str, str] | None = None,
         job: Mapping[str, Any] | None = None,
     ) -> api.RollbackResult: ...
 
@@ -193,6 +253,7 @@ class Client(Connection):
         *,
         to: int | None = None,
         dry_run: Literal[True],
+        expect: Mapping[str, str] | None = None,
         job: Mapping[str, Any] | None = None,
     ) -> api.Plan: ...
 
@@ -203,6 +264,7 @@ class Client(Connection):
         *,
         to: int | None = None,
         dry_run: bool,
+        expect: Mapping[str, str] | None = None,
         job: Mapping[str, Any] | None = None,
     ) -> api.RollbackResult | api.Plan: ...
 
@@ -212,10 +274,13 @@ class Client(Connection):
         *,
         to: int | None = None,
         dry_run: bool = False,
+        expect: Mapping[str, str] | None = None,
         job: Mapping[str, Any] | None = None,
     ) -> api.RollbackResult | api.Plan:
         path = f"/v1/services/{check_path_segment(service, 'service')}/rollback"
-        return self._call("POST", path, json={"to": to, "dry_run": dry_run} | without_none(job=job))
+        return self._call(
+            "POST", path, json={"to": to, "dry_run": dry_run} | without_none(expect=expect, job=job)
+        )
 
     def logs(self, id: str, *, tail: int | None = None, follow: bool = False) -> Iterator[bytes]:
         """Yields the output of an instance. `id` comes from a row of `instances()`."""
@@ -241,11 +306,11 @@ class Client(Connection):
         body = {"index": index, "to": to, "dry_run": dry_run} | without_none(job=job)
         return self._call("POST", path, json=body)
 
-    def cordon(self, host: str) -> api.CordonResult:
-        return self._call("POST", f"/v1/hosts/{check_path_segment(host, 'host')}/cordon")
+    def cordon(self, host: str, *, dry_run: bool = False) -> api.CordonResult:
+        return self._change(dry_run, f"/v1/hosts/{check_path_segment(host, 'host')}/cordon")
 
-    def uncordon(self, host: str) -> api.CordonResult:
-        return self._call("POST", f"/v1/hosts/{check_path_segment(host, 'host')}/uncordon")
+    def uncordon(self, host: str, *, dry_run: bool = False) -> api.CordonResult:
+        return self._change(dry_run, f"/v1/hosts/{check_path_segment(host, 'host')}/uncordon")
 
     def drain(
         self,
@@ -327,51 +392,60 @@ class Client(Connection):
     def job(self, id: str) -> api.JobDetail:
         return self._call("GET", f"/v1/jobs/{check_path_segment(id, 'job')}")
 
-    def cancel(self, id: str) -> api.JobDetail:
-        return self._call("POST", f"/v1/jobs/{check_path_segment(id, 'job')}/cancel")
+    def cancel(self, id: str, *, dry_run: bool = False) -> api.JobDetail:
+        return self._change(dry_run, f"/v1/jobs/{check_path_segment(id, 'job')}/cancel")
 
-    def reprioritise(self, id: str, priority: int | str) -> api.JobDetail:
+    def reprioritise(self, id: str, priority: int | str, *, dry_run: bool = False) -> api.JobDetail:
         path = f"/v1/jobs/{check_path_segment(id, 'job')}/priority"
-        return self._call("POST", path, json={"priority": priority})
+        return self._change(dry_run, path, json={"priority": priority})
 
     def filters(self) -> list[api.FilterRow]:
         return self._call("GET", "/v1/filters")
 
     def add_filter(
-        self, action: str, *, when: str = "", limit: int = 0, priority: int = 0, reason: str = ""
+        self,
+        action: str,
+        *,
+        when: str = "",
+        limit: int = 0,
+        priority: int = 0,
+        reason: str = "",
+        dry_run: bool = False,
     ) -> api.FilterRow:
         """`action` is accept, pause, reject or rate-limit."""
         rule = {"action": action, "when": when, "limit": limit, "priority": priority}
-        return self._call("POST", "/v1/filters", json=rule | {"reason": reason})
+        return self._change(dry_run, "/v1/filters", json=rule | {"reason": reason})
 
-    def remove_filter(self, id: str) -> api.FilterRow:
-        return self._call("POST", f"/v1/filters/{check_path_segment(id, 'filter')}/remove")
+    def remove_filter(self, id: str, *, dry_run: bool = False) -> api.FilterRow:
+        return self._change(dry_run, f"/v1/filters/{check_path_segment(id, 'filter')}/remove")
 
-    def init(self, settings: Mapping[str, Any]) -> api.SettingsResult:
+    def init(self, settings: Mapping[str, Any], *, dry_run: bool = False) -> api.SettingsResult:
         """Raises Blocked if the cluster has other settings stored already."""
-        return self._call("POST", "/v1/settings", json={"settings": settings, "init": True})
+        return self._change(dry_run, "/v1/settings", json={"settings": settings, "init": True})
 
     def settings(self) -> api.SettingValues:
         return self._call("GET", "/v1/settings")
 
-    def configure(self, settings: Mapping[str, Any]) -> api.SettingsResult:
-        return self._call("POST", "/v1/settings", json={"settings": settings})
+    def configure(
+        self, settings: Mapping[str, Any], *, dry_run: bool = False
+    ) -> api.SettingsResult:
+        return self._change(dry_run, "/v1/settings", json={"settings": settings})
 
     # Grants and quotas
 
     def grants(self) -> list[api.GrantRow]:
         return self._call("GET", "/v1/grants")
 
-    def set_grant(self, app: str, **parts: Any) -> api.ChangedGrant:
+    def set_grant(self, app: str, *, dry_run: bool = False, **parts: Any) -> api.ChangedGrant:
         """Changes the named parts of an app's grant. None lifts a limit, or withdraws a permission.
 
         The parts are pools, hosts, datastores, networks, shared_domains and privileges, and the
         quota's cpu, memory and instances.
         """
-        return self._call("POST", _grant_path(app), json=parts)
+        return self._change(dry_run, _grant_path(app), json=parts)
 
-    def remove_grant(self, app: str) -> api.RemovedGrant:
-        return self._call("POST", f"{_grant_path(app)}/remove")
+    def remove_grant(self, app: str, *, dry_run: bool = False) -> api.RemovedGrant:
+        return self._change(dry_run, f"{_grant_path(app)}/remove")
 
     # Schedules
 
@@ -388,17 +462,18 @@ class Client(Connection):
         at: str | None = None,
         cron: str | None = None,
         timezone: str | None = None,
+        dry_run: bool = False,
     ) -> api.AddedSchedule:
         """`at` is an ISO time, or like +10m."""
         what = without_none(
             name=name, action=action, services=services, app=app, instances=instances
         )
         when = without_none(at=at, cron=cron, timezone=timezone)
-        return self._call("POST", "/v1/schedules", json=what | when)
+        return self._change(dry_run, "/v1/schedules", json=what | when)
 
-    def remove_schedule(self, id: str) -> api.ScheduleRow:
+    def remove_schedule(self, id: str, *, dry_run: bool = False) -> api.ScheduleRow:
         """`id` is APP.NAME, or only the name for a scheduled rebalance."""
-        return self._call("POST", f"/v1/schedules/{check_path_segment(id, 'schedule')}/remove")
+        return self._change(dry_run, f"/v1/schedules/{check_path_segment(id, 'schedule')}/remove")
 
     # Secrets. No method returns a secret's value.
 
@@ -406,21 +481,21 @@ class Client(Connection):
         return self._call("GET", "/v1/secrets")
 
     def set_secret(
-        self, app: str, name: str, value: str | bytes, *, force: bool = False
+        self, app: str, name: str, value: str | bytes, *, force: bool = False, dry_run: bool = False
     ) -> api.SecretResult:
-        return self._call(
-            "POST", _secret_path(app, name), json={**_secret_body(value), "force": force}
+        return self._change(
+            dry_run, _secret_path(app, name), json={**_secret_body(value), "force": force}
         )
 
     def compare_secret(self, app: str, name: str, value: str | bytes) -> api.SecretComparison:
         path = f"{_secret_path(app, name)}/compare"
         return self._call("POST", path, json=_secret_body(value), is_read=True)
 
-    def remove_secret(self, app: str, name: str) -> api.SecretResult:
-        return self._call("POST", f"{_secret_path(app, name)}/remove")
+    def remove_secret(self, app: str, name: str, *, dry_run: bool = False) -> api.SecretResult:
+        return self._change(dry_run, f"{_secret_path(app, name)}/remove")
 
-    def rekey_secrets(self) -> api.RekeyResult:
-        return self._call("POST", "/v1/secrets/rekey")
+    def rekey_secrets(self, *, dry_run: bool = False) -> api.RekeyResult:
+        return self._change(dry_run, "/v1/secrets/rekey")
 
     # Tokens
 
@@ -431,7 +506,13 @@ class Client(Connection):
         return self._call("GET", "/v1/tokens")
 
     def create_token(
-        self, name: str, role: str, *, apps: Sequence[str] = (), expires: str | None = None
+        self,
+        name: str,
+        role: str,
+        *,
+        apps: Sequence[str] = (),
+        expires: str | None = None,
+        dry_run: bool = False,
     ) -> api.CreatedToken:
         """`expires` is a duration like 30d, or an ISO 8601 time."""
         try:
@@ -439,12 +520,12 @@ class Client(Connection):
         except ValueError as error:
             raise BadInput(str(error)) from None
         body = {"role": role, "apps": apps, "expires": expires}
-        return self._call("POST", f"/v1/tokens/{name}", json=body)
+        return self._change(dry_run, f"/v1/tokens/{name}", json=body)
 
-    def revoke_token(self, name: str) -> api.RevokedToken:
+    def revoke_token(self, name: str, *, dry_run: bool = False) -> api.RevokedToken:
         if "." in name:  # This may be a whole token, which must not appear in a URL or a message.
             raise BadInput("give the token's name, which is the part before its dot")
-        return self._call("POST", f"/v1/tokens/{check_path_segment(name, 'token')}/revoke")
+        return self._change(dry_run, f"/v1/tokens/{check_path_segment(name, 'token')}/revoke")
 
     # Join tokens and the cluster's CA
 
@@ -458,22 +539,23 @@ class Client(Connection):
         expires: str | None = None,
         host: str | None = None,
         pool: str | None = None,
+        dry_run: bool = False,
     ) -> api.CreatedJoinToken:
         """`expires` is a duration or an ISO 8601 time, and is 24h by default."""
         body = without_none(role=role, expires=expires, host=host, pool=pool)
-        return self._call("POST", "/v1/join-tokens", json=body)
+        return self._change(dry_run, "/v1/join-tokens", json=body)
 
-    def revoke_join_token(self, token: str) -> api.JoinTokenRow:
+    def revoke_join_token(self, token: str, *, dry_run: bool = False) -> api.JoinTokenRow:
         """Takes the token's id, or its whole text. Only the id is sent."""
         token_id = check_path_segment(join_token_id(token), "join token")
-        return self._call("POST", f"/v1/join-tokens/{token_id}/revoke")
+        return self._change(dry_run, f"/v1/join-tokens/{token_id}/revoke")
 
     def ca_status(self) -> api.CAStatus:
         return self._call("GET", "/v1/ca")
 
-    def rotate_ca(self, *, force: bool = False) -> api.RotationResult:
+    def rotate_ca(self, *, force: bool = False, dry_run: bool = False) -> api.RotationResult:
         """Starts a rotation. `ca_status` says when it has ended."""
-        return self._call("POST", "/v1/ca/rotate", json={"force": force})
+        return self._change(dry_run, "/v1/ca/rotate", json={"force": force})
 
     # Volumes
 
@@ -488,9 +570,10 @@ class Client(Connection):
         host: str | None = None,
         index: int | None = None,
         service: str | None = None,
+        dry_run: bool = False,
     ) -> api.VolumesResult:
         selection = without_none(name=name, app=app, host=host, index=index, service=service)
-        return self._call("POST", "/v1/volumes/adopt", json=selection)
+        return self._change(dry_run, "/v1/volumes/adopt", json=selection)
 
     def remove_volume(
         self,
@@ -533,6 +616,15 @@ class Client(Connection):
             "POST" if body else "GET", "/v1/backup", is_read=True, json=body
         ) as response:
             return response.read()
+
+    def _change(self, dry_run: bool, path: str, json: Any = None, **options: Any) -> Answer:  # type: ignore[type-var]
+        """Sends a command, or its dry run."""
+        if dry_run:
+            # Version 0.1.0 ignores the body of a route that needs none, and would make the change.
+            if json is None and self.status().get("format", 1) < 2:
+                raise Blocked("this dry run needs every agent to be upgraded; nothing was changed")
+            json = {**(json or {}), "dry_run": True}
+        return self._call("POST", path, json=json, **options)
 
 
 def _grant_path(app: str) -> str:

@@ -121,8 +121,11 @@ def load_contexts() -> Contexts:
 
 
 @contextmanager
-def edit_contexts() -> Iterator[Contexts]:
+def edit_contexts(*, dry_run: bool = False) -> Iterator[Contexts]:
     """Yields the contexts, and stores them afterwards. Other commands wait for their turn."""
+    if dry_run:
+        yield load_contexts()
+        return
     path = contexts_file()
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

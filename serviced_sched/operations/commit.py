@@ -67,6 +67,13 @@ class Committer:
             raise command.outcome
         return command.outcome
 
+    def rehearse(self, decide: Callable[[Snapshot, float], Change[Answer]]) -> Change[Answer]:
+        """Decides and checks a change as `commit` does, but stores nothing."""
+        with self._cache.current() as cache:
+            change = decide(cache.snapshot, self._clock())
+            check_storable(cache.snapshot, cache.agents, change.records)
+            return change
+
     def _finish_next(self, waiting: Sequence[_WaitingCommand]) -> None:
         """Stores the first few waiting commands, and gives each its outcome."""
         try:

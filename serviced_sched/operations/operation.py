@@ -190,6 +190,11 @@ class Command(Generic[Request, Answer]):
     access: Access
     is_slow: bool
 
+    @property
+    def previews_itself(self) -> bool:
+        """Whether its dry run may be slow or a viewer's, and so must not lock the cache."""
+        return self.is_slow or self.access.viewer_dry_run
+
     def __call__(self, cluster: ClusterView, request: Request) -> Change[Answer]:
         self.access.check(cluster.token, dry_run=is_dry_run(request))
         change = self.function(cluster, request)

@@ -3,7 +3,7 @@
 Other operations use these reports for their dry runs.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, get_args
 
@@ -18,6 +18,7 @@ from serviced_sched.model.access import Token
 from serviced_sched.model.builds import digest_of
 from serviced_sched.model.control_plane import UNKNOWN_CONTROL_PLANE, ControlPlane
 from serviced_sched.model.definitions import Definitions
+from serviced_sched.model.errors import Stale
 from serviced_sched.model.hidden_values import assume_same_values, has_placeholders
 from serviced_sched.model.host import Pool
 from serviced_sched.model.secret import missing_secret_warnings
@@ -27,7 +28,12 @@ from serviced_sched.model.task import revision_of
 from serviced_sched.model.units import format_list
 from serviced_sched.operations import permissions
 from serviced_sched.operations.checks.spelling import check_spelling
-from serviced_sched.operations.edits import Edit, edits_for_apply, snapshot_after
+from serviced_sched.operations.edits import (
+    Edit,
+    edits_for_apply,
+    select_planned_edits,
+    snapshot_after,
+)
 from serviced_sched.operations.listings.rows import slot_row, slot_with_reason
 from serviced_sched.operations.listings.views import Views
 from serviced_sched.operations.operation import ClusterView, query
@@ -162,30 +168,43 @@ def edits_report(
     check_spelling(after, edits)
     solved = optimize.run(after, now) if optimize else None
     result = solved.preview if solved else preview(after, now)
+    report = plan_report(edits, result, find_warnings(after, edits))
+    if result.contested and not solved:
+        report["warnings"].append(_SOLVER_WARNING)
+    report["blocked"] += (slot_with_reason(a.service, a.index, why) for a, why in waiting.items())
+    if solved:
+        report["optimization"] = optimization_report(solved)
+    return report
+
+
+def plan_report(edits: Sequence[Edit], result: Preview, warnings: Iterable[str]) -> api.Plan:
+    """Returns the plan for these edits, given a preview of the cluster as they leave it."""
     action_warnings = {
         a.service: f"{a.service} {a.warning}" for a in result.actions[::-1] if a.warning
     }
-    warnings = [*find_warnings(after, edits), *sorted(action_warnings.values())]
-    if result.contested and not solved:
-        warnings.append(_SOLVER_WARNING)
     outcome = outcome_report(result)
-    outcome["blocked"] += (slot_with_reason(a.service, a.index, why) for a, why in waiting.items())
-    report: api.Plan = {
+    return {
         "changes": change_rows(edits),
         "actions": outcome["actions"],
         "placements": outcome["placements"],
         "pending": outcome["pending"],
         "blocked": outcome["blocked"],
-        "warnings": warnings,
+        "warnings": [*warnings, *sorted(action_warnings.values())],
         "expect": {
             edit.subject: edit.expectation
             for edit in edits
             if edit.outcome != "unchanged" or edit.has_hidden_start
         },
     }
-    if solved:
-        report["optimization"] = optimization_report(solved)
-    return report
+
+
+def check_as_planned(edits: Sequence[Edit], expected: Mapping[str, str] | None) -> None:
+    """Raises Stale unless a dry run has shown all of these edits, and from the same start."""
+    if expected is None:
+        return
+    select_planned_edits(edits, expected)
+    if more := [e.subject for e in edits if e.outcome != "unchanged" and e.subject not in expected]:
+        raise Stale(f"{', '.join(more)} changed after this plan was made; plan again")
 
 
 def predict_consequences(snapshot: Snapshot, now: float) -> api.Consequences:

@@ -73,8 +73,11 @@ class Operations:
     def _answer(
         self, operation: Operation[Request, Answer], request: Request, token: Token
     ) -> Answer:
-        if isinstance(operation, Query) or is_dry_run(request):
+        if isinstance(operation, Query) or (is_dry_run(request) and operation.previews_itself):
             return self._retry(lambda: run_without_storing(operation, self.view(token), request))
+        if is_dry_run(request):
+            decide = self._checked(partial(operation, request=request), token)
+            return self._retry(lambda: self._committer.rehearse(decide).answer)
         if operation.is_slow:
             change = self._retry(lambda: operation(self.view(token), request))
         else:
@@ -86,6 +89,12 @@ class Operations:
     def _commit(
         self, decide: Callable[[ClusterView], Change[Answer]], token: Token
     ) -> Change[Answer]:
+        # A commit whose outcome is unknown raises another error, and is not repeated.
+        return self._retry(lambda: self._committer.commit(self._checked(decide, token)))
+
+    def _checked(
+        self, decide: Callable[[ClusterView], Change[Answer]], token: Token
+    ) -> Callable[[Snapshot, float], Change[Answer]]:
         def decide_and_check(snapshot: Snapshot, now: float) -> Change[Answer]:
             # The token may have expired or been revoked while a slow request ran.
             permissions.check_still_valid(token, self._cache.tokens, now)
@@ -94,8 +103,7 @@ class Operations:
             change.events = [replace(e, by=token.name) for e in _events_to_log(change, now)]
             return change
 
-        # A commit whose outcome is unknown raises another error, and is not repeated.
-        return self._retry(lambda: self._committer.commit(decide_and_check))
+        return decide_and_check
 
     def _retry(self, attempt: Callable[[], Answer]) -> Answer:
         return cast(Answer, self._agent.retry(attempt))

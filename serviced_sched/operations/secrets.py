@@ -103,13 +103,18 @@ def remove_secret(cluster: ClusterView, request: SecretRequest) -> Change[api.Se
 
 
 @command("admin")
-def rekey_secrets(cluster: ClusterView, _request: CommandRequest) -> Change[api.RekeyResult]:
+def rekey_secrets(cluster: ClusterView, request: CommandRequest) -> Change[api.RekeyResult]:
     """Encrypts every secret, and the CAs' private keys, again with the current key.
 
     Each commit holds only a few secrets, so there is no limit to their number. If the command is
     interrupted, it loses nothing and can be repeated.
     """
-    return _rekey_next_batch(cluster, done=0)
+    change = _rekey_next_batch(cluster, done=0)
+    if not request.dry_run:
+        return change
+    key_id = change.answer["key_id"]
+    outdated = sum(each.key_id != key_id for each in cluster.cache.secrets.values())
+    return _rekey_authorities(cluster, outdated)
 
 
 def _rekey_next_batch(cluster: ClusterView, done: int) -> Change[api.RekeyResult]:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
+from serviced_sched.analysis.preview import preview
 from serviced_sched.model import api, limits
 from serviced_sched.model.action import LIFETIME, Proposal, Suggestion
 from serviced_sched.model.builds import digest_of
@@ -48,9 +49,11 @@ from serviced_sched.operations.operation import (
 from serviced_sched.operations.plan import (
     Optimize,
     change_rows,
+    check_as_planned,
     check_may_optimize,
     edits_report,
     optimization_report,
+    plan_report,
     warn_of_missing_secrets,
 )
 from serviced_sched.operations.service_lookup import find_service
@@ -77,6 +80,7 @@ class ScaleRequest(CommandRequest, frozen=True):
     instances: int
     other_services: Sequence[str] = ()  # these get the same count, in the same change
     skip_warnings: bool = False  # finding them reads every assignment of the cluster
+    expect: Mapping[str, str] | None = None  # taken from a dry run
 
 
 class ControlRequest(QueuedRequest, frozen=True):
@@ -84,11 +88,13 @@ class ControlRequest(QueuedRequest, frozen=True):
     services: Sequence[str] = ()  # empty means all the services of `app`
     app: str | None = None
     skip: Collection[str] = ()  # the keys of services to leave alone
+    expect: Mapping[str, str] | None = None  # taken from a dry run
 
 
 class RollbackRequest(QueuedRequest, frozen=True):
     service: str
     version: int | None = None  # by default, the latest version that differs from the current one
+    expect: Mapping[str, str] | None = None  # taken from a dry run
 
 
 class HistoryRequest(Struct, frozen=True):
@@ -163,12 +169,14 @@ def apply(cluster: ClusterView, request: ApplyRequest) -> Change[api.ApplyResult
         return change
 
     if request.dry_run:
-        return Change(store(cluster).answer)
+        change = store(cluster)
+        permissions.check_writes(cluster.token, cluster.snapshot, change.records, ())
+        return Change({**change.answer, "jobs": []})
     return Change({"changes": [], "jobs": [], "warnings": []}, next_step=store)
 
 
-@command("operator", per_app=True)
-def scale(cluster: ClusterView, request: ScaleRequest) -> Change[api.ChangeResult]:
+@command("operator", per_app=True, viewer_dry_run=True)
+def scale(cluster: ClusterView, request: ScaleRequest) -> Change[api.ChangeResult | api.Plan]:
     snapshot = cluster.snapshot
     names = resolve_names(cluster, [request.service, *request.other_services])
     services = [find_service(snapshot, name) for name in names]
@@ -177,11 +185,13 @@ def scale(cluster: ClusterView, request: ScaleRequest) -> Change[api.ChangeResul
     warnings = []
     if not request.skip_warnings and any(snapshot.grant(service.app) for service in services):
         warnings = find_warnings(snapshot_after(snapshot, edits), edits)
-    return _store_service_edits(cluster, "scale", edits, NO_OPTIONS, warnings)
+    check_as_planned(edits, request.expect)
+    change = _store_service_edits(cluster, "scale", edits, NO_OPTIONS, warnings)
+    return _stored_or_planned(cluster, request, edits, change)
 
 
-@command("operator", per_app=True)
-def control(cluster: ClusterView, request: ControlRequest) -> Change[api.ChangeResult]:
+@command("operator", per_app=True, viewer_dry_run=True)
+def control(cluster: ClusterView, request: ControlRequest) -> Change[api.ChangeResult | api.Plan]:
     """Starts, stops, pauses, restarts, removes, holds or releases services."""
     snapshot, verb = cluster.snapshot, request.verb
     names = resolve_names(cluster, request.services, request.app)
@@ -196,7 +206,9 @@ def control(cluster: ClusterView, request: ControlRequest) -> Change[api.ChangeR
         after = snapshot.fork()
         after.services.update((s.key, replace(s, state="running")) for s in services)
         check_quota_growth(snapshot, after)
-    return _store_service_edits(cluster, verb, edits, request.job)
+    check_as_planned(edits, request.expect)
+    change = _store_service_edits(cluster, verb, edits, request.job)
+    return _stored_or_planned(cluster, request, edits, change)
 
 
 @command("operator", per_app=True, viewer_dry_run=True)
@@ -211,6 +223,7 @@ def rollback(
     service = find_service(snapshot, resolve_name(cluster, request.service))
     edit = edit_for_rollback(snapshot, service, request.version, cluster.now)
     assert isinstance(edit.after, Service)
+    check_as_planned([edit], request.expect)
     warnings = warn_of_missing_secrets(cluster, [edit.after])
     if request.dry_run:
         plan = edits_report(snapshot, [edit], cluster.now)
@@ -223,6 +236,23 @@ def rollback(
     warnings += data_change_warnings(after, service_changes([edit]))
     change = _store_service_edits(cluster, "rollback", [edit], request.job, warnings)
     return Change(change.answer, change.records, change.events)
+
+
+def _stored_or_planned(
+    cluster: ClusterView,
+    request: CommandRequest,
+    edits: Sequence[Edit],
+    change: Change[api.ChangeResult],
+) -> Change[api.ChangeResult | api.Plan]:
+    """Returns the change or, for a dry run, the plan of what would follow from it."""
+    if not request.dry_run:
+        return Change(change.answer, change.records, change.events)
+    after = cluster.snapshot.fork_intents()
+    for service in (edit.after for edit in edits if isinstance(edit.after, Service)):
+        after.set_service(service)
+    refusals = permissions.predict_refusals(cluster.token, cluster.snapshot, edits)
+    warnings = refusals + change.answer["warnings"]
+    return Change(plan_report(edits, preview(after, cluster.now), warnings))
 
 
 def _check_proposal(cluster: ClusterView, request: ApplyRequest) -> None:

@@ -53,7 +53,9 @@ def create_token(cluster: ClusterView, request: CreateTokenRequest) -> Change[ap
     token = Token(digest(secret), name, role, apps, now, end)
     limit = f" of {', '.join(apps)}" if apps else ""
     event = Event(now, "token", f"{name} created: {role}{limit}")
-    return Change({**_token_row(token, now), "token": secret}, [token], [event])
+    return Change(
+        {**_token_row(token, now), "token": "" if request.dry_run else secret}, [token], [event]
+    )
 
 
 @command("admin")

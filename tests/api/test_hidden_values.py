@@ -109,6 +109,7 @@ def sweep(cluster, token):
         "job": [row["id"] for row in admin.get("/jobs").json()],
         "host": ["a1", "a2"],
         "app": ["zebra"],
+        "verb": ["restart", "remove"],
     }
     paths = cluster.request("GET", "/openapi.json").json()["paths"]
     for path, method in ((each, verb.upper()) for each in paths for verb in paths[each]):

@@ -239,6 +239,11 @@ def _ask_what_if(_cluster, admin):
     admin.get("/capacity", cpu="1", memory="2G", pool="safe", lose="host")
     admin.post("/plan", {"without": ["zone=b"]})
     admin.post("/plan", {"definitions": shop_with(DB, API | {"image": "api:2"}), "prune": True})
+    admin.post("/commands/{verb}", DRY_RUN | {"app": "shop"}, verb="restart")
+    plan = admin.post("/services/{service}/scale", DRY_RUN | {"instances": 7}, service="api").json()
+    admin.post(
+        "/services/{service}/scale", {"instances": 1, "expect": plan["expect"]}, 409, service="web"
+    )
     admin.post("/rebalance", DRY_RUN)
     admin.post("/rebalance", DRY_RUN | {"consolidate": True, "pool": "default", "max_moves": 4})
     admin.post("/hosts/{host}/drain", DRY_RUN, host="b1")
@@ -327,6 +332,7 @@ def _update_services(cluster, admin):
     admin.get("/services", rolled_back=True)
     admin.get("/services/{service}/history", service="web")
     admin.post("/services/{service}/rollback", DRY_RUN | {"to": 1}, service="web")
+    admin.post("/services/{service}/rollback", {"to": 2}, service="web")
     admin.post("/services/{service}/rollback", {"to": 1}, service="web")
     cluster.run(20, tick=2)
     for verb in ("pause", "start", "hold", "release", "restart", "stop"):

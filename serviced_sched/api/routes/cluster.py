@@ -5,14 +5,14 @@ from typing import Annotated
 from fastapi import Query
 from pydantic import Field
 
-from serviced_sched.api.parameters import Body
+from serviced_sched.api.parameters import DryRunBody
 from serviced_sched.api.routing import operator_router, serves
 from serviced_sched.operations import cluster, settings
 
 router = operator_router()
 
 
-class SettingsBody(Body):
+class SettingsBody(DryRunBody):
     settings: dict[str, bool | int | str]
     init: bool = Field(False, description="Refuse if other settings are stored already")
 

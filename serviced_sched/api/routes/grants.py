@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from serviced_sched.api.parameters import MAX_NAMES, Body
+from serviced_sched.api.parameters import MAX_NAMES, DryRunBody
 from serviced_sched.api.routing import operator_router, serves
 from serviced_sched.operations import grants
 
@@ -14,7 +14,7 @@ router = operator_router()
 _Names = Annotated[list[str], Field(max_length=MAX_NAMES)]
 
 
-class GrantBody(Body):
+class GrantBody(DryRunBody):
     """An absent field stays as it is. A field that is null is removed from the grant."""
 
     pools: _Names | None = Field(None, description="Names or globs")
@@ -38,7 +38,7 @@ def list_grants() -> None:
 @serves(grants.set_grant)
 def set_grant(app: str, body: GrantBody) -> grants.SetGrantRequest:
     """Changes parts of an app's grant. The grant of `*` applies to every app without its own."""
-    return grants.SetGrantRequest(app, body.model_dump(exclude_unset=True))
+    return grants.SetGrantRequest(app, body.model_dump(exclude={"dry_run"}, exclude_unset=True))
 
 
 @router.post("/grants/{app}/remove")

@@ -10,7 +10,7 @@ from serviced_sched.operations.listings.query import ListRequest, Selection
 router = operator_router()
 
 
-class DrainBody(DryRunBody, QueuedBody):
+class DrainBody(QueuedBody):
     ignore_soft: bool = Field(False, description="Ignore the CPU ratio and required redundancy")
 
 
@@ -49,21 +49,21 @@ def uncordon(host: str) -> hosts.HostRequest:
 @serves(moves.drain)
 def drain(host: str, body: DrainBody) -> moves.DrainRequest:
     """Cordons a host and moves everything off it."""
-    return moves.DrainRequest(host, body.ignore_soft, dry_run=body.dry_run, job=body.job_options())
+    return moves.DrainRequest(host, body.ignore_soft, job=body.job_options())
 
 
 @router.post("/hosts/{host}/remove")
 @serves(hosts.remove_host)
 def remove_host(host: str, body: RemoveHostBody) -> hosts.RemoveHostRequest:
     """Removes a host whose agent has stopped."""
-    return hosts.RemoveHostRequest(host, body.force, dry_run=body.dry_run)
+    return hosts.RemoveHostRequest(host, body.force)
 
 
 @router.post("/hosts/{host}/dead")
 @serves(hosts.declare_dead)
-def declare_dead(host: str, body: DryRunBody) -> hosts.HostRequest:
+def declare_dead(host: str) -> hosts.HostRequest:
     """Confirms that an unreachable host runs nothing, so that all its instances are replaced."""
-    return hosts.HostRequest(host, dry_run=body.dry_run)
+    return hosts.HostRequest(host)
 
 
 @router.get("/brake")
@@ -76,4 +76,4 @@ def brakes() -> None:
 @serves(brake.release_brake)
 def release_brake(body: ReleaseBody) -> brake.ReleaseBrakeRequest:
     """Releases the brake, so that scheduling continues."""
-    return brake.ReleaseBrakeRequest(body.pool, dry_run=body.dry_run)
+    return brake.ReleaseBrakeRequest(body.pool)

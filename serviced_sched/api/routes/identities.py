@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from serviced_sched.api.parameters import Body
+from serviced_sched.api.parameters import DryRunBody
 from serviced_sched.api.routing import operator_router, serves
 from serviced_sched.model.cluster import Role
 from serviced_sched.operations.identity import join_tokens, rotation
@@ -10,14 +10,14 @@ from serviced_sched.operations.identity import join_tokens, rotation
 router = operator_router()
 
 
-class JoinTokenBody(Body):
+class JoinTokenBody(DryRunBody):
     role: Role = "worker"
     expires: str | None = Field(None, description="Like 2h, or an ISO 8601 time; 24h by default")
     host: str | None = Field(None, description="The only name that it admits, even if in use")
     pool: str | None = Field(None, description="The only pool that it admits hosts to")
 
 
-class RotateBody(Body):
+class RotateBody(DryRunBody):
     force: bool = Field(False, description="Go on without the hosts that are away")
 
 

@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from serviced_sched.api.parameters import Body, PagingQuery, StatesQuery
+from serviced_sched.api.parameters import DryRunBody, PagingQuery, StatesQuery
 from serviced_sched.api.routing import operator_router, serves
 from serviced_sched.model.job import MAX_REASON, FilterAction, parse_priority
 from serviced_sched.operations import job_filters, jobs
@@ -11,11 +11,11 @@ from serviced_sched.operations.listings.query import ListRequest, Selection
 router = operator_router()
 
 
-class PriorityBody(Body):
+class PriorityBody(DryRunBody):
     priority: int | str = Field(description="From -20, first, to 19; or high, normal or low")
 
 
-class FilterBody(Body):
+class FilterBody(DryRunBody):
     action: FilterAction
     when: str = Field("", description="A requirement over a job's facts; by default every job")
     limit: int = Field(0, ge=0, le=1000, description="For rate-limit: how many at once")

@@ -2,14 +2,14 @@
 
 from pydantic import Field
 
-from serviced_sched.api.parameters import DryRunBody, QueuedBody
+from serviced_sched.api.parameters import QueuedBody
 from serviced_sched.api.routing import operator_router, serves
 from serviced_sched.operations import rebalance
 
 router = operator_router()
 
 
-class RebalanceBody(DryRunBody, QueuedBody):
+class RebalanceBody(QueuedBody):
     max_moves: int | None = Field(None, ge=0, description="The most instances to move")
     consolidate: bool = Field(False, description="Empty as many hosts as possible instead")
     pool: str | None = Field(None, description="Move only this pool's services")
@@ -26,5 +26,5 @@ def score() -> None:
 def rebalance_cluster(body: RebalanceBody) -> rebalance.RebalanceRequest:
     """Moves instances to fix broken rules and to even out the load."""
     return rebalance.RebalanceRequest(
-        body.max_moves, body.consolidate, body.pool, dry_run=body.dry_run, job=body.job_options()
+        body.max_moves, body.consolidate, body.pool, job=body.job_options()
     )

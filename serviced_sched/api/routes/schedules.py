@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from serviced_sched.api.parameters import MAX_SCHEDULED, Body
+from serviced_sched.api.parameters import MAX_SCHEDULED, DryRunBody
 from serviced_sched.api.routing import operator_router, serves
 from serviced_sched.model.schedule import DEFAULT_ZONE, ScheduledAction
 from serviced_sched.operations import schedules
@@ -11,7 +11,7 @@ from serviced_sched.operations.cron import MAX_CRON
 router = operator_router()
 
 
-class ScheduleBody(Body):
+class ScheduleBody(DryRunBody):
     name: str = Field(description="Within the app")
     action: ScheduledAction
     services: list[str] = Field(

@@ -4,7 +4,7 @@ from base64 import b64decode
 
 from pydantic import Field
 
-from serviced_sched.api.parameters import Body
+from serviced_sched.api.parameters import Body, DryRunBody
 from serviced_sched.api.routing import operator_router, serves
 from serviced_sched.model.errors import BadInput, Problem
 from serviced_sched.operations import secrets
@@ -30,7 +30,7 @@ class SecretValueBody(Body):
         raise BadInput(Problem("needs `value` or `base64`, and not both", "body"))
 
 
-class SecretBody(SecretValueBody):
+class SecretBody(SecretValueBody, DryRunBody):
     force: bool = Field(False, description="Even if the agent lacks the stored secrets' key")
 
 

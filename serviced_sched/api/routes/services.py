@@ -61,21 +61,25 @@ class ApplyBody(PlanBody, QueuedBody):
     )
 
 
-class ScaleBody(Body):
+class ExpectingBody(DryRunBody):
+    expect: dict[str, str] | None = Field(None, description="A dry run's `expect`, to do just that")
+
+
+class ScaleBody(ExpectingBody):
     instances: int
 
 
-class CommandBody(QueuedBody):
+class CommandBody(ExpectingBody, QueuedBody):
     services: list[str] = Field([])
     app: str | None = None
 
 
-class RescheduleBody(DryRunBody, QueuedBody):
+class RescheduleBody(QueuedBody):
     index: int = Field(ge=0)
     to: str = Field("", description="A host; by default its strategy's choice")
 
 
-class RollbackBody(DryRunBody, QueuedBody):
+class RollbackBody(ExpectingBody, QueuedBody):
     to: int | None = Field(None, description="A version; by default the latest different one")
 
 
@@ -120,14 +124,16 @@ def apply(body: ApplyBody) -> services.ApplyRequest:
 @serves(services.scale)
 def scale(service: str, body: ScaleBody) -> services.ScaleRequest:
     """Sets a service's number of instances."""
-    return services.ScaleRequest(service, body.instances)
+    return services.ScaleRequest(service, body.instances, expect=body.expect)
 
 
 @router.post("/commands/{verb}")
 @serves(services.control)
 def command(verb: Verb, body: CommandBody) -> services.ControlRequest:
     """Starts, stops, pauses, restarts or removes the named services, or else all of an app's."""
-    return services.ControlRequest(verb, body.services, body.app, job=body.job_options())
+    return services.ControlRequest(
+        verb, body.services, body.app, expect=body.expect, job=body.job_options()
+    )
 
 
 @router.get("/services", name="services")
@@ -159,9 +165,7 @@ def explain_instance(
 @serves(moves.reschedule)
 def reschedule(service: str, body: RescheduleBody) -> moves.RescheduleRequest:
     """Moves one instance to another host."""
-    return moves.RescheduleRequest(
-        service, body.index, body.to, dry_run=body.dry_run, job=body.job_options()
-    )
+    return moves.RescheduleRequest(service, body.index, body.to, job=body.job_options())
 
 
 @router.get("/services/{service}/history")
@@ -175,4 +179,4 @@ def history(service: str) -> services.HistoryRequest:
 @serves(services.rollback)
 def rollback(service: str, body: RollbackBody) -> services.RollbackRequest:
     """Rolls a service back to an earlier version, and keeps its number of instances."""
-    return services.RollbackRequest(service, body.to, dry_run=body.dry_run, job=body.job_options())
+    return services.RollbackRequest(service, body.to, body.expect, job=body.job_options())

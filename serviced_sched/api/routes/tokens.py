@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from serviced_sched.api.parameters import MAX_NAMES, Body
+from serviced_sched.api.parameters import MAX_NAMES, DryRunBody
 from serviced_sched.api.routing import operator_router, serves
 from serviced_sched.model.access import TokenRole
 from serviced_sched.operations import tokens
@@ -10,7 +10,7 @@ from serviced_sched.operations import tokens
 router = operator_router()
 
 
-class TokenBody(Body):
+class TokenBody(DryRunBody):
     role: TokenRole
     apps: list[str] = Field([], max_length=MAX_NAMES, description="Its only apps; by default, all")
     expires: str | None = Field(None, description="Like 30d, or an ISO 8601 time; UTC by default")

@@ -2,28 +2,22 @@
 
 from pydantic import Field
 
-from serviced_sched.api.parameters import Body, DryRunBody
+from serviced_sched.api.parameters import DryRunBody
 from serviced_sched.api.routing import operator_router, serves
 from serviced_sched.operations import volumes
 
 router = operator_router()
 
 
-class VolumesBody(Body):
+class VolumesBody(DryRunBody):
     name: str = Field(description="NAME or APP.NAME, or a bind mount's path")
     app: str | None = None
     host: str | None = None
     index: int | None = Field(None, description="The instance, for a per-instance volume")
     service: str | None = None
 
-    def request(self, *, dry_run: bool = False) -> volumes.VolumesRequest:
-        return volumes.VolumesRequest(
-            self.name, self.app, self.host, self.index, self.service, dry_run=dry_run
-        )
-
-
-class RemoveVolumesBody(DryRunBody, VolumesBody):
-    pass
+    def request(self) -> volumes.VolumesRequest:
+        return volumes.VolumesRequest(self.name, self.app, self.host, self.index, self.service)
 
 
 @router.get("/volumes")
@@ -41,6 +35,6 @@ def adopt_volume(body: VolumesBody) -> volumes.VolumesRequest:
 
 @router.post("/volumes/remove")
 @serves(volumes.remove_volume)
-def remove_volume(body: RemoveVolumesBody) -> volumes.VolumesRequest:
+def remove_volume(body: VolumesBody) -> volumes.VolumesRequest:
     """Deletes unused volumes with their data. They stay in the list until the deletion is done."""
-    return body.request(dry_run=body.dry_run)
+    return body.request()

@@ -7,7 +7,8 @@ from typing import Annotated, TypedDict
 import typer
 
 from serviced_sched.cli.decorators import Only, command
-from serviced_sched.cli.output import print_line, print_message, print_table
+from serviced_sched.cli.options import DryRun
+from serviced_sched.cli.output import print_line, print_message, print_table, would_be
 from serviced_sched.cli.target import Target, context_names
 from serviced_sched.cli.typer_ext import command_group
 from serviced_sched.client import config
@@ -45,12 +46,14 @@ def use(
         str, typer.Argument(metavar="NAME", help="A context.", autocompletion=context_names)
     ],
     target: _Printer,
+    dry_run: DryRun = False,
 ) -> None:
     """Make later commands go to this context's cluster."""
-    with edit_contexts() as saved:
+    with edit_contexts(dry_run=dry_run) as saved:
         open_context(saved, name)  # A context that cannot be used must not become current.
         saved.use(name)
-    target.show(context_row(saved, name), lambda _: print_line(f"Context {name} is now current."))
+    outcome = would_be(dry_run, "current", "is now current")
+    target.show(context_row(saved, name), lambda _: print_line(f"Context {name} {outcome}."))
     warn_of_overrides()
 
 
@@ -64,9 +67,10 @@ def logout(
     ] = None,
     *,
     target: Annotated[Target, Only("context", "output")],
+    dry_run: DryRun = False,
 ) -> None:
     """Remove a context and its token from this machine. `token revoke` ends the token itself."""
-    with edit_contexts() as saved:
+    with edit_contexts(dry_run=dry_run) as saved:
         if name is None and (name := target.context) is None:
             name = os.environ.get(config.CONTEXT_VARIABLE, "").strip() or saved.current
         if name in ("", UP):
@@ -74,7 +78,8 @@ def logout(
         had_token = isinstance(saved.get(name), Login)
         saved.remove(name)
     note = " Its token works until it expires or is revoked." if had_token else ""
-    target.show({"name": name}, lambda _: print_line(f"Context {name} is removed.{note}"))
+    outcome = would_be(dry_run, "removed", "is removed")
+    target.show({"name": name}, lambda _: print_line(f"Context {name} {outcome}.{note}"))
 
 
 def context_row(saved: Contexts, name: str) -> ContextRow:

@@ -10,6 +10,7 @@ import typer
 
 from serviced_sched.cli.completion import app_names, host_names
 from serviced_sched.cli.decorators import command
+from serviced_sched.cli.options import DryRun
 from serviced_sched.cli.output import print_line, print_table, print_warnings
 from serviced_sched.cli.target import AgentTarget, Target
 from serviced_sched.cli.typer_ext import command_group
@@ -90,6 +91,7 @@ def set_grant(
     ] = None,
     *,
     target: AgentTarget,
+    dry_run: DryRun = False,
 ) -> None:
     """Change an app's grant. Each option replaces that part of it, and the rest is kept."""
     values = (pool, host, datastore, network, shared_domain, allow, cpu, memory, instances)
@@ -102,18 +104,24 @@ def set_grant(
         parts[part.name] = None
     if not parts:
         raise BadInput("say what to set, such as --pool web or --memory 16G")
-    answer = target.connect().set_grant(app, **parts)
+    answer = target.connect().set_grant(app, dry_run=dry_run, **parts)
     print_warnings(answer["warnings"])
     target.show(answer, lambda row: _print_grants([row]))
+    if dry_run and not target.is_json:
+        print_line("That would be its grant. Nothing was changed.")
 
 
 @command("grant remove shop")
-def remove_grant(app: _App, target: AgentTarget) -> None:
+def remove_grant(app: _App, target: AgentTarget, dry_run: DryRun = False) -> None:
     """Remove an app's grant. The grant of '*' then applies to the app, if there is one."""
-    answer = target.connect().remove_grant(app)
+    answer = target.connect().remove_grant(app, dry_run=dry_run)
     print_warnings(answer["warnings"])
     outcome = "the grant of * applies instead" if answer["grant"] else "no limit applies now"
-    target.show(answer, lambda _: print_line(f"removed the grant of {app}; {outcome}"))
+    text = f"removed the grant of {app}; {outcome}"
+    if dry_run:
+        successor = "the grant of *" if answer["grant"] else "no limit"
+        text = f"the grant of {app} would be removed, and {successor} would apply"
+    target.show(answer, lambda _: print_line(text))
 
 
 GROUP = command_group(

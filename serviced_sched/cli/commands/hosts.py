@@ -19,7 +19,7 @@ from serviced_sched.cli.options import (
     WaitOptions,
     split_instance,
 )
-from serviced_sched.cli.output import print_line, print_warnings
+from serviced_sched.cli.output import print_line, print_warnings, would_be
 from serviced_sched.cli.tables import format_blocked, instance_name
 from serviced_sched.cli.target import AgentTarget, Target
 from serviced_sched.cli.typer_ext import command_group
@@ -44,15 +44,15 @@ _MAX_HOSTS_LISTED = 20
 
 
 @command("cordon host-1 host-2")
-def cordon(hosts: Hosts, target: AgentTarget) -> None:
+def cordon(hosts: Hosts, target: AgentTarget, dry_run: DryRun = False) -> None:
     """Close hosts to new work. What runs there stays."""
-    _change_each_host(target, hosts, Client.cordon, "cordoned")
+    _change_each_host(target, hosts, Client.cordon, "cordoned", dry_run)
 
 
 @command("uncordon host-1")
-def uncordon(hosts: Hosts, target: AgentTarget) -> None:
+def uncordon(hosts: Hosts, target: AgentTarget, dry_run: DryRun = False) -> None:
     """Open hosts again, and cancel their drains. Nothing moves back."""
-    _change_each_host(target, hosts, Client.uncordon, "uncordoned")
+    _change_each_host(target, hosts, Client.uncordon, "uncordoned", dry_run)
 
 
 @command("drain host-1 --dry-run", "drain host-1 --wait")
@@ -176,7 +176,11 @@ BRAKE = command_group(
 
 
 def _change_each_host(
-    target: Target, hosts: list[str], change: Callable[[Client, str], CordonResult], outcome: str
+    target: Target,
+    hosts: list[str],
+    change: Callable[..., CordonResult],
+    outcome: str,
+    dry_run: bool,
 ) -> None:
     client = target.connect()
     known = [row["name"] for row in client.hosts()]
@@ -186,9 +190,10 @@ def _change_each_host(
 
     def describe(rows: Sequence[CordonResult]) -> None:
         for row in rows:
-            print_line(f"{row['host']}: {outcome if row['changed'] else f'unchanged ({outcome})'}")
+            text = would_be(dry_run, outcome) if row["changed"] else f"unchanged ({outcome})"
+            print_line(f"{row['host']}: {text}")
 
-    target.show([change(client, name) for name in dict.fromkeys(hosts)], describe)
+    target.show([change(client, name, dry_run=dry_run) for name in dict.fromkeys(hosts)], describe)
 
 
 def _find_only_index(name: str, rows: Sequence[InstanceRow]) -> int:

@@ -10,8 +10,14 @@ import typer
 
 from serviced_sched.cli.commands.tokens import add_local_zone, format_time
 from serviced_sched.cli.decorators import command
-from serviced_sched.cli.options import WaitOptions
-from serviced_sched.cli.output import print_line, print_message, print_table, print_warnings
+from serviced_sched.cli.options import DryRun, WaitOptions
+from serviced_sched.cli.output import (
+    print_line,
+    print_message,
+    print_table,
+    print_warnings,
+    would_be,
+)
 from serviced_sched.cli.target import AgentTarget, Target
 from serviced_sched.cli.typer_ext import PlainErrorGroup, pass_to_subcommand
 from serviced_sched.cli.wait import ProgressLine, format_timeout, poll
@@ -60,11 +66,14 @@ def join_token(
     ] = None,
     *,
     target: AgentTarget,
+    dry_run: DryRun = False,
 ) -> None:
     """Make a token with which hosts can join, and print it. Or list or revoke such tokens."""
     if subcommand := typer_context.invoked_subcommand:
         if {role, expires, host, pool} != {None}:
             raise BadInput(f"join-token {subcommand} takes no option that describes a new token")
+        if dry_run:
+            raise BadInput(f"put --dry-run after `{subcommand}`")
         pass_to_subcommand(typer_context, target, subcommand)
         return
     created = target.connect().create_join_token(
@@ -72,7 +81,11 @@ def join_token(
         expires=expires and add_local_zone(expires),
         host=host,
         pool=pool,
+        dry_run=dry_run,
     )
+    if dry_run:
+        target.show(created, lambda row: print_line(f"a {row['role']}'s token would be created"))
+        return
     target.show(created, lambda created: print_line(created["token"]))
     if not target.is_json:
         hosts = f"host {host}" if host else "each new host"
@@ -96,10 +109,12 @@ def list_join_tokens(target: AgentTarget) -> None:
 def revoke(
     token: Annotated[str, typer.Argument(metavar="ID", help="Its id, or the whole token.")],
     target: AgentTarget,
+    dry_run: DryRun = False,
 ) -> None:
     """Revoke a join token. The hosts that have joined with it stay."""
-    revoked = target.connect().revoke_join_token(token)
-    target.show(revoked, lambda row: print_line(f"join token {row['id']} is revoked"))
+    revoked = target.connect().revoke_join_token(token, dry_run=dry_run)
+    outcome = would_be(dry_run, "revoked", "is revoked")
+    target.show(revoked, lambda row: print_line(f"join token {row['id']} {outcome}"))
 
 
 @CA.callback(invoke_without_command=True)
@@ -140,14 +155,17 @@ def rotate(
     *,
     waiting: WaitOptions,
     target: AgentTarget,
+    dry_run: DryRun = False,
 ) -> None:
     """Replace the CAs and every host's certificate. No container is restarted."""
     client = target.connect()
-    result = client.rotate_ca(force=force)
-    state = "has started" if result["started"] else "is already under way"
+    result = client.rotate_ca(force=force, dry_run=dry_run)
+    state = would_be(dry_run, "started", "has started")
+    if not result["started"]:
+        state = "is already under way"
     target.show(result, lambda _: print_line(f"the rotation {state}; `ca status` follows it"))
     print_warnings(result["warnings"])
-    if not waiting.wait:
+    if dry_run or not waiting.wait:
         return
     lines = poll(client, lambda client: list(_progress(client.ca_status())), waiting.seconds) or ()
     if any(line.state == "waiting" for line in lines):

@@ -12,13 +12,14 @@ from serviced_sched.cli.decorators import command
 from serviced_sched.cli.options import (
     DEFAULT_TIMEOUT,
     PRIORITY_HELP,
+    DryRun,
     InState,
     Limit,
     OfApp,
     OnHost,
     parse_option,
 )
-from serviced_sched.cli.output import print_json, print_line, print_table
+from serviced_sched.cli.output import print_json, print_line, print_table, would_be
 from serviced_sched.cli.tables import (
     format_blocked,
     instance_name,
@@ -77,16 +78,25 @@ def add_filter(
     reason: Annotated[str, typer.Option(metavar="TEXT", help="Shown to those it stops.")] = "",
     *,
     target: AgentTarget,
+    dry_run: DryRun = False,
 ) -> None:
     """Add a rule. It applies to every job that does not run yet."""
     # This is probably a script's unset variable, and must not mean "every job".
     if when is not None and not when.strip():
         raise BadInput("--when is empty; give a condition, or leave the option out")
     rule = target.connect().add_filter(
-        action.value, when=when or "", limit=limit, priority=priority, reason=reason
+        action.value,
+        when=when or "",
+        limit=limit,
+        priority=priority,
+        reason=reason,
+        dry_run=dry_run,
     )
     target.show(
-        rule, lambda rule: print_line(f"filter {rule['id']} added: {_describe_filter(rule)}")
+        rule,
+        lambda rule: print_line(
+            f"filter {rule['id']} {would_be(dry_run, 'added')}: {_describe_filter(rule)}"
+        ),
     )
 
 
@@ -94,12 +104,15 @@ def add_filter(
 def remove_filter(
     rule: Annotated[str, typer.Argument(metavar="ID", help="As `jobs filters` lists it.")],
     target: AgentTarget,
+    dry_run: DryRun = False,
 ) -> None:
     """Remove a rule. The jobs that it paused go on."""
-    removed = target.connect().remove_filter(rule)
+    removed = target.connect().remove_filter(rule, dry_run=dry_run)
     target.show(
         removed,
-        lambda rule: print_line(f"filter {rule['id']} removed: {_describe_filter(rule)}"),
+        lambda rule: print_line(
+            f"filter {rule['id']} {would_be(dry_run, 'removed')}: {_describe_filter(rule)}"
+        ),
     )
 
 
@@ -153,16 +166,17 @@ def watch_job(
 
 
 @command("jobs cancel 12")
-def cancel_job(job: JobId, target: AgentTarget) -> None:
+def cancel_job(job: JobId, target: AgentTarget, dry_run: DryRun = False) -> None:
     """Cancel a job, so that it starts nothing more. What it has done stays done."""
 
     def describe(report: JobDetail) -> None:
         state = job_state(report)
+        text = would_be(dry_run, "cancelled", state)
         print_line(
-            f"job {report['id']}: {state if report['cancelling'] else f'unchanged ({state})'}"
+            f"job {report['id']}: {text if report['cancelling'] else f'unchanged ({state})'}"
         )
 
-    target.show(target.connect().cancel(job), describe)
+    target.show(target.connect().cancel(job, dry_run=dry_run), describe)
 
 
 @command("jobs priority 12 high")
@@ -170,13 +184,12 @@ def prioritise_job(
     job: JobId,
     priority: Annotated[str, typer.Argument(metavar="PRIORITY", help=PRIORITY_HELP)],
     target: AgentTarget,
+    dry_run: DryRun = False,
 ) -> None:
     """Change a job's place in the queue. It interrupts no job that runs."""
-    report = target.connect().reprioritise(job, priority)
-    target.show(
-        report,
-        lambda report: print_line(f"job {report['id']}: priority {report['priority']}"),
-    )
+    report = target.connect().reprioritise(job, priority, dry_run=dry_run)
+    outcome = f"priority {would_be(dry_run, str(report['priority']))}"
+    target.show(report, lambda report: print_line(f"job {report['id']}: {outcome}"))
 
 
 GROUP = command_group(

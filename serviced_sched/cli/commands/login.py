@@ -13,6 +13,7 @@ import typer
 
 from serviced_sched.cli.commands.contexts import context_row, warn_of_overrides
 from serviced_sched.cli.decorators import Only, command
+from serviced_sched.cli.options import DryRun
 from serviced_sched.cli.output import print_line
 from serviced_sched.cli.target import Target, check_ca_file
 from serviced_sched.client import Client, config, pinning
@@ -20,8 +21,8 @@ from serviced_sched.client.contexts import (
     UP,
     Login,
     check_context_name,
+    edit_contexts,
     load_contexts,
-    save_context,
 )
 from serviced_sched.client.destination import Destination, is_cluster_ca, open_context
 from serviced_sched.model.errors import BadInput, Denied, Unreachable
@@ -55,6 +56,7 @@ def login(
     ] = False,
     *,
     target: Annotated[Target, Only("server", "token_file", "ca_file", "output")],
+    dry_run: DryRun = False,
 ) -> None:
     """Store a cluster's addresses, its CA and your token, for all later commands.
 
@@ -80,14 +82,20 @@ def login(
         token = client.whoami()
         if is_cluster_ca(ca):
             new = new.updated(*client.directory())
-    verb = "is replaced, and is" if name in load_contexts().contexts else "is"
-    save_context(name, new.servers, new.ca, new.token, new.schedulers)
+    with edit_contexts(dry_run=dry_run) as saved:
+        verb = "is replaced, and is" if name in saved.contexts else "is"
+        saved.contexts[name] = new
+        saved.use(name)
 
     def print_result(_: object) -> None:
-        print_line(f"Logged in at {client.server} as {token['name']} ({token['role']}).")
+        who = f"at {client.server} as {token['name']} ({token['role']})"
+        if dry_run:
+            print_line(f"This would log in {who}, and make {name} the current context.")
+            return
+        print_line(f"Logged in {who}.")
         print_line(f"Context {name} {verb} now the current one. Try `serviced-sched ps`.")
 
-    row = context_row(load_contexts(), name)
+    row = context_row(saved, name)
     target.show({**row, "token": token["name"], "role": token["role"]}, print_result)
     warn_of_overrides()
 

@@ -13,6 +13,7 @@ import typer
 from serviced_sched.cli.decorators import command
 from serviced_sched.cli.launch.flags import AgentDataDir, AgentName, ConfigFile
 from serviced_sched.cli.launch.process import exit_now, start_logging, watch_stop_signals
+from serviced_sched.cli.options import DryRun
 from serviced_sched.cli.output import print_line
 from serviced_sched.cli.typer_ext import PlainErrorGroup
 from serviced_sched.model.errors import BadInput
@@ -70,6 +71,7 @@ def remove(
     force: Annotated[
         bool, typer.Option("--force", help="Even if containers would lose their network.")
     ] = False,
+    dry_run: DryRun = False,
 ) -> None:
     """End the network daemon, and remove its tunnel and rules. Stop the agent first."""
     from serviced_sched.agent.network.protocol import DaemonFolder
@@ -95,6 +97,9 @@ def remove(
             raise BadInput(
                 f"{users}; start the agent and run `drain {name}` first, or pass --force"
             )
+        if dry_run:
+            print_line(f"the cluster network would be removed from {name}")
+            return
         leave_network(folder)
     print_line(f"removed the cluster network from {name}")
 

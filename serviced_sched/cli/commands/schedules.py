@@ -10,8 +10,8 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 import typer
 
 from serviced_sched.cli.decorators import command
-from serviced_sched.cli.options import App, OfApp, Services
-from serviced_sched.cli.output import print_line, print_table
+from serviced_sched.cli.options import App, DryRun, OfApp, Services
+from serviced_sched.cli.output import print_line, print_table, would_be
 from serviced_sched.cli.target import (
     AgentTarget,
     Target,
@@ -56,15 +56,16 @@ def add_schedule(
     ] = None,
     *,
     target: AgentTarget,
+    dry_run: DryRun = False,
 ) -> None:
     """Start, stop, restart, scale or rebalance, at a time or on a cron expression."""
     if action not in _ACTIONS:
         raise BadInput(f"{action!r} cannot be scheduled; give one of {', '.join(_ACTIONS)}")
     when = {"at": at, "cron": cron, "timezone": timezone}
     added = target.connect().add_schedule(
-        name, action, *services or (), app=app, instances=instances, **when
+        name, action, *services or (), app=app, instances=instances, dry_run=dry_run, **when
     )
-    target.show(added, _print_added)
+    target.show(added, lambda row: _print_added(row, dry_run))
 
 
 @command("schedule list")
@@ -87,6 +88,7 @@ def remove_schedule(
     app: OfApp = None,
     *,
     target: AgentTarget,
+    dry_run: DryRun = False,
 ) -> None:
     """Remove a schedule. The jobs that it has made go on."""
     client = target.connect()
@@ -98,7 +100,8 @@ def remove_schedule(
     if not found:
         hint = did_you_mean(name, (row["id"] if "." in name else row["name"] for row in rows))
         raise NotFound(f"no schedule named {name!r}{hint or '; `schedule list` lists them'}")
-    target.show(client.remove_schedule(found[0]), lambda row: print_line(f"{row['id']} removed"))
+    removed = client.remove_schedule(found[0], dry_run=dry_run)
+    target.show(removed, lambda row: print_line(f"{row['id']} {would_be(dry_run, 'removed')}"))
 
 
 GROUP = command_group(
@@ -109,8 +112,8 @@ GROUP = command_group(
 GROUP.command("create", hidden=True)(add_schedule)
 
 
-def _print_added(row: AddedSchedule) -> None:
-    print_line(f"{row['id']} will {_describe_action(row)} at")
+def _print_added(row: AddedSchedule, dry_run: bool) -> None:
+    print_line(f"{row['id']} {'would' if dry_run else 'will'} {_describe_action(row)} at")
     for time in row["upcoming"]:
         print_line(f"  {_format_in_its_zone(time, row)}")
     if row["cron"]:

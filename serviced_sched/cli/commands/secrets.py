@@ -14,8 +14,8 @@ import typer
 from serviced_sched.cli import tables
 from serviced_sched.cli.completion import app_names
 from serviced_sched.cli.decorators import command
-from serviced_sched.cli.options import OfApp
-from serviced_sched.cli.output import print_line, print_table, print_warnings
+from serviced_sched.cli.options import DryRun, OfApp
+from serviced_sched.cli.output import print_line, print_table, print_warnings, would_be
 from serviced_sched.cli.target import (
     AgentTarget,
     Target,
@@ -77,6 +77,7 @@ def set_secret(
     ] = False,
     *,
     target: AgentTarget,
+    dry_run: DryRun = False,
 ) -> None:
     """Store a value, byte for byte, from standard input or a file."""
     if "=" in name or extra_arguments not in (None, [], ["-"]):
@@ -87,9 +88,9 @@ def set_secret(
     if not is_app_named:
         _check_no_other_app_has(name, client.secrets())
     value = _read_value(file, f"{app}.{name}")
-    row = client.set_secret(app, name, value, force=force)
+    row = client.set_secret(app, name, value, force=force, dry_run=dry_run)
     print_warnings(find_encoding_warnings(value))
-    target.show(row, _print_outcome)
+    target.show(row, lambda row: _print_outcome(row, dry_run))
 
 
 @command("secret remove shop.db-password")
@@ -98,10 +99,12 @@ def remove_secret(
     app: _App = None,
     *,
     target: AgentTarget,
+    dry_run: DryRun = False,
 ) -> None:
     """Remove a secret that no service uses."""
     app, name = _parse_app_and_name(name, app)
-    target.show(target.connect().remove_secret(app, name), _print_outcome)
+    row = target.connect().remove_secret(app, name, dry_run=dry_run)
+    target.show(row, lambda row: _print_outcome(row, dry_run))
 
 
 @command("secret keygen > secret-key")
@@ -113,9 +116,10 @@ def make_key() -> None:
 
 
 @command("secret rekey")
-def rekey(target: AgentTarget) -> None:
+def rekey(target: AgentTarget, dry_run: DryRun = False) -> None:
     """Encrypt every secret with the first of the agent's keys."""
-    target.show(target.connect().rekey_secrets(), _print_rekeyed)
+    report = target.connect().rekey_secrets(dry_run=dry_run)
+    target.show(report, lambda report: _print_rekeyed(report, dry_run))
 
 
 def find_encoding_warnings(value: bytes) -> Iterator[str]:
@@ -173,15 +177,18 @@ def _read_value(file: Path | None, secret: str) -> bytes:
     return value
 
 
-def _print_outcome(row: SecretResult) -> None:
-    print_line(f"Secret {row['app']}.{row['name']} {row['outcome']}.")
+def _print_outcome(row: SecretResult, dry_run: bool) -> None:
+    print_line(f"Secret {row['app']}.{row['name']} {would_be(dry_run, row['outcome'])}.")
     if row["outcome"] == "changed" and row["services"]:
         print_line(f"Instances keep the old value until `restart {' '.join(row['services'])}`.")
 
 
-def _print_rekeyed(report: RekeyResult) -> None:
+def _print_rekeyed(report: RekeyResult, dry_run: bool) -> None:
     count = counted(report["encrypted"], "secret")
-    print_line(f"Encrypted {count} again. Every secret now has key {report['key_id']}.")
+    if dry_run:
+        print_line(f"{count} would be encrypted again, with key {report['key_id']}.")
+    else:
+        print_line(f"Encrypted {count} again. Every secret now has key {report['key_id']}.")
 
 
 def _print_secrets(rows: Sequence[SecretRow]) -> None:

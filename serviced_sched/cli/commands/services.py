@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
@@ -25,7 +25,7 @@ from serviced_sched.cli.wait import wait_for_changes
 from serviced_sched.client import Client
 
 if TYPE_CHECKING:
-    from serviced_sched.model.api import ChangeResult, VersionRow
+    from serviced_sched.model.api import ChangeResult, Plan, VersionRow
 
 
 @command("scale web 5 --wait")
@@ -34,9 +34,12 @@ def scale(
     instances: Annotated[int, typer.Argument(metavar="N", help="How many instances to run.")],
     waiting: WaitOptions,
     target: AgentTarget,
+    dry_run: DryRun = False,
 ) -> None:
     """Set a service's count. New instances take the lowest free indexes; the highest go first."""
     client = target.connect()
+    if dry_run:
+        _show_plan_and_exit(client.scale(service, instances, dry_run=True), target)
     result = client.scale(service, instances)
     _report_and_wait(client, result, f"scaling to {instances}", waiting, target)
 
@@ -45,9 +48,16 @@ def _make_command(verb: str, progress: str, description: str, *examples: str) ->
     """Returns a command that sends `verb` for some services, and prints `progress` for each."""
 
     def run(
-        names: Services = None, app: App = None, *, waiting: WaitOptions, target: AgentTarget
+        names: Services = None,
+        app: App = None,
+        *,
+        waiting: WaitOptions,
+        target: AgentTarget,
+        dry_run: DryRun = False,
     ) -> None:
         client = target.connect()
+        if dry_run:
+            _show_plan_and_exit(client.command(verb, *names or (), app=app, dry_run=True), target)
         result = client.command(verb, *names or (), app=app)
         _report_and_wait(client, result, progress, waiting, target)
 
@@ -95,9 +105,13 @@ def restart(
     job: JobOptions,
     waiting: WaitOptions,
     target: AgentTarget,
+    dry_run: DryRun = False,
 ) -> None:
     """Replace services' instances, as an update would."""
     client = target.connect()
+    if dry_run:
+        plan = client.command("restart", *names or (), app=app, job=job.request, dry_run=True)
+        _show_plan_and_exit(plan, target)
     result = client.command("restart", *names or (), app=app, job=job.request)
     _report_and_wait(client, result, "restarting", waiting, target, update_job=job)
 
@@ -124,16 +138,19 @@ def rollback(
     """Return a service to an earlier version, at its present count."""
     source = target.open()
     if dry_run or not isinstance(source, Client):
-        plan = source.rollback(service, to=to, dry_run=True, job=job.request)
-        print_warnings(plan["warnings"])
-        target.show(plan, tables.print_plan)
-        raise typer.Exit(1 if plan["pending"] or plan["blocked"] else 0)
+        _show_plan_and_exit(source.rollback(service, to=to, dry_run=True, job=job.request), target)
     result = source.rollback(service, to=to, job=job.request)
     print_warnings(result["warnings"])
     target.show(result, lambda result: tables.print_changes(result["changes"]))
     report_created_jobs(result["jobs"], job, target)
     if waiting.wait and not wait_for_changes(source, result, waiting.seconds):
         raise typer.Exit(1)
+
+
+def _show_plan_and_exit(plan: Plan, target: Target) -> NoReturn:
+    print_warnings(plan["warnings"])
+    target.show(plan, tables.print_plan)
+    raise typer.Exit(1 if plan["pending"] or plan["blocked"] else 0)
 
 
 def _report_and_wait(

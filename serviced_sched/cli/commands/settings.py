@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from serviced_sched.cli.decorators import command
+from serviced_sched.cli.options import DryRun
 from serviced_sched.cli.output import print_line, print_table, print_warnings
 from serviced_sched.cli.store_options import StoreOptions
 from serviced_sched.cli.target import AgentTarget, Target
@@ -45,7 +46,9 @@ _SettingFlags: Any = make_dataclass(
 
 
 @command("init --zookeeper zk1:2181 --max-running-jobs 10")
-def init(store_options: StoreOptions, target: AgentTarget, flags: _SettingFlags) -> None:
+def init(
+    store_options: StoreOptions, target: AgentTarget, flags: _SettingFlags, dry_run: DryRun = False
+) -> None:
     """Give a new cluster its settings. Later, `config set` changes them.
 
     If no cluster is named, it uses the environment, then the current context or a running `up`,
@@ -59,7 +62,7 @@ def init(store_options: StoreOptions, target: AgentTarget, flags: _SettingFlags)
     update_settings(DEFAULT_SETTINGS, texts)  # This refuses a bad value before anything is created.
     access, sources = direct_store.choose_access(store_options, target)
     if sources:
-        where, settings = direct_store.initialise_zookeeper(sources, texts)
+        where, settings = direct_store.initialise_zookeeper(sources, texts, dry_run)
     elif access != "folder" and (
         access
         or target.token_file
@@ -67,13 +70,14 @@ def init(store_options: StoreOptions, target: AgentTarget, flags: _SettingFlags)
         or find_running_up()
     ):
         client = target.connect()
-        settings = client.init(texts)
+        settings = client.init(texts, dry_run=dry_run)
         where = f"at {client.server}"
     else:
         folder = store_options.folder
-        where, settings = f"of `up` in {folder}", direct_store.initialise_folder(folder, texts)
+        where = f"of `up` in {folder}"
+        settings = direct_store.initialise_folder(folder, texts, dry_run)
     if not target.is_json:
-        print_line(f"The cluster {where} has these settings:")
+        print_line(f"The cluster {where} {'would have' if dry_run else 'has'} these settings:")
     target.show(settings, _print_settings)
 
 
@@ -99,13 +103,14 @@ def set_setting(
     name: Annotated[str, _NAME],
     value: Annotated[str, typer.Argument(metavar="VALUE", help="Like yes, 0.05 or 10m.")],
     target: AgentTarget,
+    dry_run: DryRun = False,
 ) -> None:
     """Change a setting."""
     name = parse_setting_name(name)
-    result = target.connect().configure({name: value})
+    result = target.connect().configure({name: value}, dry_run=dry_run)
 
     def describe(settings: Mapping[str, object]) -> None:
-        print_line(f"{name} is {format_setting(settings[name])}")
+        print_line(f"{name} {'would be' if dry_run else 'is'} {format_setting(settings[name])}")
 
     target.show(result, describe)
     print_warnings(result.get("warnings", ()))

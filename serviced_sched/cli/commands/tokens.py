@@ -12,7 +12,8 @@ import typer
 
 from serviced_sched.cli.completion import app_names
 from serviced_sched.cli.decorators import command
-from serviced_sched.cli.output import print_line, print_table, print_warnings
+from serviced_sched.cli.options import DryRun
+from serviced_sched.cli.output import print_line, print_table, print_warnings, would_be
 from serviced_sched.cli.target import AgentTarget, Target
 from serviced_sched.cli.typer_ext import command_group
 from serviced_sched.client import Client
@@ -46,12 +47,20 @@ def create(
     ] = None,
     *,
     target: AgentTarget,
+    dry_run: DryRun = False,
 ) -> None:
     """Make a token, and print it. It cannot be shown again."""
     client = target.connect()
     created = client.create_token(
-        name, role.value, apps=app or [], expires=expires and add_local_zone(expires)
+        name,
+        role.value,
+        apps=app or [],
+        expires=expires and add_local_zone(expires),
+        dry_run=dry_run,
     )
+    if dry_run:
+        target.show(created, lambda _: print_line(f"token {name} would be created"))
+        return
     target.show(created, lambda created: print_line(created["token"]))
     # The time is shown because a duration is easy to get wrong: 6m is minutes, and 30 is seconds.
     if created["expires"] and not target.is_json:
@@ -69,11 +78,13 @@ def list_tokens(target: Target) -> None:
 
 
 @command("token revoke shop-ci")
-def revoke(name: _Name, target: AgentTarget) -> None:
+def revoke(name: _Name, target: AgentTarget, dry_run: DryRun = False) -> None:
     """Revoke a token, on every agent at once."""
-    revoked = target.connect().revoke_token(name)
+    revoked = target.connect().revoke_token(name, dry_run=dry_run)
     print_warnings(revoked["warnings"])
-    target.show(revoked, lambda _: print_line(f"token {name} is revoked"))
+    target.show(
+        revoked, lambda _: print_line(f"token {name} {would_be(dry_run, 'revoked', 'is revoked')}")
+    )
 
 
 @command("token whoami")

@@ -10,8 +10,8 @@ import typer
 
 from serviced_sched.cli.confirmation import Yes, confirm
 from serviced_sched.cli.decorators import command
-from serviced_sched.cli.options import OfApp, OnHost
-from serviced_sched.cli.output import print_json, print_message, print_table
+from serviced_sched.cli.options import DryRun, OfApp, OnHost
+from serviced_sched.cli.output import print_json, print_line, print_message, print_table
 from serviced_sched.cli.target import (
     AgentTarget,
     Target,
@@ -61,10 +61,16 @@ def adopt_volume(
     service: _OfService = None,
     *,
     target: AgentTarget,
+    dry_run: DryRun = False,
 ) -> None:
     """Use data that another cluster created, or that you have copied to another host."""
     client = target.connect()
-    answer = client.adopt_volume(name, app=app, host=host, index=index, service=service)
+    answer = client.adopt_volume(
+        name, app=app, host=host, index=index, service=service, dry_run=dry_run
+    )
+    if dry_run:
+        _show_dry_run(answer, lambda row: f"This would adopt {_describe_volume(row)}.", target)
+        return
 
     def progress(requested: VolumeRow, current: VolumeRow | None) -> ProgressLine:
         label = _describe_volume(requested)
@@ -85,10 +91,14 @@ def remove_volume(
     yes: Yes = False,
     *,
     target: AgentTarget,
+    dry_run: DryRun = False,
 ) -> None:
     """Delete a volume that no instance is using, with its data. It asks first."""
     client = target.connect()
     remove = partial(client.remove_volume, name, app=app, host=host, index=index, service=service)
+    if dry_run:
+        _show_dry_run(remove(dry_run=True), partial(_describe_removal, verb="would"), target)
+        return
     if not yes:
         confirm(map(_describe_removal, remove(dry_run=True)["volumes"]), "nothing was removed")
     answer = remove()
@@ -109,9 +119,19 @@ def remove_volume(
     _wait_and_report(client, answer, progress, target)
 
 
-def _describe_removal(row: VolumeRow) -> str:
+def _describe_removal(row: VolumeRow, verb: str = "will") -> str:
     outcome = "delete the data of" if row["deleted_by_remove"] else "forget, but not delete,"
-    return f"This will {outcome} {_describe_volume(row)}."
+    return f"This {verb} {outcome} {_describe_volume(row)}."
+
+
+def _show_dry_run(
+    answer: VolumesResult, describe: Callable[[VolumeRow], str], target: Target
+) -> None:
+    def print_rows(answer: VolumesResult) -> None:
+        for row in answer["volumes"]:
+            print_line(describe(row))
+
+    target.show(answer, print_rows)
 
 
 def _wait_and_report(

@@ -54,8 +54,11 @@ def run_bootstrap(
     job = None if backup_file is None else RestoreJob(backup_file, passphrase_file)
     if job:
         job.check_host(host)
-        if host.before and is_managed and not MemberFolder(host.folder).data_files():
-            _forget_lost_ensemble(host, job)
+    if options.dry_run:
+        _dry_run(host, job, is_managed)
+        return
+    if job and host.before and is_managed and not MemberFolder(host.folder).data_files():
+        _forget_lost_ensemble(host, job)
     if host.before:
         if job:
             print_message("warning", f"{host.name} is already a scheduler, {_NOTHING_RESTORED}")
@@ -72,6 +75,23 @@ def run_bootstrap(
     # A supervisor repeats the foreground command at each start, and would log a token each time.
     is_restart = options.foreground and host.before is not None
     host.start(partial(_announce, host, prints_token and not is_restart))
+
+
+def _dry_run(host: HostSetup, job: RestoreJob | None, is_managed: bool) -> None:
+    """Makes the checks that need no running ZooKeeper, and says what would follow."""
+    if host.before and not (job and is_managed and not MemberFolder(host.folder).data_files()):
+        host.describe_dry_run("stay the scheduler that it is")
+        return
+    if job:
+        job.find_keys(host)
+        job.check_schedulers_are_gone(host)
+    elif is_managed:
+        _check_no_earlier_cluster(host)
+        _check_no_former_cluster(host)
+    cluster = "the cluster in the backup" if job else "a new cluster"
+    if not (is_managed or job):
+        cluster = "the cluster in the external ZooKeeper"
+    host.describe_dry_run(f"become a scheduler of {cluster}")
 
 
 def _check_no_earlier_cluster(host: HostSetup) -> None:
@@ -136,12 +156,17 @@ def _forget_lost_ensemble(host: HostSetup, job: RestoreJob) -> None:
     host.before = None
 
 
-def _create_with_managed_zookeeper(host: HostSetup, job: RestoreJob | None) -> None:
-    if not job and not host.saved_member() and (cluster := host.former_cluster()):
+def _check_no_former_cluster(host: HostSetup) -> None:
+    if not host.saved_member() and (cluster := host.former_cluster()):
         raise Blocked(
             f"{host.name} belongs to cluster {cluster}. To give it an identity there, pass that "
             "cluster's --zookeeper; to create a new cluster, run `serviced-sched leave` first"
         )
+
+
+def _create_with_managed_zookeeper(host: HostSetup, job: RestoreJob | None) -> None:
+    if not job:
+        _check_no_former_cluster(host)
     keys = job.find_keys(host) if job else read_secret_keys(host.sources, host.folder)
     if job:
         job.check_schedulers_are_gone(host)

@@ -9,6 +9,7 @@ import typer
 
 from serviced_sched.cli.decorators import command
 from serviced_sched.cli.launch.flags import AgentDataDir, AgentFlags, AgentName, ConfigFile
+from serviced_sched.cli.options import DryRun
 from serviced_sched.cli.output import print_message
 from serviced_sched.cli.passphrases import PassphraseFile
 from serviced_sched.cli.setup.options import SetupOptions
@@ -80,6 +81,7 @@ def leave(
         bool,
         typer.Option("--force", help="Even if instances run here, or this is still a scheduler."),
     ] = False,
+    dry_run: DryRun = False,
 ) -> None:
     """Remove this host's units, identity, containers and network. Volumes keep their data.
 
@@ -88,7 +90,7 @@ def leave(
     from serviced_sched.cli.launch.joined import find_host_settings
     from serviced_sched.cli.setup.leave import run_leave
 
-    run_leave(find_host_settings(config, name, data_dir), force=force)
+    run_leave(find_host_settings(config, name, data_dir), force=force, dry_run=dry_run)
 
 
 @contextmanager

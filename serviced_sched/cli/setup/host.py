@@ -38,7 +38,7 @@ from serviced_sched.cli.launch.stores import (
     listens_everywhere,
 )
 from serviced_sched.cli.options import parse_option
-from serviced_sched.cli.output import print_message
+from serviced_sched.cli.output import print_line, print_message
 from serviced_sched.cli.setup import service, units
 from serviced_sched.cli.setup.access import grant_access
 from serviced_sched.cli.setup.options import SetupOptions
@@ -180,6 +180,14 @@ class HostSetup:
         if is_scheduler:  # A worker has no token to ask with.
             self._warn_of_faults()
         when_ready()
+
+    def describe_dry_run(self, outcome: str) -> None:
+        """Ends a dry run, once every check has passed."""
+        if self._listener:
+            self._listener.close()
+        how = "in the foreground" if self.options.foreground else f"as the unit {units.AGENT}"
+        print_line(f"{self.name} would {outcome}.")
+        print_line(f"Its agent would run {how}, at {self.settings.url}, from {self.data_dir}.")
 
     def connect(self) -> Client:
         """Returns an administrator's client of this scheduler's own API."""

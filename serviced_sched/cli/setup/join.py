@@ -75,7 +75,14 @@ def run_join(text: str, flags: AgentFlags, options: SetupOptions) -> None:
         token.role, partial(address_towards, token.schedulers), needs_zookeeper=needs_zookeeper
     )
     silence_store_log()
-    if has_joined and (not needs_zookeeper or _has_same_member(host)):
+    is_repeat = has_joined and (not needs_zookeeper or _has_same_member(host))
+    if options.dry_run:
+        if not (is_repeat or any(_is_up(url, token) for url in token.schedulers)):
+            raise Unreachable(f"no scheduler of the token answers at {', '.join(token.schedulers)}")
+        verb = "stay" if is_repeat else "ask to join as"
+        host.describe_dry_run(f"{verb} a {token.role} of the cluster at {token.schedulers[0]}")
+        return
+    if is_repeat:
         host.update_addresses()
     else:
         pool = host.settings.pool if "pool" in host.sources else ""

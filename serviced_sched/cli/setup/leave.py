@@ -43,7 +43,7 @@ _MAX_NAMED = 5
 _REMOVALS_AT_ONCE = 16
 
 
-def run_leave(sources: SettingSources, *, force: bool) -> None:
+def run_leave(sources: SettingSources, *, force: bool, dry_run: bool = False) -> None:
     """The identity goes last, so that an interrupted command can be repeated."""
     silence_store_log()
     name, data_dir = read_name(sources), read_data_dir(sources)
@@ -64,6 +64,10 @@ def run_leave(sources: SettingSources, *, force: bool) -> None:
         raise Blocked(
             "\n".join([*objections, "Nothing was changed. To leave anyway, pass --force"])
         )
+    if dry_run:
+        parts = "identity, instances, network and kept logs" + ", and its units" * has_units
+        print_line(f"{name} would leave, and lose its {parts}. Volumes would keep their data.")
+        return
 
     if not is_scheduler and zookeeper.exists and not force:
         zookeeper.leave()  # It waits until the others no longer count on its vote.

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from serviced_sched.cli.launch.flags import ConfigFile
+from serviced_sched.cli.options import DryRun
 
 
 @dataclass
@@ -14,6 +15,7 @@ class SetupOptions:
         bool, typer.Option("--foreground", help="Run the agent here, and install no unit.")
     ] = False
     config: ConfigFile = None
+    dry_run: DryRun = False
     public_address: Annotated[
         list[str] | None,
         typer.Option(

@@ -60,7 +60,7 @@ def create_join_token(
     )
     limits = f"{f' named {host}' if host else ''}{f' in pool {pool}' if pool else ''}"
     event = Event(now, "join-token", f"{token_id} created, for a {token.role}{limits}")
-    return Change({**_row(token), "token": text}, [token], [event])
+    return Change({**_row(token), "token": "" if request.dry_run else text}, [token], [event])
 
 
 @command("admin")

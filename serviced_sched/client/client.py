@@ -475,6 +475,47 @@ class Client(Connection):
         """`id` is APP.NAME, or only the name for a scheduled rebalance."""
         return self._change(dry_run, f"/v1/schedules/{check_path_segment(id, 'schedule')}/remove")
 
+    # Runs. A run's id is APP.SERVICE.run-N.
+
+    def runs(
+        self, *services: str, app: str | None = None, state: States = (), limit: int | None = None
+    ) -> list[api.RunRow]:
+        """Lists the runs, newest first."""
+        return self._list("/v1/runs", limit, service=services, app=app, state=state)
+
+    def get_run(self, id: str) -> api.RunDetail:
+        return self._call("GET", f"/v1/runs/{check_path_segment(id, 'run')}")
+
+    def start_run(self, service: str, *, dry_run: bool = False) -> api.RunRow:
+        """Starts a run of a batch or scheduled service now."""
+        path = f"/v1/services/{check_path_segment(service, 'service')}/runs"
+        return self._call("POST", path, json={"dry_run": dry_run})
+
+    def start_one_off(
+        self,
+        service: str,
+        command: Sequence[str] | None = None,
+        *,
+        dry_run: bool = False,
+        **options: Any,
+    ) -> api.RunRow:
+        """Starts one container with the service's settings. docs/api.md lists the options.
+
+        Unless `detach` is true, it is cancelled a minute after the last `renew_run`.
+        """
+        path = f"/v1/services/{check_path_segment(service, 'service')}/one-off"
+        return self._call(
+            "POST", path, json=without_none(command=command, dry_run=dry_run, **options)
+        )
+
+    def renew_run(self, id: str, *, dry_run: bool = False) -> api.RunRow:
+        path = f"/v1/runs/{check_path_segment(id, 'run')}/renew"
+        return self._call("POST", path, json={"dry_run": dry_run})
+
+    def cancel_run(self, id: str, *, dry_run: bool = False) -> api.RunRow:
+        path = f"/v1/runs/{check_path_segment(id, 'run')}/cancel"
+        return self._call("POST", path, json={"dry_run": dry_run})
+
     # Secrets. No method returns a secret's value.
 
     def secrets(self) -> list[api.SecretRow]:

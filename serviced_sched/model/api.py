@@ -19,6 +19,7 @@ from serviced_sched.model.identity import Purpose
 from serviced_sched.model.job import FilterAction, JobKind, JobState
 from serviced_sched.model.network import NetworkKind, TunnelKind
 from serviced_sched.model.network_paths import PathStatus
+from serviced_sched.model.run import AttemptResult, RunResult, Trigger
 from serviced_sched.model.schedule import ScheduledAction
 from serviced_sched.model.service import Count, RunState
 from serviced_sched.model.task import Protocol, RuntimeName
@@ -61,6 +62,7 @@ InstanceState = Literal[
 ]
 CountedServiceState = Literal[RunState, "unhealthy", "completed"]
 CountedInstanceState = Literal[InstanceState, "unhealthy"]
+RunProgress = Literal["pending", "running", RunResult]
 CountedJobState = Literal[JobState, "stalled"]
 VisibleAction = Literal["start", "replace", "stop", "standby", "pause", "resume"]
 ChangeOutcome = Literal["created", "changed", "unchanged", "removed"]
@@ -916,6 +918,53 @@ class AddedSchedule(ScheduleRow):
     """A schedule that was added, with the times of its next occurrences."""
 
     upcoming: list[float]
+
+
+# Runs
+
+
+class RunRow(TypedDict):
+    """One run of a batch or scheduled service, or a one-off run of any service."""
+
+    id: ServiceKey  # APP.SERVICE.run-N
+    app: AppName
+    service: str
+    number: int
+    trigger: Trigger
+    state: RunProgress
+    reason: Prose  # why it has ended as it has, or what it waits for
+    version: int  # of its service
+    by: str | None  # the name of the token that started it
+    created: float
+    scheduled_for: float | None
+    started: float | None
+    ended: float | None
+    tasks: int
+    active: int  # the tasks that have a host, and have not ended
+    succeeded: int
+    failed: int  # the tasks that have failed with no retry left
+    retries: int
+    exit_code: int | None  # 0 if it succeeded; otherwise that of the last task that failed
+
+
+class AttemptRow(TypedDict):
+    """One container of one task, or a task that waits for a host."""
+
+    index: int
+    id: str | None  # of its instance, by which its log is read
+    host: str | None
+    state: Literal[InstanceState, AttemptResult]
+    exit_code: int | None
+    started: float | None
+    ended: float | None
+    reason: Prose
+
+
+class RunDetail(RunRow):
+    """A run, with its tasks that are under way and the latest attempts that have ended."""
+
+    failed_indexes: list[int]
+    attempts: list[AttemptRow]
 
 
 # Tokens and grants

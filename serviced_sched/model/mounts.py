@@ -3,7 +3,7 @@
 import re
 from posixpath import normpath
 
-from serviced_sched.model.names import split_key, volume_name
+from serviced_sched.model.names import parent_name, split_key, volume_name
 from serviced_sched.model.placeholders import fill
 from serviced_sched.model.storage import VolumeId, VolumeKind
 from serviced_sched.model.task import Task, Volume
@@ -65,7 +65,7 @@ def volume_id(service: str, index: int, volume: Volume) -> VolumeId | None:
         return None
     app, name = split_key(service)
     if kind == "disk":
-        return VolumeId(app, kind, volume.source, True, index, name)
+        return VolumeId(app, kind, volume.source, True, index, parent_name(name))
     if kind == "bind":
         return VolumeId(app, kind, normpath(fill(volume.source, index)))
     if kind == "docker":
@@ -87,7 +87,8 @@ def anonymous_volume(service_name: str, target: str) -> Volume:
     An anonymous volume and one that the image declares get the same name, so either can become the
     other.
     """
-    return Volume("volume", volume_name(f"{service_name}{target}"), target, per_instance=True)
+    source = volume_name(f"{parent_name(service_name)}{target}")
+    return Volume("volume", source, target, per_instance=True)
 
 
 def is_anonymous(service_name: str, volume: Volume) -> bool:

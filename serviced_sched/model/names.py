@@ -14,6 +14,7 @@ SWARM_SYSTEM = "node.platform.os"
 _DIGEST_LENGTH = 6
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}")
 _HOST_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
+_RUN_SUFFIX = re.compile(r"\.run-[1-9][0-9]{0,14}\Z")
 _DNS_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
 
 
@@ -58,6 +59,41 @@ def service_key(app: str, name: str) -> str:
 def split_key(key: str) -> tuple[str, str]:
     app, _, name = key.partition(".")
     return app, name
+
+
+# A run is stored as a service named NAME.run-N. No other service's name holds a dot.
+
+
+def run_name(service_name: str, number: int) -> str:
+    return f"{service_name}.run-{number}"
+
+
+def run_key(service: str, number: int) -> str:
+    return run_name(service, number)
+
+
+def is_run_key(key: str) -> bool:
+    return key.count(".") == 2
+
+
+def run_number(key: str) -> int:
+    return int(key.rpartition("-")[2])
+
+
+def parent_key(key: str) -> str:
+    """Returns the key of the service that a run belongs to. Any other key is returned as it is."""
+    return key.rpartition(".")[0] if is_run_key(key) else key
+
+
+def parent_name(name: str) -> str:
+    """Like `parent_key`, for a name within an app."""
+    return name.partition(".")[0]
+
+
+def check_stored_name(name: str) -> str:
+    """Like `check_name`, but it also allows the name of a run."""
+    check_name(_RUN_SUFFIX.sub("", name, count=1))
+    return name
 
 
 def valid_name(text: str, dots: bool = False) -> str:

@@ -7,8 +7,9 @@ import msgspec
 
 from serviced_sched.model.builds import has_digest
 from serviced_sched.model.mounts import is_data, kind_of_mount
-from serviced_sched.model.names import DEFAULT_APP, DEFAULT_POOL, service_key
+from serviced_sched.model.names import DEFAULT_APP, DEFAULT_POOL, parent_key, service_key
 from serviced_sched.model.project import Project
+from serviced_sched.model.run import NO_RUNS, Batch, Run, RunCursor, Timetable
 from serviced_sched.model.supervision import NO_SUPERVISION, ImageCheck, Supervision
 from serviced_sched.model.task import Task, Volume
 from serviced_sched.model.value import Value
@@ -135,6 +136,12 @@ class Service(Value, frozen=True, dict=True):
     reported_build: str = ""
     order: int = 0  # among equal priorities, the lowest is placed first
 
+    # Files set the first two. A service with either has `batch`, and no instances; see `run.py`.
+    batch: Batch | None = None
+    schedule: Timetable | None = None
+    cursor: RunCursor = NO_RUNS
+    run: Run | None = None  # set if this record is one run of another service
+
     @cached_property  # it is read very often, and all the service's assignments share the string
     def key(self) -> str:
         return service_key(self.app, self.name)
@@ -151,6 +158,20 @@ class Service(Value, frozen=True, dict=True):
             self.disposable_data,
         )
         return NO_SUPERVISION if own == NO_SUPERVISION else own
+
+    @property
+    def parent(self) -> str:
+        """The key of the service that this is a run of, or else its own key."""
+        return parent_key(self.key) if self.run else self.key
+
+    @property
+    def is_one_off(self) -> bool:
+        return self.run is not None and self.run.trigger == "one-off"
+
+    @property
+    def has_applied_run(self) -> bool:
+        """Whether a batch service has started the run for its current task and restart."""
+        return bool(self.cursor.applied_run) and self.cursor.restarts == self.restarts
 
     @property
     def build(self) -> str:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from serviced_sched.model.access import EVERY_APP, Grant
 from serviced_sched.model.action import Proposal, Waiting
 from serviced_sched.model.assignment import Assignment, HostAssignments
@@ -14,6 +16,7 @@ from serviced_sched.model.job import QUEUED, Filter, Job, JobStatus
 from serviced_sched.model.network import NETWORK_FORMAT, NetworkKind
 from serviced_sched.model.network_records import Peer, ServiceEndpoints
 from serviced_sched.model.report import NOT_REPORTED, AssignmentReport, HostReport
+from serviced_sched.model.run import RunStatus
 from serviced_sched.model.schedule import Schedule
 from serviced_sched.model.service import KEPT_VERSIONS, Service
 from serviced_sched.model.storage import Datastore, VolumeRequest
@@ -26,6 +29,15 @@ _default_pool = lru_cache(maxsize=256)(Pool)
 
 def version_key(service: str, version: int) -> str:
     return f"{service}.{version}"
+
+
+def first_status(service: Service) -> RunStatus:
+    """Returns the status of a run that the leader has not seen yet."""
+    run, batch = service.run, service.batch
+    assert run
+    assert batch
+    tasks = batch.completions if isinstance(batch.completions, int) else len(run.hosts)
+    return RunStatus(replace(run, hosts=(), done=()), tasks, finished=run.done)
 
 
 class ServiceTotals(NamedTuple):
@@ -66,6 +78,7 @@ class Snapshot:
     filters: dict[str, Filter] = field(default_factory=dict)  # by id
     grants: dict[str, Grant] = field(default_factory=dict)  # by app
     schedules: dict[str, Schedule] = field(default_factory=dict)  # by name
+    runs: dict[str, RunStatus] = field(default_factory=dict)  # by the key of the run's service
     # The leader's records of the cluster network. Decisions read only the addresses in them.
     endpoints: dict[str, ServiceEndpoints] = field(default_factory=dict)  # by service
     peers: dict[str, Peer] = field(default_factory=dict)  # by host
@@ -98,7 +111,9 @@ class Snapshot:
 
         Change its services with `set_service`, which keeps the totals up to date.
         """
-        fork = self.fork(sharing=("hosts", "host_assignments", "reports", "endpoints", "peers"))
+        fork = self.fork(
+            sharing=("hosts", "host_assignments", "reports", "endpoints", "peers", "runs")
+        )
         fork.totals = self.totals
         fork.cached_usage = self.cached_usage and self.cached_usage.copy()
         return fork
@@ -138,6 +153,12 @@ class Snapshot:
 
     def status(self, job: Job) -> JobStatus:
         return self.progress.get(job.id, QUEUED)
+
+    def run_status(self, service: Service) -> RunStatus:
+        """Returns the status of a run. After a restore, an earlier run may have had its number."""
+        status = self.runs.get(service.key)
+        is_own = status and service.run and status.run.created in (service.run.created, 0)
+        return status if status and is_own else first_status(service)
 
     def open_jobs(self) -> list[Job]:
         return [job for job in self.jobs.values() if self.status(job).is_open]

@@ -3,21 +3,18 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
-from functools import cache, partial
+from functools import partial
 from math import inf
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from cronsim import CronSim, CronSimError
 from msgspec.structs import replace
 
-from serviced_sched.model.errors import did_you_mean
 from serviced_sched.model.schedule import Schedule
 from serviced_sched.model.service import Service
 from serviced_sched.model.units import parse_duration
 from serviced_sched.operations.edits import Edit
 
-MAX_CRON = 500  # characters
-_CRON_HELP = "give minute, hour, day of month, month and day of week, like '30 2 * * mon-fri'"
 _LAST_YEAR = 2999
 _STATE_COMMANDS = ("start", "stop", "pause", "restart")
 
@@ -88,30 +85,6 @@ def format_local_time(time: float, zone: str) -> str:
     return datetime.fromtimestamp(time, ZoneInfo(zone)).isoformat(" ", "seconds")
 
 
-def parse_zone(text: str) -> str:
-    zones, wanted = _zones_by_lower_name(), text.strip().lower()
-    if wanted in zones:
-        return zones[wanted]
-    in_city = (f"; did you mean {zones[name]}?" for name in zones if name.endswith(f"/{wanted}"))
-    hint = next(in_city, "") or did_you_mean(text, zones.values())
-    raise ValueError(f"{text!r} is not a time zone{hint or '; name one like Europe/Berlin'}")
-
-
-def parse_cron(text: str, now: float) -> str:
-    if len(text) > MAX_CRON:
-        raise ValueError(f"is over {MAX_CRON} characters; write ranges and steps, like 0-30/5")
-    fields = text.split()
-    if len(fields) != 5:
-        raise ValueError(f"{text!r} does not have five fields; {_CRON_HELP}")
-    try:
-        first = next(CronSim(text, datetime.fromtimestamp(now, ZoneInfo("UTC"))), None)
-    except CronSimError as error:
-        raise ValueError(f"{text!r} has a {str(error).lower()}; {_CRON_HELP}") from None
-    if not first:
-        raise ValueError(f"{text!r} never comes; check its days and months")
-    return " ".join(fields)
-
-
 def parse_time(text: str, zone: str, now: float) -> float:
     """Parses an ISO time, or a delay like `+10m`. A time without an offset is in `zone`."""
     text = text.strip()
@@ -139,12 +112,6 @@ def _parse_iso_time(text: str, zone: str) -> float:
             f"give its offset, like {moment.isoformat()}"
         )
     return moment.timestamp()
-
-
-@cache
-def _zones_by_lower_name() -> dict[str, str]:
-    """Leaves out `localtime`, which could mean a different zone on each leader."""
-    return {name.lower(): name for name in sorted(available_timezones() - {"localtime"})}
 
 
 def _applies_to(schedule: Schedule, service: Service) -> bool:

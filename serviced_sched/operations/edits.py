@@ -29,7 +29,7 @@ from serviced_sched.operations.checks.network_names import resolve_networks
 from serviced_sched.operations.checks.project_folders import keep_created_folders
 from serviced_sched.operations.checks.projects import resolve_projects
 from serviced_sched.operations.checks.renames import check_no_unpruned_rename, find_renames
-from serviced_sched.operations.service_lookup import find_app, find_services
+from serviced_sched.operations.service_lookup import check_not_run, find_app, find_services
 from serviced_sched.operations.validation import check_changes, check_quota_growth
 from serviced_sched.planning import version_history
 from serviced_sched.planning.network.address_checks import check_stable_addresses
@@ -158,7 +158,12 @@ def edits_for_apply(
             former = old.renamed_from if old else ""
             new = replace(new, version=1, applied=now, restores=0, cause="", renamed_from=former)
         else:
-            if uncounted and not (old.instances == PER_HOST and _has_instance_limits(service)):
+            has_count = not (old.batch or service.batch)
+            if (
+                uncounted
+                and has_count
+                and not (old.instances == PER_HOST and _has_instance_limits(service))
+            ):
                 service = replace(service, instances=old.instances)
             new = version_history.apply_definition(old, service, now)
         if uncounted:
@@ -168,7 +173,8 @@ def edits_for_apply(
     defined_keys = {service.key for service in definitions.services}
     if prune:
         for key, old in sorted(snapshot.services.items()):
-            if old.app in definitions.apps and key not in defined_keys and old.state != "removed":
+            is_left_out = old.app in definitions.apps and key not in defined_keys
+            if is_left_out and old.state != "removed" and not old.run:
                 edits.append(Edit(old, _with_state(old, "removed", now)))
     else:
         renamed = (snapshot.services[key] for key in sorted(definitions.renamed))
@@ -250,7 +256,9 @@ def planned_builds(definitions: Definitions, expected: Mapping[str, str]) -> dic
 
 
 def edit_for_scale(service: Service, instances: int) -> Edit:
-    scaled = replace(service, instances=instances)
+    scaled = replace(check_not_run(service), instances=instances)
+    if service.batch:
+        raise BadInput(f"{service.key} runs as a batch; change `parallelism` in its `batch`")
     if service.instances == PER_HOST:
         raise BadInput(f"{service.key} is per-host; to give it a count, apply `instances: N`")
     if not 0 <= instances <= MAX_INSTANCES:
@@ -285,6 +293,7 @@ def edit_for_rollback(
 
 
 def edit_for_command(verb: Verb, service: Service, now: float) -> Edit:
+    check_not_run(service)
     if verb == "hold":
         return Edit(service, replace(service, held=True))
     if verb == "release":  # Deadlines and start levels count from now, as they do after a start.
@@ -345,7 +354,7 @@ def recover_from_assignments(
         version=1 + max(old_versions, default=0),
         restarts=max((assignment.restarts for assignment in assignments), default=0),
         instances=len({assignment.index for assignment in assignments})
-        if uncounted and assignments
+        if uncounted and assignments and not service.batch
         else service.instances,
     )
 

@@ -165,6 +165,7 @@ class Change(Generic[Answer]):
     # This function decides a further change on the latest state, and its answer replaces this one.
     # A dry run does not call it.
     next_step: "Callable[[ClusterView], Change[Answer]] | None" = None
+    is_logged: bool = True  # False for a renewal, which would crowd the event log
 
 
 @dataclass

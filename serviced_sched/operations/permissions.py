@@ -123,11 +123,15 @@ def _check_record(token: Token, snapshot: Snapshot, record: Record) -> None:
     match record:
         case Service():
             before = _find_live_service(snapshot, record.key)
-            _check_app_and_affinity(token, record, before)
+            # A batch run does what its service was already allowed to. A one-off run may not.
+            is_new_work = record.is_one_off or not record.run
+            source = before or _find_live_service(snapshot, record.parent)
+            _check_app_and_affinity(token, record, source)
             if record.state != "removed":
-                _check_privileges(snapshot, record, before)
-                _check_networks(token, snapshot, record, before)
-                if record.priority > max(0, before.priority if before else 0):
+                if is_new_work:
+                    _check_privileges(snapshot, record, before)
+                    _check_networks(token, snapshot, record, before)
+                if record.priority > max(0, source.priority if source else 0):
                     check_no_app_limit(token, f"raising {record.key}'s priority above 0")
         case Job():
             _check_job(token, snapshot, record)

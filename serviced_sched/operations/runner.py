@@ -114,7 +114,7 @@ def _events_to_log(change: Change[Any], now: float) -> Sequence[Event]:
 
     Every stored change gets at least one event, and no more than the log keeps for one commit.
     """
-    if not change.events:
+    if change.is_logged and not change.events:
         keys = [*map(key_of, change.records), *change.deletions]
         return [Event(now, "changed", key) for key in keys[:MAX_EVENTS_PER_COMMIT]]
     if len(change.events) <= MAX_EVENTS_PER_COMMIT:

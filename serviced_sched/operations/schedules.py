@@ -7,6 +7,7 @@ from math import inf
 from msgspec.structs import replace
 
 from serviced_sched.model import api
+from serviced_sched.model.cron_text import parse_cron, parse_zone
 from serviced_sched.model.errors import BadInput, NotFound, parsed_field
 from serviced_sched.model.events import Event
 from serviced_sched.model.names import check_name, service_key
@@ -16,9 +17,7 @@ from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.operations.cron import (
     format_local_time,
     next_occurrence,
-    parse_cron,
     parse_time,
-    parse_zone,
     upcoming_occurrences,
 )
 from serviced_sched.operations.edits import edit_for_scale

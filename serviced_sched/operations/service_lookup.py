@@ -9,15 +9,31 @@ from serviced_sched.model.snapshot import Snapshot
 
 
 def find_service(snapshot: Snapshot, name: str, app: str | None = None) -> Service:
-    """Returns the service called `NAME` or `APP.NAME`."""
+    """Returns the service called `NAME` or `APP.NAME`. It may be a run, like `NAME.run-1`."""
     live = [s for s in snapshot.services.values() if s.state != "removed" and app in (None, s.app)]
     found = [service for service in live if name in (service.key, service.name)]
     if len(found) > 1:
         raise BadInput(f"{name} is ambiguous; say {' or '.join(sorted(s.key for s in found))}")
     if not found:
-        known = (service.key if "." in name else service.name for service in live)
+        known = (
+            service.key if "." in name else service.name for service in live if not service.run
+        )
         raise NotFound(f"no service named {name!r}{did_you_mean(name, known)}")
     return found[0]
+
+
+def find_definition(snapshot: Snapshot, name: str, app: str | None = None) -> Service:
+    """Like `find_service`, but it refuses a run."""
+    return check_not_run(find_service(snapshot, name, app))
+
+
+def check_not_run(service: Service) -> Service:
+    if service.run:
+        raise BadInput(
+            f"{service.key} is a run; name its service {service.parent}, "
+            f"or end it with `runs cancel {service.key}`"
+        )
+    return service
 
 
 def find_services(snapshot: Snapshot, names: Sequence[str], app: str | None) -> Iterator[Service]:
@@ -32,7 +48,8 @@ def find_services(snapshot: Snapshot, names: Sequence[str], app: str | None) -> 
 
 
 def find_app(snapshot: Snapshot, app: str) -> list[Service]:
-    live = [service for service in snapshot.services.values() if service.state != "removed"]
+    """Returns the app's services, without their runs."""
+    live = [s for s in snapshot.services.values() if s.state != "removed" and not s.run]
     found = sorted((service for service in live if service.app == app), key=lambda s: s.order)
     if not found:
         raise NotFound(f"no app named {app!r}{did_you_mean(app, {s.app for s in live})}")

@@ -49,7 +49,7 @@ def check_changes(
     services_by_app: dict[str, dict[str, Service]] = {app: {} for app in apps_to_check}
     if apps_to_check:
         for service in after.services.values():
-            if service.app in apps_to_check:
+            if service.app in apps_to_check and not service.run:
                 services_by_app[service.app][service.name] = service
     found = (
         p

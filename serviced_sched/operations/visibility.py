@@ -56,7 +56,8 @@ def resolve_names(cluster: ClusterView, names: Sequence[str], app: str | None = 
             find_app(visible, app)
     keys, found = [], find_services(visible, names, app)
     for name in names:
-        if "." in name:
+        # A run's name has a dot too, and is not the key of another app's service.
+        if "." in name and not any(each.name == name for each in visible.services.values()):
             check_app(token, split_key(name)[0])
         try:
             keys.append(next(found).key)

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from serviced_sched.model.assignment import Assignment, primary_claim
 from serviced_sched.model.host import Host
+from serviced_sched.model.names import parent_name
 from serviced_sched.model.report import HostReport
 from serviced_sched.model.service import BY_HOST, PER_HOST, Service
 from serviced_sched.model.snapshot import Snapshot
@@ -173,7 +174,7 @@ class Ledger:
 
     def is_one_per_host(self, service: Service) -> bool:
         """Returns whether the service's definition forbids two of its instances on one host."""
-        names = (service.name, service.key)
+        names = (parent_name(service.name), service.parent)
         return (
             service.instances == PER_HOST
             or service.max_per_host == 1
@@ -312,6 +313,10 @@ class Ledger:
     def unordered_assignments(self, service: str) -> Collection[Assignment]:
         """Returns the service's assignments. The result is valid until the ledger next changes."""
         return self._assignment_index.assignments(service)
+
+    def assigned_services(self) -> Collection[str]:
+        """Returns the keys of the services that have an assignment, even with no record."""
+        return self._assignment_index.services()
 
     def most_instances(self, service: str) -> int:
         """Returns the most hosts that the service can be on, now or once it is fully placed."""

@@ -7,8 +7,10 @@ from serviced_sched.model.action import Action, Proposal, Waiting
 from serviced_sched.model.assignment import HostAssignments
 from serviced_sched.model.host import Host
 from serviced_sched.model.job import Job, JobStatus, Obstacle
+from serviced_sched.model.names import is_run_key
 from serviced_sched.model.reasons import Reason
 from serviced_sched.model.report import HostReport
+from serviced_sched.model.run import RunStatus
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.placement.request import PlacementRequest
@@ -22,6 +24,7 @@ from serviced_sched.planning.rate_limits import NEXT_CYCLE, DispatchLimiter
 from serviced_sched.planning.reconcile import is_at_rest, is_stuck, is_up_to_date, reconcile
 from serviced_sched.planning.replace import rollout
 from serviced_sched.planning.reported_builds import BuildRecorder
+from serviced_sched.planning.runs.progress import advance_run, clear_orphan
 from serviced_sched.planning.slots import SlotReasons, slots_of
 from serviced_sched.planning.start_order import Gates, sort_services
 from serviced_sched.planning.state import PlanState
@@ -37,7 +40,7 @@ class Plan:
     documents: dict[str, HostAssignments]  # The new document of each host that changes.
     # An entry for each service that was looked at, even if none of its slots waits.
     waiting: dict[str, tuple[Waiting, ...]]
-    # Removed services with no assignment left. Their records can be deleted.
+    # Removed services and ended runs with no assignment left. Their records can be deleted.
     removed: list[str]
     lost: list[str]  # The hosts whose grace period has just ended.
     has_more_work: bool = False  # Whether dispatch limits have left work for the next step.
@@ -61,6 +64,8 @@ class Plan:
     volume_requests: list[str] = field(default_factory=list)
     # Documents to store before `documents`. See `interim_documents.py`.
     interim: dict[str, HostAssignments] = field(default_factory=dict)
+    # The run statuses that have changed, to store before any document. None deletes one.
+    runs: dict[str, RunStatus | None] = field(default_factory=dict)
 
 
 def plan(snapshot: Snapshot, now: float) -> Plan:
@@ -82,6 +87,13 @@ class Planner:
         self._up_to_date = [k for k, s in snapshot.services.items() if is_up_to_date(self.state, s)]
         self._unsettled = snapshot.services.keys() - self._up_to_date
         self._builds = BuildRecorder(self.state)
+        open_runs = (key for key, status in snapshot.runs.items() if status.is_open)
+        # These runs have no service record, but have a task or an open status.
+        self._orphans = {
+            key
+            for key in (*open_runs, *self.state.ledger.assigned_services())
+            if key not in snapshot.services and is_run_key(key)
+        }
         self._absent = {h.name: h for h in self.state.ledger.table.hosts if not h.reachable}
         for name, document in snapshot.host_assignments.items():
             if document.lost and name in snapshot.hosts and not snapshot.is_lost(name):
@@ -97,6 +109,8 @@ class Planner:
         self.state.set_service(key, service)
         self._builds.notice_service(key)
         (self._unsettled.add if service else self._unsettled.discard)(key)
+        if is_run_key(key):
+            (self._orphans.discard if service else self._orphans.add)(key)
 
     def set_report(self, host: str, report: HostReport) -> None:
         self.state.set_report(host, report)
@@ -163,6 +177,7 @@ class Planner:
         """Returns what a solver may place. This edits the state, so use a separate planner."""
         self.state.now = now
         self._mark_lost_hosts()
+        self._advance_runs()
         services = sort_services(self.state, self._unsettled)
         self._activate_standbys(services)
         return due_requests(self.state, services)
@@ -185,6 +200,7 @@ class Planner:
                 k for k in state.host_dependent if state.ledger.service(k).standby
             )
         handled = volumes.update_records(state)
+        self._advance_runs()
         gates = Gates(state)
         self._dispatch.begin_cycle()
         waiting: dict[str, tuple[Waiting, ...]] = dict.fromkeys(self._up_to_date, ())
@@ -192,7 +208,8 @@ class Planner:
         services, proposals = sort_services(state, self._unsettled), list(state.snapshot.proposals)
         self._activate_standbys(services)
         for service in services:
-            rollout.sync_update_job(state, service)
+            if not service.run:  # A task is never replaced.
+                rollout.sync_update_job(state, service)
         admit(state)
         repair.propose(state, services, held)
         adopted = adopt(state, self._dispatch, services) if state.snapshot.proposals else Adopted()
@@ -208,7 +225,7 @@ class Planner:
                     unfilled.append(service.key)
             elif is_at_rest(state, service):
                 self._unsettled.remove(service.key)
-                if service.state == "removed":
+                if service.state == "removed" or service.run:
                     removed.append(service.key)
         reconciled = state.action_count
         waiting_services = [
@@ -248,7 +265,13 @@ class Planner:
             builds=builds,
             volume_requests=handled,
             interim=state.interim,
+            runs=state.runs.take_edits(),
         )
+
+    def _advance_runs(self) -> None:
+        for service in self.state.runs.live():
+            advance_run(self.state, service)
+        self._orphans = {key for key in sorted(self._orphans) if not clear_orphan(self.state, key)}
 
     def _activate_standbys(self, services: list[Service]) -> None:
         """Lets standbys take over from lost hosts.

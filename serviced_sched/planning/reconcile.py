@@ -23,6 +23,7 @@ from serviced_sched.planning.place import could_fill, fill_vacancies
 from serviced_sched.planning.rate_limits import DispatchLimiter
 from serviced_sched.planning.replace import rollout, steps
 from serviced_sched.planning.replace.successors import Successor, stop_first_successor
+from serviced_sched.planning.runs.progress import is_over
 from serviced_sched.planning.slots import (
     Demand,
     Slot,
@@ -43,6 +44,7 @@ from serviced_sched.planning.volumes import (
 )
 
 _REST_OF_GANG = Reason("gated", "waiting for the rest of its gang")
+_BACKING_OFF = Reason("gated", "it has failed, and waits a moment before its retry")
 _GOAL_BY_STATE = {"running": "run", "paused": "pause"}
 
 
@@ -168,6 +170,8 @@ def find_due_slots(state: PlanState, service: Service) -> set[int]:
 
 def is_at_rest(state: PlanState, service: Service) -> bool:
     """Whether no report from a worker could call for another step."""
+    if service.run:
+        return is_over(state, service)
     if state.jobs.update_of(service.key) or waits_for_renamed_service(state, service):
         return False
     goal = _GOAL_BY_STATE.get(service.state)
@@ -364,7 +368,9 @@ def _reconcile_running(
     elif slots:
         _resume(state, gates, service, slots, gate, reasons)
         steps.advance_replacements(state, service, slots_of(state, service).values(), reasons)
-        if not gate:
+        if service.run:
+            _explain_lost_tasks(state, slots, reasons)
+        elif not gate:
             bad_hosts.retry_on_other_hosts(state, service, slots_of(state, service).values())
     vacancies = _find_due_vacancies(state, gates, service, wanted, gate or hold, reasons)
     before_filling = state.changes
@@ -386,6 +392,13 @@ def _reconcile_running(
     if job and not queued:
         rollout.track_progress(state, service, job, acted=state.changes > changes, gated=bool(gate))
     return bool(vacancies)
+
+
+def _explain_lost_tasks(state: PlanState, slots: dict[int, Slot], reasons: SlotReasons) -> None:
+    """A task is still on a lost host only if it must not be started twice."""
+    for slot in slots.values() if state.lost else ():
+        if slot.active and slot.active.host in state.lost:
+            reasons.add(host_loss.why_waiting_for_stop(state, slot.active), [slot.index])
 
 
 def _cancel_successors(state: PlanState, service: Service) -> None:
@@ -447,6 +460,8 @@ def _find_due_vacancies(
         elif gate and not (vacancy.lost and has_completed(state, service, vacancy.lost)):
             reasons.add(gate, [vacancy.slot])
             gates.expect_start(service)
+        elif vacancy.not_before > state.now:
+            reasons.add(_BACKING_OFF, [vacancy.slot])
         elif may_have_data and (why := why_being_removed(state, service, vacancy.slot)):
             reasons.add(why, [vacancy.slot])
         else:

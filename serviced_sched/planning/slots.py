@@ -41,6 +41,7 @@ class Vacancy(Struct, frozen=True, gc=False):
     lost: Assignment | None = None
     # This assignment must be known to have stopped before the slot is filled.
     blocked_by: Assignment | None = None
+    not_before: float = 0.0  # A task that has failed is not retried before this time.
 
 
 class Demand(NamedTuple):
@@ -109,9 +110,33 @@ def has_completed(state: PlanState, service: Service, assignment: Assignment) ->
 
 
 def compute_demand(state: PlanState, service: Service, slots: dict[int, Slot]) -> Demand:
+    if service.run:
+        return _run_demand(state, service, slots)
     if isinstance(service.instances, int):
         return _counted_demand(state, service, slots, service.instances)
     return _per_host_demand(state, service, slots)
+
+
+def _run_demand(state: PlanState, service: Service, slots: dict[int, Slot]) -> Demand:
+    """Returns the lowest unfinished tasks that the run's parallelism leaves room for.
+
+    No slot is surplus, because a lower parallelism stops no task that has begun.
+    """
+    assert service.run
+    assert service.batch
+    status, hosts = state.snapshot.run_status(service), service.run.hosts
+    if not status.is_open:
+        return Demand([], [])
+    busy = {i for i, slot in slots.items() if slot.occupant and not status.is_finished(i)}
+    unplaced = filterfalse(busy.__contains__, status.unfinished())
+    vacancies = []
+    for index in islice(unplaced, max(service.batch.parallelism - len(busy), 0)):
+        host = hosts[index] if hosts else state.tied_host(service, index)
+        blocker = next(iter(slots[index].stopping), None) if index in slots else None
+        retry = status.retrying.get(index)
+        if not hosts or host in state.snapshot.hosts:
+            vacancies.append(Vacancy(index, host, None, blocker, retry.not_before if retry else 0))
+    return Demand([], vacancies)
 
 
 def _counted_demand(

@@ -11,6 +11,7 @@ from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.reasons import Reason
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.placement.rules.interface import Rule
+from serviced_sched.planning.runs.order import unmet_batch_condition, why_run_waits
 from serviced_sched.planning.slots import compute_demand, is_current, slots_of
 from serviced_sched.planning.state import PlanState
 
@@ -44,6 +45,8 @@ class Gates:
         """Returns why the service may not start any instance yet, or None if it may."""
         if service.held:
             return Reason("gated", f"waiting for `release {service.key}`, as it is held")
+        if service.run and (why := why_run_waits(self._state, service)):
+            return why
         for name, key in zip(service.depends_on, service.dependencies, strict=True):
             dependency = self._services.get(key)
             if not dependency or dependency.state != "running":
@@ -125,6 +128,9 @@ class Gates:
         follows = dependency.name in service.restarts_with and jobs.update_of(service.key)
         if follows and jobs.update_of(dependency.key):
             return "be replaced"
+        if dependency.batch:
+            start_only = dependency.name in service.start_only
+            return unmet_batch_condition(self._state, dependency, start_only=start_only)
         if dependency.name in service.start_only:
             return "" if any(map(self._has_started, assignments)) else "start"
         if dependency.task.one_shot:
@@ -186,6 +192,8 @@ class Gates:
         )
 
     def _is_starting(self, service: Service) -> bool:
+        if service.run and service.run.trigger != "apply":
+            return False  # It is no part of its app's start.
         if service.key in self._about_to_start:
             return True
         for assignment in self._assignments_in_contact(service):

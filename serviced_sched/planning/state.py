@@ -23,6 +23,7 @@ from serviced_sched.planning.cache import Cache
 from serviced_sched.planning.interim_documents import interim_documents
 from serviced_sched.planning.job_index import JobIndex
 from serviced_sched.planning.network.addresses import Addressing
+from serviced_sched.planning.runs.index import RunIndex
 
 _NO_DOCUMENT = HostAssignments()
 
@@ -32,6 +33,9 @@ class PlanState:
         self.snapshot = snapshot.fork()
         self.ledger = Ledger(self.snapshot)
         self.jobs = JobIndex(self.snapshot)
+        self.runs = RunIndex(self.snapshot)
+        # In a preview no task ever ends, so a batch counts as done once it has been placed.
+        self.assumes_success = False
         self._addressing = Addressing(self.ledger)
         self.now = 0.0
         self.changes = 0  # This counts the edits, so that a search is repeated only after one.
@@ -99,6 +103,8 @@ class PlanState:
             self.removed.get(old.app, set()).discard(key)
         if service:
             self._index_service(key, service)
+        else:
+            self.runs.set_service(key, None)
         self.ledger.set_service(key, service)
         self._addressing.notice_service(key)
         self.step_cache.clear()
@@ -326,6 +332,8 @@ class PlanState:
                 self.ledger.volumes.confirm(service, assignment)
             elif report.phase == "stopped" or assignment.is_dormant:
                 self.ledger.volumes.abandon(service, assignment)
+            if service.run:
+                self.ledger.volumes.release_task(service, assignment)
             self.note_volume_changes()
         self._record(
             Action("forget", assignment.service, assignment.index, assignment.host, reason)
@@ -379,6 +387,8 @@ class PlanState:
             self.host_dependent.add(key)
         if service.state == "removed":
             self.removed.setdefault(service.app, set()).add(key)
+        if service.run:
+            self.runs.set_service(key, service)
 
     def _build_document(self, host: str) -> HostAssignments:
         old = self.snapshot.host_assignments.get(host, _NO_DOCUMENT)

@@ -6,10 +6,20 @@ A change of the instance count or of the run state does not make a new version.
 from msgspec.structs import replace
 
 from serviced_sched.model.errors import BadInput, NotFound
+from serviced_sched.model.run import RunCursor
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 
-_STATE_FIELDS = ("state", "state_since", "held", "restarts", "order", "renamed_from", "project")
+_STATE_FIELDS = (
+    "state",
+    "state_since",
+    "held",
+    "restarts",
+    "order",
+    "renamed_from",
+    "project",
+    "cursor",
+)
 _VERSION_FIELDS = ("version", "applied", "restores", "cause")
 BOOKKEEPING_FIELDS = (
     "state_since",
@@ -17,6 +27,7 @@ BOOKKEEPING_FIELDS = (
     "renamed_from",
     "project",
     "reported_build",
+    "cursor",
     *_VERSION_FIELDS,
 )
 
@@ -31,7 +42,27 @@ def apply_definition(old: Service, new: Service, now: float) -> Service:
 
 
 def as_next_version(old: Service, new: Service, now: float) -> Service:
+    if old.batch or new.batch:
+        new = _with_batch_state(old, new, now)
     return replace(new, version=old.version + 1, applied=now, restores=0, cause="")
+
+
+def _with_batch_state(old: Service, new: Service, now: float) -> Service:
+    """Returns `new` with the cursor and the state that follow from a change of its runs."""
+    cursor = old.cursor
+    work = [(s.revision, s.batch and s.batch.completions, bool(s.schedule)) for s in (old, new)]
+    if work[0] != work[1]:
+        cursor = RunCursor(cursor.handled)
+    times = [s.schedule and (s.schedule.cron, s.schedule.timezone) for s in (old, new)]
+    if times[0] != times[1]:  # A new schedule has missed nothing.
+        cursor = replace(cursor, handled=now)
+    new = replace(new, cursor=cursor)
+    # A manual service is stopped only because nobody has named it, and a schedule names it.
+    if new.schedule and old.launch == "manual" and old.state == "stopped":
+        return replace(new, state="running", state_since=now)
+    if old.schedule and new.launch == "manual" and old.state != "stopped":
+        return replace(new, state="stopped", state_since=now)
+    return new
 
 
 def is_same_definition(one: Service, other: Service) -> bool:
@@ -46,7 +77,8 @@ def restore_version(service: Service, earlier: Service, now: float, cause: str =
     # Its containers are not replaced, so they keep their build.
     if new.revision == service.revision:
         new = _with_fields_from(new, service, "reported_build")
-    if isinstance(earlier.instances, int) and isinstance(service.instances, int):
+    has_counts = isinstance(earlier.instances, int) and isinstance(service.instances, int)
+    if has_counts and not (earlier.batch or service.batch):
         new = replace(new, instances=service.instances)
     return replace(as_next_version(service, new, now), restores=earlier.version, cause=cause)
 

@@ -10,6 +10,7 @@ from serviced_sched.model.address_range import SUBNET_SIZE
 from serviced_sched.model.names import (
     check_host_name,
     check_name,
+    check_stored_name,
     is_dns_name,
     is_host_address,
     split_key,
@@ -45,8 +46,9 @@ def check_subnets(subnets: tuple[Subnet, ...]) -> None:
     if any(len(subnet.serials) > SUBNET_SLOTS for subnet in subnets):
         raise ValueError("a subnet in it holds too many instances")
     for group in {subnet.group for subnet in subnets}:
-        for name in (group.app, group.service) if group.service else (group.app,):
-            check_name(name)
+        check_name(group.app)
+        if group.service:
+            check_stored_name(group.service)
     _check_all(_NETWORK_ID, {name for each in subnets for name in each.networks}, "a network's id")
 
 
@@ -56,7 +58,7 @@ def check_report(_host: str, report: HostReport) -> None:
 
 
 def check_endpoints(service: str, record: ServiceEndpoints) -> None:
-    _check_service_key(service)
+    check_service_key(service)
     members = record.members
     _check_all(_ADDRESS, [record.address] if record.address else (), "a cluster address")
     _check_all(_ADDRESS, (member.address for member in members), "a cluster address")
@@ -76,7 +78,7 @@ def check_network(network: str, record: NetworkRecord) -> None:
         check_host_name(host)
     _check_cidrs([cidr for cidrs in record.subnets.values() for cidr in cidrs])
     for service, aliases in record.services.items():
-        _check_service_key(service)
+        check_service_key(service)
         _check_dns_names(aliases)
 
 
@@ -93,7 +95,7 @@ def check_ingress(_name: str, record: Ingress) -> None:
     if len({(port.published, port.protocol) for port in record.ports}) < len(record.ports):
         raise ValueError("it holds a port twice")
     for service in {port.service for port in record.ports}:
-        _check_service_key(service)
+        check_service_key(service)
     for host in record.hosts:
         check_host_name(host)
 
@@ -115,9 +117,10 @@ def _check_ports(ports: Iterable[int]) -> None:
         raise ValueError("a port in it is out of range")
 
 
-def _check_service_key(key: str) -> None:
-    for name in split_key(key):
-        check_name(name)
+def check_service_key(key: str) -> None:
+    app, name = split_key(key)
+    check_name(app)
+    check_stored_name(name)
 
 
 def _check_dns_names(names: Iterable[str]) -> None:

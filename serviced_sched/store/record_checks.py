@@ -25,7 +25,16 @@ from serviced_sched.model.expressions.requirement import parse_requirement
 from serviced_sched.model.host import Host, Pool
 from serviced_sched.model.identity import Authority
 from serviced_sched.model.job import Filter, Job, JobStatus
-from serviced_sched.model.names import check_host_name, check_name, split_key
+from serviced_sched.model.names import (
+    check_host_name,
+    check_name,
+    check_stored_name,
+    is_run_key,
+    parent_name,
+    run_name,
+    run_number,
+)
+from serviced_sched.model.run import MAX_COMPLETIONS, MAX_PARALLELISM, RunStatus
 from serviced_sched.model.schedule import Schedule
 from serviced_sched.model.service import MAX_INSTANCES, Service
 from serviced_sched.model.storage import Datastore
@@ -33,6 +42,7 @@ from serviced_sched.model.task import Task
 from serviced_sched.store import network_checks
 
 JOB_ID = re.compile(r"a?[0-9]{1,15}")
+RUN_KEY = re.compile(r"[^.]+\.[^.]+\.run-[1-9][0-9]{0,14}")
 FILTER_ID = re.compile(r"[0-9]{1,15}")
 
 WRONG_NAME = "its content does not match its name"
@@ -54,7 +64,9 @@ def check_numbers(data: bytes, value: object) -> None:
 
 def check_service(_name: str, service: Service) -> None:
     check_name(service.app)
-    check_name(service.name)
+    check_stored_name(service.name)
+    if service.batch or service.schedule or service.run or is_run_key(service.key):
+        _check_runs(service)
     count, minimum = service.instances, service.min_available
     _require(isinstance(count, str) or count <= MAX_INSTANCES, "it has too many instances")
     _require(
@@ -63,6 +75,26 @@ def check_service(_name: str, service: Service) -> None:
     )
     if service.requires:
         parse_requirement(service.requires)
+
+
+def _check_runs(service: Service) -> None:
+    name, run, batch = parent_name(service.name), service.run, service.batch
+    _require(service.name == (run_name(name, run.number) if run else name), WRONG_NAME)
+    if not batch:
+        raise ValueError("it has no batch settings")
+    _require(0 < batch.parallelism <= MAX_PARALLELISM, "its parallelism is out of range")
+    count = batch.completions
+    _require(isinstance(count, str) or count <= MAX_COMPLETIONS, "it has too many tasks")
+    _require(run or service.instances == 0, "it has both batch settings and instances")
+    if service.schedule:
+        _check_cron(service.schedule.cron, service.schedule.timezone, service.cursor.handled)
+
+
+def check_run_status(name: str, status: RunStatus) -> None:
+    _require(RUN_KEY.fullmatch(name) and run_number(name) == status.run.number, WRONG_NAME)
+    _require(status.tasks <= MAX_COMPLETIONS, "it has too many tasks")
+    bounds = [bound for span in status.finished for bound in span]
+    _require(bounds == sorted(set(bounds)), "its finished tasks are out of order")
 
 
 def check_task(_name: str, task: Task) -> None:
@@ -100,8 +132,7 @@ def check_host_assignments(host: str, document: HostAssignments) -> None:
         max(serials, default=0) < document.next_serial, "it holds a serial that it never issued"
     )
     for service in {assignment.service for assignment in assignments}:
-        for name in split_key(service):
-            check_name(name)
+        network_checks.check_service_key(service)
     if document.subnets:
         network_checks.check_subnets(document.subnets)
 
@@ -131,10 +162,14 @@ def check_grant(app: str, _grant: Grant) -> None:
 def check_schedule(name: str, schedule: Schedule) -> None:
     _require(schedule.app == name.rpartition(".")[0], "it is for another app than its name says")
     _require((schedule.at is None) != (not schedule.cron), "it needs either a time or a cron text")
+    _check_cron(schedule.cron, schedule.timezone, schedule.handled)
+
+
+def _check_cron(cron: str, zone: str, since: float) -> None:
     try:
-        start = datetime.fromtimestamp(schedule.handled, ZoneInfo(schedule.timezone))
-        if schedule.cron:
-            CronSim(schedule.cron, start)
+        start = datetime.fromtimestamp(since, ZoneInfo(zone))
+        if cron:
+            CronSim(cron, start)
     except (CronSimError, LookupError, OSError) as error:
         raise ValueError(f"its cron text or its time zone is invalid: {error}") from error
 

@@ -15,6 +15,8 @@ from serviced_sched.model.access import ADMIN, Grant, Token
 from serviced_sched.model.host import Pool
 from serviced_sched.model.identity import Authority, HostIdentity
 from serviced_sched.model.job import QUEUED, Filter, Job, JobStatus
+from serviced_sched.model.names import run_number
+from serviced_sched.model.run import Run, RunStatus
 from serviced_sched.model.secret import SealedSecret
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import MAX_SECONDS
@@ -68,6 +70,18 @@ def repair_job_status(name: str, snapshot: Snapshot) -> JobStatus:
     if name not in snapshot.jobs:
         snapshot.progress.pop(name, None)
     return snapshot.progress.get(name, QUEUED)
+
+
+def failed_run(name: str, _snapshot: Snapshot, now: float) -> RunStatus:
+    """Ends the run, because nothing says any more which of its tasks have finished.
+
+    It has no time of creation, so it stands for whichever run has that number.
+    """
+    return RunStatus(Run(run_number(name), "manual", 0.0), 0, "failed", _UNREADABLE, ended=now)
+
+
+def repair_run(name: str, snapshot: Snapshot) -> RunStatus:
+    return snapshot.runs.get(name) or failed_run(name, snapshot, 0.0)
 
 
 def choose_grant(record: Rollback[Grant]) -> RollbackChoice:

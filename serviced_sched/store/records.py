@@ -27,8 +27,10 @@ from serviced_sched.model.host import Cordon, Host, Pool
 from serviced_sched.model.host_session import HostSession
 from serviced_sched.model.identity import Authority, Directory, HostIdentity, JoinToken
 from serviced_sched.model.job import Filter, Job, JobStatus
+from serviced_sched.model.names import is_run_key
 from serviced_sched.model.network_records import Ingress, NetworkRecord, Peer, ServiceEndpoints
 from serviced_sched.model.report import HostReport
+from serviced_sched.model.run import RunStatus
 from serviced_sched.model.schedule import Schedule
 from serviced_sched.model.secret import SealedSecret
 from serviced_sched.model.service import Service
@@ -165,21 +167,24 @@ def durable_folders() -> tuple[str, ...]:
 def is_disposable(key: str) -> bool:
     """Returns whether the leader deletes the record when it is unreadable."""
     kind = kind_of(key)
-    return kind is not None and (kind.disposable or _has_stray_name(kind, key))
+    return kind is not None and (kind.disposable or _is_beyond_commands(kind, key))
 
 
 def remedy(key: str) -> str:
     """Returns the text that tells an operator how this unreadable record gets fixed."""
     kind, name = kind_of(key), key.partition("/")[2]
     assert kind, "only records of a declared kind are read"
-    if _has_stray_name(kind, key):
+    if _is_beyond_commands(kind, key):
         return _SWEPT
     text = kind.remedy if isinstance(kind.remedy, str) else kind.remedy(name)
     return text.format(name=name)
 
 
-def _has_stray_name(kind: RecordKind[Any], key: str) -> bool:
-    return bool(kind.name_pattern and not kind.name_pattern.fullmatch(key.partition("/")[2]))
+def _is_beyond_commands(kind: RecordKind[Any], key: str) -> bool:
+    """Whether no command could write the record again: it has a stray name, or is a run."""
+    name = key.partition("/")[2]
+    is_stray = bool(kind.name_pattern and not kind.name_pattern.fullmatch(name))
+    return is_stray or (kind is SERVICES and is_run_key(name))
 
 
 def _token_remedy(name: str) -> str:
@@ -492,6 +497,21 @@ PROGRESS = declare(
         remedy=_JOB_REMEDY,
         stand_in=record_recovery.cancelled_status,
         repair=record_recovery.repair_job_status,
+    )
+)
+RUNS = declare(
+    RecordKind(
+        "runs",
+        RunStatus,
+        writer="leader",
+        consistency="atomic in backups",
+        name_pattern=record_checks.RUN_KEY,
+        check=record_checks.check_run_status,
+        compressed=True,
+        snapshot_table="runs",
+        remedy="the leader rewrites it, or else ends the run as failed",
+        stand_in=record_recovery.failed_run,
+        repair=record_recovery.repair_run,
     )
 )
 WAITING = declare(

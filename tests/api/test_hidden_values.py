@@ -88,6 +88,9 @@ def troubled_cluster(folder, value):
             cluster.run(12, tick=2)
         once = {"name": "nightly", "action": "restart", "app": "zebra", "at": "+1s"}
         admin.post("/schedules", once)
+        one_off = {"command": [value], "environment": {"A": value}}
+        admin.post("/services/{service}/one-off", one_off, service="stripes")
+        admin.post("/services/{service}/one-off", one_off, service="broken")
         cluster.run(4, tick=2)
         cluster.tokens = [create_token(admin, "viewer"), create_token(admin, "viewer", "zebra")]
         cluster.viewer = admin.with_token(cluster.tokens[0])
@@ -107,6 +110,7 @@ def sweep(cluster, token):
         "service": ["stripes", "sick", "broken", "idle"],
         "id": [row["id"] for row in admin.get("/instances").json() if row["id"]],
         "job": [row["id"] for row in admin.get("/jobs").json()],
+        "run": [row["id"] for row in admin.get("/runs").json()],
         "host": ["a1", "a2"],
         "app": ["zebra"],
         "verb": ["restart", "remove"],

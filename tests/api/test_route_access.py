@@ -104,6 +104,12 @@ EXPECTED = {
     "GET /v1/volumes": [FILTERED],
     "POST /v1/volumes/adopt": [refused(name="data", app=APP)],
     "POST /v1/volumes/remove": [refused(name="data", app=APP), Call(403, 404, {"name": "data"})],
+    "GET /v1/runs": SELECTIONS,
+    "GET /v1/runs/{run}": [VIEWER_ONLY],
+    "POST /v1/runs/{run}/renew": [NEITHER],
+    "POST /v1/runs/{run}/cancel": [refused(), refused(**DRY)],
+    "POST /v1/services/{service}/runs": [refused(), refused(**DRY)],
+    "POST /v1/services/{service}/one-off": [refused(command=["true"]), refused(**DRY)],
     "GET /v1/schedules": [FILTERED],
     "POST /v1/schedules": [
         refused(**NIGHTLY),
@@ -144,7 +150,10 @@ def path_values(client):
     [job] = client.command("restart", app=APP)["jobs"]
     until(lambda: client.job(job)["state"] == "done" and client.services(app=APP)[0]["settled"])
     [instance] = client.instances(app=APP)
+    run = client.start_one_off(SERVICE, ["true"], detach=True)["id"]
+    until(lambda: client.get_run(run)["ended"] and len(client.instances(app=APP)) == 1)
     yield {
+        "run": [run],
         "service": [SERVICE, f"{APP}.{SERVICE}"],
         "verb": get_args(Verb),
         "id": [instance["id"]],
@@ -179,6 +188,7 @@ def stored_state(client):
         "grants": client.grants(),
         "secrets": client.secrets(),
         "schedules": client.schedules(),
+        "runs": client.runs(),
         "volumes": client.volumes(),
         "filters": client.filters(),
         "settings": client.settings(),

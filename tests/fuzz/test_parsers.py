@@ -11,7 +11,7 @@ from serviced_sched.client.config import server_urls
 from serviced_sched.formats.native.entry import Context
 from serviced_sched.formats.native.source import Source
 from serviced_sched.formats.native.task import TaskEntry
-from serviced_sched.model import job, placeholders, units
+from serviced_sched.model import cron_text, job, placeholders, units
 from serviced_sched.model.access import check_pattern, covers
 from serviced_sched.model.cluster import DEFAULT_SETTINGS
 from serviced_sched.model.errors import BadInput
@@ -101,7 +101,7 @@ PARSERS = {
     "pattern": (check_pattern, match, "web-[!a-c]*?", "[z-a]"),
     "placeholder": (str, fill, "@{index+1} @{case 0}a@{else}@{}@{index-2}@{end}"),
     "cron": (
-        lambda text: cron.parse_cron(text, NOW),
+        lambda text: cron_text.parse_cron(text, NOW),
         recur,
         *("30 2 * * mon-fri", "*/5 1-3,7 L jan-mar/2 *", "0 0 LW 2 5#3", "0 0 29 2 5L"),
     ),
@@ -111,7 +111,7 @@ PARSERS = {
         *("2030-03-31T02:30:00.5+02:00", "+1h30m", "0001-01-01 00:00", "2999-W52-7T23:59Z"),
     ),
     "zone": (
-        cron.parse_zone,
+        cron_text.parse_zone,
         lambda zone: cron.format_local_time(NOW, zone),
         "Europe/Berlin",
         "Etc/GMT+1",

@@ -6,10 +6,20 @@ from pathlib import Path
 from serviced_sched.api import parameters
 from serviced_sched.formats.native import devices, mounts, networks, ports, yaml_text
 from serviced_sched.formats.serviced import definition, template_expansion, template_syntax
-from serviced_sched.model import host, imports, job, limits, names, secret, service, units
+from serviced_sched.model import (
+    cron_text,
+    host,
+    imports,
+    job,
+    limits,
+    names,
+    secret,
+    service,
+    units,
+)
 from serviced_sched.model.expressions import grammar
 from serviced_sched.model.units import format_size
-from serviced_sched.operations import cron, job_filters, schedules
+from serviced_sched.operations import job_filters, schedules
 
 ROWS = {
     "Bytes that one command reads": limits.INPUT_SIZE,
@@ -60,7 +70,7 @@ ROWS = {
     "Characters in a reason": job.MAX_REASON,
     "Jobs that a job comes after": parameters.MAX_AFTER,
     "Services named by a schedule": parameters.MAX_SCHEDULED,
-    "Characters in a cron expression": cron.MAX_CRON,
+    "Characters in a cron expression": cron_text.MAX_CRON,
     "Names in a list of a grant or token": parameters.MAX_NAMES,
     "Files and directories in a tree": limits.TREE_FILES,
     "Definitions": limits.DEFINITIONS,

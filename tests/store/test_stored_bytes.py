@@ -27,6 +27,7 @@ from serviced_sched.model.identity import Authority, Directory, HostIdentity, Jo
 from serviced_sched.model.job import Filter, Job, JobStatus
 from serviced_sched.model.network_records import Ingress, NetworkRecord, Peer, ServiceEndpoints
 from serviced_sched.model.report import HostReport
+from serviced_sched.model.run import RunStatus
 from serviced_sched.model.schedule import Schedule
 from serviced_sched.model.secret import SealedSecret
 from serviced_sched.model.service import Service
@@ -67,6 +68,7 @@ KINDS = {
     **WRITTEN_BY_COMMANDS,
     "history": Service,
     "progress": JobStatus,
+    "runs": RunStatus,
     "assignments": HostAssignments,
     "waiting": tuple[Waiting, ...],
     "backends": tuple[Backend, ...],

@@ -89,6 +89,7 @@ def exchanges(cluster):
         _exceed_a_quota,
         _update_services,
         _queue_jobs,
+        _run_batches,
         _manage_volumes,
         _lose_hosts,
         _manage_identities,
@@ -395,6 +396,33 @@ def _lose_hosts(cluster, admin):
     admin.post("/hosts/{host}/remove", {"force": True}, host="b1")
     cluster.run(4)
     admin.get("/hosts")
+
+
+def _run_batches(cluster, admin):
+    tasks = {"completions": 3, "parallelism": 2, "retries": 1}
+    services = [
+        {"name": "import", "image": "migrate:1", "batch": tasks},
+        {"name": "broken", "image": "crash:1", "batch": tasks},
+        {"name": "giant", "image": "migrate:1", "batch": 1, "cpu": 999},
+        {"name": "dump", "image": "migrate:1", "schedule": "* * * * *"},
+    ]
+    admin.post("/apply", {"definitions": {"app": "etl", "services": services}})
+    admin.post("/services/{service}/runs", DRY_RUN, service="dump")
+    admin.post("/services/{service}/runs", {}, service="dump")
+    admin.post("/services/{service}/runs", {}, 412, service="dump")
+    one_off = admin.post("/services/{service}/one-off", {"command": ["sh"]}, service="giant").json()
+    for seconds in (1, 3, 60):
+        cluster.run(seconds)
+        admin.post("/runs/{run}/renew", run=one_off["id"])
+        admin.get("/services", app="etl")
+        for row in admin.get("/runs", app="etl").json():
+            admin.get("/runs/{run}", run=row["id"])
+    admin.get("/snapshot")
+    admin.get("/runs", state="failed", limit=1)
+    admin.post("/runs/{run}/cancel", {}, run=one_off["id"])
+    admin.get("/runs/{run}", 404, run="etl.dump.run-99")
+    admin.post("/commands/{verb}", {"app": "etl"}, verb="remove")
+    cluster.run(2)
 
 
 def _manage_identities(cluster, admin):

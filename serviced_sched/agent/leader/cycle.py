@@ -13,6 +13,7 @@ from serviced_sched.agent.leader.metrics import LeaderMetrics
 from serviced_sched.agent.leader.network_records import NetworkPublisher
 from serviced_sched.agent.leader.planning import PlanCommitter, PlanMaker, PlanRecorder
 from serviced_sched.agent.leader.rotation import CARotation
+from serviced_sched.agent.leader.runs import RunStarter
 from serviced_sched.agent.leader.schedules import ScheduleRunner
 from serviced_sched.agent.leader.sessions import SessionExpiry
 from serviced_sched.model.events import Event
@@ -27,6 +28,7 @@ CONTROLLERS: list[type[Controller]] = [
     HostAdoption,
     # These change what should run, as an operator would. The plan of the same cycle sees it.
     ScheduleRunner,
+    RunStarter,
     # These decide.
     PlanMaker,
     AutoRebalancer,

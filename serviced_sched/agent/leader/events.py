@@ -9,7 +9,9 @@ from serviced_sched.model.brake import Brake
 from serviced_sched.model.events import Event
 from serviced_sched.model.host import Host
 from serviced_sched.model.job import QUEUED, JobStatus
+from serviced_sched.model.names import is_run_key, parent_key
 from serviced_sched.model.report import NOT_REPORTED, AssignmentReport, HostReport
+from serviced_sched.model.run import RunStatus
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import counted
 from serviced_sched.planning.planner import Plan
@@ -22,6 +24,8 @@ def of_plan(plan: Plan, now: float) -> Iterator[Event]:
         yield Event(now, "lost", "its grace has ended", host=host)
     visible = (action for action in plan.actions if action.kind in VISIBLE_ACTIONS)
     for (service, kind), group in groupby(visible, lambda action: (action.service, action.kind)):
+        if is_run_key(service):  # Its tasks would crowd all else out of the log.
+            continue
         actions = list(group)
         if len(actions) > _MAX_LISTED:
             yield Event(now, kind, f"{len(actions)} instances; {actions[0].reason}", service)
@@ -35,6 +39,23 @@ def of_plan(plan: Plan, now: float) -> Iterator[Event]:
                 for waiver in action.waivers
             )
     yield from (Event(now, "removed", "it is forgotten", host=host) for host in plan.removed_hosts)
+
+
+def of_runs(before: Mapping[str, RunStatus], plan: Plan, now: float) -> Iterator[Event]:
+    """Yields an event when a run starts, retries and ends, but none for a task that succeeds."""
+    for key, status in plan.runs.items():
+        if not (status and (old := before.get(key))):
+            continue
+        texts = ["has started"] if status.started and not old.started else []
+        if retries := status.retries - old.retries:
+            last = next(each for each in reversed(status.attempts) if each.result != "succeeded")
+            others = f" and {retries - 1} more" if retries > 1 else ""
+            texts.append(f"retries task {last.index}{others}: {last.message}")
+        if old.is_open and not status.is_open:
+            verb = "has" if status.result in ("succeeded", "failed") else "was"
+            texts.append(": ".join(filter(None, (f"{verb} {status.result}", status.message))))
+        for text in texts:
+            yield Event(now, "run", f"run {status.run.number} {text}", parent_key(key))
 
 
 def of_backoffs(before: Mapping[str, HostBackoff], plan: Plan, now: float) -> Iterator[Event]:
@@ -97,7 +118,9 @@ def of_report(
         old, new = (
             report.assignments.get(assignment.serial, NOT_REPORTED) for report in (before, after)
         )
-        if old != new and (change := _describe_change(assignment, old, new)):
+        if old == new or is_run_key(assignment.service):
+            continue
+        if change := _describe_change(assignment, old, new):
             yield Event(now, *change, assignment.service, assignment.index, assignment.host)
 
 

@@ -12,6 +12,7 @@ from serviced_sched.agent.leader.controller import Controller, LeaderContext
 from serviced_sched.model.assignment import HostAssignments
 from serviced_sched.model.cluster import FORMAT_VERSION
 from serviced_sched.model.job import last_ids
+from serviced_sched.model.names import parent_key
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot, version_key
 from serviced_sched.model.upgrade import hosts_to_upgrade
@@ -193,6 +194,8 @@ class Sweeper(Controller):
                 snapshot.jobs.pop(name, None)
             elif folder == layout.PROGRESS:
                 snapshot.progress.pop(name, None)
+            elif folder == records.RUNS.folder:
+                self.leader.view.state.runs.forget(name)
 
 
 def sweep(term: Term, cache: StoreCache, snapshot: Snapshot, now: float) -> list[str]:
@@ -207,6 +210,7 @@ def sweep(term: Term, cache: StoreCache, snapshot: Snapshot, now: float) -> list
             *_find_old_jobs(snapshot, cache.snapshot),
             *_find_unused_versions(snapshot, cache),
             *_find_expired(cache, now),
+            *_find_runs_of_removed_services(cache),
         ]
         deletions = to_operations(dict.fromkeys(keys), versions)
     deleted: list[str] = []
@@ -232,6 +236,13 @@ def _find_old_jobs(snapshot: Snapshot, stored: Snapshot) -> Iterator[str]:
     for name in ended[:-KEPT_JOBS]:
         if name not in needed:  # The job goes first, because a job with no status would run again.
             yield from (records.JOBS.key(name), records.PROGRESS.key(name))
+
+
+def _find_runs_of_removed_services(cache: StoreCache) -> Iterator[str]:
+    known = {*cache.snapshot.services, *cache.unreadable_names(records.SERVICES)}
+    for key, status in cache.snapshot.runs.items():
+        if not status.is_open and known.isdisjoint((key, parent_key(key))):
+            yield records.RUNS.key(key)
 
 
 def _find_expired(cache: StoreCache, now: float) -> Iterator[str]:

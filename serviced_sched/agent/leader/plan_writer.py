@@ -126,6 +126,12 @@ class PlanWriter:
         # Jobs come first, because the next leader would cancel a replacement that has no job.
         for job in plan.jobs:
             yield self._put(records.JOBS.key(job.id), job)
+        # A task's result is stored before its assignment goes, or the next leader would repeat it.
+        for name, run in plan.runs.items():
+            if run:
+                yield self._put_trusted(records.RUNS.key(name), run)
+            elif records.RUNS.key(name) in self._versions:
+                yield self._delete(records.RUNS.key(name))
         # Lost hosts come next, so that no replacement is stored for a host that has just returned.
         for host in sorted(plan.documents, key=lambda host: not plan.documents[host].lost):
             yield self._put_document(host, plan.interim.get(host, plan.documents[host]))

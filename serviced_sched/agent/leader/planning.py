@@ -30,8 +30,10 @@ class PlanMaker(Controller):
         view, writer = self.leader.view, self.leader.writer
         self.leader.metrics.end_phase("read")
         backoffs = dict(view.state.backoffs)
+        runs = {each.key: view.snapshot.run_status(each) for each in view.state.runs.live()}
         view.planner, plan = self._optimizer.step(view.planner, now)
         writer.events += events.of_plan(plan, now)
+        writer.events += events.of_runs(runs, plan, now)
         writer.events += events.of_backoffs(backoffs, plan, now)
         writer.events += events.of_jobs(view.snapshot, self._job_statuses, plan, now)
         self.leader.plan = plan

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from serviced_sched.model.assignment import Assignment
+from serviced_sched.model.names import is_run_key
 from serviced_sched.model.quoted_output import HEALTH_CHECK_FAILED
 from serviced_sched.model.report import AssignmentReport, Health, Phase
 from serviced_sched.model.task import HealthCheck, Task
@@ -108,6 +109,8 @@ def after_observation(
     goal = assignment.goal
     if seen and seen.state != "created":
         progress = _after_run_observed(progress, assignment, task, seen, now)
+    elif progress.report.container and is_run_key(assignment.service):
+        progress = _task_vanished(progress)
     elif not progress.report.has_ended:  # an ended copy stays so, even if its container is pruned
         progress = progress.with_report(ready=False, health="none", endpoints=())
         is_backing_off = progress.report.phase == "restarting" and progress.report.next_try
@@ -157,6 +160,8 @@ def _after_run_observed(
             failures=0 if lasted >= task.restart_policy.window else report.failures,
             health="none",
         )
+        if is_run_key(assignment.service):
+            return _task_ended(progress, seen)
         if seen.exit_code == 0 and task.one_shot:
             return _completed(progress)
         if _was_host_shutdown(seen, was_watched) and task.restart_policy.condition != "none":
@@ -187,6 +192,25 @@ def _completed(progress: Progress) -> Progress:
     return progress.with_report(
         phase="completed", ready=True, failures=0, message="", turned_unhealthy=False
     )
+
+
+def _task_ended(progress: Progress, seen: Observed) -> Progress:
+    """Ends the copy of a run's task for good. Only the leader retries one, and it records that."""
+    ended = progress.with_report(phase="exited", ready=False, false_starts=0)
+    if seen.exit_code != 0:
+        return ended.with_report(message=_describe_exit(seen))
+    # A program that obeys a stop signal may exit with 0, although its work is not done. `host` is
+    # no such proof, as a runtime also says that of an exit that it no longer remembers.
+    if seen.ended_by == "signal":
+        return ended.with_report(message="it was stopped by a signal", exit_code=None)
+    return _completed(progress)
+
+
+def _task_vanished(progress: Progress) -> Progress:
+    if progress.report.has_ended:
+        return progress
+    message = "its container was removed before it had finished"
+    return progress.with_report(phase="exited", message=message, ready=False, next_try=None)
 
 
 def _interrupted(progress: Progress, now: float) -> Progress:

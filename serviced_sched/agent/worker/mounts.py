@@ -13,7 +13,7 @@ from serviced_sched.model.mounts import (
     mounted_paths,
     volume_id,
 )
-from serviced_sched.model.names import split_key
+from serviced_sched.model.names import is_run_key, split_key
 from serviced_sched.model.placeholders import fill
 from serviced_sched.model.storage import VolumeId, VolumeRecord, claimed_disks, free_location
 from serviced_sched.model.task import Task, Volume
@@ -84,6 +84,8 @@ def records_in_use(
                 datastore=claim.datastore if claim else "",
                 external=volume.external,
             )
+    if is_run_key(assignment.service):
+        return
     taken = mounted_paths(task) if seen.image_volumes else set()
     for target, chosen_name in seen.image_volumes:
         wanted = volume_id(assignment.service, assignment.index, anonymous_volume(name, target))
@@ -96,6 +98,8 @@ def _image_volumes(
     assignment: Assignment, task: Task, image_paths: Iterable[str], records: Records
 ) -> list[Volume]:
     """Returns the image's volumes, and those of its earlier images, which may still hold data."""
+    if is_run_key(assignment.service):  # Its runtime makes them, and deletes them with the task.
+        return []
     user, name = (assignment.service, assignment.index), split_key(assignment.service)[1]
     earlier = (r.target for r in records.values() if r.from_image and user in r.users)
     paths = {*image_paths, *earlier} - mounted_paths(task)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.devices import Device, claimed_devices
 from serviced_sched.model.host import Host
-from serviced_sched.model.names import split_key
+from serviced_sched.model.names import is_run_key, parent_name, run_number, split_key
 from serviced_sched.model.placeholders import HOST_ARCH, Facts, assignment_facts, for_instance
 from serviced_sched.model.task import Task
 from serviced_sched.runtime.interface import RuntimeFailure
@@ -20,10 +20,12 @@ def task_of(assignment: Assignment, task: Task, host: Host) -> Task:
     app, service = split_key(assignment.service)
     facts = {
         "APP": app,
-        "SERVICE": service,
+        "SERVICE": parent_name(service),
         "INDEX": str(assignment.index),
         "HOST": assignment.host,
     }
+    if is_run_key(assignment.service):
+        facts["RUN"] = str(run_number(assignment.service))
     if granted:
         facts["DEVICES"] = ",".join(device.id for device in granted)
     variables = {f"SERVICED_SCHED_{name}": value for name, value in facts.items()}

@@ -24,7 +24,7 @@ from serviced_sched.agent.worker.volumes import HostVolumes
 from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.endpoints import stop_delay_of
 from serviced_sched.model.host import Host
-from serviced_sched.model.names import split_key
+from serviced_sched.model.names import is_run_key, split_key
 from serviced_sched.model.network import NETWORK_FAULT
 from serviced_sched.model.placeholders import for_instance
 from serviced_sched.model.report import COMPLETED, NOT_REPORTED, AssignmentReport, HostReport
@@ -162,7 +162,9 @@ class Worker:
             if error := removal.exception():
                 log.error("could not stop an instance: %s", error)
         with suppress(StoreUnavailable, Conflict):
-            self._session.publish(self._host, HostReport(storage=self._volumes.report()))
+            # With no report, a run's task would start again with nothing to record that.
+            tasks = {r.serial: p.report for r, p in self._progress.items() if is_run_key(r.service)}
+            self._session.publish(self._host, HostReport(tasks, storage=self._volumes.report()))
 
     def _assignments(self) -> dict[CopyRef, Assignment]:
         return {_ref(assignment): assignment for assignment in self._session.document.assignments}

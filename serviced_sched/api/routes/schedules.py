@@ -4,9 +4,9 @@ from pydantic import Field
 
 from serviced_sched.api.parameters import MAX_SCHEDULED, DryRunBody
 from serviced_sched.api.routing import operator_router, serves
+from serviced_sched.model.cron_text import MAX_CRON
 from serviced_sched.model.schedule import DEFAULT_ZONE, ScheduledAction
 from serviced_sched.operations import schedules
-from serviced_sched.operations.cron import MAX_CRON
 
 router = operator_router()
 

@@ -7,6 +7,7 @@ import glob
 import re
 
 from serviced_sched.formats.compose.keys import (
+    NATIVE_KEYS,
     check_keys,
     warn,
 )
@@ -34,7 +35,7 @@ _CDI_GPU = re.compile(r"[\w.-]+/gpu=")
 
 def translate_deploy(service: Node) -> dict[str, object]:
     deploy = service["deploy"]
-    check_keys(deploy, f"{_DEPLOY_KEYS} endpoint_mode")
+    check_keys(deploy, f"{_DEPLOY_KEYS} endpoint_mode max_concurrent")
     update, rollback = deploy["update_config"], deploy["rollback_config"]
     check_keys(update, _UPDATE_KEYS)
     check_keys(rollback, _UPDATE_KEYS)
@@ -45,6 +46,33 @@ def translate_deploy(service: Node) -> dict[str, object]:
         "rollback_config": rollback,
         **_translate_placement(deploy["placement"]),
     }
+
+
+def ends(service: Node) -> bool:
+    """Returns whether the service is a Swarm job, or has `batch` or `schedule`."""
+    return _is_job(service) or bool(service[NATIVE_KEYS]["batch"]) or is_scheduled(service)
+
+
+def is_scheduled(service: Node) -> bool:
+    return service[NATIVE_KEYS]["schedule"].plain() not in (None, "")
+
+
+def translate_job(service: Node) -> dict[str, Node]:
+    """Returns the `batch` of a Swarm job, with the service's own `batch` keys added.
+
+    Its `replicas` become `instances`, which is the default for `completions`.
+    """
+    limit, own = service["deploy"]["max_concurrent"], service[NATIVE_KEYS]["batch"]
+    if not _is_job(service):
+        if limit:
+            raise limit.error("is only for jobs; add `mode: replicated-job`, or remove it")
+        return {}
+    keys = {"completions": own} if own.is_text else own.entries()
+    return {"batch": (own or service["deploy"]).with_value(drop_empty(parallelism=limit) | keys)}
+
+
+def _is_job(service: Node) -> bool:
+    return service["deploy"]["mode"].text("").endswith("-job")
 
 
 def translate_resources(service: Node) -> dict[str, object]:

@@ -5,7 +5,12 @@ from collections import ChainMap
 from dataclasses import replace
 
 from serviced_sched.formats.compose.build import translate_build
-from serviced_sched.formats.compose.deploy import translate_deploy, translate_resources
+from serviced_sched.formats.compose.deploy import (
+    ends,
+    translate_deploy,
+    translate_job,
+    translate_resources,
+)
 from serviced_sched.formats.compose.healthcheck import translate_healthcheck
 from serviced_sched.formats.compose.interpolation import Variables, read_env_file
 from serviced_sched.formats.compose.keys import (
@@ -108,7 +113,7 @@ def translate_service(
     check_keys(
         service, " ".join((SUPPORTED_KEYS, *REFUSED_KEYS)), IGNORED_KEYS, hint=_hint_if_native
     )
-    one_shot = _is_job(service) or index.must_complete(name)
+    one_shot = ends(service) or index.must_complete(name)
     if one_shot:
         warn_ignored(service["healthcheck"])
     keys = drop_empty(
@@ -139,7 +144,8 @@ def translate_service(
         if taken := service[NATIVE_KEYS][key]:
             raise taken.error("is set by the Compose file itself; remove it")
     expanded = expand_templates(service.with_value(keys), app, service["deploy"]["labels"])
-    native = service.with_value(expanded.entries() | service[NATIVE_KEYS].entries())
+    own_keys = service[NATIVE_KEYS].entries() | translate_job(service)
+    native = service.with_value(expanded.entries() | own_keys)
     # With neither key, the command would run directly on the host.
     if not (native["image"].text("") or native["build"]):
         raise native["image"].error("is missing or empty; name one, like nginx:1.27")
@@ -259,10 +265,6 @@ def _read_variable_files(entries: Node, variables: Variables) -> dict[str, Node]
         elif entry["required"].flag(True):
             raise entry.error(f"there is no file {path}; create it, or check the path")
     return {name: entries.with_value(value) for name, value in values.items()}
-
-
-def _is_job(service: Node) -> bool:
-    return service["deploy"]["mode"].text("").endswith("-job")
 
 
 def _completes_on_success(service: Node) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from serviced_sched.formats.compose.deploy import is_scheduled
 from serviced_sched.formats.compose.healthcheck import is_healthcheck_disabled
 from serviced_sched.formats.compose.keys import NATIVE_KEYS, check_keys, warn
 from serviced_sched.formats.compose.value_tree import Node, drop_empty
@@ -29,7 +30,12 @@ class ServiceIndex:
         self.names = {
             name: native[name]
             for name, service_profiles in self._profiles.items()
-            if not service_profiles or "*" in chosen or chosen.intersection(service_profiles)
+            if not service_profiles
+            or "*" in chosen
+            or chosen.intersection(service_profiles)
+            # A profile keeps a tool from starting with its app, which a schedule does too. If the
+            # profile hid the schedule as well, a nightly backup would silently never run.
+            or is_scheduled(self._services[name])
         }
         if not self.names:  # with --prune, this would remove all the app's services
             raise services.error(

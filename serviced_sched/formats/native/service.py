@@ -19,6 +19,7 @@ from pydantic import (
     model_validator,
 )
 
+from serviced_sched.formats.native.batch import BatchEntry, CursorEntry, TimetableEntry
 from serviced_sched.formats.native.container_options import ContainerEntry
 from serviced_sched.formats.native.entry import Entry, get_context, one_or_more
 from serviced_sched.formats.native.expressions import Requirement
@@ -49,6 +50,7 @@ from serviced_sched.formats.native.values import (
 from serviced_sched.model.local_sources import default_image
 from serviced_sched.model.mounts import kind_of_mount
 from serviced_sched.model.names import DEFAULT_POOL, check_name
+from serviced_sched.model.run import NO_RUNS, Batch
 from serviced_sched.model.service import (
     BY_HOST,
     FILE_UPDATE,
@@ -66,7 +68,7 @@ from serviced_sched.model.service import (
     UpdatePolicy,
 )
 from serviced_sched.model.supervision import ImageCheck
-from serviced_sched.model.task import revision_of
+from serviced_sched.model.task import RestartPolicy, revision_of
 
 _AtLeastOne = Annotated[int, whole_number(1, MAX_INSTANCES)]
 _NAME_SCHEMA = json_type("string", "integer")
@@ -346,6 +348,8 @@ class ServiceEntry(ConstrainedEntry):
         True, description="Restart an instance that was healthy and has become unhealthy."
     )
     completes: Flag = Field(False, description="An instance that exits with 0 is completed.")
+    batch: BatchEntry | None = Field(None, description="It runs a number of tasks, and ends.")
+    schedule: TimetableEntry | None = Field(None, description="It runs at these times.")
     change_options: tuple[Annotated[ChangeOption, one_of(ChangeOption)], ...] = Field(
         (), description="When all its instances restart together."
     )
@@ -363,6 +367,8 @@ class ServiceEntry(ConstrainedEntry):
     cause: Text = Field("", description="In snapshots: why it was rolled back automatically.")
     image_build: Text = Field("", description="In snapshots: the build that its tag stood for.")
     reported_build: Text = Field("", description="In snapshots: the build that a worker found.")
+
+    cursor: CursorEntry | None = Field(None, description="In snapshots: which runs have started.")
 
     @classmethod
     def _records_state(cls, info: ValidationInfo) -> bool:
@@ -405,6 +411,19 @@ class ServiceEntry(ConstrainedEntry):
         elif highest and count > highest:
             raise ValueError(f"{count} is above max_instances; give at most {highest}")
         return count
+
+    @field_validator("batch")
+    @classmethod
+    def _refuse_two_counts(cls, entry: BatchEntry, info: ValidationInfo) -> BatchEntry:
+        if entry.completions is not None and info.data.get("instances") is not None:
+            raise ValueError("`completions` takes the place of `instances`; give one of them")
+        return entry
+
+    @field_validator("schedule", mode="before")
+    @classmethod
+    def _allow_blank_schedule(cls, value: object) -> object:
+        """An unset variable, as in `schedule: ${WHEN:-}`, turns the schedule off."""
+        return None if value == "" else value
 
     @field_validator("state")
     @classmethod
@@ -472,6 +491,7 @@ class ServiceEntry(ConstrainedEntry):
         "renamed_from",
         "image_build",
         "reported_build",
+        "cursor",
     )
     @classmethod
     def _drop_outside_snapshots(cls, value: object, info: ValidationInfo) -> object:
@@ -482,6 +502,12 @@ class ServiceEntry(ConstrainedEntry):
             return None
         return self.healthcheck.to_image_check() if self.healthcheck else ImageCheck()
 
+    def _build_batch(self, policy: RestartPolicy) -> Batch | None:
+        if not (self.batch or self.schedule):
+            return None
+        entry = self.batch or BatchEntry.model_validate({})
+        return entry.to_batch(self.instances, policy, gang=self.gang)
+
     def to_service(self, file_app: str, networks: Mapping[str, NetworkEntry]) -> Service:
         image_check, needs = self._build_image_check(), self.depends_on
         task = with_networks(self.to_task(), self.networks, networks)
@@ -489,12 +515,15 @@ class ServiceEntry(ConstrainedEntry):
             task = replace(task, image=default_image(self.app or file_app, self.name))
         if self.image_build:
             task = replace(task, image_build=self.image_build)
+        batch = self._build_batch(task.restart_policy)
+        instances = max(1, self.min_instances) if self.instances is None else self.instances
+        launch = "auto" if self.schedule else self.launch  # Only its schedule starts it anyway.
         return Service(
             name=self.name,
             app=self.app or file_app,
             task=task,
             revision=revision_of(task),
-            instances=max(1, self.min_instances) if self.instances is None else self.instances,
+            instances=0 if batch else instances,
             min_instances=self.min_instances,
             max_instances=self.max_instances,
             cpu=self.cpu,
@@ -523,7 +552,7 @@ class ServiceEntry(ConstrainedEntry):
             update_config=self.update_config.to_policy() if self.update_config else FILE_UPDATE,
             rollback_config=self.rollback_config.to_policy() if self.rollback_config else None,
             min_available=self.min_available,
-            launch=self.launch,
+            launch=launch,
             start_level=self.start_level,
             depends_on=tuple(needs),
             start_only=tuple(name for name in needs if needs[name].condition == "service_started"),
@@ -533,7 +562,7 @@ class ServiceEntry(ConstrainedEntry):
             completes=self.completes and not self.one_shot,
             change_options=self.change_options,
             unexpanded=self.unexpanded,
-            state=self.state or default_state(self.launch),
+            state=self.state or default_state(launch),
             state_since=self.state_since,
             held=self.held,
             version=self.version,
@@ -542,4 +571,7 @@ class ServiceEntry(ConstrainedEntry):
             cause=self.cause,
             reported_build=self.reported_build,
             renamed_from=self.renamed_from,
+            batch=batch,
+            schedule=self.schedule.to_timetable() if self.schedule else None,
+            cursor=self.cursor.to_cursor() if self.cursor else NO_RUNS,
         )

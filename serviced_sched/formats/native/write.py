@@ -13,6 +13,7 @@ from typing import Any
 
 import yaml
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from serviced_sched.formats.native.inventory import default_network, default_ready, needs_claims
 from serviced_sched.formats.native.service import default_state
@@ -25,7 +26,7 @@ from serviced_sched.model.devices import WHOLE, Device, DeviceRequest
 from serviced_sched.model.host import Host, Pool, Size
 from serviced_sched.model.job import QUEUED, Job, job_number
 from serviced_sched.model.local_sources import LocalMount
-from serviced_sched.model.names import split_key
+from serviced_sched.model.names import is_run_key, split_key
 from serviced_sched.model.network import DEFAULT_NETWORK, NetworkUse
 from serviced_sched.model.report import SETTLED, AssignmentReport
 from serviced_sched.model.service import FILE_UPDATE, Service, UpdatePolicy
@@ -91,7 +92,8 @@ def with_local_sources(
 
 
 def snapshot_document(snapshot: Snapshot, now: float) -> Keys:
-    services = sorted(snapshot.services.values(), key=lambda service: (service.order, service.key))
+    defined = (service for service in snapshot.services.values() if not service.run)
+    services = sorted(defined, key=lambda service: (service.order, service.key))
     pools = (snapshot.pools[name] for name in sorted(snapshot.pools))
     stores = (snapshot.datastores[name] for name in sorted(snapshot.datastores))
     definitions = Definitions(tuple(services), tuple(pools), datastores=tuple(stores))
@@ -184,7 +186,7 @@ def _write_inventory(snapshot: Snapshot, now: float) -> Keys:
         each
         for _, on_host in assigned
         for each in on_host.assignments
-        if each.service in snapshot.services
+        if each.service in snapshot.services and not is_run_key(each.service)
     ]
     assignments.sort(
         key=lambda assignment: (
@@ -422,10 +424,10 @@ def _write_job(job: Job, snapshot: Snapshot, now: float) -> Keys:
 
 def _write_service(service: Service, networks: Mapping[str, Keys], counted: bool) -> Keys:
     keys: Keys = {"name": service.name, "app": service.app}
-    if counted:
+    if counted and not service.batch:
         keys["instances"] = service.instances
     keys |= {"cpu": to_cores(service.cpu), "memory": service.memory}
-    unwritten = ("instances", "task", "project", "revision", "state", "restarts", "order")
+    unwritten = ("instances", "task", "project", "revision", "state", "restarts", "order", "run")
     derived = ("update_config", "image_check", "restart_unhealthy", "start_only", "restarts_with")
     keys |= _without(
         non_default_fields(service, rollback_config=_write_update_policy),
@@ -433,6 +435,12 @@ def _write_service(service: Service, networks: Mapping[str, Keys], counted: bool
         *unwritten,
         *derived,
     )
+    if batch := service.batch:  # A file's defaults depend on its other keys, so all are written.
+        keys["batch"] = asdict(batch) | {"deadline": _format_duration(batch.deadline)}
+    if "cursor" in keys:
+        keys["cursor"] = _without(keys["cursor"], "restarts")
+        if service.cursor.applied_run and not service.has_applied_run:
+            keys["cursor"]["restart_due"] = True
     if service.update_config != FILE_UPDATE:
         keys["update_config"] = _write_update_policy(service.update_config)
     if service.start_only or service.restarts_with:

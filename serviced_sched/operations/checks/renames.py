@@ -92,7 +92,7 @@ def find_possibly_renamed(snapshot: Snapshot, services: Sequence[Service]) -> fr
     """
     defined_keys = {service.key for service in services}
     new_signatures = {_program_signature(s) for s in services if s.key not in snapshot.services}
-    left_out = (s for s in snapshot.services.values() if s.key not in defined_keys)
+    left_out = (s for s in snapshot.services.values() if s.parent not in defined_keys)
     return frozenset(
         s.key for s in left_out if s.state != "removed" and _program_signature(s) in new_signatures
     )
@@ -106,7 +106,7 @@ def check_no_unpruned_rename(
     The new service would write to the same data as the old one, or start without that data.
     """
     new_by_signature = {signature: new for new in created for signature in _write_signatures(new)}
-    stored = snapshot.services.values() if created else ()
+    stored = (old for old in snapshot.services.values() if not old.run) if created else ()
     left_out = [old for old in stored if old.key not in defined_keys and old.state != "removed"]
     sharing_data = {
         new.key: old

@@ -159,6 +159,7 @@ class ListingIndex:
             grants=whole.grants,
             settings=whole.settings,
             reports=whole.reports,
+            runs={key: whole.runs[key] for key in keys if key in whole.runs},
             format=whole.format,
             hosts=hosts,
             services={key: whole.services[key] for key in keys if key in whole.services},
@@ -178,8 +179,10 @@ class ListingIndex:
         if service.state not in ("running", "paused"):
             return SlotSummary()
         assigned = self.by_service.of(service.key)
-        if assigned.occupied != service.instances or not assigned.by_host.keys().isdisjoint(
-            self.lost
+        if (
+            service.run
+            or assigned.occupied != service.instances
+            or not assigned.by_host.keys().isdisjoint(self.lost)
         ):
             return None
         depends_on_instance_zero = "restartAllOnInstanceZeroDown" in service.change_options

@@ -147,12 +147,12 @@ def count_instances(listing_index: ListingIndex, services: list[Service]) -> Ins
             unhealthy=by_service.get((service.key, "unhealthy"), 0),
             completed=by_service.get((service.key, "completed"), 0),
         )
-        service_states[service_state] += 1
+        service_states[service_state] += not service.run
         if vacancies := list(_pending_vacancies(service, summary)):
             pending.add(service.key)
             states["pending"] += len(vacancies)
             states["unreachable"] -= sum(vacancy.lost is not None for vacancy in vacancies)
-    return InstanceCounts(+states, pending, service_states)
+    return InstanceCounts(+states, pending, +service_states)
 
 
 def waiting_reasons(snapshot: Snapshot, key: str) -> dict[int, str]:

@@ -85,7 +85,10 @@ class Selection(NamedTuple):
                 )
 
     def service_keys(self, snapshot: Snapshot) -> set[str]:
-        """Returns the keys of the services that match by name and app, ignoring other filters."""
+        """Returns the keys of the services that match by name and app, with those of their runs.
+
+        It ignores the other filters.
+        """
         if self.names:
             keys = {find_service(snapshot, name, self.app).key for name in self.names}
         elif self.app is not None:
@@ -94,6 +97,10 @@ class Selection(NamedTuple):
             keys = set(snapshot.services)
         if self.keys:
             keys.intersection_update(self.keys)
+        if self.names or self.app is not None or self.keys:
+            keys.update(
+                k for k, each in snapshot.services.items() if each.run and each.parent in keys
+            )
         return {key for key in keys if split_key(key)[0] in self.within} if self.within else keys
 
     def has_app(self, app: str) -> bool:

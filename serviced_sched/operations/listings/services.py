@@ -35,7 +35,8 @@ def list_services(
 
 def _matches(listing_index: ListingIndex, service: Service, selection: Selection) -> bool:
     return (
-        selection.has_state(service.state)
+        not service.run
+        and selection.has_state(service.state)
         and selection.pool in (None, service.pool)
         and selection.rolled_back in (None, bool(service.cause))
         and (

@@ -46,6 +46,8 @@ class _TermRule(Rule):
     def __init__(self, ledger: LedgerView) -> None:
         super().__init__(ledger)
         self._tagged: dict[str, set[str]] = defaultdict(set)
+        # A term that names a batch service names its runs. These are by the service's key.
+        self._runs: dict[str, set[str]] = defaultdict(set)
         # The key is a service's key, or "#" and a tag.
         self._terms_by_target: dict[str, set[tuple[str, Affinity]]] = defaultdict(set)
         # With the same keys, these count all hard terms, and the hard terms that use a label.
@@ -64,6 +66,8 @@ class _TermRule(Rule):
         change = set.add if sign > 0 else set.discard
         for tag in service.tags:
             change(self._tagged[tag], service.key)
+        if service.run and not service.is_one_off:
+            change(self._runs[service.parent], service.key)
         for term in self.terms(service):
             change(self._terms_by_target[target := target_of(service, term)], (service.key, term))
             if not term.soft:
@@ -107,7 +111,8 @@ class _TermRule(Rule):
     def _resolve_term(self, owner: str, term: Affinity) -> AffinityTerm:
         if term.tag:
             return AffinityTerm(owner, term, tuple(sorted(self._tagged.get(term.tag, ()))))
-        return AffinityTerm(owner, term, (target_of(self.ledger.service(owner), term),))
+        target = target_of(self.ledger.service(owner), term)
+        return AffinityTerm(owner, term, (target, *sorted(self._runs.get(target, ()))))
 
     def _sum_per_domain(self, per: str, counts: Vector) -> Vector:
         """Returns for each host the sum over its domain. A host without the label gets 0."""
@@ -127,7 +132,8 @@ class _TermRule(Rule):
 
 def _names_of(service: Service) -> tuple[str, ...]:
     """Returns the names by which a term can refer to the service."""
-    return service.key, *[f"#{tag}" for tag in service.tags]
+    name = service.key if service.is_one_off else service.parent
+    return name, *[f"#{tag}" for tag in service.tags]
 
 
 def target_of(service: Service, term: Affinity) -> str:

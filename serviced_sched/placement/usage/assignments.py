@@ -67,6 +67,9 @@ class AssignmentIndex:
     def assignments(self, service: str) -> Collection[Assignment]:
         return of_service.values() if (of_service := self._assignments.get(service)) else ()
 
+    def services(self) -> Collection[str]:
+        return self._assignments.keys()
+
     def in_order(self, service: str) -> list[Assignment]:
         if service not in self._assignments:
             return []

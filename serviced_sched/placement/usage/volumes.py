@@ -347,6 +347,18 @@ class VolumeIndex:
         users = tuple(user for user in record.users if user != instance)
         self.put(host, replace(record, users=users))
 
+    def release_task(self, service: Service, assignment: Assignment) -> None:
+        """Removes a run's task from its volumes' users, which would otherwise grow with each task.
+
+        A batch service takes its place, so that the data stays the service's between its runs.
+        """
+        task = service.key, assignment.index
+        for host, record in self.used_by(*task):
+            users = set(record.users) - {task}
+            if not service.is_one_off:
+                users.add((service.parent, record.id.slot))
+            self.put(host, replace(record, users=tuple(sorted(users))))
+
     def _data_volumes(
         self, service: Service, assignment: Assignment
     ) -> Iterator[tuple[Volume, VolumeId]]:

@@ -110,11 +110,16 @@ def _describe_move(job: Job) -> str:
 
 def _is_running_one_shot(state: PlanState, mover: Mover, assignment: Assignment) -> bool:
     """Whether this is a one-shot instance that has begun its work, and so is left to finish."""
+    service, phase = (
+        state.ledger.service(assignment.service),
+        state.snapshot.report(assignment).phase,
+    )
     return (
-        state.ledger.service(assignment.service).task.one_shot
+        service.task.one_shot
         and assignment.goal == "run"
         and state.in_contact(assignment)
-        and state.snapshot.report(assignment).phase in ("starting", "running")
+        # A run's task may start at any moment, and is never moved.
+        and (service.run is not None or phase in ("starting", "running"))
         and not mover.slot(assignment.service, assignment.index).successor
     )
 

@@ -80,6 +80,10 @@ def why_tied(state: PlanState, old: Assignment, version: Service | None = None) 
     service = version or state.snapshot.services.get(old.service)
     if not service:
         return Reason("tied", "its service's record cannot be read")
+    if service.run:
+        return why_unreachable(state, old) or Reason(
+            "tied", "it is a task, which a move would repeat"
+        )
     if service.held and service.state == "running":
         return Reason("tied", f"its service is held (`release {service.key}` would let it move)")
     if service.instances == PER_HOST:

@@ -11,7 +11,7 @@ from docker import APIClient
 from docker.errors import APIError, ImageNotFound, NotFound
 
 from serviced_sched.model.builds import Names, is_build_of
-from serviced_sched.model.names import split_key
+from serviced_sched.model.names import is_run_key, split_key
 from serviced_sched.model.network import Attachment
 from serviced_sched.model.quoted_output import QuotedAction
 from serviced_sched.model.storage import FoundVolume
@@ -237,7 +237,7 @@ class DockerRuntime:
             if container := self._find(api, ref):
                 with suppress(NotFound):
                     _stop(api, container)
-                    _delete(api, container["Id"])
+                    _delete(api, container["Id"], anonymous_volumes=is_run_key(ref.service))
                 self._commands.forget(container["Id"])
                 self._local_bridges.dns_clients.forget(container["Id"])
                 for network in container["NetworkSettings"]["Networks"] or ():
@@ -441,11 +441,11 @@ def _stop(api: APIClient, container: Document) -> None:
         api.stop(container["Id"], timeout=hooks.run_pre_stop(api, container))
 
 
-def _delete(api: APIClient, container: str) -> None:
+def _delete(api: APIClient, container: str, *, anonymous_volumes: bool = False) -> None:
     deadline = time.monotonic() + _SETTLE_SECONDS
     while True:
         try:
-            api.remove_container(container, force=True)
+            api.remove_container(container, v=anonymous_volumes, force=True)
         except APIError as error:
             if error.status_code != HTTPStatus.CONFLICT or time.monotonic() > deadline:
                 raise

@@ -36,7 +36,8 @@ def test_jobs_and_services_that_must_complete_are_one_shot(shop):
         "  sweep: {image: s, deploy: {mode: global-job}}\n",
     )
     found = {name: (s.task.one_shot, s.instances) for name, s in shop.load().items()}
-    assert found == {"web": (False, 1), "migrate": (True, 1), "sweep": (True, "per-host")}
+    assert found == {"web": (False, 1), "migrate": (True, 1), "sweep": (True, 0)}
+    assert shop.load()["sweep"].batch.completions == "per-host"
     assert "no effect: healthcheck (migrate)" in shop.warning
 
 

@@ -1,0 +1,103 @@
+"""Starts the run of a scheduled service when it is due, and returns what the leader must store."""
+
+from collections.abc import Sequence
+from math import inf
+
+from msgspec.structs import replace
+
+from serviced_sched.model.run import MAX_OPEN_RUNS, Run, Timetable
+from serviced_sched.model.schedule import Schedule
+from serviced_sched.model.service import PER_HOST, Service
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.units import format_duration
+from serviced_sched.operations.cron import due_occurrence, next_occurrence
+from serviced_sched.planning.runs.applied import HostFinder, cancelled, open_runs
+from serviced_sched.planning.runs.derive import batch_run
+
+# An occurrence that is later than this has been missed. A change of leader takes much less.
+MISSED_AFTER = 300.0
+
+
+def next_run_time(service: Service) -> float:
+    """Returns the first occurrence that has not been handled, or infinity if none is to come."""
+    schedule = _as_schedule(service)
+    return next_occurrence(schedule, schedule.handled) if schedule else inf
+
+
+def start_scheduled_run(
+    snapshot: Snapshot,
+    service: Service,
+    runs: Sequence[Service],
+    number: int,
+    find_hosts: HostFinder,
+    now: float,
+) -> list[Service]:
+    """Returns the records that start the service's run as `number`, or none if none is due.
+
+    They must be stored in one commit, so that each occurrence starts once. `runs` are the
+    service's live runs. The new run is the last record. An occurrence that is skipped gets a run
+    too, which starts no task, so that the history shows it.
+    """
+    schedule, timetable = _as_schedule(service), service.schedule
+    if not (schedule and timetable and service.batch):
+        return []
+    if (time := due_occurrence(schedule, now)) is None:
+        return []
+    earlier = open_runs(snapshot, runs)
+    # A run that has placed nothing since the last occurrence must not block this one.
+    has_tasks = {each.service for each in snapshot.assignments()} if earlier else set()
+    begun = [each for each in earlier if _has_begun(snapshot, each, has_tasks)]
+    ended = [_never_begun(snapshot, each) for each in earlier if each not in begun]
+    skipped = _why_skipped(service, timetable, begun, now - time)
+    if timetable.overlap == "replace":
+        ended += (cancelled(each, f"run {number} replaces it") for each in begun)
+    run = Run(
+        number,
+        "schedule",
+        now,
+        occurrence=time,
+        hosts=find_hosts(service) if service.batch.completions == PER_HOST else (),
+        is_exclusive=timetable.overlap != "allow",
+        follows_service=True,
+        ending="skipped" if skipped else None,
+        why=skipped,
+    )
+    return [
+        *(() if skipped else ended),
+        replace(service, cursor=replace(service.cursor, handled=time)),
+        batch_run(service, run),
+    ]
+
+
+def _as_schedule(service: Service) -> Schedule | None:
+    """Returns the times of a running service. It has none while it is stopped."""
+    if not (timetable := service.schedule) or service.state != "running":
+        return None
+    since = max(service.cursor.handled, service.state_since)
+    return Schedule(
+        service.key, "start", cron=timetable.cron, timezone=timetable.timezone, handled=since
+    )
+
+
+def _has_begun(snapshot: Snapshot, run: Service, has_tasks: set[str]) -> bool:
+    return run.key in has_tasks or snapshot.run_status(run).started is not None
+
+
+def _never_begun(snapshot: Snapshot, run: Service) -> Service:
+    reasons = [waiting.reason for waiting in snapshot.waiting.get(run.key, ())]
+    why = ": ".join(["it had not started when the next run was due", *reasons[:1]])
+    return cancelled(run, why, "failed")
+
+
+def _why_skipped(
+    service: Service, timetable: Timetable, earlier: Sequence[Service], delay: float
+) -> str:
+    if service.held:
+        return "its service was held"
+    if timetable.missed == "skip" and delay > MISSED_AFTER:
+        return f"it would have been {format_duration(delay)} late"
+    if len(earlier) >= MAX_OPEN_RUNS:
+        return f"{MAX_OPEN_RUNS} earlier runs had not ended"
+    if earlier and earlier[0].run and timetable.overlap == "skip":
+        return f"run {earlier[0].run.number} had not ended"
+    return ""

@@ -84,6 +84,17 @@ def test_a_rename_without_prune_is_refused_if_it_would_start_empty(sim, mounts):
     sim.apply(service, service | {"name": "pg"})
 
 
+def test_a_rename_is_recognised_although_it_renames_the_built_image(sim):
+    for image in "default-db", "default-pg":
+        sim.behave(image, volumes=("/data",))
+    sim.apply({"name": "db", "image": "default-db"})
+    sim.run(8)
+    renamed = {"name": "pg", "image": "default-pg"}
+    with pytest.raises(BadInput, match="add --prune"):
+        sim.apply(renamed)
+    assert "takes over the data of db" in warning_text(sim.apply(renamed, prune=True))
+
+
 def test_a_rename_that_is_not_recognised_says_what_it_leaves(sim):
     deploy(sim, "image")
     answer = sim.apply({"name": "pg", "image": "mirror/postgres"}, prune=True)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from serviced_sched.model.builds import repository_of
 from serviced_sched.model.errors import BadInput, Blocked, Problem
+from serviced_sched.model.local_sources import default_image
 from serviced_sched.model.mounts import (
     is_anonymous,
     is_data,
@@ -172,7 +173,7 @@ def _program_signature(service: Service) -> tuple[object, ...]:
     """Returns what the service runs and where it may run, without its name or its image tag."""
     task = service.task
     place = service.app, service.pool, service.host, service.requires
-    return *place, repository_of(task.image), task.entrypoint, task.command
+    return *place, _image_name(service), task.entrypoint, task.command
 
 
 def _write_signatures(service: Service) -> list[tuple[object, ...]]:
@@ -235,8 +236,14 @@ def _may_have_data(snapshot: Snapshot, service: Service) -> bool:
     return not has_run
 
 
+def _image_name(service: Service) -> str:
+    """A built image that is named after its service is renamed with it, so all are alike."""
+    image = service.task.image
+    return "(built)" if image == default_image(service.app, service.name) else repository_of(image)
+
+
 def _has_same_app_and_image(new: Service, old: Service) -> bool:
-    return new.app == old.app and repository_of(new.task.image) == repository_of(old.task.image)
+    return new.app == old.app and _image_name(new) == _image_name(old)
 
 
 def _can_inherit_data(

@@ -183,6 +183,8 @@ class RemoteAgent(NamedTuple):
                     additional_headers=self._headers,
                     open_timeout=_CONNECT_TIMEOUT,
                     compression=None,
+                    ping_interval=None,  # A pong would wait behind the data for a slow reader.
+                    close_timeout=_CONNECT_TIMEOUT,
                     proxy=None,
                 )
             except InvalidStatus as error:

@@ -89,7 +89,7 @@ def require_monitor(request: Request, agent: ThisAgent, bearer: Bearer) -> None:
         Access("viewer").check(authenticate(agent, bearer))
 
 
-def require_agent(request: Request, agent: ThisAgent, bearer: Bearer) -> None:
+def require_agent(request: HTTPConnection, agent: ThisAgent, bearer: Bearer) -> None:
     if not bearer or not tokens.same_secret(bearer.credentials, agent.member.secret):
         raise Denied("this route is for other agents")
     check_caller(agent, request)

@@ -2,9 +2,10 @@
 
 import json
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.requests import HTTPConnection
 
 from serviced_sched.formats.native.source import (
     MAX_PROBLEMS,
@@ -29,7 +30,7 @@ def install(app: FastAPI) -> None:
         app.add_exception_handler(kind, handle_error)
 
 
-async def handle_error(request: Request, error: Exception) -> Response:
+async def handle_error(request: HTTPConnection, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
         details = error.errors()
         shown = [
@@ -37,7 +38,7 @@ async def handle_error(request: Request, error: Exception) -> Response:
         ]
         error = combine_problems(shown, len(details))
     if isinstance(error, HTTPException):
-        message = f"{request.method} {request.url.path}: {error.detail}; see /openapi.json"
+        message = f"{request.scope['method']} {request.url.path}: {error.detail}; see /openapi.json"
         return _error_response(error.status_code, message, (), dict(error.headers or {}))
     for kind, status in HTTP_STATUS.items():
         if isinstance(error, kind):

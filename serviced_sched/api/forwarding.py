@@ -3,18 +3,23 @@
 import json
 import logging
 import socket
+import ssl
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import httpx
-from fastapi import Request, Response
+from fastapi import Request, Response, WebSocket
 from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
+from websockets.exceptions import InvalidStatus, WebSocketException
 
 from serviced_sched.agent.agent import Agent
 from serviced_sched.api.auth import read_bearer
 from serviced_sched.api.errors import handle_error
+from serviced_sched.api.web_sockets import AcceptedSocket, refuse, relay
+from serviced_sched.client.debug_link import Dial, DialledSocket, error_in
+from serviced_sched.model import debug
 from serviced_sched.model.access import Token
 from serviced_sched.model.errors import SchedulerError, Unreachable
 from serviced_sched.model.identity import SCHEDULER_NAME
@@ -34,6 +39,7 @@ _HOP_HEADERS = frozenset(
 )
 # A followed log may be silent for hours, so TCP itself must notice a scheduler that is gone.
 _TIMEOUT = httpx.Timeout(None, connect=3.0)
+_DIAL_TIMEOUT = 10.0
 _KEEPALIVE = (
     (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
     (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 5),
@@ -57,11 +63,9 @@ class Schedulers:
 
         A request that may change something is never sent twice.
         """
-        urls = sorted(self._folder.enrolment().schedulers, key=lambda url: url != self._last_good)
-        # The host's certificate is not presented, so that no caller gains this host's rights.
+        urls = self._urls()
         # Each request has a new connection, since an idle one may lead to a dead scheduler.
-        context = named_context(SCHEDULER_NAME, self._folder.cas())
-        transport = httpx.AsyncHTTPTransport(verify=context, socket_options=_KEEPALIVE)
+        transport = httpx.AsyncHTTPTransport(verify=self._context(), socket_options=_KEEPALIVE)
         options = {"timeout": _TIMEOUT.as_dict()}
         may_repeat, failures = method in ("GET", "HEAD") and body is None, []
         async with transport:
@@ -89,9 +93,37 @@ class Schedulers:
                     self._last_good = urls[(urls.index(url) + 1) % len(urls)]
                 yield response
                 return
-        raise Unreachable(
-            f"this agent is a worker, and no scheduler could answer for it: {', '.join(failures)}"
-        )
+        raise _no_scheduler(failures)
+
+    async def dial(self, path: str, token: str) -> DialledSocket:
+        """Opens a WebSocket. Raises a scheduler's refusal, or Unreachable."""
+        failures, context = [], self._context()
+        for url in self._urls():
+            try:
+                opened = await Dial(url + path, token, ssl=context, open_timeout=_DIAL_TIMEOUT)
+            except InvalidStatus as refusal:
+                if (error := error_in(refusal)) and not isinstance(error, Unreachable):
+                    raise error from None
+                failures.append(f"{url} ({error or refusal})")
+            except (OSError, WebSocketException) as failure:
+                failures.append(f"{url} ({str(failure) or 'timed out'})")
+            else:
+                self._last_good = url
+                return DialledSocket(opened, f"the connection to the scheduler at {url} broke")
+        raise _no_scheduler(failures)
+
+    def _urls(self) -> list[str]:
+        return sorted(self._folder.enrolment().schedulers, key=lambda url: url != self._last_good)
+
+    def _context(self) -> ssl.SSLContext:
+        """The host's certificate is not presented, so that no caller gains this host's rights."""
+        return named_context(SCHEDULER_NAME, self._folder.cas())
+
+
+def _no_scheduler(failures: list[str]) -> Unreachable:
+    return Unreachable(
+        f"this agent is a worker, and no scheduler could answer for it: {', '.join(failures)}"
+    )
 
 
 class ForwardToSchedulers:
@@ -101,7 +133,9 @@ class ForwardToSchedulers:
         self._app, self._agent, self._schedulers = app, agent, Schedulers(folder)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
+        if scope["type"] == "websocket" and scope["path"] == debug.ROUTE:
+            return await self._forward_session(WebSocket(scope, receive, send))
+        if scope["type"] != "http":  # The other WebSockets check a host's certificate themselves.
             return await self._app(scope, receive, send)
         request, path = Request(scope, receive), scope["path"]
         async with AsyncExitStack() as stack:
@@ -127,6 +161,21 @@ class ForwardToSchedulers:
             request.method, target, _end_to_end(request.headers.raw), body
         )
         return _RelayedResponse(await stack.enter_async_context(asking))
+
+    async def _forward_session(self, socket: WebSocket) -> None:
+        bearer = await read_bearer(socket)
+        try:
+            scheduler = await self._schedulers.dial(
+                debug.ROUTE, bearer.credentials if bearer else ""
+            )
+        except SchedulerError as error:
+            return await refuse(socket, error)
+        try:
+            await socket.accept()
+            client = AcceptedSocket(socket)
+            return await client.finish(relay(client, scheduler))
+        finally:
+            await scheduler.close()
 
     async def _check_monitor(self, request: Request, stack: AsyncExitStack) -> ASGIApp:
         """Has a scheduler vouch for any token but the metrics token, which must work alone."""

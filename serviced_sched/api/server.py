@@ -28,6 +28,7 @@ from serviced_sched.api.routes import (
     backups,
     cluster,
     dashboard,
+    debug,
     endpoints,
     gateway,
     grants,
@@ -46,6 +47,7 @@ from serviced_sched.api.routes import (
     tokens,
     volumes,
 )
+from serviced_sched.api.web_sockets import DebugLimits
 from serviced_sched.model import api
 from serviced_sched.operations.builds.finder import BuildFinder
 from serviced_sched.operations.commit import Committer
@@ -109,10 +111,12 @@ def make_app(agent: Agent) -> FastAPI:
     app.state.renewal_threads = anyio.CapacityLimiter(2)
     app.state.stopping = threading.Event()  # Streams that never end by themselves watch it.
     app.state.host_sockets = gateway.HostSockets()
+    app.state.debug_limits = DebugLimits()
     for group in _GROUPS:
         app.include_router(group.router, responses=ERRORS)
     app.include_router(dashboard.pages)
     app.include_router(gateway.router)
+    app.include_router(debug.router)
     app.add_api_route("/healthz", healthz, responses=_probe_answers(api.Liveness))
     app.add_api_route("/readyz", readyz, responses=_probe_answers(api.Readiness))
     errors.install(app)

@@ -5,6 +5,7 @@ import math
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Generator
 from contextlib import closing
 from functools import partial
+from typing import TypeVar
 
 import anyio
 from fastapi.responses import StreamingResponse
@@ -19,6 +20,7 @@ from serviced_sched.model.errors import Denied, SchedulerError
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 Chunks = AsyncGenerator[bytes, None]
 AccessCheck = Callable[[], bool]  # says whether the caller still has access; it may block
 
@@ -59,7 +61,7 @@ def caller_check(agent: Agent, connection: HTTPConnection) -> AccessCheck:
     return is_allowed
 
 
-async def run_while_allowed(has_access: AccessCheck, work: Callable[[], Awaitable[None]]) -> None:
+async def run_while_allowed(has_access: AccessCheck, work: Callable[[], Awaitable[T]]) -> T:
     """Runs `work`. Cancels it and raises Denied as soon as the caller has lost access."""
 
     async def watch() -> None:
@@ -74,10 +76,11 @@ async def run_while_allowed(has_access: AccessCheck, work: Callable[[], Awaitabl
     try:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(watch)
-            await work()
+            result = await work()
             tasks.cancel_scope.cancel()
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from errors.exceptions[0].__cause__
+    return result
 
 
 async def read_in_thread(chunks: Generator[bytes, None, None]) -> Chunks:

@@ -70,6 +70,10 @@ _PANELS = {
         "logs": "commands.streams:logs",
         "events": "commands.streams:events",
     },
+    "Debug": {
+        "exec": "commands.debug:exec_command",
+        "port-forward": "commands.debug:port_forward",
+    },
     "Share a cluster": {
         "login": "commands.login:login",
         "logout": "commands.contexts:logout",

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from base64 import b64encode
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, overload
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 
 from serviced_sched.client.connection import (
     Answer,
@@ -18,7 +19,9 @@ from serviced_sched.model.names import check_name
 from serviced_sched.security.join_token import join_token_id
 
 if TYPE_CHECKING:
+    from serviced_sched.client.debug import CommandOptions
     from serviced_sched.model import api
+    from serviced_sched.model.debug import CommandResult
 
 
 class Client(Connection):
@@ -290,6 +293,23 @@ class Client(Connection):
             "GET", path, params=params, no_read_timeout=follow, is_stream=True
         ) as response:
             yield from response.iter_bytes()
+
+    def exec(
+        self,
+        service: str,
+        command: Sequence[str],
+        *,
+        index: int | None = None,
+        **options: Unpack[CommandOptions],
+    ) -> CommandResult:
+        """Runs a command in an instance, and waits for it. Any exit code is a result.
+
+        Raises Unreachable if the connection breaks first.
+        """
+        from serviced_sched.client.debug import run_to_end
+        from serviced_sched.model.debug import Exec
+
+        return run_to_end(self, partial(Exec, service=service, index=index), command, options)
 
     # Maintenance, rebalancing and redundancy
 

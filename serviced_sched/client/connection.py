@@ -25,7 +25,6 @@ from serviced_sched.client.failover import (
     remember_good_server,
 )
 from serviced_sched.model.errors import (
-    HTTP_STATUS,
     NOT_STARTED_HEADER,
     BadInput,
     Denied,
@@ -34,6 +33,7 @@ from serviced_sched.model.errors import (
     Problem,
     SchedulerError,
     Unreachable,
+    error_of_status,
 )
 from serviced_sched.model.identity import DIRECTORY_ROUTE
 from serviced_sched.security.tls import speaks_tls, tls_error_behind
@@ -44,13 +44,13 @@ Answer = TypeVar("Answer")
 
 PAGE_SIZE = 5000
 NO_PROXY = dict.fromkeys(("http://", "all://localhost", "all://127.0.0.1", "all://[::1]"))
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _CONNECT_TIMEOUT = 5.0
 _PROBE_TIMEOUT = 2.0
 _CHOICE_TIMEOUT = 10.0
 _TRUST_ANSWER_FOR = 2.0  # For this long after an answer, a read goes to that agent without a probe.
 _UPDATE_INTERVAL = 60.0
 _SEGMENT = re.compile(r"\w[\w.-]*")
-_ERROR_OF_STATUS = {status: kind for kind, status in HTTP_STATUS.items()}
 
 
 class _ErrorBody(msgspec.Struct):
@@ -90,7 +90,7 @@ class Connection:
         self._cleanup = ExitStack()
         self._use(server)
         self.server = last_good_server(server.servers)  # the agent that is asked first
-        self._watchdog = Watchdog(lambda: self.destination.servers, self._probe)
+        self._watchdog = Watchdog(lambda: self.destination.servers, self.probe)
         self._cleanup.callback(self._watchdog.close)
         self._trusted_until = self._next_update = 0.0
 
@@ -105,12 +105,18 @@ class Connection:
 
     def find_server(self) -> str:
         """Returns the URL of the agent that a request would go to now."""
-        return self._choose_server(False, {})
+        return self.choose_server(False, {})
 
     def directory(self) -> tuple[str, tuple[str, ...]]:
         """Returns the cluster's own CAs in PEM, and its schedulers' URLs."""
         with self._request("GET", DIRECTORY_ROUTE) as response:
             return read_directory(response.read())
+
+    def may_use_proxy(self, server: str) -> bool:
+        """Returns whether the proxy variables apply to this address, as they do for requests."""
+        url = httpx.URL(server)
+        is_direct = isinstance(self.destination.context, HostContext) or url.host in _LOOPBACK
+        return url.scheme == "https" and not is_direct
 
     def _use(self, destination: Destination) -> None:
         """An earlier HTTP client stays open, because another thread may be following a log."""
@@ -177,7 +183,7 @@ class Connection:
         )
         failures: dict[str, Unreachable] = {}
         while True:
-            server, has_begun = self._choose_server(is_read, failures), False
+            server, has_begun = self.choose_server(is_read, failures), False
             try:
                 with self._exchange(server, method, path, is_read, timeout, **options) as response:
                     if not response.is_success:
@@ -196,7 +202,7 @@ class Connection:
                     raise combine_failures([*failures, server], failures | {server: error})  # noqa: B904
                 failures[server] = error
 
-    def _choose_server(self, is_read: bool, failures: dict[str, Unreachable]) -> str:
+    def choose_server(self, is_read: bool, failures: dict[str, Unreachable]) -> str:
         """Returns the agent to try next. Raises the failures if none is left.
 
         A write always follows a probe, because one that goes to a frozen agent cannot be repeated.
@@ -207,7 +213,7 @@ class Connection:
         is_trusted = is_read and self.server in untried and time.monotonic() < self._trusted_until
         chosen = next(iter(untried), None)
         if len(servers) > 1 and not is_trusted:
-            choice = choose_server(untried, self._probe, min(self.timeout, _CHOICE_TIMEOUT))
+            choice = choose_server(untried, self.probe, min(self.timeout, _CHOICE_TIMEOUT))
             failures.update(choice.failures)
             chosen = choice.server
             if chosen and choice.is_ready and chosen != self.server:
@@ -219,7 +225,7 @@ class Connection:
             self._update_context(chosen)
         return chosen
 
-    def _probe(self, server: str, seconds: float) -> bool:
+    def probe(self, server: str, seconds: float) -> bool:
         """Returns whether the agent is ready. This sends no token."""
         timeout = httpx.Timeout(seconds, connect=min(seconds, _CONNECT_TIMEOUT))
         with self._exchange(server, "GET", "/readyz", None, timeout) as response:
@@ -310,7 +316,7 @@ class Connection:
 
     def _read_error(self, response: httpx.Response) -> Exception:
         body = msgspec.json.decode(response.read(), type=_ErrorBody)
-        kind = _ERROR_OF_STATUS.get(response.status_code, Unreachable)
+        kind = error_of_status(response.status_code)
         if kind is Unreachable and NOT_STARTED_HEADER in response.headers:
             kind = NotStarted
         if kind is Denied:

@@ -82,6 +82,10 @@ HTTP_STATUS: dict[type[SchedulerError], int] = {
 }
 
 
+def error_of_status(status: int) -> type[SchedulerError]:
+    return next((kind for kind, each in HTTP_STATUS.items() if each == status), Unreachable)
+
+
 def parsed_field(where: str, parse: Callable[[Raw], Parsed], value: Raw) -> Parsed:
     """Returns `parse(value)`, and turns a ValueError into BadInput for the field `where`."""
     try:

@@ -11,6 +11,7 @@ class Event(Value, frozen=True):
     index: int | None = None
     host: str = ""
     by: str = ""  # the name of the token that caused it
+    ticket: str = ""  # a hash by which a worker knows the debugging session that this admits
 
     def __str__(self) -> str:
         slot = self.service if self.index is None else f"{self.service}/{self.index}"

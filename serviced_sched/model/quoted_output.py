@@ -29,17 +29,19 @@ class QuotedAction(StrEnum):
 
 
 HEALTH_CHECK_FAILED: Final = "health check failed"
+RAN_PROGRAM: Final = "ran a program"  # An event gives the name of the program after this.
 EXIT_CODE: Final = "exit code"  # It may come before a health check's output, and stays visible.
 
 # A revision is a hash of the values, against which guesses can be tested. Messages give its key.
 _REVISION_FOLDER = "revisions/"
 _QUOTE = re.compile(
-    rf"({HEALTH_CHECK_FAILED}(?:: {EXIT_CODE} \d+)?+(?=:)|cannot (?:{'|'.join(QuotedAction)}))"
+    rf"({HEALTH_CHECK_FAILED}(?:: {EXIT_CODE} \d+)?+(?=:)|{RAN_PROGRAM}"
+    rf"|cannot (?:{'|'.join(QuotedAction)}))"
     rf"[: ].*|({_REVISION_FOLDER})[0-9a-f]{{16}}",
     re.DOTALL,
 )
 _QUOTE_STARTS = tuple(
-    text.encode() for text in (HEALTH_CHECK_FAILED, _REVISION_FOLDER, *QuotedAction)
+    text.encode() for text in (HEALTH_CHECK_FAILED, RAN_PROGRAM, _REVISION_FOLDER, *QuotedAction)
 )
 
 

@@ -2,7 +2,7 @@
 
 import re
 from hashlib import sha256
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -130,6 +130,11 @@ class Ulimit(Value, frozen=True):
     name: str
     soft: int
     hard: int
+
+
+class Terminal(Value, frozen=True):
+    rows: Annotated[int, msgspec.Meta(ge=1, le=65535)]
+    columns: Annotated[int, msgspec.Meta(ge=1, le=65535)]
 
 
 class RestartPolicy(Value, frozen=True):

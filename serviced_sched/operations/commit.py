@@ -159,7 +159,9 @@ def _decide_together(
 
 
 def _make_batches(cache: StoreCache, outcomes: Sequence[_Outcome]) -> list[list[StoreOperation]]:
-    changes = [c for c in outcomes if isinstance(c, Change) and (c.records or c.deletions)]
+    changes = [
+        c for c in outcomes if isinstance(c, Change) and (c.records or c.deletions or c.is_audited)
+    ]
     if not changes:
         return []
     records = [record for change in changes for record in change.records]

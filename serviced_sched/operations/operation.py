@@ -162,6 +162,7 @@ class Change(Generic[Answer]):
     records: Sequence[Record] = ()
     events: Sequence[Event] = ()
     deletions: Sequence[str] = ()  # keys
+    is_audited: bool = False  # whether its events are stored even if nothing else is
     # This function decides a further change on the latest state, and its answer replaces this one.
     # A dry run does not call it.
     next_step: "Callable[[ClusterView], Change[Answer]] | None" = None

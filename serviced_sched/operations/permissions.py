@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import get_args
 
+from msgspec.structs import replace
+
 from serviced_sched.model.access import ADMIN, Token, TokenRole, covers, privileges_of
 from serviced_sched.model.action import Proposal
 from serviced_sched.model.brake import HostRulings
@@ -21,6 +23,7 @@ from serviced_sched.model.secret import SealedSecret
 from serviced_sched.model.service import Affinity, Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.storage import Datastore, VolumeRequest
+from serviced_sched.model.task import Task
 from serviced_sched.operations.edits import Edit
 from serviced_sched.placement.rules.affinity import target_of
 from serviced_sched.store import layout
@@ -98,6 +101,23 @@ def check_writes(
         raise Forbidden("\n".join(refusals))
     for key in deletions:
         _check_deletion(token, snapshot, key)
+
+
+def check_may_enter(token: Token, snapshot: Snapshot, service: Service, task: Task | None) -> None:
+    """Refuses to let a token into a container of a task that it could not have stored."""
+    if token.role == "admin":
+        return
+    if task is None:
+        check_role(token, "admin", f"entering a container of {service.key} of an unknown version")
+        return
+    running = replace(service, task=task)
+    try:
+        _check_privileges(snapshot, running, None)
+        _check_networks(token, snapshot, running, None)
+    except Forbidden as refusal:
+        raise Forbidden(
+            f"token {token.name} may enter only what it could apply itself, and {refusal}"
+        ) from None
 
 
 def predict_refusals(token: Token, snapshot: Snapshot, edits: Iterable[Edit]) -> list[str]:

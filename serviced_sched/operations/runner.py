@@ -54,14 +54,20 @@ class Operations:
         self, operation: Operation[Request, Answer], request: Request, token: Token = ADMINISTRATOR
     ) -> Answer:
         """Runs the operation. The answer leaves out what the token may not see."""
-        try:
-            answer = self._answer(operation, request, token)
-        except (BadInput, Blocked) as error:
-            shown = error if token.sees_values else hide_quotes_in_error(error)
-            raise self.app_filter(token).filter_error(shown) if token.apps else shown from None
+        answer = self.run_unfiltered(operation, request, token)
         if token.apps:
             answer = self.app_filter(token).filter_answer(operation.response_type, answer)
         return answer if token.sees_values else hide_quotes(answer)
+
+    def run_unfiltered(
+        self, operation: Operation[Request, Answer], request: Request, token: Token
+    ) -> Answer:
+        """Runs an operation whose answer stays in the agent. Only its errors are filtered."""
+        try:
+            return self._answer(operation, request, token)
+        except (BadInput, Blocked) as error:
+            shown = error if token.sees_values else hide_quotes_in_error(error)
+            raise self.app_filter(token).filter_error(shown) if token.apps else shown from None
 
     def view(self, token: Token = ADMINISTRATOR) -> ClusterView:
         return LiveView(self._cache, self._clock, token, self._agent)

@@ -9,6 +9,7 @@ from serviced_sched.runtime.interface import CopyRef, RuntimeFailure
 LOG_FILE_BYTES = 10 * 1024**2
 LOG_FILES = 3
 HEARTBEAT_SECONDS = 0.5
+HANG_UP_SECONDS = 5.0  # between SIGHUP and SIGKILL, for a command whose client has gone
 ALL_IPV4_ADDRESSES = "0.0.0.0"
 TIMED_OUT = 124  # the exit code that timeout(1) uses
 KILLED = 137  # the exit code after SIGKILL

@@ -9,10 +9,11 @@ from collections.abc import Callable, Generator, Sequence
 from typing import Literal, NamedTuple, Protocol
 
 from serviced_sched.model.builds import Names, RegistryAnswer
+from serviced_sched.model.debug import Exec
 from serviced_sched.model.network import Group
 from serviced_sched.model.report import Endpoint
 from serviced_sched.model.storage import FoundVolume
-from serviced_sched.model.task import HealthCheck, Task, Volume
+from serviced_sched.model.task import HealthCheck, Task, Terminal, Volume
 
 # What ended a run. `signal` means that someone else stopped the copy. `host` means that the host or
 # the runtime went down.
@@ -95,6 +96,40 @@ class NameService(Protocol):
     def withdraw(self, network: str) -> None: ...
 
 
+class Output(NamedTuple):
+    data: bytes
+    is_stderr: bool = False
+
+
+class Console(Protocol):
+    """A command that is running, with its streams open.
+
+    One thread may read, one may write, and others may call the remaining methods meanwhile.
+    """
+
+    def read(self) -> Output | None:
+        """Returns None after the last output. The command waits while nobody reads."""
+
+    def write(self, data: bytes) -> None:
+        """Blocks while the command does not read, and drops what it will never read."""
+
+    def close_input(self) -> None:
+        """Ends the input of a command that has no terminal."""
+
+    def resize(self, terminal: Terminal) -> None: ...
+
+    def signal(self, number: int) -> None: ...
+
+    def wait(self) -> int:
+        """Returns the exit code, after the last output. Raises RuntimeFailure if it is unknown."""
+
+    def close(self) -> None:
+        """Ends the command if it still runs, and unblocks the other threads.
+
+        Its input is closed last, so that the command never takes a part of it for the whole.
+        """
+
+
 class Runtime(Protocol):
     def observe(self) -> list[Observed]:
         """Returns every copy that exists. It is cheap enough to call each second."""
@@ -141,6 +176,12 @@ class Runtime(Protocol):
         """Runs a command in the copy. Returns the exit code and the end of the output.
 
         A timeout gives the code 124. Raises RuntimeFailure if the copy is not running.
+        """
+
+    def open_console(self, ref: CopyRef, request: Exec) -> Console:
+        """Starts a command in the copy, by default with the copy's user, folder and variables.
+
+        Raises RuntimeFailure if the copy is not running.
         """
 
     def address(self, ref: CopyRef, target: int) -> tuple[str, int]:

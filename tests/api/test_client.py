@@ -75,9 +75,11 @@ def test_the_manuals_example_runs(cluster):
     cluster.client.command("remove", app="shop")
 
 
-# These two return bytes, not JSON.
+# These return bytes, not JSON.
 JSON_METHODS = sorted(
-    name for name in vars(Client) if not name.startswith("_") and name not in ("backup", "logs")
+    name
+    for name in vars(Client)
+    if not name.startswith("_") and name not in ("backup", "logs", "exec")
 )
 SAMPLE_ARGUMENTS = {"definitions": {}, "settings": {}}
 

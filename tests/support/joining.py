@@ -117,10 +117,10 @@ class Host:
             self.agent.stop()
             self.agent = None
 
-    def restart(self):
+    def restart(self, **options):
         self.stop()
         until(self._is_port_closed)
-        return self.start()
+        return self.start(**options)
 
     def client(self, token=None):
         """Returns a client of this agent alone, which trusts the CAs that the host has now."""

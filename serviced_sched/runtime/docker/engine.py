@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from http import HTTPStatus
 from http.client import HTTPException
 from math import ceil
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from docker import APIClient
 from docker.errors import APIError, DockerException
@@ -55,7 +55,7 @@ class Engine:
         self._version: str | None = None
 
     @contextmanager
-    def session(self, action: str, timeout: int = 60) -> Iterator[APIClient]:
+    def session(self, action: str, timeout: float = 60) -> Iterator[APIClient]:
         """Yields a client, and turns its errors into RuntimeFailure.
 
         `action` completes the message "cannot ...". `timeout` is how long Docker may stay silent.
@@ -74,10 +74,10 @@ class Engine:
         finally:
             api.close()
 
-    def _connect(self, timeout: int) -> APIClient:
+    def _connect(self, timeout: float) -> APIClient:
         try:
             settings = kwargs_from_env(environment=self._environment)
-            api = _Client(version=self._version, timeout=timeout, **settings)
+            api = _Client(version=self._version, timeout=cast(int, timeout), **settings)
         except Exception as error:  # malformed variables raise many kinds of error
             if isinstance(error.__cause__, _TRANSPORT_ERRORS):
                 raise self._unreachable(error) from error

@@ -20,7 +20,7 @@ from serviced_sched.runtime.common import TIMED_OUT, CommandOutput
 _FRAME_HEADER = struct.Struct(">4xL")
 _CHUNKS_AHEAD = 64
 _POLL_SECONDS = 0.05
-_MARK = "SERVICED_SCHED_EXEC"
+MARK = "SERVICED_SCHED_EXEC"
 _KILL_MARKED = 'for p in /proc/[0-9]*; do grep -qs "$1" $p/environ && kill -9 ${p#/proc/}; done'
 
 
@@ -47,7 +47,7 @@ class CommandRunner:
                     return TIMED_OUT, "not run: the previous attempt timed out and still hangs"
             timed_out.pop(tuple(command), None)
 
-        mark = f"{_MARK}={secrets.token_hex(8)}"
+        mark = f"{MARK}={secrets.token_hex(8)}"
         exec_id = api.exec_create(container, list(command), environment=[mark])["Id"]
         output = _read_output(api, exec_id, deadline)
         if (code := _exit_code(api, exec_id, deadline)) is not None:

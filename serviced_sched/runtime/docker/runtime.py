@@ -11,6 +11,7 @@ from docker import APIClient
 from docker.errors import APIError, ImageNotFound, NotFound
 
 from serviced_sched.model.builds import Names, is_build_of
+from serviced_sched.model.debug import Exec
 from serviced_sched.model.names import is_run_key, split_key
 from serviced_sched.model.network import Attachment
 from serviced_sched.model.quoted_output import QuotedAction
@@ -28,6 +29,7 @@ from serviced_sched.runtime.data_folders import remove_disk
 from serviced_sched.runtime.docker import hooks
 from serviced_sched.runtime.docker.cgroups import Cgroups
 from serviced_sched.runtime.docker.cluster_bridges import ClusterBridges
+from serviced_sched.runtime.docker.console import ExecConsole
 from serviced_sched.runtime.docker.container import (
     PREFIX,
     BridgeLink,
@@ -68,7 +70,14 @@ from serviced_sched.runtime.docker.mounts import (
     remove_volume,
 )
 from serviced_sched.runtime.docker.options import check_nothing_dropped
-from serviced_sched.runtime.interface import CopyRef, Observed, Reading, RuntimeDown, RuntimeFailure
+from serviced_sched.runtime.interface import (
+    Console,
+    CopyRef,
+    Observed,
+    Reading,
+    RuntimeDown,
+    RuntimeFailure,
+)
 
 _SETTLE_SECONDS = 30  # how long the daemon may take to finish an earlier agent's request
 _RETRY_SECONDS = 0.2
@@ -251,6 +260,13 @@ class DockerRuntime:
             if seen.state != "running":
                 raise not_running(ref)
             return self._commands.run(api, seen.id, command, timeout)
+
+    def open_console(self, ref: CopyRef, request: Exec) -> Console:
+        with self._engine.session("run a command in the container") as api:
+            seen = parse_container(ref, self._get(api, ref))
+            if seen.state != "running":
+                raise not_running(ref)
+            return ExecConsole(self._engine, api, seen.id, request)
 
     def address(self, ref: CopyRef, target: int) -> tuple[str, int]:
         # This is not the published port, as Docker's proxy accepts connections when nothing

@@ -10,13 +10,22 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from serviced_sched.model.builds import Names
+from serviced_sched.model.debug import Exec
 from serviced_sched.model.names import check_name, split_key
 from serviced_sched.model.quoted_output import QuotedAction
 from serviced_sched.model.storage import FoundVolume
 from serviced_sched.model.task import Task, Volume
 from serviced_sched.runtime.common import local_address_for, no_such_copy, not_running
 from serviced_sched.runtime.data_folders import cluster_of, remove_disk, remove_folder
-from serviced_sched.runtime.interface import CopyRef, Observed, Reading, RuntimeDown, RuntimeFailure
+from serviced_sched.runtime.interface import (
+    Console,
+    CopyRef,
+    Observed,
+    Reading,
+    RuntimeDown,
+    RuntimeFailure,
+)
+from serviced_sched.runtime.process.console import ProcessConsole
 from serviced_sched.runtime.process.copy_folder import CopyFolder
 from serviced_sched.runtime.process.launch import Launch, account_for, launch_for
 from serviced_sched.runtime.process.meter import measure_trees
@@ -127,6 +136,10 @@ class ProcessRuntime:
             if not command:
                 raise RuntimeFailure("there is no command to run")
             return run_beside(self._launch_in_state(ref, "running"), command, timeout)
+
+    def open_console(self, ref: CopyRef, request: Exec) -> Console:
+        with _failing_to("run a command beside the process"):
+            return ProcessConsole(self._launch_in_state(ref, "running"), request)
 
     def address(self, ref: CopyRef, target: int) -> tuple[str, int]:
         with _failing_to("find the process's address"):

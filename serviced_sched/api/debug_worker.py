@@ -1,0 +1,168 @@
+"""The end of a debugging session on the instance's own host. It carries out a scheduler's order."""
+
+import asyncio
+import signal
+import threading
+from contextlib import suppress
+from typing import NoReturn
+
+from serviced_sched.agent.agent import Agent
+from serviced_sched.api.web_sockets import DebugLimits
+from serviced_sched.client.debug_link import Link, Stream, first_of, for_ever, in_thread
+from serviced_sched.model import debug
+from serviced_sched.model.errors import BadInput, Blocked, SchedulerError, Unreachable
+from serviced_sched.runtime.interface import Console, CopyRef, Runtime, RuntimeDown, RuntimeFailure
+
+_END_OF_INPUT = b"\x04"  # Ctrl-D
+_CONNECT_TIMEOUT = 10.0
+_INSTANCE_CHECK_INTERVAL = 1.0
+
+
+async def carry_out(
+    agent: Agent, limits: DebugLimits, link: Link, order: debug.Order
+) -> debug.Exited:
+    """Returns how the command ended. A session that forwards ports ends only with an error."""
+    request = order.request
+    with limits.session_on_host():
+        try:
+            if isinstance(request, debug.Forward):
+                work = _Forwarder(agent, limits, link, order, request.ports).serve()
+                return await first_of(work, link.keep_alive())
+            return await first_of(_run_command(agent, link, order, request), link.keep_alive())
+        except RuntimeFailure as error:
+            kind = Unreachable if isinstance(error, RuntimeDown) else Blocked
+            raise kind(f"{agent.config.name}: {error}") from error
+
+
+def _find_instance(agent: Agent, order: debug.Order) -> tuple[Runtime, CopyRef]:
+    if found := agent.worker and agent.worker.find(order.serial):
+        return found
+    instance = order.answer
+    raise Blocked(f"{instance.app}.{instance.service}/{instance.index} has left {instance.host}")
+
+
+async def _run_command(
+    agent: Agent, link: Link, order: debug.Order, request: debug.Exec
+) -> debug.Exited:
+    runtime, ref = _find_instance(agent, order)
+    # A command that has started must be ended, even if the session ends while it starts.
+    opening = asyncio.create_task(in_thread(runtime.open_console, ref, request))
+    try:
+        console = await asyncio.shield(opening)
+        stream = link.open_stream(debug.COMMAND_STREAM)
+        await link.send(order.answer)
+        return await first_of(
+            _send_output(console, stream),
+            _take_input(console, stream, bool(request.terminal)),
+            _take_messages(console, link),
+        )
+    finally:
+        opening.add_done_callback(_close_console)
+
+
+def _close_console(opening: asyncio.Task[Console]) -> None:
+    """The thread is no daemon, so that an agent that is stopping still ends the command."""
+    if not opening.cancelled() and not opening.exception():
+        threading.Thread(target=opening.result().close, name="hang-up", daemon=False).start()
+
+
+async def _send_output(console: Console, stream: Stream) -> debug.Exited:
+    while output := await in_thread(console.read):
+        await stream.write(output.data, output.is_stderr)
+    await stream.end()
+    return debug.Exited(await in_thread(console.wait))
+
+
+async def _take_input(console: Console, stream: Stream, has_terminal: bool) -> NoReturn:
+    is_within_line = False
+
+    async def write(data: bytes, _: bool) -> None:
+        nonlocal is_within_line
+        is_within_line = not data.endswith(b"\n")
+        await in_thread(console.write, data)
+
+    await stream.pass_on(write)
+    if has_terminal:  # Within a line, the first Ctrl-D only hands over that line.
+        await in_thread(console.write, _END_OF_INPUT * (2 if is_within_line else 1))
+    else:
+        await in_thread(console.close_input)
+    await for_ever()
+
+
+async def _take_messages(console: Console, link: Link) -> NoReturn:
+    while True:
+        match await link.receive():
+            case debug.Resize(terminal):
+                await in_thread(console.resize, terminal)
+            case debug.Signal(name):
+                await in_thread(console.signal, signal.Signals[name])
+            case _:
+                raise BadInput("a command's session takes no such message")
+
+
+class _Forwarder:
+    def __init__(
+        self,
+        agent: Agent,
+        limits: DebugLimits,
+        link: Link,
+        order: debug.Order,
+        ports: tuple[int, ...],
+    ) -> None:
+        self._agent, self._limits, self._link = agent, limits, link
+        self._order, self._ports = order, ports
+        self._connections: set[asyncio.Task[None]] = set()
+        self._lookups = asyncio.Semaphore(4)  # A burst of connections must not flood the runtime.
+
+    async def serve(self) -> NoReturn:
+        _find_instance(self._agent, self._order)
+        await self._link.send(self._order.answer)
+        try:
+            await first_of(self._take_messages(), self._watch_instance())
+        finally:
+            for connection in self._connections:
+                connection.cancel()
+
+    async def _watch_instance(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(_INSTANCE_CHECK_INTERVAL)
+            _find_instance(self._agent, self._order)
+
+    async def _take_messages(self) -> NoReturn:
+        while True:
+            message = await self._link.receive()
+            if not isinstance(message, debug.Connect) or message.stream in self._link.streams:
+                raise BadInput("a session that forwards ports takes no such message")
+            if message.port not in self._ports:
+                raise BadInput(f"this session was not opened for port {message.port}")
+            stream = self._link.open_stream(message.stream)
+            connection = asyncio.create_task(self._carry(stream, message.port))
+            self._connections.add(connection)
+            connection.add_done_callback(self._connections.discard)
+            await asyncio.sleep(0)  # It is counted before the next one is read.
+
+    async def _carry(self, stream: Stream, port: int) -> None:
+        problem = ""
+        try:
+            with self._limits.connection(), suppress(OSError):
+                await stream.splice(*await self._connect(port))
+                return await stream.close()
+        except (SchedulerError, RuntimeFailure) as error:
+            problem = str(error)
+        return await stream.close(problem)
+
+    async def _connect(self, port: int) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        """Looks the address up each time, since a container that has stopped gives it up."""
+        async with self._lookups:
+            runtime, ref = _find_instance(self._agent, self._order)
+            address = await in_thread(runtime.address, ref, port)
+        try:
+            async with asyncio.timeout(_CONNECT_TIMEOUT):
+                return await asyncio.open_connection(*address)
+        except ConnectionRefusedError:
+            raise Blocked(
+                f"nothing listens on port {port} at the instance's address; a program in a "
+                "container must listen on 0.0.0.0, not only on localhost"
+            ) from None
+        except OSError as error:
+            raise Blocked(f"cannot connect to port {port}: {str(error) or 'timed out'}") from None

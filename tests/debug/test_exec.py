@@ -1,7 +1,6 @@
 """`exec`, through a joined worker and a scheduler, on both runtimes."""
 
 import asyncio
-import hashlib
 import io
 import os
 import random
@@ -198,23 +197,23 @@ class TestTerminal:
 
 @pytest.mark.full
 class TestDocker:
-    def test_a_slow_reader_gets_the_end_of_the_output(self, containers):
+    def test_a_reader_that_stalls_as_the_command_ends_gets_all_the_output(self, containers):
         """Docker drops what nobody has read within two seconds of the command's end."""
 
-        class SlowAtTheEnd(io.BytesIO):
-            def write(self, data):
-                if self.tell() > size - 4 * MIB:
-                    time.sleep(len(data) / 250_000)
-                return super().write(data)
+        def content(name):
+            return containers.admin.exec("web", ["cat", f"/tmp/{name}"]).stdout
 
-            def flush(self):
-                pass
-
-        size = 6 * MIB
-        script = f"head -c {size} /dev/urandom > /tmp/big; md5sum < /tmp/big >&2; cat /tmp/big"
-        result = containers.admin.exec("web", ["sh", "-c", script], stdout=(file := SlowAtTheEnd()))
-        assert (result.exit_code, file.tell()) == (0, size)
-        assert result.stderr.split()[0].decode() == hashlib.md5(file.getvalue()).hexdigest()
+        script = (
+            "while printf %04096d 0; do echo >> /tmp/blocks; done & "
+            "until [ -e /tmp/stop ]; do sleep 0.1; done; kill -9 $!; echo yes > /tmp/ended"
+        )
+        with containers.spawn(*shell(script)) as process:
+            until(lambda: len(before := content("blocks")) > 300 and before == content("blocks"))
+            containers.admin.exec("web", ["touch", "/tmp/stop"])
+            until(lambda: content("ended"))
+            time.sleep(3)
+            assert len(process.stdout.read()) == 4096 * len(content("blocks"))
+            assert process.wait(60) == 0
 
     def test_an_agent_that_is_not_root_signals_from_inside(self, containers, monkeypatch):
         def refuse(*_):

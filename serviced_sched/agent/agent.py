@@ -7,6 +7,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from serviced_sched import __version__
+from serviced_sched.agent.artifacts.host import HostArtifacts
 from serviced_sched.agent.calls import AgentVerifier
 from serviced_sched.agent.config import AgentConfig
 from serviced_sched.agent.gateway.connection import Scheduler
@@ -113,6 +114,14 @@ class Agent:
                 system.clock,
             )
             self.gateway = Gateway(scheduler, system)
+        self.artifacts = HostArtifacts(
+            config,
+            store,
+            self.cache,
+            lambda: self.membership.joined,
+            lambda: self.is_leading,
+            has_docker=self.images is not None,
+        )
         self.rewind_guard = RewindGuard(store, self.cache, self._saved, system.clock)
         election = Election(store, config.name, self.member.run)
         self._leader = Leader(
@@ -326,6 +335,7 @@ class Agent:
                 self.keyring,
                 RateLimiter(self._system.steady, REPORT_EVERY, REPORTS_AT_ONCE),
                 self.network,
+                fetch_artifacts=self.artifacts.fetch,
             )
         if self._session_joins != (joins := self.membership.joins):
             self._session_joins = joins

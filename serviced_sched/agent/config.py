@@ -13,6 +13,7 @@ from serviced_sched.model.names import DEFAULT_POOL
 from serviced_sched.model.network_view import NetworkSettings
 from serviced_sched.model.task import RuntimeName
 from serviced_sched.model.units import MILLICORES
+from serviced_sched.runtime.blob_folder import BlobFolder
 from serviced_sched.security.identity_folder import IdentityFolder
 from serviced_sched.security.tls import KeyPair
 
@@ -53,6 +54,14 @@ class AgentConfig:
     memory: int | None = None
     reserve_cpu: int | None = None
     reserve_memory: int | None = None
+
+    @property
+    def blob_folder(self) -> BlobFolder:
+        return BlobFolder.of_agent(self.data_dir, self.machine or self.name)
+
+    @property
+    def fetched_images_file(self) -> Path:
+        return self.data_dir / f"{self.machine or self.name}.images"
 
     def measure_host(self) -> Host:
         """Describes this host. A configured total is all for services, so it gets no reserve."""

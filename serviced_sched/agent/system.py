@@ -74,11 +74,19 @@ def make_runtime(
     name: RuntimeName, cluster: str, config: AgentConfig, names: NameService | None = None
 ) -> Runtime:
     if name == "docker":
+        from serviced_sched.runtime.docker.fetched_images import FetchedImages
         from serviced_sched.runtime.docker.local_bridges import LocalBridges
         from serviced_sched.runtime.docker.runtime import DockerRuntime
 
         networks = LocalBridges(cluster, config.machine or config.name, names)
-        return DockerRuntime(cluster, config.name, config.publish_address, networks)
+        return DockerRuntime(
+            cluster,
+            config.name,
+            config.publish_address,
+            networks,
+            fetched=FetchedImages(config.fetched_images_file),
+            blobs=config.blob_folder,
+        )
     from serviced_sched.runtime.process.runtime import ProcessRuntime
 
     folder = config.data_dir / config.name

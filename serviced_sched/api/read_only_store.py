@@ -1,6 +1,7 @@
 """Makes a worker's API refuse commands, and point to a scheduler."""
 
 from collections.abc import Sequence
+from typing import NoReturn
 
 from serviced_sched.agent.agent import Agent
 from serviced_sched.model.errors import Forbidden
@@ -19,16 +20,18 @@ class ReadOnlyStore:
         self.read, self.feed, self.close = agent.store.read, agent.store.feed, agent.store.close
 
     def commit(self, operations: Sequence[Operation]) -> None:
-        with self._agent.cache.current(fresh=False) as cache:
-            # The leader's lock is the only record about a scheduler that no worker can write.
-            name = cache.leader.name if cache.leader else ""
-            leader = cache.agents.get(name)
-        example = (
-            f", such as {name}: --server {leader.url}"
-            if leader
-            else "; there is no leader right now"
-        )
-        raise Forbidden(
-            f"{self._agent.config.name} is a worker, which may not change the cluster, so "
-            f"nothing was stored; send this to a scheduler{example}"
-        )
+        refuse_command(self._agent)
+
+
+def refuse_command(agent: Agent) -> NoReturn:
+    with agent.cache.current(fresh=False) as cache:
+        # The leader's lock is the only record about a scheduler that no worker can write.
+        name = cache.leader.name if cache.leader else ""
+        leader = cache.agents.get(name)
+    example = (
+        f", such as {name}: --server {leader.url}" if leader else "; there is no leader right now"
+    )
+    raise Forbidden(
+        f"{agent.config.name} is a worker, which may not change the cluster, so "
+        f"nothing was stored; send this to a scheduler{example}"
+    )

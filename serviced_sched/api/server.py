@@ -17,7 +17,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from serviced_sched import __version__
 from serviced_sched.agent.agent import Agent
 from serviced_sched.agent.config import AgentConfig
-from serviced_sched.api import connections, errors, logs, metrics, worker_images
+from serviced_sched.api import blob_transfer, connections, errors, logs, metrics, worker_images
 from serviced_sched.api.auth import ThisAgent
 from serviced_sched.api.dashboard.overview import OverviewCache
 from serviced_sched.api.forwarding import ForwardToSchedulers
@@ -26,6 +26,7 @@ from serviced_sched.api.peers import with_peer
 from serviced_sched.api.read_only_store import ReadOnlyStore
 from serviced_sched.api.routes import (
     backups,
+    blobs,
     cluster,
     dashboard,
     debug,
@@ -81,6 +82,8 @@ _GROUPS = (
     logs,
     network,
     worker_images,
+    blobs,
+    blob_transfer,
     metrics,
 )
 
@@ -110,6 +113,7 @@ def make_app(agent: Agent) -> FastAPI:
     app.state.join_threads = anyio.CapacityLimiter(2)
     app.state.renewal_threads = anyio.CapacityLimiter(2)
     app.state.stopping = threading.Event()  # Streams that never end by themselves watch it.
+    app.state.transfer_threads = anyio.CapacityLimiter(blob_transfer.TRANSFER_THREADS)
     app.state.host_sockets = gateway.HostSockets()
     app.state.debug_limits = DebugLimits()
     for group in _GROUPS:
@@ -136,6 +140,7 @@ def _context_of(agent: Agent) -> AgentContext:
         keyring=agent.keyring,
         cluster_id=lambda: joined.id if (joined := agent.membership.cluster) else None,
         find_builds=finder.find,
+        secure_artifacts=agent.artifacts.copies.secure,
         collect_samples=agent.samples.collect,
         value_hider=ValueHider(*agent.config.secret_keys[:1]),
     )
@@ -218,13 +223,16 @@ class ApiServer:
             ssl_context_factory=(lambda *_: context) if context else None,
         )
         self._server = uvicorn.Server(config)
+        self._artifacts = agent.artifacts  # Its loops do their work through the agents' APIs.
         self._thread = threading.Thread(target=self._server.run, args=([listener],), daemon=True)
 
     def start(self) -> None:
         self._thread.start()
+        self._artifacts.start()
         self._agent.start_measuring()
 
     def stop(self) -> None:
         """Asks the server to stop, and returns at once. Open requests get a moment to finish."""
         self._app.state.stopping.set()
         self._server.should_exit = True
+        self._artifacts.stop()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from base64 import b64encode
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
+from typing import IO, TYPE_CHECKING, Any, Literal, Unpack, overload
 
 from serviced_sched.client.connection import (
     Answer,
@@ -15,6 +15,7 @@ from serviced_sched.client.connection import (
     without_none,
 )
 from serviced_sched.model.errors import BadInput, Blocked
+from serviced_sched.model.gzip_stream import GzipUpload
 from serviced_sched.model.names import check_name
 from serviced_sched.security.join_token import join_token_id
 
@@ -131,13 +132,14 @@ class Client(Connection):
         prune: bool = False,
         optimize: Mapping[str, Any] | None = None,
         without: Sequence[str] = (),
+        builds: Mapping[str, str] | None = None,
     ) -> api.Plan:
         """Returns what `apply` would do, and stores nothing.
 
         `optimize` may hold `time_limit` and `fewest_hosts`. `without` names hosts to treat as lost.
         """
         body = {"definitions": definitions or {}, "prune": prune}
-        body |= without_none(without=list(without) or None)
+        body |= without_none(without=list(without) or None, builds=builds or None)
         return self._call(
             "POST",
             "/v1/plan",
@@ -156,16 +158,39 @@ class Client(Connection):
         proposal: Sequence[Mapping[str, Any]] | None = None,
         job: Mapping[str, Any] | None = None,
         dry_run: bool = False,
+        builds: Mapping[str, str] | None = None,
     ) -> api.ApplyResult:
-        """Stores definitions.
+        """Stores definitions. `builds` names the exact image of some services, by APP.NAME.
 
         Here and in every method that creates jobs, `job` may hold `priority`, `reason` and `after`.
         """
         body = {"definitions": definitions, "prune": prune, "expect": expect}
-        optional = without_none(optimize=optimize, proposal=proposal or None, job=job)
-        return self._change(
-            dry_run, "/v1/apply", json=body | optional, no_read_timeout=optimize is not None
+        optional = without_none(
+            optimize=optimize, proposal=proposal or None, job=job, builds=builds or None
         )
+        is_slow = optimize is not None or builds is not None  # Images may have to be copied.
+        return self._change(dry_run, "/v1/apply", json=body | optional, no_read_timeout=is_slow)
+
+    def find_blobs(self, app: str, digests: Sequence[str]) -> api.FoundBlobs:
+        """Returns which layers, image configs and bundles the app need not send."""
+        path = f"/v1/apps/{check_path_segment(app, 'app')}/blobs/find"
+        return self._call("POST", path, is_read=True, json={"digests": list(digests)})
+
+    def upload_blob(
+        self,
+        app: str,
+        digest: str,
+        file: IO[bytes],
+        *,
+        is_gzip: bool = False,
+        dry_run: bool = False,
+    ) -> api.StoredBlob:
+        """Streams a seekable file, whose uncompressed content has this digest, like sha256:HEX."""
+        check_path_segment(digest.removeprefix("sha256:"), "blob")
+        path = f"/v1/apps/{check_path_segment(app, 'app')}/blobs/{digest}"
+        content, params = GzipUpload(file, is_gzip), {"dry_run": True} if dry_run else {}
+        # Storing a blob twice does no harm, so after a failure it may go to another agent.
+        return self._call("POST", path, is_read=True, content=content, params=params)
 
     @overload
     def scale(

@@ -615,6 +615,32 @@ class RollbackResult(ChangeResult):
     """What a rollback has stored."""
 
 
+class FoundBlobs(TypedDict):
+    """Which of an app's layers, image configs and bundles the cluster has."""
+
+    stored: dict[str, int]  # the compressed size of each, by digest
+    shares_docker: bool  # its hosts use the caller's own Docker, as under `up`
+
+
+class StoredBlob(TypedDict):
+    """A blob that has been received and verified."""
+
+    digest: str
+    size: int  # compressed
+
+
+class SentImage(TypedDict):
+    """What the command line has sent of one image. Bytes are counted after compression."""
+
+    app: AppName
+    image: str
+    digest: str  # of its config
+    sent_layers: int
+    sent_bytes: int
+    skipped_layers: int  # the cluster had them already
+    skipped_bytes: int
+
+
 class ApplyResult(TypedDict):
     """What applying definitions has stored. Only this command changes pools and datastores."""
 
@@ -622,6 +648,7 @@ class ApplyResult(TypedDict):
     jobs: list[str]  # the ids of the jobs that it created
     warnings: list[Prose]
     optimization: NotRequired[OptimizationReport]  # present if the request had `optimize`
+    images: NotRequired[list[SentImage]]  # only the command line adds this
 
 
 class ActionRow(SlotOnHost, _FromHostOrNone):

@@ -34,4 +34,6 @@ class Definitions:
     local: LocalSources = field(default_factory=LocalSources, kw_only=True)
     # The build that each service's tag refers to, by service key.
     builds: Mapping[str, Names] = field(default_factory=dict)
+    # Keys of the services that are built from source and keep their builds. Nobody is asked.
+    kept_builds: frozenset[str] = field(default=frozenset(), kw_only=True)
     projects: dict[str, Project] = field(default_factory=dict)  # the Compose project of each app

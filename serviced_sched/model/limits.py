@@ -18,6 +18,7 @@ from serviced_sched.model.value import Value
 
 _KIB = 1024
 _MIB = 1024**2
+_GIB = 1024**3
 BYTES = "bytes"
 
 
@@ -98,6 +99,16 @@ SERVICES = Limit(200_000, "services", "remove some")
 INSTANCES = Limit(1_100_000, "instances", "lower some counts")
 POOLS = Limit(10_000, "pools", "use fewer")
 DATASTORES = Limit(2_000, "datastores", "use fewer")
+
+# Limits on the images and files that apps send to the cluster.
+_USE_A_REGISTRY = "make the image smaller, or push it to a registry"
+_WAIT_FOR_CLEANING = "remove services that are not needed, whose images are deleted within an hour"
+BLOB_SIZE = Limit(32 * _GIB, BYTES, _USE_A_REGISTRY)  # of one layer, uncompressed
+IMAGE_CONFIG_SIZE = Limit(4 * _MIB, BYTES, "give the image fewer labels and variables")
+IMAGE_LAYERS = Limit(256, "layers", "join some steps of its Dockerfile")
+APP_BLOBS_SIZE = Limit(100 * _GIB, BYTES, _WAIT_FOR_CLEANING)  # on one host, compressed
+APP_BLOBS = Limit(20_000, "layers and bundles", _WAIT_FOR_CLEANING)
+BLOB_LIST_SIZE = Limit(32 * _MIB, BYTES, _GIVE_LESS)  # between agents
 
 # Each of these records is one ZooKeeper node, which holds at most 1M.
 RECORD_SIZE = Limit(128 * _KIB, BYTES, "shorten its labels, options and lists")

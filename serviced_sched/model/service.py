@@ -176,7 +176,7 @@ class Service(Value, frozen=True, dict=True):
     @property
     def build(self) -> str:
         """The one image that this version runs; empty until it is known."""
-        image = self.task.exact_image
+        image = self.task.image_build or self.task.image
         return image if self.task.image_build or has_digest(image) else self.reported_build
 
     @property

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from serviced_sched.model.builds import built_tag, is_built
 from serviced_sched.model.container_options import NO_CONTAINER_OPTIONS, ContainerOptions
 from serviced_sched.model.devices import Device, DeviceRequest
 from serviced_sched.model.imports import Import, IndexedPort
@@ -217,7 +218,8 @@ class Task(Value, frozen=True):
     @property
     def exact_image(self) -> str:
         """The reference that its container is created from."""
-        return self.image_build or self.image
+        build = self.image_build
+        return built_tag(build) if is_built(build) else build or self.image
 
     @property
     def runtime(self) -> RuntimeName | None:

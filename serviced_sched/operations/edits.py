@@ -10,7 +10,7 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from serviced_sched.model.builds import Names, is_build_of
+from serviced_sched.model.builds import Names
 from serviced_sched.model.definitions import Definition, Definitions, kind_of
 from serviced_sched.model.errors import BadInput, Stale
 from serviced_sched.model.hidden_values import HIDDEN, has_placeholders
@@ -21,7 +21,7 @@ from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.storage import Datastore
 from serviced_sched.model.task import Task
 from serviced_sched.model.value import differing_fields
-from serviced_sched.operations.builds.record import has_tag, with_build
+from serviced_sched.operations.builds.record import has_tag, may_run, with_build
 from serviced_sched.operations.checks.data_changes import ServiceChange, check_storage_changes
 from serviced_sched.operations.checks.domains import find_domain_conflicts
 from serviced_sched.operations.checks.ingress import find_port_conflicts
@@ -249,7 +249,7 @@ def planned_builds(definitions: Definitions, expected: Mapping[str, str]) -> dic
     builds: dict[str, Names] = {}
     for service in definitions.services:
         if build := expected.get(service.key, "").partition(" ")[2]:
-            if not is_build_of(service.task.image, build):
+            if not may_run(service, build):
                 raise BadInput(f"expect: {service.key} has a build of another image; plan again")
             builds[service.key] = (build,)
     return builds

@@ -19,7 +19,9 @@ from serviced_sched.model.errors import BadInput
 from serviced_sched.model.events import Event
 from serviced_sched.model.job import NO_OPTIONS, JobOptions
 from serviced_sched.model.samples import HostSamples
+from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.operations.builds.artifacts import SecuredArtifacts
 from serviced_sched.operations.builds.record import NO_BUILDS_FOUND, FoundBuilds
 from serviced_sched.operations.listings.query import Page
 from serviced_sched.operations.listings.views import Views, ViewsFactory
@@ -62,6 +64,8 @@ class AgentContext:
     find_builds: Callable[[Token, Definitions], FoundBuilds] = lambda *_: NO_BUILDS_FOUND
     # Returns these hosts' latest samples. It may wait a moment for them.
     collect_samples: Callable[[Collection[str]], Mapping[str, HostSamples]] = lambda _: {}
+    # Puts the services' images and files on enough hosts, and returns their records.
+    secure_artifacts: Callable[[Sequence[Service]], SecuredArtifacts] = lambda _: SecuredArtifacts()
     views_factory: ViewsFactory = field(default_factory=ViewsFactory)
     value_hider: ValueHider = field(default_factory=ValueHider)
 

@@ -27,6 +27,7 @@ from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.task import revision_of
 from serviced_sched.model.units import format_list
 from serviced_sched.operations import permissions
+from serviced_sched.operations.builds.record import with_found_builds
 from serviced_sched.operations.checks.spelling import check_spelling
 from serviced_sched.operations.edits import (
     Edit,
@@ -72,8 +73,7 @@ def plan(cluster: ClusterView, request: PlanRequest) -> api.Plan:
     if request.optimize:
         check_may_optimize(token)
     found = cluster.agent.find_builds(token, definitions)
-    if found.builds:
-        definitions = replace(definitions, builds=found.builds)
+    definitions = with_found_builds(definitions, found)
     snapshot, now = cluster.snapshot, cluster.now
     permissions.check_definitions(token, snapshot, definitions, request.prune)
     definitions, uncompared = _assume_hidden_values(snapshot, definitions)

@@ -1,6 +1,5 @@
 """The operations that list, define and control services."""
 
-import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 
 from msgspec import Struct
@@ -17,7 +16,13 @@ from serviced_sched.model.job import NO_OPTIONS, JobOptions
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.operations import jobs, permissions
-from serviced_sched.operations.builds.record import FoundBuilds, unknown_build_warnings
+from serviced_sched.operations.builds.artifacts import SecuredArtifacts, users_of
+from serviced_sched.operations.builds.record import (
+    FoundBuilds,
+    check_built_once,
+    unknown_build_warnings,
+    with_found_builds,
+)
 from serviced_sched.operations.checks.data_warnings import data_change_warnings
 from serviced_sched.operations.checks.spelling import check_spelling
 from serviced_sched.operations.commit import repairs_record
@@ -62,6 +67,7 @@ from serviced_sched.operations.visibility import resolve_name, resolve_names, re
 from serviced_sched.operations.warnings import find_warnings, ingress_warnings
 from serviced_sched.planning import version_history
 from serviced_sched.planning.replace.rollout import build_update_jobs
+from serviced_sched.store.records import ARTIFACTS
 from serviced_sched.store.transactions import Record
 
 _UPDATE_VERBS = ("apply", "restart", "rollback")
@@ -140,19 +146,18 @@ def apply(cluster: ClusterView, request: ApplyRequest) -> Change[api.ApplyResult
     """Stores the definitions, and queues the updates that they need.
 
     The slow work comes first, while other commands can still run: it asks the workers for builds,
-    and runs the solver if requested. The planner later drops any part of the solver's proposal that
-    has gone out of date.
+    copies built images to a second host, and runs the solver if requested. The planner later drops
+    any part of the solver's proposal that has gone out of date.
     """
     _check_proposal(cluster, request)
     if request.expect is None:
         found = cluster.agent.find_builds(cluster.token, request.definitions)
     else:
         found = FoundBuilds(planned_builds(request.definitions, request.expect))
-    definitions = request.definitions
-    if found.builds:
-        definitions = dataclasses.replace(definitions, builds=found.builds)
+    definitions = with_found_builds(request.definitions, found)
     if problems := list(find_unrunnable(definitions.services)):
         raise BadInput(*problems)
+    secured = SecuredArtifacts() if request.dry_run else _secure_artifacts(cluster, definitions)
     solved = None
     if request.optimize:
         _, after = _edits_to_apply(cluster, definitions, request)
@@ -160,10 +165,14 @@ def apply(cluster: ClusterView, request: ApplyRequest) -> Change[api.ApplyResult
 
     def store(latest: ClusterView) -> Change[api.ApplyResult]:
         edits, after = _edits_to_apply(latest, definitions, request)
-        warnings = [*found.warnings, *find_warnings(after, edits)]
+        warnings = [*found.warnings, *secured.warnings, *find_warnings(after, edits)]
         warnings += warn_of_missing_secrets(latest, definitions.services)
         proposal = solved.suggestions if solved else request.proposal
         change = _store_edits(latest, "apply", edits, request.job, warnings, proposal)
+        if secured.records:
+            stored = latest.cache.table(ARTIFACTS)
+            changed = (each for each in secured.records if stored.get(each.ref.name) != each)
+            change.records = [*changed, *change.records]
         if solved:
             change.answer["optimization"] = optimization_report(solved)
         return change
@@ -253,6 +262,21 @@ def _stored_or_planned(
     refusals = permissions.predict_refusals(cluster.token, cluster.snapshot, edits)
     warnings = refusals + change.answer["warnings"]
     return Change(plan_report(edits, preview(after, cluster.now), warnings))
+
+
+def _secure_artifacts(cluster: ClusterView, definitions: Definitions) -> SecuredArtifacts:
+    """Covers only what the caller has sent. A build that a service keeps may be lost for now."""
+    sent = [
+        replace(each, task=replace(each.task, image_build=definitions.builds[each.key][0]))
+        if definitions.builds.get(each.key)
+        else each
+        for each in definitions.services
+    ]
+    if not (users_of(sent) or definitions.kept_builds):
+        return SecuredArtifacts()
+    permissions.check_definitions(cluster.token, cluster.snapshot, definitions, prune=False)
+    check_built_once(cluster.snapshot, definitions)
+    return cluster.agent.secure_artifacts(sent)
 
 
 def _check_proposal(cluster: ClusterView, request: ApplyRequest) -> None:

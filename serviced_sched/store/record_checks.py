@@ -17,9 +17,11 @@ from msgspec import Struct
 from serviced_sched.model.access import EVERY_APP, Grant
 from serviced_sched.model.action import Waiting
 from serviced_sched.model.address_range import parse_range
+from serviced_sched.model.artifacts import Artifact
 from serviced_sched.model.assignment import HostAssignments
 from serviced_sched.model.cluster import MIN_CERTIFICATE_LIFE, Settings
 from serviced_sched.model.endpoints import Backend
+from serviced_sched.model.errors import BadInput
 from serviced_sched.model.expressions.ranking import parse_ranking
 from serviced_sched.model.expressions.requirement import parse_requirement
 from serviced_sched.model.host import Host, Pool
@@ -102,6 +104,16 @@ def check_task(_name: str, task: Task) -> None:
         parse_requirement(volume.requires)
         if volume.rank:
             parse_ranking(volume.rank)
+
+
+def check_artifact(_name: str, artifact: Artifact) -> None:
+    try:
+        for blob in artifact.blobs:
+            blob.checked()
+    except BadInput as error:
+        raise ValueError(str(error)) from None
+    for host in artifact.hosts:
+        check_host_name(host)
 
 
 def check_host(name: str, host: Host) -> None:

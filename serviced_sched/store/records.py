@@ -17,6 +17,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 from serviced_sched.model.access import ADMIN, Grant, Token
 from serviced_sched.model.action import Proposal, Waiting
+from serviced_sched.model.artifacts import Artifact
 from serviced_sched.model.assignment import HostAssignments
 from serviced_sched.model.brake import HostRulings
 from serviced_sched.model.cluster import Cluster, Member, Settings
@@ -324,6 +325,18 @@ CORDONS = declare(
         name_of=attrgetter("host"),
         remedy="run `uncordon {name}`, and `cordon {name}` if it is to stay closed",
         stand_in=lambda name, *_: Cordon(name),
+    )
+)
+ARTIFACTS = declare(
+    RecordKind(
+        "artifacts",
+        Artifact,
+        writer="command",  # The leader also notes which hosts have it, and deletes it.
+        consistency="staged",
+        name_of=attrgetter("ref.name"),
+        check=record_checks.check_artifact,
+        remedy=_REWRITTEN,
+        disposable=True,
     )
 )
 SERVICES = declare(

@@ -117,6 +117,8 @@ EXPECTED = {
         refused(**NIGHTLY | {"app": None, "action": "rebalance"}),
     ],
     "POST /v1/schedules/{schedule}/remove": [NEITHER],
+    "POST /v1/apps/{app}/blobs/find": [refused(digests=[])],
+    "POST /v1/apps/{app}/blobs/{digest}": [NEITHER],
     "GET /v1/backup": [NEITHER],
     "POST /v1/backup": [refused(passphrase="a long enough phrase")],
     "GET /v1/tokens": [NEITHER],
@@ -164,6 +166,7 @@ def path_values(client):
         "schedule": [f"{APP}.nightly"],
         "app": [APP],
         "name": ["key"],
+        "digest": ["sha256:" + "0" * 64],
     }
     client.remove_schedule(f"{APP}.nightly")
     client.command("remove", app=APP)

@@ -101,7 +101,7 @@ def test_every_method_of_the_client_that_changes_something_has_a_dry_run():
         if not name.startswith("_") and "dry_run" not in inspect.signature(method).parameters
         if any(f'"{verb}"' in inspect.getsource(method) for verb in ("POST", "PUT", "DELETE"))
     }
-    assert lacking == {"plan", "backup", "compare_secret"}
+    assert lacking == {"plan", "backup", "compare_secret", "find_blobs"}
 
 
 @pytest.mark.full

@@ -15,6 +15,7 @@ from msgspec.inspect import LiteralType, NamedTupleType, StructType, Type, type_
 
 from serviced_sched.model.access import Grant, Token
 from serviced_sched.model.action import Proposal, Waiting
+from serviced_sched.model.artifacts import Artifact
 from serviced_sched.model.assignment import HostAssignments
 from serviced_sched.model.brake import HostRulings
 from serviced_sched.model.cluster import Cluster, Member, Orphan, Settings
@@ -62,6 +63,7 @@ WRITTEN_BY_COMMANDS = {
     "identities": HostIdentity,
     "join-tokens": JoinToken,
     "meta/directory": Directory,
+    "artifacts": Artifact,
 }
 KINDS = {
     "revisions": Task,

@@ -6,6 +6,7 @@ with virtual_cluster(folder) as cluster:
 """
 
 import dataclasses
+import gzip
 import time
 from typing import NamedTuple
 from urllib.parse import parse_qs, urlsplit
@@ -29,6 +30,7 @@ from tests.support.api_apps import (
     too_large_for_one_commit,
 )
 from tests.support.api_cluster import ADMIN_TOKEN
+from tests.support.artifacts import Image, digest
 from tests.support.builders import G
 
 DRY_RUN = {"dry_run": True}
@@ -66,8 +68,9 @@ class Caller:
         route = f"/v1{route}"
         query = {name: value for name, value in parameters.items() if f"{{{name}}}" not in route}
         headers = {"Authorization": f"Bearer {self._token}"} if self._token else {}
+        content = {"content": body} if isinstance(body, bytes) else {"json": body}
         response = self._request(
-            method, route.format(**parameters), params=query, json=body, headers=headers
+            method, route.format(**parameters), params=query, headers=headers, **content
         )
         assert response.status_code == status, f"{method} {response.url}: {response.text}"
         self._log.append(Exchange(method, route, response.request, response))
@@ -93,6 +96,7 @@ def exchanges(cluster):
         _manage_volumes,
         _lose_hosts,
         _manage_identities,
+        _send_an_image,
         _clean_up,
     ):
         stage(cluster, admin)
@@ -437,6 +441,14 @@ def _manage_identities(cluster, admin):
     admin.post("/join-tokens/{token_id}/revoke", token_id=token["id"])
     admin.post("/ca/rotate", {})
     admin.get("/ca")
+
+
+def _send_an_image(_cluster, admin):
+    image = Image((b"a layer",))
+    for content in (*image.layers, image.config):
+        where = {"app": "shop", "digest": digest(content)}
+        admin.post("/apps/{app}/blobs/{digest}", gzip.compress(content), **where)
+    admin.post("/apps/{app}/blobs/find", {"digests": [image.ref.digest]}, app="shop")
 
 
 def _clean_up(cluster, admin):

@@ -5,7 +5,7 @@ version, and then names that build in each assignment. A new copy waits for this
 so hosts that hold different images under one tag do not start different builds.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from serviced_sched.agent.worker.lifecycle import Progress, is_in_future
 from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.builds import Names, has_digest
+from serviced_sched.model.names import split_key
 from serviced_sched.model.task import Task
 from serviced_sched.runtime.interface import Observed, Runtime
 
@@ -30,10 +31,12 @@ def with_build(task: Task, assignment: Assignment) -> Task:
 
 
 class CopyBuilds:
-    def __init__(self) -> None:
+    def __init__(self, fetch_artifacts: Callable[[str, Task], None]) -> None:
+        self._fetch_artifacts = fetch_artifacts  # given an app and a task
         self._fetched: dict[str, _Fetched] = {}  # by revision; written from background threads
 
     def prepare(self, runtime: Runtime, assignment: Assignment, task: Task) -> None:
+        self._fetch_artifacts(split_key(assignment.service)[0], task)
         names = runtime.prepare(with_build(task, assignment))
         if names and _names_no_build(task):
             known = self._fetched.get(assignment.revision)

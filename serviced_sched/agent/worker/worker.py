@@ -54,6 +54,7 @@ class Worker:
         keyring: Keyring | None = None,
         report_limiter: RateLimiter | None = None,
         network: WorkerNetwork | None = None,
+        fetch_artifacts: Callable[[str, Task], None] = lambda _app, _task: None,
     ) -> None:
         self.registered = False
         self.report_due_in = inf  # how soon to step again, for a report that was held back
@@ -64,7 +65,7 @@ class Worker:
         self._runtimes, self._executor = runtimes, executor
         self._operations: CopyExecutor[Operation] = CopyExecutor(executor, wake)
         self._probes: CopyExecutor[Literal["probe"]] = CopyExecutor(executor, lambda: None)
-        self._builds = CopyBuilds()
+        self._builds = CopyBuilds(fetch_artifacts)
         # The document's next serial when each pull began.
         self._fetching_for: dict[CopyRef, int] = {}
         self._probed_run: dict[CopyRef, tuple[float | None, HealthCheck]] = {}

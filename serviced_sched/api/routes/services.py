@@ -17,8 +17,10 @@ from serviced_sched.api.routing import operator_router, serves
 from serviced_sched.formats.native.read import parse_definitions
 from serviced_sched.model import limits
 from serviced_sched.model.action import DEFAULT_TIME_LIMIT, Suggestion, parse_time_limit
+from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.errors import parsed_field
 from serviced_sched.operations import explain, moves, plan, services
+from serviced_sched.operations.builds.record import with_named_builds
 from serviced_sched.operations.edits import Verb
 from serviced_sched.operations.listings.query import ListRequest, Selection
 from serviced_sched.operations.plan import Optimize
@@ -46,6 +48,12 @@ class PlanBody(Body):
     definitions: dict[str, Any] = Field({}, description="A definition file, as JSON")
     prune: bool = False
     optimize: OptimizeBody | None = Field(None, description="Place with the exact solver")
+    builds: dict[str, str] = Field(
+        {}, description="The build to run, by APP.NAME; an empty one keeps the recorded build"
+    )
+
+    def parsed_definitions(self) -> Definitions:
+        return with_named_builds(parse_definitions(self.definitions), self.builds)
 
 
 class PreviewBody(PlanBody):
@@ -101,7 +109,7 @@ _Keys = Annotated[list[str], Query(default_factory=list, description="APP.NAME, 
 @serves(plan.plan)
 def plan_definitions(body: PreviewBody) -> plan.PlanRequest:
     """Shows what applying the definitions would do, and on which hosts. Nothing is stored."""
-    definitions = parse_definitions(body.definitions)
+    definitions = body.parsed_definitions()
     optimize = body.optimize.parsed() if body.optimize else None
     return plan.PlanRequest(definitions, body.prune, optimize, body.without)
 
@@ -111,7 +119,7 @@ def plan_definitions(body: PreviewBody) -> plan.PlanRequest:
 def apply(body: ApplyBody) -> services.ApplyRequest:
     """Stores definitions. Either all of them are stored, or none."""
     return services.ApplyRequest(
-        parse_definitions(body.definitions),
+        body.parsed_definitions(),
         body.prune,
         body.expect,
         body.optimize.parsed() if body.optimize else None,

@@ -36,7 +36,12 @@ from serviced_sched.model.errors import BadInput, Unreachable
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.task import RuntimeName
 from serviced_sched.operations.builds.lookup import ImageQuery, look_up_builds
-from serviced_sched.operations.builds.record import FoundBuilds, has_tag, last_build
+from serviced_sched.operations.builds.record import (
+    FoundBuilds,
+    last_build,
+    services_to_look_up,
+    with_found_builds,
+)
 from serviced_sched.operations.checks.imports import ineffective_import_warnings
 from serviced_sched.operations.checks.projects import resolve_projects
 from serviced_sched.operations.checks.renames import find_possibly_renamed
@@ -147,7 +152,7 @@ def _apply_files(database: SqliteDatabase, files: DefinitionFiles, keyring: Keyr
         renamed = find_possibly_renamed(cache.fresh_snapshot(), files.definitions.services)
         print_warnings(f"{key} is removed, as the files have renamed it" for key in sorted(renamed))
         found = _find_builds(cache.fresh_snapshot(), files.definitions)
-        definitions = replace(files.definitions, renamed=renamed, builds=found.builds)
+        definitions = with_found_builds(replace(files.definitions, renamed=renamed), found)
         warnings = [*found.warnings, *operations.run(apply, ApplyRequest(definitions))["warnings"]]
         for source, value in values.items():
             operations.run(set_secret, SetSecretRequest(source.app, source.name, value))
@@ -157,7 +162,7 @@ def _apply_files(database: SqliteDatabase, files: DefinitionFiles, keyring: Keyr
 
 def _find_builds(stored: Snapshot, definitions: Definitions) -> FoundBuilds:
     """Asks one host for the build behind each tag, since all hosts share this machine's Docker."""
-    tagged = filter(has_tag, definitions.services)
+    tagged = services_to_look_up(definitions)
     questions = [ImageQuery(service, last_build(stored, service), ["host-1"]) for service in tagged]
     return look_up_builds(questions, {"host-1": DockerImages()})
 

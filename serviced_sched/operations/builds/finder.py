@@ -15,8 +15,8 @@ from serviced_sched.operations.builds.lookup import ImageQuery, look_up_builds
 from serviced_sched.operations.builds.record import (
     NO_BUILDS_FOUND,
     FoundBuilds,
-    has_tag,
     last_build,
+    services_to_look_up,
 )
 from serviced_sched.runtime.interface import ImageSource
 from serviced_sched.store.cache import StoreCache
@@ -35,7 +35,7 @@ class BuildFinder:
         self._no_workers_until = 0.0
 
     def find(self, token: Token, definitions: Definitions) -> FoundBuilds:
-        tagged = [service for service in definitions.services if has_tag(service)]
+        tagged = services_to_look_up(definitions)
         if not tagged or monotonic() < self._no_workers_until:
             return NO_BUILDS_FOUND
         with self._cache.current() as cache:

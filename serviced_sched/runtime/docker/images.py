@@ -1,8 +1,9 @@
 """Pulls images, and reads which build an image is and what it declares."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager
 
 from docker import APIClient
 from docker.auth import resolve_repository_name
@@ -13,6 +14,7 @@ from serviced_sched.model.builds import (
     RegistryAnswer,
     digest_of,
     has_digest,
+    is_built,
     repository_of,
     short_digest,
 )
@@ -35,8 +37,15 @@ _REGISTRY_CALLS_AT_ONCE = 16
 _TOO_SLOW = RegistryAnswer(problem=f"its registry did not answer within {LOOKUP_SECONDS} s")
 
 
-def fetch_image(api: APIClient, task: Task) -> Names:
-    """Pulls the task's image if needed. Returns the names of the build that the task will run."""
+def fetch_image(
+    api: APIClient, task: Task, pulling: Callable[[], AbstractContextManager[None]]
+) -> Names:
+    """Pulls the task's image if needed. Returns the names of the build that the task will run.
+
+    Any pull happens within the context of `pulling`.
+    """
+    if is_built(task.image_build):  # No registry has it, and the worker has loaded it by now.
+        return task.image_build, inspect_task_image(api, task)["Id"]
     names = local_names(api, task.exact_image, task.image)
     is_exact = bool(task.image_build) or has_digest(task.image)
     may_use_local = is_exact or task.pull_policy != "always"
@@ -45,10 +54,11 @@ def fetch_image(api: APIClient, task: Task) -> Names:
     if task.pull_policy == "never":
         raise missing_image(task)
     try:
-        if task.image_build:
-            _pull_build(api, task)
-        else:
-            _pull(api, task.image, task.container.platform)
+        with pulling():
+            if task.image_build:
+                _pull_build(api, task)
+            else:
+                _pull(api, task.image, task.container.platform)
     except RuntimeFailure:
         if not names:  # use the local image, so that a registry outage blocks no repair
             raise
@@ -59,11 +69,30 @@ def fetch_image(api: APIClient, task: Task) -> Names:
 
 def inspect_task_image(api: APIClient, task: Task) -> Document:
     """Raises RuntimeFailure if the image that the task runs is not on this host."""
+    if image := find_image(api, task.exact_image):
+        return image
+    raise missing_image(task)
+
+
+def find_image(api: APIClient, reference: str) -> Document | None:
     try:
-        image: Document = api.inspect_image(task.exact_image)  # type: ignore[no-untyped-call, unused-ignore]
-    except NotFound as error:
-        raise missing_image(task) from error
+        image: Document = api.inspect_image(reference)  # type: ignore[no-untyped-call, unused-ignore]
+    except NotFound:
+        return None
     return image
+
+
+def add_tag(api: APIClient, image: str, name: str) -> None:
+    repository = repository_of(name)
+    api.tag(image, repository, name[len(repository) + 1 :] or "latest")
+
+
+def uses_containerd_store(info: Document) -> bool:
+    return dict(info.get("DriverStatus") or ()).get("driver-type") == "io.containerd.snapshotter.v1"
+
+
+def is_same_repository(name: str, other: str) -> bool:
+    return _full_name(name) == _full_name(other)
 
 
 def missing_image(task: Task) -> RuntimeFailure:
@@ -81,15 +110,15 @@ def missing_image(task: Task) -> RuntimeFailure:
 def local_names(api: APIClient, reference: str, image: str) -> Names:
     """Returns the names of the local image `reference` as a build of `image`, or none if absent."""
     _check_reference(reference)
-    try:
-        found = api.inspect_image(reference)  # type: ignore[no-untyped-call, unused-ignore]
-    except NotFound:
+    found = find_image(api, reference)
+    # Otherwise any app could run another's built image, by naming the first digits of its id.
+    if not found or (found.get("RepoTags") and all(map(is_built, found["RepoTags"]))):
         return ()
     repository, image_id = repository_of(image), found["Id"]
     pulled = [
         f"{repository}@{digest_of(name)}"
         for name in sorted(found.get("RepoDigests") or ())
-        if _full_name(name) == _full_name(image)
+        if is_same_repository(name, image)
     ]
     # The containerd image store lists the id as a digest even for an image that was built here.
     if any(digest_of(name) == image_id for name in pulled):
@@ -161,8 +190,7 @@ def _pull_build(api: APIClient, task: Task) -> None:
         _pull(api, task.image_build, task.container.platform)
         # The tag moves as with `docker pull`, but not away from an image that was built here.
         if not tagged or any(map(has_digest, tagged)):
-            repository = repository_of(task.image)
-            api.tag(task.image_build, repository, task.image[len(repository) + 1 :] or "latest")
+            add_tag(api, task.image_build, task.image)
     elif not tagged or any(map(has_digest, tagged)):
         _pull_by_id(api, task, may_move_tag=not tagged or has_digest(tagged[0]))
 

@@ -3,20 +3,21 @@
 import threading
 import time
 from collections.abc import Callable, Generator, Hashable, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from functools import cache, partial
 from http import HTTPStatus
 
 from docker import APIClient
 from docker.errors import APIError, ImageNotFound, NotFound
 
-from serviced_sched.model.builds import Names, is_build_of
+from serviced_sched.model.builds import Names, is_build_of, is_built
 from serviced_sched.model.debug import Exec
 from serviced_sched.model.names import is_run_key, split_key
 from serviced_sched.model.network import Attachment
 from serviced_sched.model.quoted_output import QuotedAction
 from serviced_sched.model.storage import FoundVolume
 from serviced_sched.model.task import Task, Volume
+from serviced_sched.runtime.blob_folder import BlobFolder
 from serviced_sched.runtime.common import (
     ALL_IPV4_ADDRESSES,
     HEARTBEAT_SECONDS,
@@ -46,6 +47,7 @@ from serviced_sched.runtime.docker.container import (
 from serviced_sched.runtime.docker.engine import Engine
 from serviced_sched.runtime.docker.exec import CommandRunner, with_heartbeat
 from serviced_sched.runtime.docker.exits import ExitReasons
+from serviced_sched.runtime.docker.fetched_images import FetchedImages
 from serviced_sched.runtime.docker.files import (
     FileVolumes,
     file_archive,
@@ -92,9 +94,12 @@ class DockerRuntime:
         host: str,
         publish_address: str,
         local_bridges: LocalBridges | None = None,
+        fetched: FetchedImages | None = None,
+        blobs: BlobFolder | None = None,
     ) -> None:
         self._local_bridges = local_bridges or LocalBridges(cluster, host, None)
         self._owner = Owner(cluster, host)
+        self._fetched, self._blobs = fetched, blobs
         self._cluster_bridges = ClusterBridges(self._owner)
         self._has_recovered = False
         self._publish_address = publish_address
@@ -133,8 +138,13 @@ class DockerRuntime:
 
     def prepare(self, task: Task) -> Names:
         with self._engine.session(f"fetch {task.image}", _PULL_TIMEOUT) as api:
-            names = fetch_image(api, task)
-            keep_build(api, task.image, names[0])
+            fetched = self._fetched
+            pulling = partial(fetched.fetching, api, task.exact_image) if fetched else nullcontext
+            names = fetch_image(api, task, pulling)
+            if not is_built(names[0]):  # That has a tag of its own.
+                keep_build(api, task.image, names[0])
+            if fetched:
+                fetched.note_use({task.exact_image, *names})
             return names
 
     def start(self, ref: CopyRef, task: Task) -> None:
@@ -341,7 +351,7 @@ class DockerRuntime:
 
     def _build_of(self, api: APIClient, container: Document) -> Names:
         image, image_id = container["Config"]["Image"], container["Image"]
-        if is_build_of(image, image):  # it was created from a digest or an id
+        if is_build_of(image, image) or is_built(image):  # it was created from a build's name
             return image, image_id
         if (image, image_id) not in self._builds:
             self._builds[image, image_id] = local_names(api, image_id, image)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from serviced_sched.model import api
 from serviced_sched.model.assignment import Assignment
-from serviced_sched.model.names import split_key
+from serviced_sched.model.names import parent_key, split_key
 from serviced_sched.model.report import NOT_REPORTED, AssignmentReport
 from serviced_sched.model.samples import HostSamples, Sample
 from serviced_sched.model.snapshot import Snapshot
@@ -102,9 +102,10 @@ def find_uses(
 
 
 def sum_by_service(uses: Iterable[Use]) -> dict[str, Total]:
+    """A run's tasks count for its service, or else each run would add series to the metrics."""
     groups = defaultdict(list)
     for use in uses:
-        groups[use.assignment.service].append(use)
+        groups[parent_key(use.assignment.service)].append(use)
     return {key: Total.of(groups[key]) for key in sorted(groups, key=split_key)}
 
 

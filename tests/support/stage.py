@@ -1,6 +1,7 @@
 """A real scheduler in this process, whose hosts are only records. One thread reports for them all.
 
-Every assignment becomes ready at once, unless its image is `broken` or `slow`.
+Every assignment becomes ready at once, unless its image is `broken` or `slow`. For logs and
+measured use, `add_workers` adds hosts that have real agents and a fake runtime.
 """
 
 import threading
@@ -14,6 +15,7 @@ from msgspec.structs import replace
 from serviced_sched import __version__
 from serviced_sched.agent.agent import Agent
 from serviced_sched.agent.config import AgentConfig
+from serviced_sched.agent.system import System
 from serviced_sched.api.server import ApiServer
 from serviced_sched.cli.launch.process import listen_on, url_of
 from serviced_sched.client import Client
@@ -25,6 +27,7 @@ from serviced_sched.model.task import Task
 from serviced_sched.store import layout
 from serviced_sched.store.interface import Delete, Put
 from serviced_sched.store.sqlite import SqliteDatabase
+from tests.support.fake_runtime import FakeRuntime
 from tests.support.waiting import until
 
 TOKEN = "the stage's token+/#&%"  # a link has to escape these
@@ -35,18 +38,22 @@ def host(name, cores=8, gigabytes=16, pool="default", **labels):
 
 
 class Stage:
-    def __init__(self, folder, hosts=()):
+    def __init__(self, folder, hosts=(), **settings):
         self.complaint = "exited with status 1"  # the message of each `broken` instance
-        self._folder, self._hosts = Path(folder), hosts
+        self.runtimes = {}  # of the hosts that have real agents
+        self.hosts_url = ""  # where the hosts that are only records say that their agents are
+        self._folder, self._hosts, self._settings = Path(folder), hosts, settings
         self._cleanup, self._lock = ExitStack(), threading.Lock()
 
     def __enter__(self):
         with ExitStack() as stack:
             database = stack.enter_context(closing(SqliteDatabase(self._folder / "store.sqlite")))
-            self._store = database.connect()
+            self._database, self._store = database, database.connect()
             listener = listen_on("127.0.0.1:0")
             self.url = url_of(*listener.getsockname())
-            settings = AgentConfig("sched-1", self._folder, ("scheduler",), TOKEN, url=self.url)
+            settings = AgentConfig(
+                "sched-1", self._folder, ("scheduler",), TOKEN, url=self.url, **self._settings
+            )
             self.agent = Agent(settings, database.connect(), "SQLite")
             self.agent.start()
             stack.callback(self.agent.stop)
@@ -65,13 +72,36 @@ class Stage:
 
     def join(self, *hosts):
         for each in hosts:
-            member = Member(each.name, each.name, ("worker",), "", "", __version__, 10.0)
+            member = Member(
+                each.name, each.name, ("worker",), self.hosts_url, "x", __version__, 10.0
+            )
             self._store.commit(
                 [
                     Put(layout.key(layout.AGENTS, each.name), layout.encode(member), None, True),
                     Put(layout.key(layout.HOSTS, each.name), layout.encode(each), None),
                 ]
             )
+
+    def add_workers(self, *hosts):
+        for each in hosts:
+            runtime = FakeRuntime(time.time)
+            runtime.behaviours = next(iter(self.runtimes.values()), runtime).behaviours
+            self.runtimes[each.name] = runtime
+            listener = listen_on("127.0.0.1:0")
+            size = {"cpu": each.cpu, "memory": each.memory, "pool": each.pool}
+            url = url_of(*listener.getsockname())
+            config = AgentConfig(
+                each.name, self._folder, ("worker",), url=url, labels=each.labels, **size
+            )
+            system = System(runtime=lambda *_, runtime=runtime: runtime, images=lambda: None)
+            agent = Agent(config, self._database.connect(), "SQLite", system)
+            for part in (agent, ApiServer(agent, listener)):
+                part.start()
+                self._cleanup.callback(part.stop)
+        until(lambda: self.runtimes.keys() <= {row["name"] for row in self.client.hosts()})
+
+    def behave(self, image, **behaviour):
+        next(iter(self.runtimes.values())).behave(image, **behaviour)
 
     def cut_off(self, *names):
         self._store.commit([Delete(layout.key(layout.AGENTS, name), 0) for name in names])
@@ -121,6 +151,8 @@ class Stage:
                 for key, record in feed.poll().items():
                     name = key.partition("/")[2]
                     assignments = layout.decode(record.data, HostAssignments).assignments
+                    if name in self.runtimes:
+                        continue
                     if self._store.read([layout.key(layout.AGENTS, name)]):
                         self.report(
                             name, assignments={c.serial: self._report_for(c) for c in assignments}

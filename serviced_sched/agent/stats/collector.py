@@ -30,7 +30,8 @@ ROUTE = "/internal/samples"
 _FIRST_ANSWER_WAIT = 2.0  # how long a caller waits for a host that this agent has begun to call
 _LONGEST_WAIT = 10.0  # how long it waits in all, while thousands of streams are being opened
 _FOLLOW_FOR = 300.0
-_REPORTS_A_SECOND = 250  # in a larger cluster, hosts are asked to report less often
+# In a large cluster, hosts are asked to report less often, but still often enough to scale by.
+_REPORTS_A_SECOND, _LONGEST_SPACING = 100, 20.0
 _MAX_REPORT_BYTES = 1024**2
 _MAX_PROBLEM_LENGTH = 300  # It may be the worker's own words, and each of its rows repeats it.
 _LONGEST_RETRY = 30.0
@@ -176,7 +177,7 @@ class Collector:
     async def _follow(self, host: str, stream: _Stream) -> None:
         """Reads one connection to its end. A worker ends it now and then, to check its caller."""
         assert stream.member
-        spacing = max(1.0, len(self._streams) / _REPORTS_A_SECOND)
+        spacing = min(max(1.0, len(self._streams) / _REPORTS_A_SECOND), _LONGEST_SPACING)
         silence, loop = 3 * max(spacing, SAMPLE_INTERVAL), asyncio.get_running_loop()
         slow = loop.call_later(_FIRST_ANSWER_WAIT, self._stop_waiting_for, host)
         worker = RemoteAgent(host, stream.member, self._verifier)

@@ -192,3 +192,15 @@ def test_samples_stay_while_a_stream_is_renewed_and_write_nothing(cluster, monke
 
     until(has_seen_three_rounds)
     assert cluster.store.read(["status/w1", "status/w2"]) == reports
+
+
+@pytest.mark.full
+def test_a_runs_tasks_count_for_its_service(cluster):
+    cluster.admin.start_one_off("train", ["work"], detach=True)
+    assert [row["service"] for row in measured(cluster.admin, 4)[:2]] == ["train", "train.run-1"]
+    [train] = cluster.admin.service_stats("train")
+    assert (train["service"], train["instances"], train["cpu"]) == ("train", 2, 4)
+    assert {service for _, service in series(cluster.first, admin_token(cluster))} == {
+        "train",
+        "web",
+    }

@@ -29,6 +29,19 @@ def fill_busy_cluster(stage):
     until(lambda: stage.client.services("api")[0]["outdated"] == 5)
 
 
+def fill_measured_cluster(stage):
+    """Adds hosts with real agents, and a service that has output, use and three versions."""
+    stage.add_workers(*(host(f"{zone}1", zone=f"eu-{zone}") for zone in "abc"))
+    paths = ("/cart 200 12ms", "/items/17 200 8ms", "/checkout 201 143ms", "/items/9 404 3ms")
+    output = "Listening on :8080\n" + "".join(f"GET {path}\n" for path in paths)
+    quick = {"healthcheck": {"test": "true", "interval": 0.2}, "update_config": {"monitor": "0s"}}
+    api = service("api", 3, 0.5, "512M", limits={"memory": "1G"}, **quick)
+    for version, keys in enumerate(({}, {}, {"environment": {"WORKERS": "4"}})):
+        image = f"shop/api:1.{min(version, 1)}"
+        stage.behave(image, cpu=0.31, memory=356 << 20, output=output.encode())
+        stage.apply("shop", api | keys | {"image": image})
+
+
 def fill_large_cluster(stage, hosts=1000, replicas=100, services=100):
     """Adds hosts of three sizes in three zones, and services that run on them."""
     stage.join(

@@ -134,8 +134,8 @@ def test_a_rebalance_ends_as_its_preview_showed(visit, stage):
     expect(cell(page, "c1", "#before")).to_have_attribute("aria-label", re.compile("0 instances"))
     expect(cell(page, "c1", "#after")).to_contain_text("+2")
 
-    expect(page.locator("#before-profile")).to_contain_text("Memory by host: 38% to 0%")
-    expect(page.locator("#after-profile")).to_contain_text("Memory by host: 25% to 25%")
+    expect(page.locator("#before-profile")).to_contain_text("Reserved memory by host: 38% to 0%")
+    expect(page.locator("#after-profile")).to_contain_text("Reserved memory by host: 25% to 25%")
 
     page.get_by_label("Max moves").fill("3")
     expect(button(page, "Run rebalance")).to_be_disabled()
@@ -174,7 +174,7 @@ def test_a_viewer_previews_but_cannot_run(visit, stage):
     page = visit(stage.token("viewer"))
     button(page, "Preview rebalance").click()
     expect(page.locator("#rebalance-moves li")).to_have_count(4)
-    expect(button(page, "Run rebalance")).to_be_disabled()
+    expect(button(page, "Run rebalance")).to_be_hidden()
     expect(page.locator("#rebalance-note")).to_contain_text("needs an operator")
 
 

@@ -11,9 +11,11 @@ export const forgetToken = () => sessionStorage.removeItem(KEY);
 
 /** Moves a link's `#token=` out of the address bar. Returns whether there was one. */
 export function takeTokenFromLink() {
-  const token = new URLSearchParams(location.hash.slice(1)).get("token");
+  const parts = new URLSearchParams(location.hash.slice(1));
+  const token = parts.get("token");
   if (token === null) return false;
-  history.replaceState(null, "", location.pathname + location.search);
+  parts.delete("token");
+  history.replaceState(null, "", location.pathname + location.search + (parts.size ? `#${parts}` : ""));
   saveToken(token);
   return true;
 }
@@ -27,7 +29,19 @@ export class ApiError extends Error {
 }
 
 /** Calls the API, with POST if there is a `body`. Retries once unless the call `changes` the cluster. Throws an ApiError. */
-export async function call(path, { query = {}, body, signal, changes = false } = {}) {
+export const call = (path, options = {}) => request(path, options, (response) => response.json());
+
+/** Like `call`, for an answer that is text of any length. Returns its last `most` characters. */
+export function callForText(path, options, most) {
+  return request(path, options, async ({ body }) => {
+    const reader = body.pipeThrough(new TextDecoderStream()).getReader();
+    let text = "";
+    for (let part = await reader.read(); !part.done; part = await reader.read()) text = (text + part.value).slice(-most);
+    return text;
+  });
+}
+
+async function request(path, { query = {}, body, signal, changes = false }, read) {
   const token = sessionStorage.getItem(KEY) ?? "";
   if (!/^[ -~]+$/.test(token)) throw new ApiError(401, "a token is one line of printable ASCII");
   const parameters = String(new URLSearchParams(query));
@@ -40,7 +54,7 @@ export async function call(path, { query = {}, body, signal, changes = false } =
       redirect: "error",
       signal,
     });
-    return [response, await response.json()];
+    return [response, await (response.ok ? read(response) : response.json())];
   };
   // Browsers sometimes drop requests; see reload.js.
   const [response, answer] = await (changes ? send() : send().catch(send)).catch(() => {

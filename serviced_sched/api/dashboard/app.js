@@ -1,11 +1,13 @@
-// Signing in and out, and passing each new overview to the board while signed in.
+// Signing in and out, and passing each new overview to the page that the address names.
 
+import { serviceInAddress } from "./address.js";
 import { forgetToken, hasToken, saveToken, takeTokenFromLink } from "./api.js";
 import { Board } from "./board.js";
 import { clusterOf } from "./cluster.js";
-import { byId, fill } from "./dom.js";
+import { byId, fill, printable } from "./dom.js";
 import { follow } from "./live.js";
 import { withCodeSpans } from "./parts.js";
+import { ServicePage } from "./service.js";
 import { drawConnected, drawDisconnected } from "./summary.js";
 import { startTheme } from "./theme.js";
 
@@ -26,8 +28,27 @@ function signOut(refusal) {
   location.reload();
 }
 
+function followAddress(board, service) {
+  const show = () => {
+    const key = serviceInAddress();
+    for (const dialog of document.querySelectorAll("dialog[open]")) dialog.close();
+    [byId("board").hidden, byId("service").hidden] = [Boolean(key), !key];
+    document.title = key ? `${printable(key)} · serviced-sched` : "serviced-sched";
+    service.open(key);
+  };
+  show();
+  addEventListener("hashchange", () => {
+    show();
+    if (!service.key) return board.focusServices();
+    scrollTo(0, 0);
+    byId("service-title").focus();
+  });
+}
+
 function showCluster() {
-  let [board, cluster, currentAt] = [null, null, null];
+  let [cluster, currentAt] = [null, null];
+  const [board, service] = [new Board(), new ServicePage()];
+  followAddress(board, service);
   byId("sign-in").hidden = true;
   byId("sign-out").hidden = false;
   fill(byId("connection"), "Connecting");
@@ -38,7 +59,7 @@ function showCluster() {
         const limit = identity.apps.length ? ` of ${identity.apps.join(", ")}` : "";
         fill(byId("identity"), identity.name, (limit || identity.name !== identity.role) && ` (${identity.role}${limit})`);
         cluster = clusterOf(overview);
-        (board ??= new Board()).show(cluster, identity);
+        for (const page of [board, service]) page.show(cluster, identity);
         document.querySelector("main").hidden = false;
       }
       drawConnected(cluster, lag);

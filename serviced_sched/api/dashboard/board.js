@@ -1,10 +1,10 @@
-// The signed-in page: what the user has chosen to look at, and the panels that show it.
+// The cluster's page: what the user has chosen to look at, and the panels that show it.
 
 import { filterCluster, defaultMeasure } from "./cluster.js";
 import { byId, fill, set } from "./dom.js";
 import { explain } from "./explanation.js";
 import { HostPanel } from "./host.js";
-import { drawEvents, drawJobs, drawPending, drawServices, shownOf } from "./lists.js";
+import { drawEventList, drawJobs, drawPending, drawServices, shownOf } from "./lists.js";
 import { drawLegend, drawMap } from "./map.js";
 import { RebalanceDialog } from "./rebalance.js";
 import { RovingFocus } from "./roving.js";
@@ -20,7 +20,7 @@ export class Board {
   #host = new HostPanel(() => this.#draw());
   #rebalance = new RebalanceDialog();
   #map = new RovingFocus(byId("map"), ".host");
-  #services = new RovingFocus(byId("services"), "button");
+  #services = new RovingFocus(byId("services"), "button, a");
   #pending = new RovingFocus(byId("pending"), "button");
 
   constructor() {
@@ -54,8 +54,13 @@ export class Board {
     drawTiles(cluster, identity);
     this.#pending.redraw(() => drawPending(cluster));
     drawJobs(cluster);
-    drawEvents(cluster);
+    drawEventList(byId("events"), cluster.events);
     this.#draw();
+  }
+
+  /** Puts the focus back where it was before a service's page was opened. */
+  focusServices() {
+    this.#services.focus();
   }
 
   #draw() {
@@ -93,7 +98,8 @@ export class Board {
 
   #onKey(event) {
     const { key, target } = event;
-    if (event.ctrlKey || event.metaKey || event.altKey || document.querySelector("dialog[open]")) return;
+    if (!this.#cluster) return;
+    if (event.ctrlKey || event.metaKey || event.altKey || byId("board").hidden || document.querySelector("dialog[open]")) return;
     if (key === "Escape") this.#undoSelection(target);
     else if (key === "/" && !target.matches("input")) byId("filter").select();
     else if (["Enter", " "].includes(key) && target.matches(".host")) target.click();

@@ -15,6 +15,9 @@ export function size(bytes) {
   return number(Math.round((10 * bytes) / 1024 ** power) / 10) + ["", "K", "M", "G", "T"][power];
 }
 
+/** Keeps three digits of a small amount, so that a container that does little is not shown as doing nothing. */
+export const cores = (value) => (value >= 1 ? number(value) : value > 0 && value < 0.001 ? "<0.001" : String(Number(value.toFixed(3))));
+
 export function time(seconds) {
   const date = new Date(seconds * 1000);
   if (Number.isNaN(date.getTime())) return "";

@@ -1,11 +1,13 @@
 // One host: what it runs, and what its loss or its drain would do.
 
-import { LatestRequest } from "./api.js";
+import { LatestRequest, call } from "./api.js";
 import { afterMoves, isCritical, isDown, placementFingerprint } from "./cluster.js";
 import { byId, el, fill, set } from "./dom.js";
-import { pluralise, number, size, slotName } from "./format.js";
+import { pluralise, slotName } from "./format.js";
 import { pollNow } from "./live.js";
 import { badge, firstRows, instanceRow, meter, notice, remark, withCodeSpans } from "./parts.js";
+import { Poller } from "./poller.js";
+import { RESOURCES, USE_INTERVAL, describeGaps } from "./use.js";
 
 const MAX_WARNINGS = 3;
 const RETRY_INTERVAL = 2000;
@@ -61,6 +63,8 @@ export class HostPanel {
   #listed = null; // the cluster as it was when the instances were last asked for
   #isListing = false;
   #instances = null;
+  #use = null; // its row of `stats`, or the reason why there is none
+  #usePoller = null;
   #listRequest = new LatestRequest();
   #previewRequest = new LatestRequest();
   #onChange;
@@ -81,6 +85,7 @@ export class HostPanel {
     this.#listed = this.#instances = null;
     this.#listRequest.cancel();
     this.#isListing = false;
+    this.#followUse();
     this.endPreview();
     if (!name) return;
     byId("host-title").focus({ preventScroll: true }); // scrolling would centre it, and move the map
@@ -108,7 +113,7 @@ export class HostPanel {
     if (!this.name) return;
     fill(byId("host-title"), this.name);
     fill(byId("host-state"), badge(host?.state ?? "removed"));
-    fill(byId("host-facts"), host && facts(host));
+    this.#drawFacts();
     for (const kind of Object.keys(PREVIEWS)) set(byId(`preview-${kind}`), { "aria-pressed": kind === this.#kind });
     byId("preview-drain").hidden = identity.apps.length > 0;
     this.#list();
@@ -116,6 +121,22 @@ export class HostPanel {
 
   previewAgain() {
     this.#startPreview(this.#kind);
+  }
+
+  #followUse() {
+    const show = (use) => {
+      this.#use = use;
+      this.#drawFacts();
+    };
+    const load = (signal) => call("stats/hosts", { query: { host: this.name }, signal });
+    this.#use = null;
+    this.#usePoller?.stop();
+    if (this.name) this.#usePoller = new Poller(USE_INTERVAL, load, ([row]) => show(row), (error) => show({ reason: error.message }));
+  }
+
+  #drawFacts() {
+    const host = this.#cluster.hosts.find((each) => each.name === this.name);
+    fill(byId("host-facts"), host && facts(host, this.#use, this.#identity.apps));
   }
 
   /** Fetches the instances after any change, since the overview lacks their states. Sends one request at a time. */
@@ -173,16 +194,21 @@ export class HostPanel {
   }
 }
 
-function facts(host) {
-  const gauge = (title, measure, inWords) => {
-    const [part, whole] = [host.reserved[measure], host.capacity[measure]];
-    const amounts = el("span.quiet", `${inWords(part)} of ${inWords(whole)} reserved`);
-    return el("div.gauge", el("span.line.small", el("span.name", title), amounts), meter(part, whole, part > whole ? "bad" : "info"));
+function facts(host, use, apps) {
+  const gauge = (title, part, whole, inWords, tone) => {
+    const amounts = el("span.quiet", part === null ? "not known" : `${inWords(part)} of ${inWords(whole)}`);
+    const bar = part !== null && meter(part, whole, part > whole ? "bad" : tone);
+    return el("div.gauge", el("span.line.small", el("span.name", title), amounts), bar);
   };
+  const gap = use && (use.reason || describeGaps(use));
   return [
     el("p.quiet", `Pool ${host.pool}`, host.zone && ` · zone ${host.zone}`),
-    gauge("Memory", "memory", size),
-    gauge("Cores", "cpu", number),
+    RESOURCES.toReversed().map(({ name, title, inWords }) => [
+      gauge(`${title}, reserved`, host.reserved[name], host.capacity[name], inWords, "info"),
+      gauge(`${title}, measured`, use?.[name] ?? null, host.capacity[name], inWords, "good"),
+    ]),
+    apps.length > 0 && remark(`The measured figures count only ${apps.join(", ")}.`),
+    gap && el("p.toned.warn.small", gap),
     isCritical(host) && el("p.toned.warn.small", `Critical: ${pluralise(host.risk.unplaced, "instance")} ${describeRisk(host.risk)}.`),
   ];
 }

@@ -1,5 +1,6 @@
 // The lists: services, pending instances, jobs and events.
 
+import { serviceLink } from "./address.js";
 import { byId, el, fill, reconcile, set } from "./dom.js";
 import { number, slotName, sum, time } from "./format.js";
 import { badge, excerpt, meter, remark, swatch, toneOf } from "./parts.js";
@@ -11,11 +12,18 @@ const OPEN = ["queued", "waiting", "running"];
 const newButton = () => el("button");
 const newItem = () => el("li");
 
+function newServiceRow({ key }) {
+  const link = set(serviceLink(key, "Open"), { "data-key": `open ${key}`, "aria-label": `Open ${key}` });
+  return el("div.service", set(newButton(), { "data-key": key }), link);
+}
+
 export function shownOf(shown, all) {
   return shown < all ? `${number(shown)} of ${number(all)}` : number(all);
 }
 
-function healthOf(service, waiting) {
+export const pendingServices = ({ pending }) => new Set(pending.map((row) => `${row.app}.${row.service}`));
+
+export function healthOf(service, waiting) {
   if (service.state !== "running") return service.state;
   if (service.stalled) return "stalled";
   if (service.failing) return "failing";
@@ -30,14 +38,14 @@ function healthOf(service, waiting) {
 
 /** Services with problems come first, so that a shortened list still shows them. */
 export function drawServices(cluster, services, picked) {
-  const waiting = new Set(cluster.pending.map((row) => `${row.app}.${row.service}`));
+  const waiting = pendingServices(cluster);
   const rows = services
     .map((service) => ({ ...service, health: healthOf(service, waiting) }))
     .sort((a, b) => URGENCY.indexOf(toneOf(a.health)) - URGENCY.indexOf(toneOf(b.health)))
     .slice(0, MAX_SHOWN);
   const empty = cluster.services.size ? "No service matches the filter." : "None yet. Try: serviced-sched apply FILE";
   fill(byId("services-count"), shownOf(rows.length, cluster.services.size));
-  reconcile(set(byId("services"), { "data-empty": empty }), rows, (row) => row.key, newButton, (button, row) => {
+  reconcile(set(byId("services"), { "data-empty": empty }), rows, (row) => row.key, newServiceRow, ({ firstChild: button }, row) => {
     const { rollout } = row;
     fill(
       set(button, { "aria-pressed": row.key === picked }),
@@ -88,8 +96,8 @@ export function drawJobs({ jobs }) {
   });
 }
 
-export function drawEvents({ events }) {
-  reconcile(byId("events"), events, JSON.stringify, newItem, (item, event) => {
+export function drawEventList(list, events) {
+  reconcile(list, events, JSON.stringify, newItem, (item, event) => {
     const subject = [event.service && slotName(event), event.host].filter(Boolean).join(" on ");
     const detail = el("span.quiet", ` · ${event.message}`, event.by && ` (by ${event.by})`);
     fill(item, el("span.quiet", time(event.time)), el("span", el("b", event.kind), ` ${subject}`, detail));

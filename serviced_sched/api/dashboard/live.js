@@ -18,6 +18,12 @@ export function pollNow() {
   });
 }
 
+export async function whileHidden() {
+  while (document.hidden) {
+    await new Promise((resolve) => document.addEventListener("visibilitychange", resolve, { once: true }));
+  }
+}
+
 function sleep(milliseconds) {
   return new Promise((resolve) => {
     wake = resolve;
@@ -54,9 +60,7 @@ export function follow({ onAnswer, onError }) {
       }
       for (const resolve of served) resolve();
       await sleep(failure ? RETRY_INTERVAL : INTERVAL);
-      while (document.hidden) {
-        await new Promise((resolve) => document.addEventListener("visibilitychange", resolve, { once: true }));
-      }
+      await whileHidden();
     }
   }
 

@@ -61,7 +61,7 @@ function groupHosts(hosts, field) {
 
 function usage(hosts) {
   const share = (measure) => percent(sum(hosts, (h) => h.reserved[measure]), sum(hosts, (h) => h.capacity[measure]));
-  return `memory ${share("memory")} · CPU ${share("cpu")}`;
+  return `reserved: memory ${share("memory")} · CPU ${share("cpu")}`;
 }
 
 function markOf(host) {

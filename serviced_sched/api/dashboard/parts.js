@@ -10,7 +10,7 @@ const TONES = {
   warn: ["pending", "cordoned", "draining", "degraded", "avoided", "restarting", "rolled back", "cancelling"],
   bad: ["failed", "exited", "failing", "unhealthy", "unreachable", "lost", "unknown", "stalled", "rejected", "blocked"],
 };
-const MAX_ROWS = 200;
+export const MAX_ROWS = 200;
 
 export const toneOf = (state) => Object.keys(TONES).find((tone) => TONES[tone].includes(state)) ?? "idle";
 export const badge = (text, tone = toneOf(text)) => el(`span.badge.${tone}`, text);

@@ -54,7 +54,8 @@ export class RebalanceDialog {
     const isViewer = identity.role === "viewer";
     const isStale = previewed && previewed.placements !== placementFingerprint(cluster);
     this.#previewed = previewed;
-    byId("run-rebalance").disabled = isViewer || !previewed;
+    byId("run-rebalance").hidden = isViewer;
+    byId("run-rebalance").disabled = !previewed;
     fill(
       byId("rebalance-note"),
       isViewer ? "Running it needs an operator's token." : isStale && "The cluster has changed since, so the moves may differ.",
@@ -99,7 +100,7 @@ export class RebalanceDialog {
     const look = { measure: this.#live.measure, room: 1 / 3, scale: Math.max(mostInstances(before), mostInstances(after)) };
     for (const [id, title, cluster, value] of [["before", "Before", before, scoreBefore], ["after", "After", after, scoreAfter]]) {
       fill(byId(`${id}-title`), title, el("span.quiet", ` · score ${score(value)}`));
-      fill(byId(`${id}-profile`), profile(cluster, "memory", "Memory"), profile(cluster, "cpu", "CPU"));
+      fill(byId(`${id}-profile`), profile(cluster, "memory", "Reserved memory"), profile(cluster, "cpu", "Reserved CPU"));
       drawMap(byId(id), cluster, cluster.hosts, look);
     }
     fill(byId("rebalance-moves"), firstRows(moves, (move) => instanceRow(move, el("span", `${move.from} → ${move.to}`))));

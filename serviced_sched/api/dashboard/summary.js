@@ -51,22 +51,22 @@ export function drawTiles(cluster, identity) {
     drawAssessment(cluster.assessment, cluster.hosts);
   } else {
     const why = identity.apps.length ? "needs a token with no app limit" : "being calculated";
-    for (const name of ["redundancy", "score"]) tile(name, el("span.quiet", "—"), el("span.quiet", why));
+    for (const name of ["redundancy", "score"]) drawTile(name, el("span.quiet", "—"), el("span.quiet", why));
   }
 }
 
-function tile(name, figure, ...details) {
+export function drawTile(name, figure, ...details) {
   fill(byId(`tile-${name}`), el("p.figure", figure), el("p.detail", details));
 }
 
-const outOf = (part, whole) => [number(part), el("span.quiet", ` of ${number(whole)}`)];
+export const outOf = (part, whole) => [number(part), el("span.quiet", ` of ${number(whole)}`)];
 const stateCount = (count, state) => count > 0 && el(`span.toned.${toneOf(state)}`, `${number(count)} ${state}`);
 
 function drawHosts(hosts) {
   const byState = Map.groupBy(hosts, (host) => host.state);
   const others = [...byState].filter(([state]) => state !== "ready").map(([state, own]) => stateCount(own.length, state));
   const pools = el("span.quiet", `in ${pluralise(new Set(hosts.map((host) => host.pool)).size, "pool")}`);
-  tile("hosts", outOf(byState.get("ready")?.length ?? 0, hosts.length), others.length ? others : pools);
+  drawTile("hosts", outOf(byState.get("ready")?.length ?? 0, hosts.length), others.length ? others : pools);
 }
 
 function drawInstances(cluster) {
@@ -81,7 +81,7 @@ function drawInstances(cluster) {
     sum(running, (s) => Math.max(0, Math.min(s.ready, s.wanted) - s.completed)),
     sum(running, (s) => Math.max(0, s.wanted - s.completed)),
   );
-  tile("instances", figure, counts.length ? counts : el("span.quiet", `of ${pluralise(services.length, "service")}`));
+  drawTile("instances", figure, counts.length ? counts : el("span.quiet", `of ${pluralise(services.length, "service")}`));
 }
 
 function drawAssessment(assessment, hosts) {
@@ -92,20 +92,20 @@ function drawAssessment(assessment, hosts) {
   const domains = Object.entries(assessment.labels).flatMap(([label, own]) => own.filter(isProved).map((failure) => `${label} ${failure.lose}`));
   if (stuck.length) {
     const which = stuck.length === 1 ? stuck[0].lose : `any of ${number(stuck.length)} critical hosts`;
-    tile("redundancy", el("span.toned.bad", "Not redundant"), el("span.quiet", `cannot lose ${which}`), age);
+    drawTile("redundancy", el("span.toned.bad", "Not redundant"), el("span.quiet", `cannot lose ${which}`), age);
   } else if (domains.length) {
-    tile("redundancy", el("span.toned.bad", "Not redundant"), el("span.quiet", `cannot lose ${domains[0]}`), age);
+    drawTile("redundancy", el("span.toned.bad", "Not redundant"), el("span.quiet", `cannot lose ${domains[0]}`), age);
   } else if (failures.length) {
     const advice = withCodeSpans(`undecided for ${pluralise(failures.length, "host")}; run \`check\``);
-    tile("redundancy", el("span.toned.warn", "Unknown"), el("span.quiet", advice), age);
+    drawTile("redundancy", el("span.toned.warn", "Unknown"), el("span.quiet", advice), age);
   } else if (!hosts.some(instancesOn)) {
-    tile("redundancy", el("span.quiet", "—"), el("span.quiet", "nothing is placed yet"));
+    drawTile("redundancy", el("span.quiet", "—"), el("span.quiet", "nothing is placed yet"));
   } else if (assessment.unreserved) {
     const words = `no memory is reserved for ${pluralise(assessment.unreserved, "instance")}`;
-    tile("redundancy", el("span.toned.warn", "Not proved"), el("span.quiet", words), age);
+    drawTile("redundancy", el("span.toned.warn", "Not proved"), el("span.quiet", words), age);
   } else {
     const words = hosts.some(isDown) ? "survives losing one more host" : "survives losing any one host";
-    tile("redundancy", el("span.toned.good", "Redundant"), el("span.quiet", words), age);
+    drawTile("redundancy", el("span.toned.good", "Redundant"), el("span.quiet", words), age);
   }
-  tile("score", score(assessment.score), el("span.quiet", "lower is better"), age);
+  drawTile("score", score(assessment.score), el("span.quiet", "by reservations; lower is better"), age);
 }

@@ -1,8 +1,10 @@
 """The `stats` command, which shows measured use."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from enum import StrEnum
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -11,8 +13,10 @@ from serviced_sched.cli.options import InPool, OfApp, OnHost, Services
 from serviced_sched.cli.output import print_table
 from serviced_sched.cli.tables import format_service, instance_name
 from serviced_sched.cli.target import AgentTarget, warn_if_filter_is_unknown
-from serviced_sched.model import api
 from serviced_sched.model.units import format_size
+
+if TYPE_CHECKING:
+    from serviced_sched.model import api
 
 _MISSING = "?"
 _NONE = "-"

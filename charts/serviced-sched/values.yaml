@@ -53,6 +53,11 @@ scheduler:
   resources:
     requests: {cpu: 100m, memory: 256Mi}
     limits: {memory: 1Gi}
+  # The images and files that `apply` sends. Each scheduler keeps all of them.
+  persistence:
+    enabled: true
+    size: 20Gi
+    storageClass: ""
   extraEnv: []
   podAnnotations: {}
   podLabels: {}

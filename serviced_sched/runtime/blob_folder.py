@@ -40,7 +40,8 @@ class BlobFolder:
 
     @classmethod
     def of_agent(cls, data_dir: Path, name: str) -> Self:
-        return cls(data_dir / f"{name}.blobs")
+        """The parent has a fixed name, so that a disk of its own can be mounted there."""
+        return cls(data_dir / "blobs" / name)
 
     def sizes(self, blobs: Sequence[Blob], *, keep: bool = False) -> list[int]:
         """Returns each blob's size, or 0 if it is missing. `keep` makes them count as just sent."""

@@ -3,12 +3,14 @@
 import base64
 import json
 import re
+from pathlib import Path
 
 import pytest
 import yaml
 
 from serviced_sched import __version__
 from serviced_sched.formats.load import load_definitions
+from serviced_sched.runtime.blob_folder import BlobFolder
 from tests.chart.helm import (
     CHART,
     EXTRAS,
@@ -36,6 +38,22 @@ def test_the_image_has_no_default_repository_and_is_of_this_version(helm):
     assert yaml.safe_load((CHART / "values.yaml").read_text())["image"]["repository"] == ""
     [scheduler] = helm.render().pods()["scheduler"]["spec"]["containers"]
     assert scheduler["image"] == f"registry.test/serviced-sched:{__version__}"
+
+
+def test_the_schedulers_keep_images_on_a_claim_and_nothing_else_there(helm):
+    objects = yaml.safe_load_all(helm.run("template", "shop", CHART, values={}))
+    [workload] = (
+        each["spec"]
+        for each in objects
+        if each and each["kind"] == "StatefulSet" and each["metadata"]["name"].endswith("scheduler")
+    )
+    [claim], [scheduler] = (
+        workload["volumeClaimTemplates"],
+        workload["template"]["spec"]["containers"],
+    )
+    mounts = {each["name"]: each["mountPath"] for each in scheduler["volumeMounts"]}
+    folder = BlobFolder.of_agent(Path(mounts["state"]), "scheduler-0")
+    assert mounts[claim["metadata"]["name"]] == str(folder.path.parent)
 
 
 def test_the_manuals_first_values_render(helm, tmp_path):

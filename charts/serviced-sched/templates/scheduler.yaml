@@ -117,6 +117,7 @@ spec:
             {{- .Values.scheduler.resources | default dict | toYaml | nindent 12 }}
           volumeMounts:
             {{- include "serviced-sched.agentMounts" $part | nindent 12 }}
+            - {name: data, mountPath: /var/lib/serviced-sched/blobs}
       volumes:
         {{- include "serviced-sched.agentVolumes" $part | nindent 8 }}
         {{- if $findsAddress }}
@@ -125,6 +126,11 @@ spec:
         {{- include "serviced-sched.accountVolume" false | nindent 8 }}
         {{- include "serviced-sched.secretsVolume" $admission | nindent 8 }}
         {{- end }}
+  {{- if .Values.scheduler.persistence.enabled }}
+  {{- include "serviced-sched.dataClaim" .Values.scheduler.persistence | nindent 2 }}
+  {{- else }}
+        - {name: data, emptyDir: {}}
+  {{- end }}
 ---
 {{ include "serviced-sched.disruptionBudget" $part }}
 {{- if $findsAddress }}

@@ -33,6 +33,7 @@ from serviced_sched.cli.setup.access import revoke_access
 from serviced_sched.model.errors import BadInput, Blocked, SchedulerError
 from serviced_sched.model.task import RuntimeName
 from serviced_sched.model.units import format_list
+from serviced_sched.runtime.blob_folder import BlobFolder
 from serviced_sched.runtime.interface import Runtime, RuntimeFailure
 from serviced_sched.security.identity_folder import IdentityFolder
 from serviced_sched.security.keyring import Keyring
@@ -81,7 +82,8 @@ def run_leave(sources: SettingSources, *, force: bool, dry_run: bool = False) ->
         shutil.rmtree(network.path, ignore_errors=True)
         revoke_access(data_dir, name)
         state_file.unlink(missing_ok=True)
-        _remove_folders([zookeeper.path, folder.path], keep_copy=is_scheduler)
+        blobs = BlobFolder.of_agent(data_dir, name).path
+        _remove_folders([zookeeper.path, blobs, folder.path], keep_copy=is_scheduler)
         if has_units:
             INSTALLED_CONFIG.rename(old := INSTALLED_CONFIG.with_suffix(".yaml.old"))
             print_message("note", f"its settings are kept in {old}")
@@ -186,12 +188,12 @@ def _remove_folders(folders: list[Path], *, keep_copy: bool) -> None:
         for each in present:
             shutil.rmtree(each)
     elif present:
-        aside = present[0].with_suffix(f".left-{datetime.now():%Y%m%d-%H%M%S-%f}")
+        aside = folders[0].with_suffix(f".left-{datetime.now():%Y%m%d-%H%M%S-%f}")
         aside.mkdir(mode=0o700)
         for each in present:
             each.rename(aside / each.name)
         print_message(
             "warning",
-            f"the cluster's keys, and any ZooKeeper data, are kept in {aside}; delete that folder "
-            "once you no longer need them",
+            f"the cluster's keys, and any ZooKeeper data and images, are kept in {aside}; delete "
+            "that folder once you no longer need them",
         )

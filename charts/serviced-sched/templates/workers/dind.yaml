@@ -137,6 +137,8 @@ spec:
           volumeMounts:
             {{- include "serviced-sched.workerMounts" . | nindent 12 }}
             - {name: engine, mountPath: /run/engine}
+            # The agent measures the free space here, and removes unused images when it is low.
+            - {name: data, mountPath: /var/lib/docker, readOnly: true}
       volumes:
         {{- include "serviced-sched.workerVolumes" . | nindent 8 }}
         - {name: engine, emptyDir: {}}

@@ -42,6 +42,7 @@ _PANELS = {
         "remove": "commands.services:remove",
         "history": "commands.services:history",
         "rollback": "commands.services:rollback",
+        "images": "commands.images:images",
         "volume": "commands.volumes:GROUP",
     },
     "Move work": {

@@ -171,6 +171,9 @@ class Client(Connection):
         is_slow = optimize is not None or builds is not None  # Images may have to be copied.
         return self._change(dry_run, "/v1/apply", json=body | optional, no_read_timeout=is_slow)
 
+    def images(self) -> list[api.ImageRow]:
+        return self._call("GET", "/v1/images")
+
     def find_blobs(self, app: str, digests: Sequence[str]) -> api.FoundBlobs:
         """Returns which layers, image configs and bundles the app need not send."""
         path = f"/v1/apps/{check_path_segment(app, 'app')}/blobs/find"

@@ -615,6 +615,18 @@ class RollbackResult(ChangeResult):
     """What a rollback has stored."""
 
 
+class ImageRow(TypedDict):
+    """An image, or a bundle of a project's files, that the cluster keeps."""
+
+    app: AppName
+    kind: Literal["image", "files"]
+    digest: str  # of an image's config
+    size: int  # compressed, and including the layers that it shares with others
+    versions: list[str]  # the kept versions that use it, like "web v3"
+    hosts: list[str]  # the live hosts that have all of it
+    absent_hosts: list[str]
+
+
 class FoundBlobs(TypedDict):
     """Which of an app's layers, image configs and bundles the cluster has."""
 

@@ -117,6 +117,7 @@ EXPECTED = {
         refused(**NIGHTLY | {"app": None, "action": "rebalance"}),
     ],
     "POST /v1/schedules/{schedule}/remove": [NEITHER],
+    "GET /v1/images": [Call(403, 200)],
     "POST /v1/apps/{app}/blobs/find": [refused(digests=[])],
     "POST /v1/apps/{app}/blobs/{digest}": [NEITHER],
     "GET /v1/backup": [NEITHER],

@@ -165,6 +165,8 @@ def test_an_app_can_neither_see_nor_claim_another_apps_layers(plain):
 
     # An image of its own under the same name changes nothing for the other app.
     SECOND._replace(app="blog").send(thief).apply(thief)
+    [row] = thief.images()
+    assert (row["app"], row["versions"], row["hosts"]) == ("blog", ["web v1"], ["s1"])
     assert {row["app"]: row["digest"] for row in admin.services()} == {
         "shop": FIRST.ref.digest,
         "blog": SECOND.ref.digest,
@@ -254,6 +256,7 @@ def test_only_the_layers_that_no_kept_version_uses_are_deleted(plain):
 
 def test_nothing_is_stored_unless_the_second_copy_is_made(plain):
     worker, client = plain.start("w1"), plain.client("s1")
+    worker.artifacts.folder.path.parent.mkdir(exist_ok=True)
     worker.artifacts.folder.path.write_text("a file where the folder should be")
     with pytest.raises(Blocked, match=r"could not be put on 2 hosts.*w1"):
         FIRST.send(client).apply(client)

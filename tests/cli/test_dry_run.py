@@ -13,13 +13,15 @@ from serviced_sched.client import Blocked, Client, Forbidden, Stale
 from serviced_sched.store import records
 from tests.support.api_cluster import virtual_cluster
 from tests.support.api_scenario import exchanges, operations
+from tests.support.artifacts import stored_blobs
 from tests.support.local import IDLE, Machine
 from tests.support.waiting import until
 
 # `backup` writes only the file that it is given, and `secret keygen` only prints.
 CHANGE_NOTHING = """
     backup, ca certificate, ca status, capacity, check, config get, config list, context list,
-    convert, doctor, events, explain, grant list, history, hosts, jobs filters list, jobs list,
+    convert, doctor, events, explain, grant list, history, hosts, images,
+    jobs filters list, jobs list,
     jobs show, jobs watch, join-token list, logs, plan, ps, schedule list, schema, score,
     secret keygen, secret list, services, snapshot, stats, status, token list, token whoami,
     volume list, brake list, dashboard
@@ -29,7 +31,12 @@ SERVERS = """
     agent, up, network serve, kubernetes address, kubernetes admit, kubernetes bootstrap,
     kubernetes join, kubernetes secrets
 """
-READING_POSTS = {"/v1/plan", "/v1/backup", "/v1/secrets/{app}/{name}/compare"}
+READING_POSTS = {
+    "/v1/plan",
+    "/v1/backup",
+    "/v1/secrets/{app}/{name}/compare",
+    "/v1/apps/{app}/blobs/find",
+}
 
 # Each would change the cluster below, or this machine, if it were not a dry run.
 DRY_RUNS = {
@@ -114,15 +121,16 @@ def test_every_route_that_changes_something_has_a_dry_run_that_stores_nothing(tm
             feed = store.feed(lambda: None, folders=records.durable_folders())
             found = feed.poll(fresh=True)
             feed.close()
-            return found
+            return found, stored_blobs(cluster.agents["a1"].artifacts.folder)
 
         def rehearse_and_send(method, path, **options):
             body = options.get("json") or {}
-            is_read = path in READING_POSTS or path.endswith("/compare")
+            is_read = path in READING_POSTS or path.endswith(("/compare", "/find"))
             if method == "GET" or is_read or body.get("dry_run"):
                 return send(method, path, **options)
             before = contents()
-            dry = send(method, path, **options | {"json": body | {"dry_run": True}})
+            place = "params" if "content" in options else "json"  # A blob is its request's body.
+            dry = send(method, path, **options | {place: body | {"dry_run": True}})
             assert contents() == before, path
             real = send(method, path, **options)
             if real.status_code != 403:  # A viewer may preview some of what it may not do.

@@ -449,6 +449,9 @@ def _send_an_image(_cluster, admin):
         where = {"app": "shop", "digest": digest(content)}
         admin.post("/apps/{app}/blobs/{digest}", gzip.compress(content), **where)
     admin.post("/apps/{app}/blobs/find", {"digests": [image.ref.digest]}, app="shop")
+    document = {"app": "shop", "services": [{"name": "built", "image": "built", "instances": 0}]}
+    admin.post("/apply", {"definitions": document, "builds": {"shop.built": image.build}})
+    admin.get("/images")
 
 
 def _clean_up(cluster, admin):

@@ -212,9 +212,10 @@ class Copies:
             snapshot, known = cache.snapshot.fork(), dict(cache.table(records.ARTIFACTS))
             # The hosts of `up` share one folder, so any one of them stands for all.
             agents = {} if config.machine else dict(cache.agents)
-        schedulers = [config.name] if config.machine else live_schedulers(agents)
         verifier = AgentVerifier.of_agent(config, self._store)
         survey = Survey(config.name, self._folder, agents, verifier, keep=keep)
+        schedulers = [config.name] if config.machine else live_schedulers(agents)
+        schedulers = list(filter(survey.is_live, schedulers))
         return _Round(config, self._folder, snapshot, known, schedulers, survey)
 
 

@@ -12,9 +12,10 @@ from serviced_sched.api.openapi import json_answer
 from serviced_sched.api.parameters import MAX_NAMES, Body
 from serviced_sched.api.peers import peer_of
 from serviced_sched.api.read_only_store import refuse_command
-from serviced_sched.api.routing import allow, operator_router
+from serviced_sched.api.routing import allow, operator_router, serves
 from serviced_sched.model import api
 from serviced_sched.model.artifacts import Blob
+from serviced_sched.operations.builds import listing
 from serviced_sched.operations.operation import Access
 
 router = operator_router()
@@ -30,6 +31,12 @@ _GZIP_BODY = {
 
 class FindBlobsBody(Body):
     digests: list[str] = Field(max_length=MAX_NAMES, description="Of the uncompressed content")
+
+
+@router.get("/images")
+@serves(listing.list_images)
+def list_images() -> None:
+    """Lists the images and files that the cluster keeps, and the hosts that have them."""
 
 
 @router.post("/apps/{app}/blobs/find", responses={200: json_answer(api.FoundBlobs)})

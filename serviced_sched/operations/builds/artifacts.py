@@ -36,7 +36,7 @@ def kept_versions(snapshot: Snapshot) -> list[Service]:
 
 
 def live_schedulers(agents: Mapping[str, Member]) -> list[str]:
-    return sorted(name for name, each in agents.items() if "scheduler" in each.roles and each.url)
+    return sorted(name for name, each in agents.items() if "scheduler" in each.roles)
 
 
 def may_use_host(snapshot: Snapshot, service: Service, host: Host) -> bool:

@@ -9,6 +9,7 @@ pytest_plugins = [
     "tests.support.image",
     "tests.support.testbed",
     "tests.support.secure_testbed",
+    "tests.support.laptop",
 ]
 
 # These start first, so that no lane begins a long group when the others are about to finish.

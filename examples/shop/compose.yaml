@@ -4,8 +4,9 @@ x-logging: &logging
   driver: json-file
   options: {max-size: 50m, max-file: "5"}
 x-app: &app
-  build: ./app
-  image: shop-app:${VERSION:-1}
+  build:
+    context: ./app
+    args: ["V=${VERSION:-1}"]
   restart: unless-stopped
   logging: *logging
   secrets: [db_password]
@@ -15,7 +16,7 @@ services:
     command: nginx -g "daemon off;" -e stderr
     restart: unless-stopped
     ports: ["${HTTP_PORT}:80"]
-    configs: [{source: nginx, target: /etc/nginx/nginx.conf}]
+    volumes: ["./nginx/nginx.conf:/etc/nginx/nginx.conf:ro"]
     depends_on: [web]
     networks: [front]
   web:
@@ -49,7 +50,6 @@ services:
     networks: [back]
   db:
     build: ./db
-    image: shop-db
     restart: unless-stopped
     environment: {POSTGRES_PASSWORD_FILE: /run/secrets/db_password}
     secrets: [db_password]
@@ -57,7 +57,6 @@ services:
     networks: [back]
   backup:
     build: ./db
-    image: shop-db
     profiles: [tools]
     restart: "no"
     command: sh -c 'PGPASSWORD=$$(cat /run/secrets/db_password) pg_dump -h db -U shop shop > /backups/shop-$$(date +%s).sql && ls /backups'
@@ -71,7 +70,5 @@ networks:
   back: {internal: true}
 volumes:
   pgdata:
-configs:
-  nginx: {file: ./nginx/nginx.conf}
 secrets:
   db_password: {file: ./secrets/db_password.txt}

@@ -24,6 +24,13 @@ class _Versioned(msgspec.Struct):
     plan_format: int
 
 
+class SavedSources(msgspec.Struct):
+    """What a saved plan takes from this machine when it is applied."""
+
+    files: list[str]  # the digests of the mounted files, which must not change
+    build_options: dict[str, Any]
+
+
 class SavedPlan(_Versioned):
     """The file that `plan --out` writes and `apply --plan` reads."""
 
@@ -31,12 +38,15 @@ class SavedPlan(_Versioned):
     prune: bool
     expect: dict[str, str]
     proposal: list[dict[str, Any]] = []
+    sources: SavedSources | None = None
 
     @classmethod
-    def from_report(cls, definitions: dict[str, Any], prune: bool, report: Plan) -> Self:
+    def from_report(
+        cls, definitions: dict[str, Any], sources: SavedSources | None, prune: bool, report: Plan
+    ) -> Self:
         optimization = report.get("optimization")
         proposal = [dict(each) for each in optimization["proposal"]] if optimization else []
-        return cls(_PLAN_FORMAT, definitions, prune, report["expect"], proposal)
+        return cls(_PLAN_FORMAT, definitions, prune, report["expect"], proposal, sources)
 
     @classmethod
     def load(cls, path: Path) -> Self:

@@ -33,6 +33,7 @@ from serviced_sched.operations import (
     settings,
     volumes,
 )
+from serviced_sched.operations.builds.record import with_named_builds
 from serviced_sched.operations.listings.query import ListRequest, Paging, Selection
 from serviced_sched.operations.listings.views import Views
 from serviced_sched.operations.operation import (
@@ -117,9 +118,10 @@ class SnapshotFile:
         prune: bool = False,
         optimize: Mapping[str, Any] | None = None,
         without: Sequence[str] = (),
+        builds: Mapping[str, str] | None = None,
     ) -> api.Plan:
         exact = plan.Optimize(**optimize) if optimize else None
-        wanted = parse_definitions(definitions)
+        wanted = with_named_builds(parse_definitions(definitions), builds or {})
         report = self.run(plan.plan, plan.PlanRequest(wanted, prune, exact, without))
         # A snapshot may be written by hand, so its own services can hold typos too.
         stored = self._snapshot.services

@@ -43,48 +43,59 @@ def read_values(
     return found
 
 
-@contextmanager
-def store_missing_secrets(
-    definitions: Definitions, document: dict[str, Any], client: Client
-) -> Iterator[None]:
-    """Stores new secrets before an `apply`, and removes them again if the `apply` is refused.
+class NewSecrets:
+    """The secrets that an `apply` must store. Creating this only reads and compares them.
 
     It never replaces a stored secret, because no plan would show that and no rollback would undo
     it.
     """
-    sources = definitions.secret_sources
-    stored_keys = _fetch_stored_keys(client) if sources else set()
-    available = read_values(sources, stored_keys)
-    if changed := _find_changed(available, stored_keys, client):
-        # If the app belongs to another project, this plan raises that error first, so the user is
-        # not told to replace that project's secret. With `prune`, the plan refuses even an
-        # unchanged copy of that project's files.
-        client.plan(document, prune=True)
-        raise Blocked("\n".join((*map(_describe_difference, changed), "Nothing was changed.")))
-    new_values = {
-        source: value for source, value in available.items() if source.key not in stored_keys
-    }
-    created: list[SecretSource] = []
-    try:
-        for source, value in new_values.items():
-            client.set_secret(source.app, source.name, value)
-            created.append(source)
-        yield
-    except Unreachable:  # The definitions may have been stored, so the secrets stay.
-        raise
-    except SchedulerError:
-        for source in created:
-            with suppress(SchedulerError):
-                client.remove_secret(source.app, source.name)
-        raise
-    for source, value in new_values.items():
-        print_message("note", f"stored secret {source.key} from {source.file or source.variable}")
-        for warning in find_encoding_warnings(value):
-            print_message("warning", f"secret {source.key}: {warning}")
-    if kept := [source.key for source in sources if source not in available]:
-        print_message(
-            "note", f"kept the stored value of {', '.join(kept)}; `secret set` changes a secret"
-        )
+
+    def __init__(self, definitions: Definitions, document: dict[str, Any], client: Client) -> None:
+        self._definitions, self._client = definitions, client
+        sources = definitions.secret_sources
+        stored_keys = _fetch_stored_keys(client) if sources else set()
+        available = read_values(sources, stored_keys)
+        if changed := _find_changed(available, stored_keys, client):
+            # If the app belongs to another project, this plan raises that error first, so the user
+            # is not told to replace that project's secret. With `prune`, the plan refuses even an
+            # unchanged copy of that project's files.
+            client.plan(document, prune=True, builds=dict.fromkeys(definitions.local.builds, ""))
+            raise Blocked("\n".join((*map(_describe_difference, changed), "Nothing was changed.")))
+        self._values = {s: value for s, value in available.items() if s.key not in stored_keys}
+        self._kept = [source.key for source in sources if source not in available]
+
+    def preview(self, warnings: Sequence[str]) -> list[str]:
+        """Says what would be stored. Returns a dry run's warnings, less those that this fixes."""
+        self._report("would store")
+        return drop_missing_secret_warnings(warnings, self._definitions, self._values)
+
+    @contextmanager
+    def stored(self) -> Iterator[None]:
+        """Stores the secrets before an `apply`, and removes them if the `apply` is refused."""
+        created: list[SecretSource] = []
+        try:
+            for source, value in self._values.items():
+                self._client.set_secret(source.app, source.name, value)
+                created.append(source)
+            yield
+        except Unreachable:  # The definitions may have been stored, so the secrets stay.
+            raise
+        except SchedulerError:
+            for source in created:
+                with suppress(SchedulerError):
+                    self._client.remove_secret(source.app, source.name)
+            raise
+        self._report("stored")
+        if kept := ", ".join(self._kept):
+            print_message("note", f"kept the stored value of {kept}; `secret set` changes a secret")
+
+    def _report(self, verb: str) -> None:
+        for source, value in self._values.items():
+            print_message(
+                "note", f"{verb} secret {source.key} from {source.file or source.variable}"
+            )
+            for warning in find_encoding_warnings(value):
+                print_message("warning", f"secret {source.key}: {warning}")
 
 
 def find_changed_secret_warnings(definitions: Definitions, client: Client) -> list[str]:

@@ -40,8 +40,8 @@ _ADVICE = {
     ("", "version"): "use --version",
     ("", "down"): "use `remove --app NAME`, or press Ctrl-C where `up` runs",
     ("", "exec"): "find the instance's host with `ps`, and use `docker exec` there",
-    ("", "build"): "build and push images with Docker",
-    ("apply", "--dry-run"): "`plan` shows what it would do",
+    ("", "build"): "`apply` and `up` build the services that have `build`",
+    **{(name, "--build"): "it builds unless you pass --no-build" for name in ("up", "apply")},
     **{
         ("up", flag): "it stays in the foreground, and `agent` runs as a service"
         for flag in ("-d", "--detach")

@@ -31,6 +31,11 @@ def has_digest(reference: str) -> bool:
     return "@" in reference
 
 
+def includes_registry(image: str) -> bool:
+    first, slash, _ = image.partition("/")
+    return bool(slash) and ("." in first or ":" in first or first == "localhost")
+
+
 def repository_of(image: str) -> str:
     name = image.partition("@")[0]
     repository, colon, tag = name.rpartition(":")

@@ -93,6 +93,11 @@ COMPOSE_TEXT = Limit(50_000_000, "characters added to Compose files", "repeat le
 GANETI_LINE = Limit(16_384, "characters in a line", "shorten it")
 GANETI_PREFIXES = Limit(100, "htools: cluster tags", "remove some")
 
+# Limits on one mounted file or folder that is sent to the hosts.
+_BUILD_IT_IN = "mount less, build it into the image, or use a path on the hosts"
+PROJECT_FILES_SIZE = Limit(512 * _MIB, BYTES, _BUILD_IT_IN)
+PROJECT_FILES = Limit(100_000, "files and folders", _BUILD_IT_IN)
+
 # Limits on a cluster, whether it is live or in a file.
 HOSTS = Limit(20_000, "hosts", "split it into several clusters")
 SERVICES = Limit(200_000, "services", "remove some")

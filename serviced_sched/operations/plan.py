@@ -80,6 +80,8 @@ def plan(cluster: ClusterView, request: PlanRequest) -> api.Plan:
     edits = edits_for_apply(snapshot, definitions, request.prune, now)
     control_plane = cluster.control_plane()
     report = edits_report(snapshot, edits, now, request.optimize, request.without, control_plane)
+    if definitions.kept_builds:  # The builds to come may change a service, or restart another.
+        report["expect"] = {edit.subject: edit.expectation for edit in edits}
     report["warnings"] = [
         *permissions.predict_refusals(token, snapshot, edits),
         *report["warnings"],

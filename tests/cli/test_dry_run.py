@@ -26,9 +26,9 @@ CHANGE_NOTHING = """
     secret keygen, secret list, services, snapshot, stats, status, token list, token whoami,
     volume list, brake list, dashboard
 """
-# These run an agent or a part of one until they are stopped. `plan` previews the files of `up`.
+# These run an agent or a part of one until they are stopped.
 SERVERS = """
-    agent, up, network serve, kubernetes address, kubernetes admit, kubernetes bootstrap,
+    agent, network serve, kubernetes address, kubernetes admit, kubernetes bootstrap,
     kubernetes join, kubernetes secrets
 """
 READING_POSTS = {
@@ -40,6 +40,8 @@ READING_POSTS = {
 
 # Each would change the cluster below, or this machine, if it were not a dry run.
 DRY_RUNS = {
+    "apply new.json": "shop.new created",
+    "up new.json --data-dir new": "shop.new created",
     "scale web 2": "start",
     "start off": "start",
     "stop web": "stop",
@@ -98,7 +100,7 @@ def commands(group, path=()):
 def test_every_command_has_a_dry_run_or_changes_nothing():
     found = commands(typer.main.get_command(cli))
     lacking = {name for name, options in found if "--dry-run" not in options}
-    assert lacking == names(CHANGE_NOTHING) | names(SERVERS) | {"apply"}  # Its preview is `plan`.
+    assert lacking == names(CHANGE_NOTHING) | names(SERVERS)
 
 
 def test_every_method_of_the_client_that_changes_something_has_a_dry_run():
@@ -153,6 +155,7 @@ def shop(tmp_path_factory):
     with Machine(tmp_path_factory.mktemp("dry")) as machine:
         machine.up("--hosts", 3)
         client = machine.client
+        machine.write("new.json", {"app": "shop", "services": [IDLE | {"name": "new"}]})
         client.cordon("host-3")
         for value in "12":
             web = IDLE | {"name": "web", "environment": {"V": value}}
@@ -185,7 +188,8 @@ def test_a_dry_run_says_what_it_would_do_and_changes_nothing(shop, line):
     words = line.replace("JOB", shop.job).replace("SERVER", shop.server).split()
     before = state_of(shop)
     assert DRY_RUNS[line] in shop.run(*words, "--dry-run", stdin=shop.token).out
-    shop.json(*words, "--dry-run", stdin=shop.token)
+    if words[0] != "up":  # It prints no JSON.
+        shop.json(*words, "--dry-run", stdin=shop.token)
     assert state_of(shop) == before
 
 

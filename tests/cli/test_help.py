@@ -88,7 +88,7 @@ def test_an_option_has_the_same_form_in_every_command():
         ("ps --format json", "did you mean --output?"),
         ("jobs --app a", "it goes after `jobs list`"),
         ("apply -f a.yaml", "name the files with no flag"),
-        ("apply a.yaml --dry-run", "`plan` shows what it would do"),
+        ("up a.yaml --build", "it builds unless you pass --no-build"),
         ("scale web=3", "missing argument 'N'\n  for example: serviced-sched scale web 5"),
         ("scale 3 web", "it must be a whole number"),
         ("ps --limit x", "'--limit': it must be a whole number"),

@@ -28,7 +28,7 @@ class Shop:
         self.testbed, self.folder = testbed, shutil.copytree(SOURCE, folder / "shop")
         self.host, *_ = testbed.add_hosts(*self.host_names)
         self.version = "1"
-        self._build_images()
+        import_shop_base(self.host)
         self.start()
         self.docker = self._docker_view()
         self.wait_until_settled()
@@ -100,17 +100,6 @@ class Shop:
         environment = environment_in(self.folder.parent) | self._access()
         environment |= {"VERSION": self.version, "DOCKER_HOST": self.host.docker_url}
         return self.host.spawn([*COMMAND, *arguments], cwd=self.folder, env=environment, **options)
-
-    def _build_images(self):
-        docker = self.host.docker
-        import_shop_base(self.host)
-        docker.images.build(path=str(self.folder / "db"), tag="shop-db", rm=True)
-        for version in "1", "2", "broken":
-            self._build_app(version)
-
-    def _build_app(self, version):
-        options = {"tag": f"shop-app:{version}", "buildargs": {"V": version}}
-        self.host.docker.images.build(path=str(self.folder / "app"), rm=True, **options)
 
 
 class ShopUnderUp(Shop):
@@ -190,18 +179,10 @@ class ShopOnThreeHosts(ShopOnZooKeeper):
         [container] = self.testbed.docker.running("shop", service)
         return container.host
 
-    def _build_images(self):
-        super()._build_images()
-        program = self.folder / "app" / "app.py"
-        text, handlers = re.subn(r" *signal\.signal\(.*\n", "", program.read_text())
-        assert handlers == 1
-        program.write_text(text)
-        for version in "deaf-1", "deaf-2":
-            self._build_app(version)
-        archive = self.folder.parent / "images.tar"
-        docker = "docker", "--host", self.host.docker_url
-        self.host.run(*docker, "save", "--output", archive, "shop-base", "shop-db", "shop-app")
-        for name in self.host_names[1:]:
-            with archive.open("rb") as images:
-                self.testbed.hosts[name].load(images)
-        archive.unlink()
+    def release(self, version, *flags, status=0):
+        text = (SOURCE / "app" / "app.py").read_text()
+        if version.startswith("deaf-"):
+            text, handlers = re.subn(r" *signal\.signal\(.*\n", "", text)
+            assert handlers == 1
+        (self.folder / "app" / "app.py").write_text(text)
+        return super().release(version, *flags, status=status)

@@ -66,6 +66,8 @@ ROWS = {
     "Revision": format_size(mounts.MAX_TASK_BYTES),
     "Service, pool, datastore or host": limits.RECORD_SIZE,
     "Placements of a saved plan": limits.PROPOSAL_SIZE,
+    "Mounted file or folder that is sent": limits.PROJECT_FILES_SIZE,
+    "Files and folders in it": limits.PROJECT_FILES,
     "Secret": format_size(secret.MAX_SECRET_BYTES),
     "Characters in a reason": job.MAX_REASON,
     "Jobs that a job comes after": parameters.MAX_AFTER,

@@ -31,7 +31,7 @@ _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 
 @cache
-def box_images():
+def box_images(architecture=None):
     files, manifest, busybox = {}, [], busybox_filesystem()
 
     def add(content):
@@ -42,7 +42,7 @@ def box_images():
     for tags, version, settings in _IMAGES:
         layers = [add(busybox), add(_tar({"version": b"%d\n" % version}))]
         config = {
-            "architecture": _ARCHITECTURES[platform.machine()],
+            "architecture": architecture or _ARCHITECTURES[platform.machine()],
             "os": "linux",
             "created": "2025-01-01T00:00:00Z",
             "config": _DEFAULTS | settings,

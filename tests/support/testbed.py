@@ -118,6 +118,10 @@ class Testbed(Cluster):
             self.add_hosts(*names)  # all at once, which is quicker
         return super().start(*names, **options)
 
+    def add_node(self, name):
+        """Returns a new node of the network, for a machine that is not one of the hosts."""
+        return self._network.add(name)
+
     def relay(self):
         """Returns a relay to ZooKeeper that can be cut. Pass its address as `zookeeper`."""
         with self.hub.entered():

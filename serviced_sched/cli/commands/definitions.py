@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -16,6 +17,7 @@ from serviced_sched.cli.files import SavedPlan
 from serviced_sched.cli.optimize import SolverOptions, print_optimization
 from serviced_sched.cli.options import (
     ComposeFlags,
+    DryRun,
     Files,
     JobOptions,
     Prune,
@@ -30,10 +32,12 @@ from serviced_sched.cli.output import (
     print_yaml,
     show,
 )
+from serviced_sched.cli.project.options import BuildOptions
 from serviced_sched.cli.project_identity import add_identity
 from serviced_sched.cli.target import AgentTarget, Output, Target
 from serviced_sched.cli.wait import wait_for_changes
 from serviced_sched.client import Client
+from serviced_sched.client.config import find_running_up
 from serviced_sched.model.errors import BadInput
 
 if TYPE_CHECKING:
@@ -42,20 +46,32 @@ if TYPE_CHECKING:
 
 
 class DefinitionFiles:
-    """Reads definition files in any format, and holds them as the document that the API takes."""
+    """Reads definition files in any format, and prepares them for a cluster.
 
-    def __init__(self, paths: Sequence[Path], options: ComposeOptions | None = None) -> None:
+    With `is_local`, the cluster's hosts are this machine.
+    """
+
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        options: ComposeOptions | None = None,
+        building: BuildOptions | None = None,
+        *,
+        is_local: bool = False,
+        is_preview: bool = False,
+    ) -> None:
+        from serviced_sched.cli.project.deploy import Deployment
+        from serviced_sched.formats.compose.project import NO_OPTIONS
         from serviced_sched.formats.load import load_definitions
-        from serviced_sched.formats.native.write import definitions_document, non_default_fields
 
-        self.definitions, warnings = load_definitions(paths, options or ComposeFlags().to_options())
-        self.document = definitions_document(self.definitions)
-        if projects := {app: add_identity(each) for app, each in self.definitions.projects.items()}:
-            self.definitions = replace(self.definitions, projects=projects)
-            self.document["projects"] = [
-                {"app": a} | non_default_fields(p) for a, p in projects.items()
-            ]
+        options = replace(options or NO_OPTIONS, makes_folders=is_local and not is_preview)
+        definitions, warnings = load_definitions(paths, options)
         print_warnings(warnings)
+        projects = {app: add_identity(each) for app, each in definitions.projects.items()}
+        self.deployment = Deployment(
+            replace(definitions, projects=projects), building or BuildOptions(), is_local=is_local
+        )
+        self.definitions, self.document = self.deployment.definitions, self.deployment.document
 
     def add_file_locations(self) -> AbstractContextManager[None]:
         """Returns a context in which each problem that an agent reports gains its file and line."""
@@ -81,6 +97,7 @@ def plan(
         list[str] | None,
         typer.Option(metavar="HOST|LABEL=VALUE", help="As if these hosts were lost."),
     ] = None,
+    building: BuildOptions,
     solver: SolverOptions,
     target: Target,
 ) -> None:
@@ -93,13 +110,24 @@ def plan(
         raise BadInput("--without shows a loss that has not happened, so it cannot go with --out")
     if not (files or without or solver.request or target.cluster):
         mention_unread_compose_file("plan")
-    loaded = DefinitionFiles(files or [], compose.to_options())
+    loaded = DefinitionFiles(
+        files or [], compose.to_options(), building, is_local=_is_up(target), is_preview=True
+    )
+    deployment = loaded.deployment
+    if out:
+        deployment.check_nothing_is_missing()
+    print_warnings(f"`apply` would stop: {problem}" for problem in deployment.missing)
     with loaded.add_file_locations():
         report = target.open().plan(
-            loaded.document, prune=prune, optimize=solver.request, without=without or ()
+            loaded.document,
+            prune=prune,
+            optimize=solver.request,
+            without=without or (),
+            builds=deployment.unbuilt,
         )
+    deployment.mention_unbuilt()
     if out:
-        SavedPlan.from_report(loaded.document, prune, report).save(out)
+        SavedPlan.from_report(*deployment.to_saved(), prune, report).save(out)
     else:  # A saved plan holds no secret values, so `apply --plan` would not fix these warnings.
         report["warnings"] = secret_sources.drop_warnings_that_apply_fixes(
             loaded.definitions, report["warnings"]
@@ -125,28 +153,27 @@ def apply(
         Path | None,
         typer.Option(metavar="FILE", help="Apply what `plan --out` saved, unless it is stale."),
     ] = None,
+    building: BuildOptions,
     solver: SolverOptions,
     job: JobOptions,
     waiting: WaitOptions,
+    dry_run: DryRun = False,
     target: AgentTarget,
 ) -> None:
-    """Store definitions. Repeating it changes nothing."""
+    """Build what has `build`, and store the definitions. Repeating it changes nothing."""
     client = target.connect()
     if plan and (files or prune or compose.app or compose.profile or compose.env_file):
         raise BadInput("--plan holds its own files and its own --prune; give it alone")
     if plan and solver.request:
         raise BadInput("--plan holds its own placements; give --optimize to `plan --out` instead")
     if plan:
-        result = _apply_saved_plan(client, plan, job)
+        result = _apply_saved_plan(target, plan, job, building, dry_run)
     elif files:
-        loaded = DefinitionFiles(files, compose.to_options())
-        with (
-            loaded.add_file_locations(),
-            secret_sources.store_missing_secrets(loaded.definitions, loaded.document, client),
-        ):
-            result = client.apply(
-                loaded.document, prune=prune, optimize=solver.request, job=job.request
-            )
+        loaded = DefinitionFiles(
+            files, compose.to_options(), building, is_local=_is_up(target), is_preview=dry_run
+        )
+        send = partial(client.apply, prune=prune, optimize=solver.request, job=job.request)
+        result = _apply_files(client, loaded, send, dry_run)
     else:
         raise BadInput(
             "name the files to apply (`apply .` reads this folder's Compose file), "
@@ -156,6 +183,9 @@ def apply(
     target.show(result, lambda result: tables.print_changes(result["changes"]))
     if "optimization" in result and not target.is_json:
         print_optimization(result["optimization"])
+    if dry_run:
+        print_message("note", "this was a dry run, so nothing was changed")
+        return
     report_created_jobs(result["jobs"], job, target)
     if waiting.wait and not wait_for_changes(client, result, waiting.seconds):
         raise typer.Exit(1)
@@ -199,15 +229,48 @@ def mention_unread_compose_file(command_name: str) -> None:
         print_message("note", note)
 
 
-def _apply_saved_plan(client: Client, path: Path, job: JobOptions) -> ApplyResult:
-    saved = SavedPlan.load(path)
+def _is_up(target: Target) -> bool:
+    """Returns whether the cluster is an `up` on this machine, whose hosts see its files."""
+    running = None if target.cluster else find_running_up()
+    return running is not None and running.server in target.connect().destination.servers
+
+
+def _apply_files(
+    client: Client, loaded: DefinitionFiles, send: Callable[..., ApplyResult], dry_run: bool
+) -> ApplyResult:
+    """`send` is `Client.apply` with everything but the definitions, the builds and `dry_run`."""
+    definitions, deployment = loaded.definitions, loaded.deployment
+    deployment.check_nothing_is_missing()
+    with loaded.add_file_locations():
+        secrets = secret_sources.NewSecrets(definitions, loaded.document, client)
+        if dry_run:
+            result = deployment.preview(send)
+            result["warnings"] = secrets.preview(result["warnings"])
+            return result
+        delivery = deployment.deliver(client, send)
+        with secrets.stored():
+            return delivery.apply(send)
+
+
+def _apply_saved_plan(
+    target: Target, path: Path, job: JobOptions, building: BuildOptions, dry_run: bool
+) -> ApplyResult:
+    saved, client = SavedPlan.load(path), target.connect()
+    send = partial(
+        client.apply,
+        prune=saved.prune,
+        expect=saved.expect,
+        proposal=saved.proposal,
+        job=job.request,
+    )
     try:
-        return client.apply(
-            saved.definitions,
-            prune=saved.prune,
-            expect=saved.expect,
-            proposal=saved.proposal,
-            job=job.request,
-        )
+        if not saved.sources:
+            return send(saved.definitions, dry_run=dry_run)
+        from serviced_sched.cli.project.deploy import Deployment
+
+        if building != BuildOptions():
+            raise BadInput("holds its own options for building; give them to `plan --out` instead")
+        deployment = Deployment.from_saved(saved.definitions, saved.sources, _is_up(target))
+        return deployment.preview(send) if dry_run else deployment.deliver(client, send).apply(send)
     except BadInput as error:
         raise BadInput(*(f"{path}: {problem}" for problem in error.problems)) from None

@@ -3,7 +3,6 @@
 import sys
 import time
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -14,8 +13,9 @@ from serviced_sched.cli.commands.dashboard import format_link
 from serviced_sched.cli.commands.definitions import DefinitionFiles, mention_unread_compose_file
 from serviced_sched.cli.decorators import command
 from serviced_sched.cli.launch.process import exit_now, start_logging, watch_stop_signals
-from serviced_sched.cli.options import ComposeFlags, Files, parse_option
-from serviced_sched.cli.output import print_line, print_message
+from serviced_sched.cli.options import ComposeFlags, DryRun, Files, parse_option
+from serviced_sched.cli.output import print_line, print_message, print_warnings
+from serviced_sched.cli.project.options import LocalBuildOptions
 from serviced_sched.cli.wait import wait_for_all_services
 from serviced_sched.client import Client
 from serviced_sched.client.config import xdg_folder
@@ -54,27 +54,33 @@ def up(
         str | None,
         typer.Option(metavar="SIZE", help="Each host's memory. Default: this machine's."),
     ] = None,
+    building: LocalBuildOptions,
+    dry_run: DryRun = False,
 ) -> None:
     """Run a whole cluster on this machine, until Ctrl-C stops it and its instances."""
     from serviced_sched.cli.launch.exposure import check_up_exposure
-    from serviced_sched.cli.launch.local_cluster import run_local_cluster
+    from serviced_sched.cli.launch.local_cluster import preview_local_cluster, run_local_cluster
 
     if exposure := check_up_exposure(listen, insecure):
         print_message("warning", exposure)
-    options = replace(compose.to_options(), makes_folders=True)
-    loaded = DefinitionFiles(files or [], options)
+    loaded = DefinitionFiles(
+        files or [], compose.to_options(), building, is_local=True, is_preview=dry_run
+    )
     if not files:
         mention_unread_compose_file("up")
+    loaded.deployment.check_nothing_is_missing()
+    folder = (data_dir or xdg_folder("XDG_DATA_HOME") / "up").absolute()
+    cpu = parse_option("cores", parse_cpu, cores) if cores is not None else None
+    size = parse_option("memory", parse_size, memory) if memory is not None else None
+    if dry_run:
+        result = preview_local_cluster(folder, loaded)
+        print_warnings(result["warnings"])
+        tables.print_changes(result["changes"])
+        print_message("note", "this was a dry run, so nothing was changed or started")
+        return
     stopping = watch_stop_signals()
     start_logging("warning")
-    with run_local_cluster(
-        (data_dir or xdg_folder("XDG_DATA_HOME") / "up").absolute(),
-        loaded,
-        hosts,
-        listen,
-        cpu=parse_option("cores", parse_cpu, cores) if cores is not None else None,
-        memory=parse_option("memory", parse_size, memory) if memory is not None else None,
-    ) as (agent, count):
+    with run_local_cluster(folder, loaded, hosts, listen, cpu=cpu, memory=size) as (agent, count):
         client = Client(*agent)
         print_line(f"A cluster of {counted(count, 'host')} is up at {agent.server}.")
         wait_for_all_services(client, _SHOW_TABLE_AFTER, stopping.is_set)

@@ -4,12 +4,15 @@ import json
 import os
 import re
 import secrets
+import shutil
+import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import typer
 
@@ -18,7 +21,12 @@ from serviced_sched.agent.config import ANY_CLUSTER, AgentConfig
 from serviced_sched.api.server import ApiServer
 from serviced_sched.cli import secret_sources
 from serviced_sched.cli.commands.definitions import DefinitionFiles
-from serviced_sched.cli.direct_store import check_usable, make_private_folder, open_database
+from serviced_sched.cli.direct_store import (
+    check_usable,
+    database_file,
+    make_private_folder,
+    open_database,
+)
 from serviced_sched.cli.files import write_private_file
 from serviced_sched.cli.launch.config import read_keys
 from serviced_sched.cli.launch.process import listen_on, specific_host, url_of
@@ -31,8 +39,10 @@ from serviced_sched.client.config import (
     read_token,
     token_in_environment,
 )
+from serviced_sched.model.api import ApplyResult
 from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.errors import BadInput, Unreachable
+from serviced_sched.model.secret import SecretSource
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.task import RuntimeName
 from serviced_sched.operations.builds.lookup import ImageQuery, look_up_builds
@@ -41,6 +51,7 @@ from serviced_sched.operations.builds.record import (
     last_build,
     services_to_look_up,
     with_found_builds,
+    with_named_builds,
 )
 from serviced_sched.operations.checks.imports import ineffective_import_warnings
 from serviced_sched.operations.checks.projects import resolve_projects
@@ -135,7 +146,60 @@ def run_local_cluster(
         yield agent_access, hosts
 
 
+def preview_local_cluster(folder: Path, files: DefinitionFiles) -> ApplyResult:
+    """Returns what `up` would change. It works on a copy of the store, which may be upgraded."""
+    with tempfile.TemporaryDirectory() as copy:
+        for file in folder.glob(f"{database_file(folder).name}*"):
+            try:
+                shutil.copy(file, copy)
+            except OSError as error:
+                raise BadInput(f"--data-dir: cannot read {file}: {error.strerror}") from None
+        with closing(open_database(Path(copy))) as database, _open(database, files) as local:
+            result = local.run_apply(local.definitions, dry_run=True)
+    files.deployment.mention_unbuilt()
+    return result
+
+
 def _apply_files(database: SqliteDatabase, files: DefinitionFiles, keyring: Keyring) -> Snapshot:
+    with _open(database, files, keyring) as local:
+        if files.deployment.builds_images:  # That can take minutes, so any refusal comes first.
+            local.run_apply(local.definitions, dry_run=True)
+        definitions = with_named_builds(local.definitions, files.deployment.build_here())
+        result = local.run_apply(definitions)
+        for source, value in local.secrets.items():
+            local.operations.run(set_secret, SetSecretRequest(source.app, source.name, value))
+        print_warnings(result["warnings"])
+        return local.cache.fresh_snapshot()
+
+
+class _FilesAndStore(NamedTuple):
+    """The files that `up` was given, and its store while no agent runs."""
+
+    definitions: Definitions
+    secrets: dict[SecretSource, bytes]
+    cache: StoreCache
+    operations: Operations
+
+    def run_apply(self, definitions: Definitions, *, dry_run: bool = False) -> ApplyResult:
+        found = _find_builds(self.cache.fresh_snapshot(), definitions)
+        request = ApplyRequest(with_found_builds(definitions, found), dry_run=dry_run)
+        result = self.operations.run(apply, request)
+        renamed = sorted(definitions.renamed)
+        warnings = [
+            *(f"{key} is removed, as the files have renamed it" for key in renamed),
+            *found.warnings,
+            *result["warnings"],
+        ]
+        result["warnings"] = secret_sources.drop_missing_secret_warnings(
+            warnings, definitions, self.secrets
+        )
+        return result
+
+
+@contextmanager
+def _open(
+    database: SqliteDatabase, files: DefinitionFiles, keyring: Keyring | None = None
+) -> Iterator[_FilesAndStore]:
     with closing(database.connect()) as store, files.add_file_locations():
         check_usable(store)
         cache = StoreCache(store, time.time, lambda: None)
@@ -150,14 +214,8 @@ def _apply_files(database: SqliteDatabase, files: DefinitionFiles, keyring: Keyr
         values = secret_sources.read_values(files.definitions.secret_sources, known)
         # Nothing runs yet, so a service that the files have renamed need not wait for --prune.
         renamed = find_possibly_renamed(cache.fresh_snapshot(), files.definitions.services)
-        print_warnings(f"{key} is removed, as the files have renamed it" for key in sorted(renamed))
-        found = _find_builds(cache.fresh_snapshot(), files.definitions)
-        definitions = with_found_builds(replace(files.definitions, renamed=renamed), found)
-        warnings = [*found.warnings, *operations.run(apply, ApplyRequest(definitions))["warnings"]]
-        for source, value in values.items():
-            operations.run(set_secret, SetSecretRequest(source.app, source.name, value))
-        print_warnings(secret_sources.drop_missing_secret_warnings(warnings, definitions, values))
-        return cache.fresh_snapshot()
+        definitions = with_named_builds(files.definitions, files.deployment.unbuilt or {})
+        yield _FilesAndStore(replace(definitions, renamed=renamed), values, cache, operations)
 
 
 def _find_builds(stored: Snapshot, definitions: Definitions) -> FoundBuilds:

@@ -5,7 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from serviced_sched.model.builds import Names, RegistryAnswer, has_digest, short_digest
+from serviced_sched.model.builds import (
+    Names,
+    RegistryAnswer,
+    has_digest,
+    includes_registry,
+    short_digest,
+)
 from serviced_sched.model.errors import Blocked
 from serviced_sched.model.service import Service
 from serviced_sched.model.units import format_list
@@ -58,7 +64,7 @@ def needs_registry(evidence: Evidence) -> bool:
         )
     # A name without a registry could match an unrelated image on Docker Hub.
     return has_digest(evidence.recorded) or (
-        not evidence.common_names and _includes_registry(task.image)
+        not evidence.common_names and includes_registry(task.image)
     )
 
 
@@ -132,8 +138,3 @@ def _format_disagreement(service: Service, names_by_host: Mapping[str, Names]) -
 
 def _is_local_only(names: Names) -> bool:
     return not any(map(has_digest, names))
-
-
-def _includes_registry(image: str) -> bool:
-    first, slash, _ = image.partition("/")
-    return bool(slash) and ("." in first or ":" in first or first == "localhost")

@@ -18,7 +18,7 @@ from urllib3.exceptions import HTTPError
 
 from serviced_sched.runtime.interface import RuntimeDown, RuntimeFailure
 
-_DEFAULT_ENDPOINT = "unix:///var/run/docker.sock"
+DEFAULT_ENDPOINT = "unix:///var/run/docker.sock"
 _TRANSPORT_ERRORS = (OSError, HTTPError, HTTPException)
 _LONGEST_MESSAGE = 300
 # Parts of Docker's messages that tell an operator nothing. They are removed for display only.
@@ -50,7 +50,7 @@ class Engine:
     """
 
     def __init__(self) -> None:
-        self._endpoint = os.environ.get("DOCKER_HOST") or _DEFAULT_ENDPOINT
+        self._endpoint = os.environ.get("DOCKER_HOST") or DEFAULT_ENDPOINT
         self._environment = {**os.environ, "DOCKER_HOST": self._endpoint}
         self._version: str | None = None
 

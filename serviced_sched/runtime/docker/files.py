@@ -1,9 +1,10 @@
-"""Gives a container its config and secret files, and reads its secrets back.
+"""Gives a container its config, secret and project files, and reads its secrets back.
 
 A file is copied into the container's own layer where possible. That fails in a read-only container,
 and within a mount the file would be hidden, replace data or outlive the container. Such a file is
-kept in a volume that belongs to this one container, and is bind-mounted at its target. Everything
-goes through Docker's API, as the agent may not see the daemon's file system.
+kept in a volume that belongs to this one container, and is bind-mounted at its target. So is every
+file or folder of the project, which must be read-only and must hide what the image has there.
+Everything goes through Docker's API, as the agent may not see the daemon's file system.
 """
 
 import io
@@ -12,14 +13,21 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import cache
+from os.path import isfile
 from pathlib import PurePosixPath
+from typing import IO, cast
 
 from docker import APIClient
 from docker.errors import APIError, NotFound
 from docker.utils import decode_json_header
 
+from serviced_sched.model import errors
+from serviced_sched.model.artifacts import Blob
+from serviced_sched.model.mounts import mounted_paths
+from serviced_sched.model.names import split_key
 from serviced_sched.model.secret import MAX_SECRET_BYTES
-from serviced_sched.model.task import Task
+from serviced_sched.model.task import ProjectFiles, Task
+from serviced_sched.runtime.blob_folder import BlobFolder
 from serviced_sched.runtime.common import TaskFile, files_of
 from serviced_sched.runtime.docker.container import (
     PREFIX,
@@ -31,18 +39,20 @@ from serviced_sched.runtime.docker.container import (
     secret_uses,
 )
 from serviced_sched.runtime.docker.images import inspect_task_image
-from serviced_sched.runtime.interface import CopyRef
+from serviced_sched.runtime.interface import CopyRef, RuntimeFailure
+from serviced_sched.runtime.project_archive import MountPoint, holds_folder, stream_for_docker
 
 _LABEL = f"{PREFIX}.files"
 # The container mounts the volume itself too, so that `docker volume prune` leaves it alone.
 _VOLUME_TARGET = f"/.{PREFIX}-files"
+_PROJECT_PREFIX = "project-"
 
 
 class FileVolumes:
     """Manages the volumes that hold the files which cannot be copied into a container."""
 
-    def __init__(self, owner: Owner) -> None:
-        self._owner = owner
+    def __init__(self, owner: Owner, blobs: BlobFolder | None) -> None:
+        self._owner, self._blobs = owner, blobs
         self._labels = {_LABEL: f"{owner.cluster}.{owner.host}"}
         self._has_swept = False
 
@@ -51,11 +61,11 @@ class FileVolumes:
         self, api: APIClient, ref: CopyRef, task: Task, config: Document
     ) -> Iterator[Document]:
         """Wraps a container's creation. Yields its request, with mounts added for its files."""
-        if not (files := files_of(task)):
+        if not ((files := files_of(task)) or task.project_files):
             yield config
             return
         try:
-            mounts = self._prepare(api, self._volume_name(ref), task, files)
+            mounts = self._prepare(api, ref, task, files)
             host_config = config["HostConfig"]
             yield config | {"HostConfig": host_config | {"Mounts": host_config["Mounts"] + mounts}}
         except Exception:
@@ -83,10 +93,10 @@ class FileVolumes:
         return f"{self._owner.container_name(ref)}.files"
 
     def _prepare(
-        self, api: APIClient, name: str, task: Task, files: list[TaskFile]
+        self, api: APIClient, ref: CopyRef, task: Task, files: list[TaskFile]
     ) -> list[Document]:
-        declared = declared_volumes(inspect_task_image(api, task))
-        folders = [*declared, *(v.target for v in task.volumes), *(m.target for m in task.tmpfs)]
+        name = self._volume_name(ref)
+        folders = [*declared_volumes(inspect_task_image(api, task)), *mounted_paths(task)]
         if not (folders or task.read_only):
             return []
         source = api.create_volume(name, "local", labels=self._labels)["Mountpoint"]
@@ -96,19 +106,62 @@ class FileVolumes:
                 files = _files_within(folders, files, _link_resolver(api, helper))
             numbered = [file._replace(target=str(n)) for n, file in enumerate(files)]
             api.put_archive(helper, _VOLUME_TARGET, file_archive(numbered))
-        if not files:
+            self._unpack_project_files(api, helper, split_key(ref.service)[0], task, folders)
+        binds = [
+            *(_bind(f"{source}/{n}", f.target, task.read_only) for n, f in enumerate(files)),
+            *(
+                _bind(f"{source}/{_PROJECT_PREFIX}{n}", each.target, True)
+                for n, each in enumerate(task.project_files)
+            ),
+        ]
+        if not binds:
             api.remove_volume(name)
             return []
-        binds = [
-            {
-                "Type": "bind",
-                "Source": f"{source}/{n}",
-                "Target": normalize_path(file.target),
-                "ReadOnly": task.read_only,
-            }
-            for n, file in enumerate(files)
-        ]
         return [volume | {"ReadOnly": True}, *binds]
+
+    def _unpack_project_files(
+        self, api: APIClient, helper: str, app: str, task: Task, folders: list[str]
+    ) -> None:
+        if not task.project_files:
+            return
+        # The mount point of a folder is a folder, and that of a file is a file.
+        is_folder = dict.fromkeys(folders, True) | {f.target: False for f in files_of(task)}
+        for volume in task.volumes:
+            is_file = volume.type == "bind" and isfile(volume.source)  # noqa: PTH113 (never raises)
+            is_folder[volume.target] = not is_file
+        for each in task.project_files:
+            with self._open(app, each) as archive:
+                is_folder[each.target] = holds_folder(archive)
+        targets = {PurePosixPath(normalize_path(path)): kind for path, kind in is_folder.items()}
+        for n, each in enumerate(task.project_files):
+            root = PurePosixPath(normalize_path(each.target))
+            inside = [
+                MountPoint(path.relative_to(root), kind)
+                for path, kind in targets.items()
+                if root in path.parents
+            ]
+            # Docker refuses a link that leads above the folder it unpacks in, so that is the root.
+            name = f"{_VOLUME_TARGET.lstrip('/')}/{_PROJECT_PREFIX}{n}"
+            with self._open(app, each) as archive:
+                api.put_archive(helper, "/", stream_for_docker(archive, name, inside))
+
+    @contextmanager
+    def _open(self, app: str, files: ProjectFiles) -> Iterator[IO[bytes]]:
+        assert self._blobs, "an agent's runtime always has them"
+        try:
+            with self._blobs.open(Blob(app, files.digest)) as archive:
+                yield cast(IO[bytes], archive)
+        except errors.NotFound as error:
+            raise RuntimeFailure(f"the files for {files.target} are not on this host") from error
+
+
+def _bind(source: str, target: str, read_only: bool) -> Document:
+    return {
+        "Type": "bind",
+        "Source": source,
+        "Target": normalize_path(target),
+        "ReadOnly": read_only,
+    }
 
 
 def files_to_copy(task: Task, container: Document) -> list[TaskFile]:

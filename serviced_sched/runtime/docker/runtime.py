@@ -106,7 +106,7 @@ class DockerRuntime:
         self._engine = Engine()
         self._commands = CommandRunner()
         self._meter = ContainerMeter(self._engine, Cgroups())
-        self._files = FileVolumes(self._owner)
+        self._files = FileVolumes(self._owner, blobs)
         self._observing = threading.Lock()
         self._inspected: dict[CopyRef, tuple[Hashable, Observed]] = {}
         # These are inspected again, since a whole run can fit between two identical listings.

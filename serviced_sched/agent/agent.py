@@ -25,7 +25,9 @@ from serviced_sched.agent.stats.collector import Collector
 from serviced_sched.agent.stats.sampler import Sampler
 from serviced_sched.agent.system import REAL_SYSTEM, DataDir, Loop, System
 from serviced_sched.agent.worker import executor
+from serviced_sched.agent.worker.kept_logs import KeptLogs, kept_logs_folder
 from serviced_sched.agent.worker.load import LoadMeter, RateLimiter
+from serviced_sched.agent.worker.logs import LogKeeper
 from serviced_sched.agent.worker.secrets import MaskedLogs
 from serviced_sched.agent.worker.session import Lease, WorkerSession
 from serviced_sched.agent.worker.worker import REPORT_EVERY, REPORTS_AT_ONCE, Worker
@@ -60,6 +62,8 @@ class Agent:
         self.config, self.store, self.store_name = config, store, store_name
         self.refusal: Refused | None = None
         self.worker: Worker | None = None
+        self.kept_logs: KeptLogs | None = None  # A worker has them once it knows its cluster.
+        self.clock = system.clock
         # Returns what a new scheduler needs to reach the store. Set it before serving the API.
         self.zookeeper_access: Callable[[], ZooKeeperAccess | None] = lambda: None
         self.names: NameService | None = None  # the DNS for its containers; set it before `start`
@@ -312,6 +316,9 @@ class Agent:
                 name: self._system.runtime(name, cluster.id, self.config, self.names)
                 for name in self.config.runtimes
             }
+            folder = kept_logs_folder(self.config.data_dir, self.config.name)
+            self.kept_logs = KeptLogs(folder, cluster.id, self.config.kept_logs)
+            self._executor.submit(self.kept_logs.load)
             store = self.store
             if self.config.identity and "scheduler" in self.config.roles:
                 store = MembersOnlyStore(store, self.config.name)
@@ -324,6 +331,7 @@ class Agent:
             host = self.config.measure_host()
             if self.network:
                 host = replace(host, network=self.network.identity)
+            kept = self.kept_logs
             self.worker = Worker(
                 host,
                 self._session,
@@ -336,6 +344,7 @@ class Agent:
                 RateLimiter(self._system.steady, REPORT_EVERY, REPORTS_AT_ONCE),
                 self.network,
                 fetch_artifacts=self.artifacts.fetch,
+                log_keeper=LogKeeper(kept, self.clock) if kept and kept.limit else None,
             )
         if self._session_joins != (joins := self.membership.joins):
             self._session_joins = joins

@@ -9,6 +9,7 @@ import psutil
 from serviced_sched.model.cluster import Role
 from serviced_sched.model.devices import Device
 from serviced_sched.model.host import Host, docker_architecture
+from serviced_sched.model.logs import DEFAULT_KEPT_BYTES
 from serviced_sched.model.names import DEFAULT_POOL
 from serviced_sched.model.network_view import NetworkSettings
 from serviced_sched.model.task import RuntimeName
@@ -54,6 +55,7 @@ class AgentConfig:
     memory: int | None = None
     reserve_cpu: int | None = None
     reserve_memory: int | None = None
+    kept_logs: int = DEFAULT_KEPT_BYTES  # for the output of removed containers
 
     @property
     def blob_folder(self) -> BlobFolder:

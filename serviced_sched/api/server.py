@@ -142,6 +142,7 @@ def _context_of(agent: Agent) -> AgentContext:
         find_builds=finder.find,
         secure_artifacts=agent.artifacts.copies.secure,
         collect_samples=agent.samples.collect,
+        find_kept_logs=partial(logs.find_kept_logs, agent),
         value_hider=ValueHider(*agent.config.secret_keys[:1]),
     )
 

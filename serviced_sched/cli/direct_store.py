@@ -25,7 +25,6 @@ from serviced_sched.client.config import find_running_up
 from serviced_sched.client.destination import is_cluster_chosen
 from serviced_sched.model.cluster import DEFAULT_SETTINGS, FORMAT_VERSION
 from serviced_sched.model.errors import BadInput, Blocked, Unreachable
-from serviced_sched.operations.setting_values import settings_by_name, update_settings
 from serviced_sched.store import layout
 from serviced_sched.store.backup import RESTORING, decode_cluster
 from serviced_sched.store.cache import StoreCache
@@ -192,6 +191,8 @@ def initialise_folder(
     folder: Path, texts: Mapping[str, str], dry_run: bool
 ) -> Mapping[str, object]:
     if dry_run and not database_file(folder).exists():  # Opening it would create it.
+        from serviced_sched.operations.setting_values import settings_by_name, update_settings
+
         return settings_by_name(update_settings(DEFAULT_SETTINGS, texts))
     with open_folder_or_ask_up(folder) as source:
         return (

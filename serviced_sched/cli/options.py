@@ -66,6 +66,11 @@ Limit = Annotated[int | None, typer.Option(metavar="N", min=1, help="Only the fi
 Prune = Annotated[
     bool, typer.Option("--prune", help="Also remove what the files' apps no longer define.")
 ]
+Follow = Annotated[bool, typer.Option("--follow", "-f", help="Keep printing new output.")]
+Tail = Annotated[
+    int | None,
+    typer.Option("--tail", "-n", metavar="N", min=0, help="Only the last N lines of each log."),
+]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what it would do.")]
 
 

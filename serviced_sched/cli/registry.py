@@ -68,8 +68,8 @@ _PANELS = {
         "snapshot": "commands.reports:snapshot",
         "check": "commands.redundancy:check",
         "capacity": "commands.redundancy:capacity",
-        "logs": "commands.streams:logs",
-        "events": "commands.streams:events",
+        "logs": "commands.logs:logs",
+        "events": "commands.events:events",
     },
     "Debug": {
         "exec": "commands.debug:exec_command",

@@ -5,12 +5,13 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import copy
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import typer
 
+from serviced_sched.cli.failure_logs import Failure, print_failure_logs
 from serviced_sched.cli.output import escape_controls, print_message
 from serviced_sched.cli.tables import (
     OPEN_JOB_STATES,
@@ -21,7 +22,7 @@ from serviced_sched.cli.tables import (
     job_subject,
     service_name,
 )
-from serviced_sched.client import Client, Unreachable
+from serviced_sched.client import Client, SchedulerError, Unreachable
 from serviced_sched.model.names import service_key
 
 if TYPE_CHECKING:
@@ -59,7 +60,10 @@ class _ServiceWatcher:
         self._is_update = is_update
         self._versions = {service_name(each): each["version"] for each in services}
         self._created = {service_name(each) for each in services if each.get("change") == "created"}
-        keys = [service_key(each["app"], each["service"]) for each in services]
+        self._key_of = {
+            service_name(each): service_key(each["app"], each["service"]) for each in services
+        }
+        keys = list(self._key_of.values())
         self._keys = keys if len(keys) <= _MAX_NAMES_IN_REQUEST else []
         self._open_jobs = set(jobs)
         self._settled_since: dict[str, float] = {}
@@ -83,6 +87,15 @@ class _ServiceWatcher:
                 print_message(level, f"{name}: {problem}")
         if any(line.state == "waiting" for line in lines):
             print_message(level, format_timeout(timeout, lines))
+        stuck = [
+            line.subject for state in ("failed", "waiting") for line in lines if line.state == state
+        ]
+        failures = [
+            Failure(self._key_of[name], self._versions[name], name in self._rolled_back)
+            for name in stuck
+            if name not in self._cancelled
+        ]
+        print_failure_logs(client, failures)
         return all(line.state == "done" for line in lines)
 
     def _fetch_lines(self, client: Client) -> list[ProgressLine]:
@@ -203,7 +216,26 @@ def wait_for_job(client: Client, job_id: str, timeout: float) -> bool:
         print_message("error", f"{format_timeout(timeout, lines)}\n{advice}")
     elif lines[0].state == "failed":
         print_message("error", lines[0].text)
+    if lines[0].state != "done":
+        with suppress(SchedulerError):  # The error above is what matters.
+            print_failure_logs(client, _failures_of_job(client, client.job(job_id)))
     return lines[0].state == "done"
+
+
+def _failures_of_job(client: Client, job: JobDetail) -> list[Failure]:
+    """Returns the services that an update or a move is stuck on, or has failed at."""
+    if job["state"] not in ("running", "failed"):
+        return []
+    keys = {service_key(row["app"], row["service"]) for row in (*job["blocked"], *job["moves"])}
+    if job["app"] and job["service"]:
+        keys.add(service_key(job["app"], job["service"]))
+    rows = client.services(keys=sorted(keys)[:_MAX_NAMES_IN_REQUEST]) if keys else []
+    failures = []
+    for row in rows:
+        is_rolled_back = job["state"] == "failed" and bool(row["rolled_back"])
+        key = service_key(row["app"], row["service"])
+        failures.append(Failure(key, row["version"] - is_rolled_back, is_rolled_back))
+    return failures
 
 
 def wait_for_changes(

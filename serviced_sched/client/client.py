@@ -313,9 +313,27 @@ class Client(Connection):
             "POST", path, json={"to": to, "dry_run": dry_run} | without_none(expect=expect, job=job)
         )
 
-    def logs(self, id: str, *, tail: int | None = None, follow: bool = False) -> Iterator[bytes]:
-        """Yields the output of an instance. `id` comes from a row of `instances()`."""
-        params = {"follow": follow} | ({} if tail is None else {"tail": tail})
+    def log_list(self, *services: str, app: str | None = None) -> api.LogList:
+        """Lists the containers whose output can be read, including those that were replaced."""
+        return self._call("GET", "/v1/logs", params=without_none(service=services, app=app))
+
+    def logs(
+        self,
+        id: str,
+        *,
+        tail: int | None = None,
+        follow: bool = False,
+        since: float | None = None,
+        timestamps: bool = False,
+        kept: bool = False,
+        number: int | None = None,
+    ) -> Iterator[bytes]:
+        """Yields the output of an instance. `id` comes from `instances()` or `log_list()`.
+
+        With `kept`, or a `number` from `log_list()`, the container may have been removed.
+        """
+        params = without_none(tail=tail, since=since, number=number)
+        params |= {"follow": follow, "timestamps": timestamps, "kept": kept}
         path = f"/v1/instances/{check_path_segment(id, 'instance')}/logs"
         with self._request(
             "GET", path, params=params, no_read_timeout=follow, is_stream=True

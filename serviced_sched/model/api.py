@@ -446,6 +446,28 @@ class HostStats(SummedUse):
     reason: Prose  # why the host gives no samples, or empty
 
 
+class LogRow(SlotOnHost):
+    """A container whose output can be read."""
+
+    id: str  # its instance's id, for the logs route
+    number: int | None  # for the logs route; None unless the container has been removed
+    version: int | None  # of its service; None if that is no longer known
+    previous: bool  # it is the last of this instance's containers that was replaced
+    ready: bool
+    failed: bool  # it has exited with an error, could not start, or turned unhealthy
+    exit_code: int | None  # of its latest exit, apart from being stopped
+    started_at: float | None  # of its latest run
+    ended_at: float | None  # when it was removed
+    complete: bool  # false if not all of its output was kept
+
+
+class LogList(TypedDict):
+    """The present and the removed containers of some services, oldest first for each instance."""
+
+    logs: list[LogRow]
+    unreachable: dict[str, Prose]  # why each of these hosts could not list its kept logs
+
+
 # Explanations
 
 

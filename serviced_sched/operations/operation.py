@@ -18,6 +18,7 @@ from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.events import Event
 from serviced_sched.model.job import NO_OPTIONS, JobOptions
+from serviced_sched.model.logs import KeptLog
 from serviced_sched.model.samples import HostSamples
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
@@ -66,6 +67,10 @@ class AgentContext:
     collect_samples: Callable[[Collection[str]], Mapping[str, HostSamples]] = lambda _: {}
     # Puts the services' images and files on enough hosts, and returns their records.
     secure_artifacts: Callable[[Sequence[Service]], SecuredArtifacts] = lambda _: SecuredArtifacts()
+    # Takes hosts, and service keys or an app. Returns each host's kept logs, and why any failed.
+    find_kept_logs: Callable[
+        [Sequence[str], list[str], str | None], tuple[dict[str, list[KeptLog]], dict[str, str]]
+    ] = lambda *_: ({}, {})
     views_factory: ViewsFactory = field(default_factory=ViewsFactory)
     value_hider: ValueHider = field(default_factory=ValueHider)
 

@@ -75,6 +75,13 @@ class Reading(NamedTuple):
     cost: float = 0.0  # the CPU seconds that reading it took outside the calling thread
 
 
+class TimedOutput(NamedTuple):
+    """Some of a copy's output. It may hold several lines, or a part of one."""
+
+    time: int  # when it was written, in nanoseconds since 1970
+    data: bytes
+
+
 class DnsClient(NamedTuple):
     """What the agent's DNS server knows about a container on a local bridge."""
 
@@ -166,11 +173,14 @@ class Runtime(Protocol):
     def resume(self, ref: CopyRef) -> None:
         """Resumes the copy. Does nothing if it is not paused."""
 
-    def remove(self, ref: CopyRef) -> None:
+    def stop(self, ref: CopyRef) -> None:
         """Stops the copy with its own signal and grace period, even if it is paused.
 
-        Then it deletes everything but the copy's volumes. It succeeds if the copy does not exist.
+        It succeeds if the copy does not exist.
         """
+
+    def remove(self, ref: CopyRef) -> None:
+        """Does what `stop` does, and then deletes everything but the copy's volumes."""
 
     def execute(self, ref: CopyRef, command: Sequence[str], timeout: float) -> tuple[int, str]:
         """Runs a command in the copy. Returns the exit code and the end of the output.
@@ -196,6 +206,11 @@ class Runtime(Protocol):
         While following, an empty chunk comes at least every second, so that the reader can stop.
         Failures are raised while iterating, not by the call.
         """
+
+    def timed_logs(
+        self, ref: CopyRef, tail: int | None, follow: bool, since: float | None
+    ) -> Generator[list[TimedOutput], None, None]:
+        """Like `logs`, in batches and with times. It may leave out lines from before `since`."""
 
 
 class ImageSource(Protocol):

@@ -18,7 +18,7 @@ def test_logs_come_from_every_host_and_can_be_narrowed(live, app):
     app.run(web=GREETING)
     web = app["web"]
     until(lambda: len(live.run("logs", web).out.splitlines()) == 4)
-    assert live.run("logs", web).out.splitlines() == [
+    assert sorted(live.run("logs", web).out.splitlines()) == [
         f"{web}/0 | one",
         f"{web}/0 | two from host-1",
         f"{web}/1 | one",

@@ -28,8 +28,8 @@ class InertRuntime(FakeRuntime):
     def address(self, ref, target):
         raise RuntimeFailure("nothing listens")
 
-    def logs(self, ref, tail, follow):
-        return super().logs(ref, tail, False)
+    def timed_logs(self, ref, tail, follow, since):
+        return super().timed_logs(ref, tail, False, since)
 
 
 @pytest.fixture

@@ -17,6 +17,16 @@ from tests.support.fake_runtime import FakeRuntime
 from tests.support.testbed import open_network
 
 
+@pytest.fixture(params=["in_docker", "as_process", "in_memory"])
+def bench(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["in_docker", "as_process"])
+def real(request):
+    return request.getfixturevalue(request.param)
+
+
 @pytest.fixture
 def in_docker(docker_client, busybox_image):
     bench = Bench(

@@ -17,16 +17,6 @@ from tests.support.waiting import until
 ROOT = "$SERVICED_SCHED_DIR"
 
 
-@pytest.fixture(params=["in_docker", "as_process", "in_memory"])
-def bench(request):
-    return request.getfixturevalue(request.param)
-
-
-@pytest.fixture(params=["in_docker", "as_process"])
-def real(request):
-    return request.getfixturevalue(request.param)
-
-
 class TestLifecycle:
     def test_a_copy_runs_once_from_start_to_removal(self, bench):
         assert bench.runtime.observe() == []

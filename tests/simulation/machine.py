@@ -89,6 +89,7 @@ class Machine:
             session_timeout=world.session_timeout,
             cpu=8000,
             memory=MEMORY,
+            kept_logs=0,  # Keeping them takes real threads and files.
         )
         system = System(
             clock=self.clock,

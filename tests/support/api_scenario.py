@@ -335,6 +335,7 @@ def _update_services(cluster, admin):
     admin.post("/apply", {"definitions": shop_with(WEB | {"image": "web:bad"})})
     cluster.run(40, tick=2)
     admin.get("/services", rolled_back=True)
+    admin.get("/logs", app="shop")
     admin.get("/services/{service}/history", service="web")
     admin.post("/services/{service}/rollback", DRY_RUN | {"to": 1}, service="web")
     admin.post("/services/{service}/rollback", {"to": 2}, service="web")

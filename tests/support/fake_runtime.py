@@ -32,6 +32,7 @@ from serviced_sched.runtime.interface import (
     Reading,
     RuntimeDown,
     RuntimeFailure,
+    TimedOutput,
 )
 
 
@@ -59,7 +60,7 @@ class _Copy:
     paused_at: float = 0.0
     paused_for: float = 0.0
     hangs: bool = False
-    log: bytearray = field(default_factory=bytearray)
+    log: list = field(default_factory=list)  # of TimedOutput, a line in each
 
 
 class FakeRuntime:
@@ -182,7 +183,7 @@ class FakeRuntime:
             image_check=behaviour.image_check, link=self._link(copy.task)
         )
         copy.paused_for = 0.0
-        copy.log += behaviour.output
+        self._write(copy, behaviour.output)
         self.starts.append((copy.seen.started_at, ref))
 
     def _link(self, task):
@@ -250,6 +251,11 @@ class FakeRuntime:
             copy.seen = copy.seen._replace(state="running")
             copy.paused_for += self._clock() - copy.paused_at
 
+    def stop(self, ref):
+        self._check_up()
+        if ref in self._copies and self._copy(ref).seen.state in ("running", "paused"):
+            _end(self._copies[ref], self._clock(), 143, False)
+
     def remove(self, ref):
         self._check_up()
         if self._copies.pop(ref, None):
@@ -278,15 +284,23 @@ class FakeRuntime:
         return list(self._copies[ref].task.revealed.values()) if ref in self._copies else []
 
     def write_log(self, ref, output):
-        self._copy(ref).log += output
+        self._write(self._copy(ref), output)
+
+    def _write(self, copy, output):
+        now = int(self._clock() * 10**9)
+        copy.log += [TimedOutput(now, line) for line in output.splitlines(keepends=True)]
 
     def logs(self, ref, tail, follow):
+        for batch in self.timed_logs(ref, tail, follow, None):
+            yield b"".join(each.data for each in batch)
+
+    def timed_logs(self, ref, tail, follow, since):
         copy = self._copy(ref)
-        lines = bytes(copy.log).splitlines(keepends=True)
-        sent = sum(map(len, lines))
-        yield from lines if tail is None else lines[max(0, len(lines) - tail) :]
+        sent = len(copy.log)
+        for each in copy.log[0 if tail is None else max(0, sent - tail) : sent]:
+            yield [each]
         while follow and ref in self._copies and self._settled(copy).seen.state != "exited":
-            yield (new := bytes(copy.log[sent:]))
+            yield (new := copy.log[sent:])
             sent += len(new)
             time.sleep(0.01)
 

@@ -15,7 +15,7 @@ from serviced_sched.model.secret import SealedSecret
 from serviced_sched.model.service import NO_TASK
 from serviced_sched.model.task import Task
 from serviced_sched.runtime.common import secret_variables
-from serviced_sched.runtime.interface import CopyRef, Runtime, RuntimeFailure
+from serviced_sched.runtime.interface import CopyRef, Runtime, RuntimeFailure, TimedOutput
 from serviced_sched.security.keyring import Keyring
 
 MASK = b"***"
@@ -167,9 +167,24 @@ class MaskedLogs:
         self._runtime, self._secrets = runtime, secrets
 
     def logs(self, ref: CopyRef, tail: int | None, follow: bool) -> Generator[bytes, None, None]:
-        runtime, secrets = self._runtime, self._secrets
-        masker = Masker(secrets.values(runtime, ref) if secrets else runtime.secrets(ref))
-        with closing(runtime.logs(ref, tail, follow)) as chunks:
+        masker = self._masker(ref)
+        with closing(self._runtime.logs(ref, tail, follow)) as chunks:
             yield from map(masker.feed, chunks)
         if rest := masker.end():
             yield rest
+
+    def timed_logs(
+        self, ref: CopyRef, tail: int | None, follow: bool, since: float | None
+    ) -> Generator[list[TimedOutput], None, None]:
+        """The output is masked as one stream, because a value may span several parts."""
+        masker, time = self._masker(ref), 0
+        with closing(self._runtime.timed_logs(ref, tail, follow, since)) as batches:
+            for batch in batches:
+                time = batch[-1].time if batch else time
+                yield [TimedOutput(each.time, masker.feed(each.data)) for each in batch]
+        if rest := masker.end():
+            yield [TimedOutput(time, rest)]
+
+    def _masker(self, ref: CopyRef) -> Masker:
+        runtime, secrets = self._runtime, self._secrets
+        return Masker(secrets.values(runtime, ref) if secrets else runtime.secrets(ref))

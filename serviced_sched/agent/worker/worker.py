@@ -16,7 +16,8 @@ from serviced_sched.agent.worker.builds import CopyBuilds, with_build
 from serviced_sched.agent.worker.executor import CopyExecutor
 from serviced_sched.agent.worker.lifecycle import Operation, Progress
 from serviced_sched.agent.worker.load import RateLimiter
-from serviced_sched.agent.worker.secrets import CopySecrets
+from serviced_sched.agent.worker.logs import LogKeeper
+from serviced_sched.agent.worker.secrets import CopySecrets, MaskedLogs
 from serviced_sched.agent.worker.session import Lease, WorkerSession
 from serviced_sched.agent.worker.start_order import Instance, StartOrder, may_have_to_wait
 from serviced_sched.agent.worker.task import task_of
@@ -55,8 +56,10 @@ class Worker:
         report_limiter: RateLimiter | None = None,
         network: WorkerNetwork | None = None,
         fetch_artifacts: Callable[[str, Task], None] = lambda _app, _task: None,
+        log_keeper: LogKeeper | None = None,
     ) -> None:
         self.registered = False
+        self._log_keeper = log_keeper
         self.report_due_in = inf  # how soon to step again, for a report that was held back
         self._report_limiter, self._network = report_limiter, network
         self._lease, self._wake = lease, wake
@@ -154,8 +157,9 @@ class Worker:
         self._operations.wait_for("start", "pause", "resume", "remove", "fence", "discard")
         self._observe()
         # While the store takes no reports, an exited container is the only record of its result.
+        assignments = self._assignments()
         removals = [
-            self._executor.submit(runtime.remove, ref)
+            self._executor.submit(self._removal(runtime, seen, assignments.get(ref)))
             for ref, (runtime, seen) in self._seen.items()
             if self._session.is_signed_in or seen.state != "exited"
         ]
@@ -309,11 +313,11 @@ class Worker:
             if lifecycle.is_in_future(at, now, lifecycle.FIRST_BACKOFF)
         }
         slots = set()
-        for ref, (runtime, _) in self._seen.items():
+        for ref, (runtime, seen) in self._seen.items():
             if ref not in assignments and ref.serial < self._session.document.next_serial:
                 slots.add((ref.service, ref.slot))
                 if ref not in self._failed_removals:
-                    self._operations.begin(ref, "remove", partial(runtime.remove, ref))
+                    self._operations.begin(ref, "remove", self._removal(runtime, seen, None))
         return slots
 
     def _step_copy(
@@ -362,6 +366,7 @@ class Worker:
             image = ""
             if task and operation == "prepare":
                 image = assignment.build or task.exact_image
+            self._progress[ref] = progress
             work = self._work_for(operation, runtime, assignment, task, seen)
             if self._operations.begin(ref, operation, work, lock=image):
                 progress = lifecycle.after_operation_began(progress, operation)
@@ -416,15 +421,27 @@ class Worker:
         seen: Observed | None,
     ) -> Callable[[], None]:
         ref = _ref(assignment)
+        if operation in ("remove", "fence", "discard"):
+            assert seen
+            return self._removal(runtime, seen, assignment)
         if operation not in ("prepare", "start"):
-            method = "remove" if operation in ("fence", "discard") else operation
-            return partial(getattr(runtime, method), ref)
+            return partial(getattr(runtime, operation), ref)
         assert task
         if operation == "prepare":
             return partial(self._builds.prepare, runtime, assignment, task)
         task = with_build(task, assignment)
         has_run = seen is not None and seen.state != "created"
         return partial(self._start, runtime, assignment, task, has_run)
+
+    def _removal(
+        self, runtime: Runtime, seen: Observed, assignment: Assignment | None
+    ) -> Callable[[], None]:
+        if not self._log_keeper:
+            return partial(runtime.remove, seen.ref)
+        remove = partial(self._log_keeper.remove, runtime, MaskedLogs(runtime, self.secrets), seen)
+        if assignment and (progress := self._progress.get(seen.ref)):
+            return partial(remove, assignment.revision, progress.report)
+        return remove
 
     def _start(self, runtime: Runtime, assignment: Assignment, task: Task, has_run: bool) -> None:
         """Runs in the background, so that a missing device, volume or secret is a failed start."""

@@ -43,6 +43,7 @@ from serviced_sched.model.cluster import Role
 from serviced_sched.model.devices import Device
 from serviced_sched.model.errors import BadInput, did_you_mean
 from serviced_sched.model.limits import RECORD_SIZE, record_size
+from serviced_sched.model.logs import DEFAULT_KEPT_BYTES, MIN_KEPT_BYTES
 from serviced_sched.model.names import DEFAULT_POOL, check_host_name, check_name
 from serviced_sched.model.task import RuntimeName
 from serviced_sched.model.units import parse_cpu, parse_duration, parse_size
@@ -321,7 +322,18 @@ def read_config_without_tokens(
         memory=sources.parse_one("memory", parse_size),
         reserve_cpu=sources.parse_one("reserve_cpu", parse_cpu),
         reserve_memory=sources.parse_one("reserve_memory", parse_size),
+        kept_logs=_read_kept_logs(sources),
     )
+
+
+def _read_kept_logs(sources: SettingSources) -> int:
+    def parse(text: str) -> int:
+        if 0 < (size := parse_size(text)) < MIN_KEPT_BYTES:
+            raise ValueError(f"{text!r} is too little; give at least 1M, or 0 to keep no logs")
+        return size
+
+    size = sources.parse_one("kept_logs", parse)
+    return DEFAULT_KEPT_BYTES if size is None else size
 
 
 def open_zookeeper(sources: SettingSources, session_timeout: float) -> ZooKeeperStore:

@@ -140,6 +140,9 @@ class AgentFlags:
         _Text,
         _host_flag("SIZE", "Not offered to services. Default: a tenth, up to 2G, if measured."),
     ] = None
+    kept_logs: Annotated[
+        _Text, _host_flag("SIZE", "For removed containers' output; 0 keeps none. Default: 200M.")
+    ] = None
     metrics_token_file: Annotated[_Text, _flag("FILE", "Holds a token for /metrics alone.")] = None
     log_format: Annotated[_Text, _flag("text|json", "The log format. Default: text.")] = None
     log_level: Annotated[

@@ -13,6 +13,7 @@ from serviced_sched.agent.ensemble.managed import ManagedZooKeeper
 from serviced_sched.agent.network.protocol import DaemonFolder
 from serviced_sched.agent.saved_state import SavedState
 from serviced_sched.agent.system import DataDir, DataDirInUse, make_runtime
+from serviced_sched.agent.worker.kept_logs import kept_logs_folder
 from serviced_sched.cli.direct_store import retry_until_available
 from serviced_sched.cli.launch.config import (
     SettingSources,
@@ -80,6 +81,7 @@ def run_leave(sources: SettingSources, *, force: bool, dry_run: bool = False) ->
         volumes = _remove_instances(runtimes, force)
         leave_network(network := DaemonFolder.of_agent(data_dir, name))
         shutil.rmtree(network.path, ignore_errors=True)
+        shutil.rmtree(kept_logs_folder(data_dir, name), ignore_errors=True)
         revoke_access(data_dir, name)
         state_file.unlink(missing_ok=True)
         blobs = BlobFolder.of_agent(data_dir, name).path

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Generator, Hashable, Sequence
-from contextlib import closing, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from functools import cache, partial
 from http import HTTPStatus
 
@@ -20,7 +20,6 @@ from serviced_sched.model.task import Task, Volume
 from serviced_sched.runtime.blob_folder import BlobFolder
 from serviced_sched.runtime.common import (
     ALL_IPV4_ADDRESSES,
-    HEARTBEAT_SECONDS,
     TaskFile,
     local_address_for,
     no_such_copy,
@@ -45,7 +44,7 @@ from serviced_sched.runtime.docker.container import (
     uses_host_network,
 )
 from serviced_sched.runtime.docker.engine import Engine
-from serviced_sched.runtime.docker.exec import CommandRunner, with_heartbeat
+from serviced_sched.runtime.docker.exec import CommandRunner
 from serviced_sched.runtime.docker.exits import ExitReasons
 from serviced_sched.runtime.docker.fetched_images import FetchedImages
 from serviced_sched.runtime.docker.files import (
@@ -64,6 +63,7 @@ from serviced_sched.runtime.docker.images import (
 from serviced_sched.runtime.docker.import_gate import check_shell, start_hooks, with_gate
 from serviced_sched.runtime.docker.kept_images import keep_build
 from serviced_sched.runtime.docker.local_bridges import LocalBridges
+from serviced_sched.runtime.docker.logs import read_log, read_timed_log
 from serviced_sched.runtime.docker.meter import ContainerMeter
 from serviced_sched.runtime.docker.mounts import (
     ensure_volumes,
@@ -79,6 +79,7 @@ from serviced_sched.runtime.interface import (
     Reading,
     RuntimeDown,
     RuntimeFailure,
+    TimedOutput,
 )
 
 _SETTLE_SECONDS = 30  # how long the daemon may take to finish an earlier agent's request
@@ -251,6 +252,11 @@ class DockerRuntime:
             if seen.state == "paused":
                 api.unpause(seen.id)
 
+    def stop(self, ref: CopyRef) -> None:
+        with self._engine.session("stop the container") as api, suppress(NotFound):
+            if container := self._find(api, ref):
+                _stop(api, container)
+
     def remove(self, ref: CopyRef) -> None:
         with self._engine.session("remove the container") as api:
             if container := self._find(api, ref):
@@ -299,24 +305,13 @@ class DockerRuntime:
 
     def logs(self, ref: CopyRef, tail: int | None, follow: bool) -> Generator[bytes, None, None]:
         with self._engine.session("read the container's log") as api:
-            container = self._get(api, ref)
-            try:
-                stream = api.logs(
-                    container["Id"],
-                    stream=True,
-                    follow=follow,
-                    tail="all" if tail is None else tail,
-                )
-                with closing(with_heartbeat(stream, HEARTBEAT_SECONDS)) as chunks:
-                    yield from (chunk for chunk in chunks if chunk or follow)
-            except APIError as error:
-                if error.status_code != HTTPStatus.NOT_IMPLEMENTED:
-                    raise
-                driver = container["HostConfig"]["LogConfig"]["Type"]
-                raise RuntimeFailure(
-                    f"its log driver is {driver}, which keeps no output that Docker can read; "
-                    "to see the output here, remove the service's `logging`"
-                ) from error
+            yield from read_log(api, self._get(api, ref), tail, follow)
+
+    def timed_logs(
+        self, ref: CopyRef, tail: int | None, follow: bool, since: float | None
+    ) -> Generator[list[TimedOutput], None, None]:
+        with self._engine.session("read the container's log") as api:
+            yield from read_timed_log(api, self._get(api, ref), tail, follow, since)
 
     def _inspect_changed(self, api: APIClient) -> dict[CopyRef, tuple[Hashable, Observed]]:
         inspected, changed, check_of = {}, [], cache(partial(image_health_check, api))

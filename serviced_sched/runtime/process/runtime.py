@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from hashlib import sha256
 from pathlib import Path
@@ -24,12 +24,13 @@ from serviced_sched.runtime.interface import (
     Reading,
     RuntimeDown,
     RuntimeFailure,
+    TimedOutput,
 )
 from serviced_sched.runtime.process.console import ProcessConsole
 from serviced_sched.runtime.process.copy_folder import CopyFolder
 from serviced_sched.runtime.process.launch import Launch, account_for, launch_for
 from serviced_sched.runtime.process.meter import measure_trees
-from serviced_sched.runtime.process.output import read_log, run_beside
+from serviced_sched.runtime.process.output import read_log, read_timed_log, run_beside
 from serviced_sched.runtime.process.ports import choose_endpoints
 from serviced_sched.runtime.process.root_folder import (
     build_root,
@@ -125,6 +126,10 @@ class ProcessRuntime:
         with _failing_to("resume the process"):
             self._existing_folder(ref).resume()
 
+    def stop(self, ref: CopyRef) -> None:
+        with _failing_to("stop the process"):
+            self._folder(ref).stop()
+
     def remove(self, ref: CopyRef) -> None:
         with _failing_to("remove the process"):
             copy = self._folder(ref)
@@ -161,14 +166,14 @@ class ProcessRuntime:
     def logs(self, ref: CopyRef, tail: int | None, follow: bool) -> Generator[bytes, None, None]:
         with _failing_to("read the process's log"):
             copy = self._existing_folder(ref)
-            followed = copy.latest_run() if follow else None
+            yield from read_log(copy.path, tail, _until_run_ends(copy, follow))
 
-            def is_still_running() -> bool:
-                if followed is None or (run := copy.latest_run()) is None:
-                    return False
-                return run.state != "exited" and run.started_at == followed.started_at
-
-            yield from read_log(copy.path, tail, is_still_running)
+    def timed_logs(
+        self, ref: CopyRef, tail: int | None, follow: bool, since: float | None
+    ) -> Generator[list[TimedOutput], None, None]:
+        with _failing_to("read the process's log"):
+            copy = self._existing_folder(ref)
+            yield from read_timed_log(copy.path, tail, _until_run_ends(copy, follow))
 
     def _folder(self, ref: CopyRef) -> CopyFolder:
         return CopyFolder(self._copies / f"{ref.service}.{ref.slot}.{ref.serial}")
@@ -196,6 +201,18 @@ def _failing_to(action: str, kind: type[RuntimeFailure] = RuntimeFailure) -> Ite
         raise kind(f"cannot {action}: {error.strerror or error}{where}") from error
     except (ValueError, OverflowError) as error:
         raise kind(f"cannot {action}: {error}") from error
+
+
+def _until_run_ends(copy: CopyFolder, follow: bool) -> Callable[[], bool]:
+    """Returns a function that says whether a reader of the log should wait for more."""
+    followed = copy.latest_run() if follow else None
+
+    def is_still_running() -> bool:
+        if followed is None or (run := copy.latest_run()) is None:
+            return False
+        return run.state != "exited" and run.started_at == followed.started_at
+
+    return is_still_running
 
 
 def _copies_in(folder: Path) -> list[tuple[CopyRef, CopyFolder]]:

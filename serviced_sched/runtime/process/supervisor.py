@@ -10,6 +10,7 @@ import json
 import os
 import select
 import signal
+import struct
 import subprocess
 import sys
 import time
@@ -19,18 +20,24 @@ from pathlib import Path
 LAUNCH_FILE = "launch.json"
 RUN_FILE = "run.json"
 PAUSE, RESUME, STOP = b"p", b"r", b"s"
+TIME_RECORD = struct.Struct("=qq")  # an offset in a log file, and when it was reached, in ns
 
 _NEXT_RUN_FILE, _FINAL_RUN_FILE = f"{RUN_FILE}.new", f"{RUN_FILE}.last"
 _RUN_FILE_BYTES = 512
 _STDIN, _STDOUT, _STDERR = 0, 1, 2
 _CHUNK_BYTES = 65536
 _POLL_SECONDS = 0.02
+_TIME_STEP = 10**6  # Output within this many nanoseconds shares one record.
 _PR_SET_CHILD_SUBREAPER = 36
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
 def log_path(folder: Path, number: int) -> Path:
     return folder / f"output.{number}.log"
+
+
+def times_path(folder: Path, number: int) -> Path:
+    return folder / f"output.{number}.times"
 
 
 def log_numbers(folder: Path) -> list[int]:
@@ -61,16 +68,31 @@ class _Log:
     def __init__(self, folder: Path, file_bytes: int, files: int) -> None:
         self._folder, self._file_bytes, self._files = folder, file_bytes, files
         self._number = max(log_numbers(folder), default=0)
+        self._last_time = 0
 
     def write(self, chunk: bytes) -> None:
         with suppress(OSError):  # a full disk loses output, but must not stop the service
             with log_path(self._folder, self._number).open("ab") as file:
-                if file.tell() < self._file_bytes:
+                if file.tell() < self._file_bytes and self._record_time(file.tell()):
                     file.write(chunk)
                     return
             self._number += 1
-            log_path(self._folder, self._number - self._files).unlink(missing_ok=True)
+            self._last_time = 0
+            for path_of in (log_path, times_path):
+                path_of(self._folder, self._number - self._files).unlink(missing_ok=True)
+            self._record_time(0)
             log_path(self._folder, self._number).write_bytes(chunk)
+
+    def _record_time(self, offset: int) -> bool:
+        """Returns False if the file of times is full. A time is written before its output."""
+        if 0 <= (now := time.time_ns()) - self._last_time < _TIME_STEP:
+            return True
+        with times_path(self._folder, self._number).open("ab") as file:
+            if file.tell() >= self._file_bytes:
+                return False
+            file.write(TIME_RECORD.pack(offset, now))
+        self._last_time = now
+        return True
 
 
 class _Supervisor:

@@ -42,11 +42,14 @@ def _find_instance(agent: Agent, order: debug.Order) -> tuple[Runtime, CopyRef]:
 
 
 async def _run_command(
-    agent: Agent, link: Link, order: debug.Order, request: debug.Exec
+    agent: Agent, link: Link, order: debug.Order, request: debug.Exec | debug.Run
 ) -> debug.Exited:
     runtime, ref = _find_instance(agent, order)
     # A command that has started must be ended, even if the session ends while it starts.
-    opening = asyncio.create_task(in_thread(runtime.open_console, ref, request))
+    if isinstance(request, debug.Run):
+        opening = asyncio.create_task(in_thread(runtime.take_console, ref))
+    else:
+        opening = asyncio.create_task(in_thread(runtime.open_console, ref, request))
     try:
         console = await asyncio.shield(opening)
         stream = link.open_stream(debug.COMMAND_STREAM)

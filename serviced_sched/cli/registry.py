@@ -73,6 +73,7 @@ _PANELS = {
     },
     "Debug": {
         "exec": "commands.debug:exec_command",
+        "run": "commands.debug:run",
         "port-forward": "commands.debug:port_forward",
     },
     "Share a cluster": {

@@ -13,6 +13,7 @@ from functools import partial
 from io import FileIO
 from typing import Any, BinaryIO, TextIO
 
+from serviced_sched.cli.output import print_message
 from serviced_sched.client import Client
 from serviced_sched.client.debug import Session, Streams, open_session
 from serviced_sched.client.debug_link import first_of
@@ -38,7 +39,7 @@ def terminal_size() -> Terminal:
     return _USUAL_SIZE
 
 
-def run_attached(client: Client, request: debug.Exec, *, takes_input: bool) -> int:
+def run_attached(client: Client, request: debug.Exec | debug.Run, *, takes_input: bool) -> int:
     """Runs the command on this process's streams, and returns the status to exit with."""
     takes_input = takes_input and sys.stdin is not None and not _is_in_background()
     streams = Streams(
@@ -53,7 +54,7 @@ def run_attached(client: Client, request: debug.Exec, *, takes_input: bool) -> i
 
         async def attach() -> int:
             nonlocal session
-            async with open_session(client, request) as session:
+            async with open_session(client, request, _note_wait) as session:
                 with _raw_mode() if is_raw else ExitStack():
                     return await session.run_command(streams)
 
@@ -75,6 +76,10 @@ def run_attached(client: Client, request: debug.Exec, *, takes_input: bool) -> i
         return await first_of(attach(), follow_signals())
 
     return asyncio.run(run())
+
+
+def _note_wait(reason: str) -> None:
+    print_message("note", f"waiting: {reason}")
 
 
 async def wait_for_ending_signal() -> None:

@@ -343,7 +343,7 @@ class Client(Connection):
     def exec(
         self,
         service: str,
-        command: Sequence[str],
+        command: Sequence[str] = (),
         *,
         index: int | None = None,
         **options: Unpack[CommandOptions],
@@ -356,6 +356,25 @@ class Client(Connection):
         from serviced_sched.model.debug import Exec
 
         return run_to_end(self, partial(Exec, service=service, index=index), command, options)
+
+    def run(
+        self,
+        service: str,
+        command: Sequence[str] = (),
+        *,
+        entrypoint: tuple[str, ...] | None = None,
+        no_deps: bool = False,
+        timeout: float = 600.0,
+        **options: Unpack[CommandOptions],
+    ) -> CommandResult:
+        """Does what `exec` does, in a one-off container. `timeout` is for that to start."""
+        from serviced_sched.client.debug import run_to_end
+        from serviced_sched.model.debug import Run
+
+        request = partial(
+            Run, service=service, entrypoint=entrypoint, no_deps=no_deps, timeout=timeout
+        )
+        return run_to_end(self, request, command, options)
 
     # Maintenance, rebalancing and redundancy
 

@@ -43,6 +43,7 @@ class CommandOptions(TypedDict, total=False):
     stdin: bytes | BinaryIO  # By default the input is empty.
     stdout: BinaryIO  # By default the output is collected in the result.
     stderr: BinaryIO
+    action: str  # The command is then further arguments for this one of the service's `actions`.
     user: str
     working_dir: str
     environment: dict[str, str]
@@ -138,14 +139,20 @@ class Session:
 
 
 @asynccontextmanager
-async def open_session(connection: Connection, request: debug.Request) -> AsyncIterator[Session]:
+async def open_session(
+    connection: Connection,
+    request: debug.Request,
+    on_wait: Callable[[str], None] = lambda reason: None,
+) -> AsyncIterator[Session]:
     """Starts a session. Leaving it ends a command that still runs."""
     text = _encode(request)
     socket = await _dial(connection)
     try:
         link = Link(socket)
         await socket.send(text)
-        yield Session(link, await first_of(_expect(link, debug.Started), link.keep_alive()))
+        yield Session(
+            link, await first_of(_expect(link, debug.Started, on_wait), link.keep_alive())
+        )
     finally:
         await socket.close()
 
@@ -243,8 +250,9 @@ def _encode(request: debug.Request) -> str:
     return encoded.decode()
 
 
-async def _expect(link: Link, kind: type[T]) -> T:
-    message = await link.receive()
+async def _expect(link: Link, kind: type[T], on_wait: Callable[[str], None] | None = None) -> T:
+    while isinstance(message := await link.receive(), debug.Waiting) and on_wait:
+        on_wait(message.reason)
     if isinstance(message, debug.Failed):
         raise message.to_error()
     if not isinstance(message, kind):

@@ -57,6 +57,14 @@ class Exec(CommandSettings, frozen=True, kw_only=True):
     index: _Index | None = None  # None picks an instance that is running
 
 
+class Run(CommandSettings, frozen=True, kw_only=True):
+    """Asks to run a one-off container with a service's settings."""
+
+    entrypoint: tuple[_Word, ...] | None = None
+    no_deps: bool = False  # whether it starts without waiting for the service's dependencies
+    timeout: Annotated[float, Meta(ge=0)] = 600.0  # for the container to start
+
+
 class Forward(_Message, frozen=True, forbid_unknown_fields=True):
     """Asks for the right to connect to these TCP ports of an instance."""
 
@@ -64,6 +72,13 @@ class Forward(_Message, frozen=True, forbid_unknown_fields=True):
     ports: Annotated[tuple[PortNumber, ...], Meta(min_length=1, max_length=100)]
     index: _Index | None = None
     dry_run: bool = False
+
+
+Request = Exec | Run | Forward
+
+
+class Waiting(_Message, frozen=True):
+    reason: str  # why a one-off container has not started
 
 
 class Started(_Message, frozen=True):
@@ -77,7 +92,7 @@ class Order(_Message, frozen=True):
     """What a scheduler sends a worker, in place of the client's request."""
 
     serial: int
-    request: Exec | Forward
+    request: Request
     answer: Started
     key: str  # It proves that the order was stored; see `operations/debug.py`.
 
@@ -138,10 +153,10 @@ class Ping(_Message, frozen=True):
     pass
 
 
-Request = Exec | Forward
 Message = (
     Request
     | Order
+    | Waiting
     | Started
     | Exited
     | Failed

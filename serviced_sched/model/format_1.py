@@ -96,7 +96,9 @@ CHOICES = {
 # An old agent may drop these new fields, since it then behaves as its release always did. If they
 # were refused, an operator could not remove a filter or stop a service during an upgrade. The
 # network range has no effect in format 1, but must be right before the format is raised.
-_DROPPABLE = frozenset({"Schedule.overridden", "Settings.last_filter", "Settings.network_range"})
+_DROPPABLE = frozenset(
+    {"Service.actions", "Schedule.overridden", "Settings.last_filter", "Settings.network_range"}
+)
 
 
 def additions(value: object, field: str = "") -> Iterator[str]:

@@ -8,6 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from serviced_sched.model.container_options import Hook
+from serviced_sched.model.service import Service
 from serviced_sched.model.task import Command, HealthCheck, Task
 
 # It is given a value's place in its task, and the value. It returns another, or None to keep it.
@@ -27,8 +28,8 @@ def is_placeholder(text: str) -> bool:
     return _PLACEHOLDER.fullmatch(text.encode()) is not None
 
 
-def has_placeholders(task: Task) -> bool:
-    return _PLACEHOLDER.search(msgspec.json.encode(task)) is not None
+def has_placeholders(service: Service) -> bool:
+    return _PLACEHOLDER.search(msgspec.json.encode((service.task, service.actions))) is not None
 
 
 def substitute_values(task: Task, substitute: Substitute) -> Task:

@@ -11,7 +11,7 @@ from serviced_sched.model.names import DEFAULT_APP, DEFAULT_POOL, parent_key, se
 from serviced_sched.model.project import Project
 from serviced_sched.model.run import NO_RUNS, Batch, Run, RunCursor, Timetable
 from serviced_sched.model.supervision import NO_SUPERVISION, ImageCheck, Supervision
-from serviced_sched.model.task import Task, Volume
+from serviced_sched.model.task import Command, Task, Volume
 from serviced_sched.model.value import Value
 
 # With `auto`, an update stops the old instance first and a move starts the new one first, as far as
@@ -120,6 +120,8 @@ class Service(Value, frozen=True, dict=True):
     restarts_with: tuple[str, ...] = ()  # those of `depends_on` whose replacement restarts it
     change_options: tuple[ChangeOption, ...] = ()
     unexpanded: tuple[str, ...] = ()  # templates left in the command, which prevent applying it
+    # Commands that `exec` and `run` take by name. A string is a script for /bin/sh.
+    actions: dict[str, Command] = msgspec.field(default_factory=dict)
 
     state: RunState = "running"
     # The cluster sets the remaining fields, and files do not.

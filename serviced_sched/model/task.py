@@ -194,6 +194,9 @@ class Task(Value, frozen=True):
     imports: tuple[Import, ...] = ()
     own_ports: tuple[IndexedPort, ...] = ()  # it listens on these itself, so no import takes them
     attachment: Attachment | None = None  # set only by a worker on the cluster network
+    # Only `run` sets these two. The container's streams go to its session, and to no log.
+    attached: bool = False
+    terminal: Terminal | None = None
     project_files: tuple[ProjectFiles, ...] = ()
 
     @property

@@ -82,7 +82,7 @@ class Edit:
     @property
     def has_hidden_start(self) -> bool:
         """Whether the old definition is a viewer's, with placeholders for its values."""
-        return isinstance(self.before, Service) and has_placeholders(self.before.task)
+        return isinstance(self.before, Service) and has_placeholders(self.before)
 
     @property
     def expectation(self) -> str:

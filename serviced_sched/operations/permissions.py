@@ -216,7 +216,7 @@ def _check_app_and_affinity(token: Token, service: Service, before: Service | No
 
 
 def _check_privileges(snapshot: Snapshot, service: Service, before: Service | None) -> None:
-    if before and before.task == service.task:
+    if before and _runs_the_same(before, service):
         return
     if missing := _format_missing_privileges(snapshot, service):
         raise Forbidden(
@@ -242,7 +242,7 @@ def _check_networks(
 
     As with privileges, whoever changes what a service runs gains access to all that it can reach.
     """
-    if not token.apps or (before and before.task == service.task):
+    if not token.apps or (before and _runs_the_same(before, service)):
         return
     grant = snapshot.grant(service.app)
     names = (use.shared_name for use in service.task.networks if use.owner != service.app)
@@ -252,6 +252,11 @@ def _check_networks(
             f"{describe_app_limit(token)}; have an administrator apply it, or grant that with "
             f"`grant set {service.app} --network {missing[0]}`"
         )
+
+
+def _runs_the_same(before: Service, after: Service) -> bool:
+    """Actions count, since someone with more rights may run them in the service's containers."""
+    return before.task == after.task and before.actions == after.actions
 
 
 def _format_missing_privileges(snapshot: Snapshot, service: Service) -> str:

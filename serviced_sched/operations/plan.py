@@ -105,9 +105,12 @@ def _assume_hidden_values(
     services, uncompared = [], []
     for service in definitions.services:
         old = snapshot.services.get(service.key)
-        if old and old.state != "removed" and has_placeholders(old.task):
+        if old and old.state != "removed" and has_placeholders(old):
             task = assume_same_values(service.task, old.task)
-            service = structs.replace(service, task=task, revision=revision_of(task))
+            actions = {name: old.actions.get(name, new) for name, new in service.actions.items()}
+            service = structs.replace(
+                service, task=task, revision=revision_of(task), actions=actions
+            )
             uncompared.append(service.key)
         services.append(service)
     return replace(definitions, services=tuple(services)), uncompared

@@ -88,7 +88,7 @@ def check_quota_growth(before: Snapshot, after: Snapshot) -> None:
 
 def find_placeholders(services: Iterable[Service]) -> Iterator[Problem]:
     for service in services:
-        if has_placeholders(service.task):
+        if has_placeholders(service):
             yield _service_problem(
                 service,
                 "it has placeholders from a viewer's snapshot in place of its values, so it cannot "

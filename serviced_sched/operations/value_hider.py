@@ -18,7 +18,7 @@ from serviced_sched.model.names import split_key
 from serviced_sched.model.report import HostReport
 from serviced_sched.model.service import NO_TASK, Service
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.model.task import Task, revision_of
+from serviced_sched.model.task import Command, Task, revision_of
 from serviced_sched.operations.listings.views import ViewsFactory
 
 T = TypeVar("T")
@@ -66,7 +66,12 @@ class ValueHider:
 
     def _service(self, service: Service) -> Service:
         revision = self._revision(service.key, service.revision, service.task)
-        return replace(service, task=self._tasks.get(revision, NO_TASK), revision=revision)
+        actions: dict[str, Command] = {
+            name: placeholder(self._digest(service.app, f"action {name}", repr(command)))
+            for name, command in service.actions.items()
+        }
+        task = self._tasks.get(revision, NO_TASK)
+        return replace(service, task=task, revision=revision, actions=actions)
 
     def _job(self, job: Job) -> Job:
         revision, previous = (self._revision(job.service, r) for r in (job.revision, job.previous))

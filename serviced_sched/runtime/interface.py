@@ -194,6 +194,9 @@ class Runtime(Protocol):
         Raises RuntimeFailure if the copy is not running.
         """
 
+    def take_console(self, ref: CopyRef) -> Console:
+        """Returns, only once, the streams of a copy whose task is `attached`, from their start."""
+
     def address(self, ref: CopyRef, target: int) -> tuple[str, int]:
         """Returns the address and port at which the agent reaches the TCP port `target`."""
 

@@ -79,7 +79,7 @@ def test_the_manuals_example_runs(cluster):
 JSON_METHODS = sorted(
     name
     for name in vars(Client)
-    if not name.startswith("_") and name not in ("backup", "logs", "exec")
+    if not name.startswith("_") and name not in ("backup", "logs", "exec", "run")
 )
 SAMPLE_ARGUMENTS = {"definitions": {}, "settings": {}}
 

@@ -13,6 +13,7 @@ from fastapi import APIRouter, WebSocket
 from serviced_sched.agent.agent import Agent
 from serviced_sched.agent.calls import AgentVerifier, RemoteAgent
 from serviced_sched.api.auth import authenticate, presented_certificate, read_bearer, require_agent
+from serviced_sched.api.debug_runs import AttachedRun
 from serviced_sched.api.debug_worker import carry_out
 from serviced_sched.api.peers import peer_of
 from serviced_sched.api.streaming import AccessCheck, caller_check, run_while_allowed, token_check
@@ -67,11 +68,18 @@ async def _accept(
 
 async def _serve_request(state: Any, token: Token, link: Link) -> debug.Exited:
     request = await _first_message(link, debug.Request)
-    operations: Operations = state.operations
     entry = Entry(request=request, key=secrets.token_hex(16), dry_run=request.dry_run)
+    enter = partial(_enter, state, token, link)
+    if isinstance(request, debug.Run):
+        return await AttachedRun(state.operations, token, link, entry).serve(request.timeout, enter)
+    return await enter(entry)
+
+
+async def _enter(state: Any, token: Token, link: Link, entry: Entry) -> debug.Exited:
+    operations: Operations = state.operations
     admit = partial(operations.run_unfiltered, enter_instance, entry, token)
     admission = await anyio.to_thread.run_sync(admit)
-    if request.dry_run:
+    if entry.dry_run:
         await link.send(admission.order.answer)
         return debug.Exited(0)
     return await _pass_to_worker(state.agent, state.debug_limits, link, admission)

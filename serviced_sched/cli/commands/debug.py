@@ -1,7 +1,8 @@
-"""`exec` and `port-forward`, which reach into an instance on any host."""
+"""`exec`, `run` and `port-forward`, which reach into a container on any host."""
 
 import os
 import re
+import shlex
 import socket
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -11,12 +12,20 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 import typer
 
 from serviced_sched.cli.decorators import Only, command
-from serviced_sched.cli.options import DryRun, Instances, split_instance
+from serviced_sched.cli.options import (
+    DEFAULT_TIMEOUT,
+    DryRun,
+    Instances,
+    Service,
+    parse_option,
+    split_instance,
+)
 from serviced_sched.cli.output import print_json, print_line, print_message
 from serviced_sched.cli.tables import format_service
 from serviced_sched.cli.target import AgentTarget, Target
 from serviced_sched.model import debug
 from serviced_sched.model.errors import BadInput
+from serviced_sched.model.units import parse_duration
 
 if TYPE_CHECKING:
     from serviced_sched.client import Client
@@ -35,6 +44,15 @@ _BACKLOG = 1024
 class CommandOptions:
     """How a command runs, and which of this process's streams it gets."""
 
+    action: Annotated[
+        str,
+        typer.Option(
+            "--action",
+            "-a",
+            metavar="NAME",
+            help="Run one of its `actions`, with COMMAND appended.",
+        ),
+    ] = ""
     tty: Annotated[
         bool | None,
         typer.Option(
@@ -70,6 +88,7 @@ class CommandOptions:
         is_tty = self.stdin and has_terminal() if self.tty is None else self.tty
         environment = {"TERM": os.environ.get("TERM") or "xterm"} if is_tty else {}
         return {
+            "action": self.action,
             "user": self.user,
             "working_dir": self.workdir,
             "environment": environment | dict(map(_parse_variable, self.env or ())),
@@ -77,7 +96,7 @@ class CommandOptions:
             "dry_run": self.dry_run,
         }
 
-    def attach(self, client: "Client", request: debug.Exec) -> None:
+    def attach(self, client: "Client", request: debug.Exec | debug.Run) -> None:
         from serviced_sched.cli.terminal import run_attached
 
         if not self.dry_run:
@@ -85,15 +104,50 @@ class CommandOptions:
         print_line(f"Would run it in {_format_instance(_preview(client, request))}.")
 
 
-@command("exec web -- sh", "exec db -- pg_dump shop", "exec web/2 -u root -- ls /run")
+@command("exec web -- sh", "exec db -- pg_dump shop", "exec web/2 --action reload")
 def exec_command(
     instance: Instances, words: _Words = None, *, options: CommandOptions, target: _CommandTarget
 ) -> None:
     """Run a command in an instance, and exit as it does."""
     name, index = split_instance(instance)
-    if not words:
+    if not (words or options.action):
         raise BadInput(f"there is no command to run; write it like `exec {instance} -- sh`")
-    request = debug.Exec(service=name, index=index, command=tuple(words), **options.settings())
+    request = debug.Exec(
+        service=name, index=index, command=tuple(words or ()), **options.settings()
+    )
+    with target.connect() as client:
+        options.attach(client, request)
+
+
+@command("run backup", "run web -- python manage.py shell")
+def run(
+    service: Service,
+    words: _Words = None,
+    *,
+    options: CommandOptions,
+    entrypoint: Annotated[
+        str | None, typer.Option(metavar="COMMAND", help='Replace the entrypoint; "" clears it.')
+    ] = None,
+    no_deps: Annotated[
+        bool, typer.Option("--no-deps", help="Do not wait for the services that it depends on.")
+    ] = False,
+    timeout: Annotated[
+        str, typer.Option(metavar="DURATION", help="How long to wait for the container to start.")
+    ] = DEFAULT_TIMEOUT,
+    remove: Annotated[bool, typer.Option("--rm", hidden=True)] = False,  # It always is removed.
+    target: _CommandTarget,
+) -> None:
+    """Run a one-off container with a service's settings, and exit as it does."""
+    request = debug.Run(
+        service=service,
+        command=tuple(words or ()),
+        entrypoint=None
+        if entrypoint is None
+        else tuple(parse_option("entrypoint", shlex.split, entrypoint)),
+        no_deps=no_deps,
+        timeout=parse_option("timeout", parse_duration, timeout),
+        **options.settings(),
+    )
     with target.connect() as client:
         options.attach(client, request)
 

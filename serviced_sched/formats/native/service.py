@@ -28,6 +28,7 @@ from serviced_sched.formats.native.networks import NetworkEntry, with_networks
 from serviced_sched.formats.native.source import quote
 from serviced_sched.formats.native.task import UNNAMED_IMAGE
 from serviced_sched.formats.native.values import (
+    COMMAND_SCHEMA,
     Cpu,
     Duration,
     Flag,
@@ -41,6 +42,7 @@ from serviced_sched.formats.native.values import (
     Text,
     Time,
     Whole,
+    as_command,
     json_type,
     one_of,
     parse_whole,
@@ -68,7 +70,7 @@ from serviced_sched.model.service import (
     UpdatePolicy,
 )
 from serviced_sched.model.supervision import ImageCheck
-from serviced_sched.model.task import RestartPolicy, revision_of
+from serviced_sched.model.task import Command, RestartPolicy, revision_of
 
 _AtLeastOne = Annotated[int, whole_number(1, MAX_INSTANCES)]
 _NAME_SCHEMA = json_type("string", "integer")
@@ -290,6 +292,16 @@ def _parse_instance_count(text: str) -> Count:
         ) from None
 
 
+def _parse_action(value: object) -> Command:
+    command = () if value is None else as_command(value)
+    if not "".join(command).strip():
+        raise ValueError("is empty; give a command line, or a list of words")
+    return command
+
+
+_ActionCommand = Annotated[Command, PlainValidator(_parse_action), COMMAND_SCHEMA]
+
+
 class ServiceEntry(ConstrainedEntry):
     """A service: what it runs, how many instances it has, and where they may run."""
 
@@ -352,6 +364,9 @@ class ServiceEntry(ConstrainedEntry):
     schedule: TimetableEntry | None = Field(None, description="It runs at these times.")
     change_options: tuple[Annotated[ChangeOption, one_of(ChangeOption)], ...] = Field(
         (), description="When all its instances restart together."
+    )
+    actions: dict[HostName, _ActionCommand] = Field(
+        default_factory=dict, description="Commands that `exec` and `run` take by name."
     )
     unexpanded: tuple[Text, ...] = Field(
         (), description="Template expressions that could not be expanded. They block `apply`."
@@ -562,6 +577,7 @@ class ServiceEntry(ConstrainedEntry):
             completes=self.completes and not self.one_shot,
             change_options=self.change_options,
             unexpanded=self.unexpanded,
+            actions=self.actions,
             state=self.state or default_state(launch),
             state_since=self.state_since,
             held=self.held,

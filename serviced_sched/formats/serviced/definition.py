@@ -16,12 +16,13 @@ _TRANSLATED_KEYS = (
     *("Instances", "RAMCommitment", "CPUCommitment", "MemoryLimit", "HostPolicy"),
     *("Launch", "StartLevel", "ChangeOptions"),
     *("ConfigFiles", "Endpoints", "Volumes", "HealthChecks", "Prereqs"),
+    *("Actions", "Commands", "Runs"),
 )
 _DESCRIPTIVE_KEYS = ("ID", "Title", "Version", "Description", "Tags", "ServicedVersion")
 _IGNORED_KEYS = (
     *("Hostname", "Privileged", "CPUShares", "PIDFile", "DisableShell", "DisableImage"),
     *("RAMThreshold", "OomKillDisable", "OomScoreAdj", "EmergencyShutdownLevel", "Snapshot"),
-    *("Actions", "Commands", "Runs", "Tasks", "LogConfigs", "LogFilters", "MonitoringProfile"),
+    *("Tasks", "LogConfigs", "LogFilters", "MonitoringProfile"),
 )
 
 

@@ -4,6 +4,7 @@ from typing import Literal, get_args
 
 from serviced_sched.formats.native.service import default_state
 from serviced_sched.formats.native.values import parse_strategy
+from serviced_sched.formats.serviced.actions import translate_actions
 from serviced_sched.formats.serviced.definition import Definition
 from serviced_sched.formats.serviced.endpoints import Exports
 from serviced_sched.formats.serviced.json_fields import Fields
@@ -45,6 +46,7 @@ def translate_service(definition: Definition, app: str, name: str, exports: Expo
         start_level=fields.whole_number("StartLevel", _MAX_START_LEVEL),
         change_options=_read_change_options(fields, strategy),
         unexpanded=unexpanded,
+        actions=translate_actions(definition),
         state=default_state(launch),
     )
 

@@ -19,6 +19,8 @@ class Topic(Enum):
     UNUSABLE = "endpoint fields that are malformed or not supported, ignored"
     NOT_EXPORTED = "imports that nothing in the tree exports"
     PORT_TAKEN = "imports left out because an earlier one has their port"
+    COMMITS = "commands left out, as CommitOnSuccess would change the image"
+    ACTIONS_LEFT_OUT = "actions left out, for their name or a template form"
     SKIPPED = "directories skipped as they have no service.json"
     LINKED = "directories skipped as symbolic links"
     LOCAL_VOLUMES = "volumes are local to each host here, and tie an instance to its host"

@@ -19,12 +19,12 @@ from docker.errors import APIError, NotFound
 from requests import Response
 
 from serviced_sched.model.debug import Exec
-from serviced_sched.model.task import Terminal
+from serviced_sched.model.task import Task, Terminal
 from serviced_sched.runtime.common import HANG_UP_SECONDS
-from serviced_sched.runtime.docker.container import Document
+from serviced_sched.runtime.docker.container import Document, console_size
 from serviced_sched.runtime.docker.engine import Engine
 from serviced_sched.runtime.docker.exec import MARK
-from serviced_sched.runtime.interface import Output, RuntimeFailure
+from serviced_sched.runtime.interface import CopyRef, Output, RuntimeFailure
 
 _FRAME_HEADER = struct.Struct(">B3xL")
 _STDERR = 2
@@ -35,7 +35,7 @@ _MAX_READ_AHEAD = 128 * 1024**2
 _EXIT_CHECK_INTERVAL = 0.2
 _EXIT_CHECK_TIMEOUT = 0.5
 _POLL_SECONDS = 0.02
-_STATUS_WAIT = 30.0
+_STATUS_WAIT = 30
 _UPGRADE = {"Connection": "Upgrade", "Upgrade": "tcp"}
 # An exec leads a process group, and the signal goes to all of that group.
 _SIGNAL_MARKED = (
@@ -177,7 +177,7 @@ class ExecConsole(AttachedConsole):
             workdir=request.working_dir or None,
         )["Id"]
         body = {"Tty": bool(request.terminal)} | console_size(request.terminal)
-        response = post_stream(api, f"/exec/{self._id}/start", json=body, headers=_UPGRADE)
+        response = _post_stream(api, f"/exec/{self._id}/start", json=body, headers=_UPGRADE)
         super().__init__(engine, response, bool(request.terminal))
         self._reader.start()
         try:
@@ -252,11 +252,73 @@ class ExecConsole(AttachedConsole):
         return int(code)
 
 
-def console_size(terminal: Terminal | None) -> Document:
-    return {"ConsoleSize": [terminal.rows, terminal.columns]} if terminal else {}
+class ContainerConsole(AttachedConsole):
+    """A container's own command. It is attached before the container starts, so nothing is lost."""
+
+    def __init__(self, engine: Engine, api: APIClient, container: Document) -> None:
+        self._id: str = container["Id"]
+        streams = dict.fromkeys(("stream", "stdin", "stdout", "stderr"), 1)
+        path = f"/containers/{self._id}/attach"
+        response = _post_stream(api, path, params=streams, headers=_UPGRADE)
+        super().__init__(engine, response, container["Config"]["Tty"])
+        self._reader.start()
+
+    def resize(self, terminal: Terminal) -> None:
+        with suppress(RuntimeFailure), self._engine.session("resize the terminal") as api:
+            api.resize(self._id, terminal.rows, terminal.columns)
+
+    def signal(self, number: int) -> None:
+        with suppress(RuntimeFailure), self._engine.session("signal the container") as api:
+            api.kill(self._id, int(number))
+
+    def wait(self) -> int:
+        with self._engine.session("find out how the container ended") as api:
+            return int(api.wait(self._id, timeout=_STATUS_WAIT)["StatusCode"])
+
+    def _is_running(self, api: APIClient) -> bool:
+        return bool(api.inspect_container(self._id)["State"]["Running"])
+
+    def _hang_up(self) -> None:
+        with self._engine.session("stop the container") as api:
+            container = api.inspect_container(self._id)
+            if container["State"]["Running"]:
+                api.stop(self._id, timeout=container["Config"].get("StopTimeout"))
 
 
-def post_stream(api: APIClient, path: str, **options: Any) -> Response:
+class WaitingConsoles:
+    """Keeps the streams of each one-off container from its start until its session takes them."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._consoles: dict[CopyRef, ContainerConsole] = {}
+
+    def start(self, api: APIClient, ref: CopyRef, task: Task, container: Document) -> None:
+        """Starts any container, and first attaches to it if its task asks for that."""
+        if not task.attached:
+            api.start(container["Id"])
+            return
+        console = self._consoles[ref] = ContainerConsole(self._engine, api, container)
+        try:
+            api.start(container["Id"])
+        except BaseException:
+            self.forget(ref)
+            raise
+        if task.terminal:
+            console.resize(task.terminal)
+
+    def take(self, ref: CopyRef) -> ContainerConsole:
+        if not (console := self._consoles.pop(ref, None)):
+            raise RuntimeFailure(
+                f"the output of {ref.service} was lost, as the agent has restarted"
+            )
+        return console
+
+    def forget(self, ref: CopyRef) -> None:
+        if console := self._consoles.pop(ref, None):
+            console.close()
+
+
+def _post_stream(api: APIClient, path: str, **options: Any) -> Response:
     """Returns Docker's answer, with its body unread."""
     response = api.post(f"{api.base_url}/v{api.api_version}{path}", stream=True, **options)
     if not response.ok:

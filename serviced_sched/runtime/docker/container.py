@@ -17,7 +17,7 @@ from serviced_sched.model.names import service_key, split_key
 from serviced_sched.model.network import Attachment, Group, gateway_of, subnet_of
 from serviced_sched.model.quoted_output import QuotedAction
 from serviced_sched.model.report import Endpoint
-from serviced_sched.model.task import Command, Limits, SecretUse, Task, Volume
+from serviced_sched.model.task import Command, Limits, SecretUse, Task, Terminal, Volume
 from serviced_sched.model.units import MILLICORES
 from serviced_sched.runtime.common import ALL_IPV4_ADDRESSES, is_forwarded, secret_variables
 from serviced_sched.runtime.docker.options import with_options
@@ -142,7 +142,18 @@ def container_config(
             **_resources(task.limits or Limits(), engine_cores),
         },
     }
-    return with_options(config, task)
+    config = with_options(config, task)
+    return _as_attached(config, task.terminal) if task.attached else config
+
+
+def _as_attached(config: Document, terminal: Terminal | None) -> Document:
+    """Turns the log off, since viewers may read logs, and the output may be a database's dump."""
+    host_config = config["HostConfig"] | console_size(terminal) | {"LogConfig": {"Type": "none"}}
+    return config | {"OpenStdin": True, "StdinOnce": True, "HostConfig": host_config}
+
+
+def console_size(terminal: Terminal | None) -> Document:
+    return {"ConsoleSize": [terminal.rows, terminal.columns]} if terminal else {}
 
 
 def on_local_bridge(config: Document, link: BridgeLink, ref: CopyRef, task: Task) -> Document:

@@ -29,7 +29,7 @@ from serviced_sched.runtime.data_folders import remove_disk
 from serviced_sched.runtime.docker import hooks
 from serviced_sched.runtime.docker.cgroups import Cgroups
 from serviced_sched.runtime.docker.cluster_bridges import ClusterBridges
-from serviced_sched.runtime.docker.console import ExecConsole
+from serviced_sched.runtime.docker.console import ExecConsole, WaitingConsoles
 from serviced_sched.runtime.docker.container import (
     PREFIX,
     BridgeLink,
@@ -106,6 +106,7 @@ class DockerRuntime:
         self._publish_address = publish_address
         self._engine = Engine()
         self._commands = CommandRunner()
+        self._consoles = WaitingConsoles(self._engine)
         self._meter = ContainerMeter(self._engine, Cgroups())
         self._files = FileVolumes(self._owner, blobs)
         self._observing = threading.Lock()
@@ -220,7 +221,7 @@ class DockerRuntime:
             with self._local_bridges.dns_clients.starting(
                 api, split_key(ref.service)[0], container
             ):
-                api.start(seen.id)
+                self._consoles.start(api, ref, task, container)
             hooks.run_post_start(api, seen.id, start_hooks(container, task))
         finally:
             self._started_since.add(ref)
@@ -269,6 +270,7 @@ class DockerRuntime:
                     self._cluster_bridges.prune(api, network)
                     self._local_bridges.prune(api, network)
             self._files.remove(api, ref)
+        self._consoles.forget(ref)
 
     def execute(self, ref: CopyRef, command: Sequence[str], timeout: float) -> tuple[int, str]:
         with self._engine.session("run a command in the container") as api:
@@ -283,6 +285,9 @@ class DockerRuntime:
             if seen.state != "running":
                 raise not_running(ref)
             return ExecConsole(self._engine, api, seen.id, request)
+
+    def take_console(self, ref: CopyRef) -> Console:
+        return self._consoles.take(ref)
 
     def address(self, ref: CopyRef, target: int) -> tuple[str, int]:
         # This is not the published port, as Docker's proxy accepts connections when nothing

@@ -146,6 +146,9 @@ class ProcessRuntime:
         with _failing_to("run a command beside the process"):
             return ProcessConsole(self._launch_in_state(ref, "running"), request)
 
+    def take_console(self, ref: CopyRef) -> Console:
+        raise RuntimeFailure("only a container can be attached to")
+
     def address(self, ref: CopyRef, target: int) -> tuple[str, int]:
         with _failing_to("find the process's address"):
             launch = self._launch_in_state(ref, "running", "paused")

@@ -134,7 +134,9 @@ def run(
     timeout: Annotated[
         str, typer.Option(metavar="DURATION", help="How long to wait for the container to start.")
     ] = DEFAULT_TIMEOUT,
-    remove: Annotated[bool, typer.Option("--rm", hidden=True)] = False,  # It always is removed.
+    remove: Annotated[
+        bool, typer.Option("--rm", help="For Compose's habit: the container is always removed.")
+    ] = False,
     target: _CommandTarget,
 ) -> None:
     """Run a one-off container with a service's settings, and exit as it does."""

@@ -74,13 +74,13 @@ class DebugLimits:
     def __init__(self) -> None:
         self._counts = Counter[str]()
         files = open_file_limit()
-        self._sessions, self._connections = min(files // 32, 256), min(files // 16, 1024)
+        self._sessions, self._connections = min(files // 16, 256), min(files // 4, 1024)
 
     @contextmanager
     def session_of(self, token: str) -> Iterator[None]:
         with (
             self._hold("sessions through this agent", self._sessions),
-            self._hold(f"sessions of token {token} through this agent", self._sessions // 4),
+            self._hold(f"sessions of token {token} through this agent", self._sessions // 2),
         ):
             yield
 

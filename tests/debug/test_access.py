@@ -143,7 +143,7 @@ def test_revoking_a_token_ends_its_sessions(processes):
 @pytest.mark.full
 def test_sessions_are_limited_for_each_token(processes, monkeypatch):
     limits = processes.cluster.first._server._server.config.app._app.state.debug_limits
-    monkeypatch.setattr(limits, "_sessions", 7)
+    monkeypatch.setattr(limits, "_sessions", 3)
     client = processes.token("admin")
     with running(client):
         with pytest.raises(Blocked, match=f"1 sessions of token {client.name}"):

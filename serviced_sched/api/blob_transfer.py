@@ -142,7 +142,9 @@ def _assigned_blob(name: str, digest: str, host: _CallingHost, agent: ThisAgent)
     if not ref or digest not in (ref.digest, *(record.layers if record else ())):
         raise Forbidden(f"host {host} is not assigned anything that uses this blob")
     if not agent.artifacts.folder.sizes([blob := Blob(ref.app, digest)])[0]:
-        raise NotFound("the cluster has lost it; apply it again from its source")
+        raise NotFound(
+            f"{agent.config.name} lacks it, and if `images` shows no host, apply it again"
+        )
     return blob
 
 

@@ -74,5 +74,7 @@ def is_built_by(app: str, build: str) -> bool:
 
 
 def is_build_of(image: str, build: str) -> bool:
+    if is_built(build):  # Only its own app may run that, whatever name another gives its image.
+        return False
     digest = digest_of(build)
     return bool(_DIGEST.fullmatch(digest)) and build in (digest, f"{repository_of(image)}@{digest}")

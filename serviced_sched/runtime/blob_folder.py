@@ -76,17 +76,32 @@ class BlobFolder:
             return incoming.store()
 
     @contextmanager
-    def receiving(self, blob: Blob) -> Iterator["IncomingBlob"]:
-        """Provides a file that is deleted when the context ends, unless it has been stored."""
+    def receiving(self, blob: Blob, *, is_urgent: bool = False) -> Iterator["IncomingBlob"]:
+        """Provides a file that is deleted when the context ends, unless it has been stored.
+
+        `is_urgent` says that an instance waits for it, so it may use most of the disk's reserve.
+        """
         target = self._file(blob)
         with _explaining_disk_errors(self.path):
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
             descriptor, name = tempfile.mkstemp(_PARTIAL, dir=self.path)
         try:
             with os.fdopen(descriptor, "w+b") as file:
-                yield IncomingBlob(blob, file, Path(name), target)
+                yield IncomingBlob(blob, file, Path(name), target, is_urgent)
         finally:
             Path(name).unlink(missing_ok=True)
+
+    @contextmanager
+    def spool(self, chunks: Iterable[bytes]) -> Iterator[IO[bytes]]:
+        """Provides the chunks as a temporary file, which an instance waits for."""
+        with _explaining_disk_errors(self.path):
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            file = tempfile.TemporaryFile(dir=self.path)  # noqa: SIM115
+        with file:
+            for chunk in chunks:
+                _write_within_reserve(file, chunk, self.path, is_urgent=True)
+            file.seek(0)
+            yield file
 
     def verify(self, blob: Blob) -> bool:
         """Returns whether the blob is here and whole. A damaged one is deleted, to be replaced."""
@@ -135,7 +150,10 @@ class BlobFolder:
 class IncomingBlob:
     """A blob that is being received."""
 
-    def __init__(self, blob: Blob, file: IO[bytes], path: Path, target: Path) -> None:
+    def __init__(
+        self, blob: Blob, file: IO[bytes], path: Path, target: Path, is_urgent: bool
+    ) -> None:
+        self._is_urgent = is_urgent
         self._blob, self._file, self._path, self._target = blob, file, path, target
         self._check = _DigestCheck(blob)
 
@@ -152,16 +170,7 @@ class IncomingBlob:
     def write(self, chunk: bytes) -> None:
         """Raises BadInput for bad or oversized content, and Blocked if the disk is too full."""
         self._check.add(chunk)
-        folder = self._path.parent
-        with _explaining_disk_errors(folder):
-            disk = shutil.disk_usage(folder)
-            if disk.free - len(chunk) < (reserve := reserve_of(disk.used + disk.free)):
-                raise Blocked(
-                    f"the disk of {folder} is too full: images and files must leave "
-                    f"{format_size(reserve)} of it free; make room there"
-                )
-            self._file.write(chunk)
-            self._file.flush()
+        _write_within_reserve(self._file, chunk, self._path.parent, is_urgent=self._is_urgent)
 
     def verified(self) -> IO[bytes]:
         """Returns the file, for reading from its start. Raises DamagedBlob."""
@@ -183,6 +192,19 @@ class IncomingBlob:
             _sync_folder(folder)
             _sync_folder(folder.parent)
         return self.size
+
+
+def _write_within_reserve(file: IO[bytes], chunk: bytes, folder: Path, *, is_urgent: bool) -> None:
+    with _explaining_disk_errors(folder):
+        disk = shutil.disk_usage(folder)
+        reserve = _MIN_RESERVE if is_urgent else reserve_of(disk.used + disk.free)
+        if disk.free - len(chunk) < reserve:
+            raise Blocked(
+                f"the disk of {folder} is too full: images and files must leave "
+                f"{format_size(reserve)} of it free; make room there"
+            )
+        file.write(chunk)
+        file.flush()
 
 
 def reserve_of(disk_size: int) -> int:

@@ -157,6 +157,9 @@ def test_an_app_can_neither_see_nor_claim_another_apps_layers(plain):
         thief.apply(document, builds={"blog.web": FIRST.build})
     with pytest.raises(BadInput, match="has a build of another image"):
         thief.apply(document, expect={"blog.web": f"absent {FIRST.build}"})
+    document["services"][0]["image"] = FIRST.build.partition("@")[0]
+    with pytest.raises(BadInput, match="has a build of another image or app"):
+        thief.apply(document, builds={"blog.web": FIRST.build})
     with pytest.raises(BadInput, match="does not have that digest"):
         thief.upload_blob("blog", digest(b"base"), io.BytesIO(b"a guess"))
     thief.upload_blob("blog", copy.ref.digest, io.BytesIO(copy.config))
@@ -209,7 +212,7 @@ def test_an_apply_from_the_source_heals_a_cluster_that_has_lost_an_image(cluster
 
     until(lambda: cluster.record(FIRST).hosts == ())
     assert any("is on no live host" in each["message"] for each in client.events()["events"])
-    with pytest.raises(Unreachable, match="apply it again from its source"):
+    with pytest.raises(Unreachable, match="s1 lacks it"):
         download(worker, FIRST, FIRST.blobs[0])
     assert digest(b"base") not in client.find_blobs("shop", [digest(b"base")])["stored"]
 

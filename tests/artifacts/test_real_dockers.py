@@ -11,6 +11,7 @@ from serviced_sched.cli.send_images import send_images, tag_local_images
 from serviced_sched.model.artifacts import Blob
 from serviced_sched.model.builds import built_tag, digest_of
 from serviced_sched.model.task import Task
+from serviced_sched.runtime.blob_folder import BlobFolder
 from serviced_sched.runtime.docker.built_images import BuiltImages
 from serviced_sched.runtime.docker.fetched_images import FetchedImages
 from serviced_sched.runtime.docker.image_cleaner import ImageCleaner
@@ -92,7 +93,7 @@ class Worker:
         daemons.use(host)
         self.host, self._source = host, source
         self.fetched = FetchedImages(daemons.folder / f"{host.name}.images")
-        self._images = BuiltImages(self.fetched, daemons.folder)
+        self._images = BuiltImages(self.fetched, BlobFolder(daemons.folder / host.name))
         self.runtime = DockerRuntime("0" * 12, host.name, "127.0.0.1", fetched=self.fetched)
 
     def load(self, build):
@@ -163,7 +164,17 @@ def test_a_full_disk_loses_only_the_workers_own_unneeded_images(daemons, cluster
     registry = Registry(daemons.folder / "registry", daemons.hub, {})
     daemons.callback(registry.stop)
     registry.start()
-    names = ("pulled", "loaded", "rollback", "tagged", "in-use", "before", "theirs", "recent")
+    names = (
+        "pulled",
+        "loaded",
+        "rollback",
+        "tagged",
+        "in-use",
+        "before",
+        "theirs",
+        "shared",
+        "recent",
+    )
     for name in names:
         build(laptop, name, "FROM box:1", f"RUN dd if=/dev/urandom of=/{name} bs=1M count=8")
     daemons.use(laptop)
@@ -175,12 +186,14 @@ def test_a_full_disk_loses_only_the_workers_own_unneeded_images(daemons, cluster
     worker = Worker(daemons, host, folder)
     host.docker.images.pull(pushed["before"])
     other_cluster = FetchedImages(daemons.folder / "other.images")
-    DockerRuntime("1" * 12, "w", "", fetched=other_cluster).prepare(Task(image=pushed["theirs"]))
+    other = DockerRuntime("1" * 12, "w", "", fetched=other_cluster)
+    other.prepare(Task(image=pushed["theirs"]))
     worker.load(builds["rollback"])
-    for name in ("before", "theirs", "tagged", "in-use", "pulled"):
+    for name in ("before", "theirs", "shared", "tagged", "in-use", "pulled"):
         worker.runtime.prepare(Task(image=pushed[name], pull_policy="always"))
     worker.load(builds["loaded"])
     worker.load(builds["recent"])
+    other.prepare(Task(image=pushed["shared"]))
     host.docker.api.tag(pushed["tagged"], "mine")
     host.docker.containers.create(pushed["in-use"])
 

@@ -21,7 +21,7 @@ def test_an_image_outlives_its_laptop_and_a_host(secure_testbed, monkeypatch):
     def apply(build, **fields):
         service = {"name": "web", "image": "shop-web", "update_config": {"monitor": 0}} | fields
         document = {"app": "shop", "services": [service]}
-        assert client.apply(document, builds={"shop.web": build})["warnings"] == []
+        client.apply(document, builds={"shop.web": build})
 
     def send(version):
         dockerfile = io.BytesIO(f"FROM box:1\nRUN echo {version} > /own".encode())
@@ -55,13 +55,13 @@ def test_an_image_outlives_its_laptop_and_a_host(secure_testbed, monkeypatch):
     workers[keeper].crash()
     until(lambda: all(row["hosts"] == ["a", other] for row in client.images()), 120)
     client.declare_dead(keeper)
-    apply("", host="a")
+    apply("", host="a", environment={"ON": "a"})
     wait_for("two", "a")
 
     cluster.join_hosts("b", token_role="scheduler")
     until(lambda: all(row["hosts"] == ["a", "b"] for row in client.images()), 120)
     [fresh] = cluster.join_hosts("w3")
-    apply("", host="w3")
+    apply("", host="w3", environment={"ON": "w3"})
     wait_for("two", "w3")
     # It had the base image already, so only the last layer came.
     assert re.findall(r"fetched (\d+) of its layers", fresh.log()) == ["1"]

@@ -125,7 +125,8 @@ class Copies:
     def _find_users(self) -> Users:
         """Returns the kept versions that refer to each artifact. The cache must be current."""
         snapshot = self._cache.snapshot
-        state = self._commands(), len(snapshot.services), len(snapshot.history)
+        commands = self._cache.versions.get(layout.INTENT_HEAD)
+        state = commands, len(snapshot.services), len(snapshot.history)
         if state != self._users[0]:
             self._users = state, users_of(kept_versions(snapshot))
         return self._users[1]
@@ -138,12 +139,13 @@ class Copies:
     def repair(self, is_leading: Callable[[], bool]) -> None:
         """Makes up missing copies and deletes unused records, if anything may have changed."""
         with self._cache.current(fresh=False) as cache:
-            if not (users := self._find_users()) and not cache.table(records.ARTIFACTS):
+            stored = tuple(cache.table(records.ARTIFACTS).values())
+            state = stored, stored and frozenset(member.run for member in cache.agents.values())
+            if state == self._checked[0] and time.monotonic() < self._checked[1]:
                 return
-            runs = frozenset(member.run for member in cache.agents.values())
-            state = self._commands(), len(cache.tasks), runs
-        if state == self._checked[0] and time.monotonic() < self._checked[1]:
-            return
+            if not ((users := self._find_users()) or stored):
+                self._checked = state, time.monotonic() + _RECHECK_SECONDS
+                return
         work, found = self._begin(keep=False), []
         work.ask_about_all()
         refs = dict.fromkeys([*users, *(artifact.ref for artifact in work.known.values())])
@@ -202,9 +204,6 @@ class Copies:
     def _may_be_in_docker(self, ref: ArtifactRef) -> bool:
         """Under `up` an image is not sent, since the hosts use the Docker that built it."""
         return bool(self._config.machine) and ref.kind == "image"
-
-    def _commands(self) -> int | None:
-        return self._cache.versions.get(layout.INTENT_HEAD)
 
     def _begin(self, *, keep: bool) -> "_Round":
         config = self._config

@@ -17,7 +17,7 @@ ROUTE = "/internal/blobs"
 STALL_SECONDS = 60.0  # the longest silence within a transfer
 VERIFY_SECONDS = 600.0
 
-_ASK_SECONDS = 5.0
+_ASK_SECONDS = 15.0
 
 
 class SizesRequest(Struct):

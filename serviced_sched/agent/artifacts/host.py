@@ -78,7 +78,7 @@ class HostArtifacts:
 
     def _fetch_files(self, ref: ArtifactRef) -> None:
         if not (self.folder.sizes([ref.blob], keep=True)[0] and self.folder.verify(ref.blob)):
-            with self.folder.receiving(ref.blob) as incoming:
+            with self.folder.receiving(ref.blob, is_urgent=True) as incoming:
                 self._schedulers.download(ref, ref.blob, incoming)
                 incoming.store()
 
@@ -106,7 +106,7 @@ class HostArtifacts:
             with self.folder.open_compressed(blob) as file:
                 yield file
             return
-        with self.folder.receiving(blob) as incoming:
+        with self.folder.receiving(blob, is_urgent=True) as incoming:
             self._schedulers.download(ref, blob, incoming)
             fetched.append(incoming.size)
             yield incoming.verified()
@@ -153,7 +153,7 @@ class HostArtifacts:
         from serviced_sched.runtime.docker.built_images import BuiltImages
         from serviced_sched.runtime.docker.fetched_images import FetchedImages
 
-        return BuiltImages(FetchedImages(self._config.fetched_images_file), self._config.data_dir)
+        return BuiltImages(FetchedImages(self._config.fetched_images_file), self.folder)
 
     @cached_property
     def _cleaner(self) -> "ImageCleaner":

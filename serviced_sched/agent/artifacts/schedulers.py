@@ -41,6 +41,7 @@ class Schedulers:
     def __init__(self, config: AgentConfig, store: Store, cache: StoreCache) -> None:
         self._config, self._store, self._cache = config, store, cache
         self._query = {"host": config.name}
+        self._failed: set[str] = set()  # the URLs that failed last time, and are now tried last
 
     def download(self, ref: ArtifactRef, blob: Blob, incoming: IncomingBlob) -> None:
         """Fills `incoming` with a verified blob of an artifact that this host is assigned."""
@@ -75,13 +76,15 @@ class Schedulers:
 
     def _ask_any(self, ask: Callable[[RemoteAgent], T], ref: ArtifactRef | None = None) -> T:
         schedulers, failures = self._find(ref), []
-        # A rollout then draws on every scheduler's disk and network.
-        for scheduler in random.sample(schedulers, len(schedulers)):
+        random.shuffle(schedulers)  # A rollout then draws on every scheduler's disk and network.
+        for scheduler in sorted(schedulers, key=lambda each: each.member.url in self._failed):
+            self._failed.discard(scheduler.member.url)
             try:
                 return ask(scheduler)
             except Blocked:  # This host's own disk is full.
                 raise
             except SchedulerError as error:
+                self._failed.add(scheduler.member.url)
                 failures.append(str(error))
         raise Unreachable("; ".join(sorted(set(failures))) or "no scheduler is running")
 

@@ -1,10 +1,9 @@
 """Loads the images that the cluster keeps, using the layers that this host's Docker already has."""
 
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from itertools import takewhile
-from pathlib import Path
+from tarfile import TarError
 from typing import IO, NamedTuple
 
 from docker import APIClient
@@ -12,6 +11,8 @@ from docker.errors import APIError, NotFound
 
 from serviced_sched.model.artifacts import layers_of
 from serviced_sched.model.builds import built_tag, digest_of, short_digest
+from serviced_sched.model.errors import Blocked
+from serviced_sched.runtime.blob_folder import BlobFolder
 from serviced_sched.runtime.docker.engine import Engine, failure
 from serviced_sched.runtime.docker.fetched_images import FetchedImages
 from serviced_sched.runtime.docker.image_archive import SavedImages, archive_to_load
@@ -32,7 +33,7 @@ class _Base(NamedTuple):
 
 
 class BuiltImages:
-    def __init__(self, fetched: FetchedImages, scratch: Path) -> None:
+    def __init__(self, fetched: FetchedImages, scratch: BlobFolder) -> None:
         self._engine, self._fetched, self._scratch = Engine(), fetched, scratch
 
     def has(self, build: str, *, adopt: bool = False) -> bool:
@@ -69,11 +70,11 @@ class BuiltImages:
 
     @contextmanager
     def _saved_layers(self, api: APIClient, base: _Base) -> Iterator[Mapping[str, IO[bytes]]]:
-        with tempfile.TemporaryFile(dir=self._scratch) as file:
+        with ExitStack() as stack:
             image = None
-            with suppress(APIError):  # Its layers are then fetched like any others.
-                file.writelines(api.get_image(base.id))
-                file.seek(0)
+            # Its layers are then fetched like any others.
+            with suppress(APIError, Blocked, TarError):
+                file = stack.enter_context(self._scratch.spool(api.get_image(base.id)))
                 image = SavedImages(file).find(base.id, base.layers)
             yield image.layers if image else {}
 

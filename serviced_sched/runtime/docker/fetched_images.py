@@ -4,11 +4,13 @@ Docker cannot label an image that it pulls, so the list is a file in the data fo
 lost, every image counts as someone else's.
 """
 
-import fcntl
 import logging
+import os
+import threading
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from hashlib import sha256
 from pathlib import Path
 
 import msgspec
@@ -22,6 +24,8 @@ from serviced_sched.security.private_files import write_private_if_changed
 
 log = logging.getLogger(__name__)
 
+_EDITING = threading.Lock()  # The hosts of `up` share one process, one Docker, and so one list.
+
 
 class FetchedImage(Value, frozen=True):
     names: frozenset[str] = frozenset()  # the tags and digests that the worker gave it
@@ -33,12 +37,19 @@ class FetchedImage(Value, frozen=True):
 class FetchedImages:
     def __init__(self, path: Path) -> None:
         self._path = path
+        # It marks the tags that keep this worker's images, so that another cluster's stand out.
+        self.mark = sha256(os.fsencode(path.absolute())).hexdigest()[:8]
 
     def read(self) -> dict[str, FetchedImage]:
         """Returns the images by id."""
         with suppress(OSError, msgspec.DecodeError, UnicodeError):
             return msgspec.json.decode(self._path.read_bytes(), type=dict[str, FetchedImage])
         return {}
+
+    def mark_of(self, image_id: str) -> str:
+        """Returns the mark if this worker has fetched the image, and otherwise ""."""
+        image = self.read().get(image_id)
+        return self.mark if image and not image.was_here else ""
 
     @contextmanager
     def fetching(self, api: APIClient, reference: str) -> Iterator[None]:
@@ -75,9 +86,7 @@ class FetchedImages:
 
     @contextmanager
     def _editing(self) -> Iterator[dict[str, FetchedImage]]:
-        # The hosts of `up` share one Docker, and so one list.
-        with self._path.with_name(f"{self._path.name}-lock").open("a", encoding="utf-8") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with _EDITING:
             images = self.read()
             before = dict(images)
             yield images
@@ -91,4 +100,4 @@ class FetchedImages:
 def names_of(image: Document) -> frozenset[str]:
     """Returns an image's tags and digests, from a listing or an inspection."""
     names = [*(image.get("RepoTags") or ()), *(image.get("RepoDigests") or ())]
-    return frozenset(name for name in names if "<none>" not in name)
+    return frozenset(name for name in names if "<none>" not in name and name != image["Id"])

@@ -9,11 +9,11 @@ from typing import NamedTuple
 from docker import APIClient
 from docker.errors import APIError, NotFound
 
-from serviced_sched.model.builds import has_digest, is_built, repository_of, short_digest
+from serviced_sched.model.builds import has_digest, is_built, short_digest
 from serviced_sched.runtime.docker.engine import Engine, error_text
 from serviced_sched.runtime.docker.fetched_images import FetchedImage, FetchedImages, names_of
-from serviced_sched.runtime.docker.images import add_tag, uses_containerd_store
-from serviced_sched.runtime.docker.kept_images import KEPT_REPOSITORY
+from serviced_sched.runtime.docker.images import add_tag, find_image, uses_containerd_store
+from serviced_sched.runtime.docker.kept_images import is_kept_by
 
 log = logging.getLogger(__name__)
 
@@ -43,15 +43,18 @@ class Unneeded(NamedTuple):
 
 
 def choose_unneeded(
-    fetched: Mapping[str, FetchedImage], local: Mapping[str, LocalImage], needed: Collection[str]
+    fetched: Mapping[str, FetchedImage],
+    local: Mapping[str, LocalImage],
+    needed: Collection[str],
+    mark: str,
 ) -> Unneeded:
-    """Chooses among the images that the worker has fetched. All three arguments are by id."""
+    """Chooses among the images that the worker has fetched. `mark` is on its own kept tags."""
     unneeded = Unneeded([], [])
     for image_id in sorted(fetched.keys() & local.keys(), key=lambda i: (fetched[i].used, i)):
         record, image = fetched[image_id], local[image_id]
         if image_id in needed or image.has_container:
             continue
-        foreign = {name for name in image.names if repository_of(name) != KEPT_REPOSITORY}
+        foreign = {name for name in image.names if not is_kept_by(name, mark)}
         if not (record.was_here or foreign - record.names):
             unneeded.removable.append(image_id)
         elif any(map(is_built, record.names & image.names)):
@@ -77,18 +80,18 @@ class ImageCleaner:
         self._folder = ""  # Docker may have been set up anew.
         with self._engine.session("remove unused images", _REMOVAL_TIMEOUT) as api:
             in_use = {each["ImageID"] for each in api.containers(all=True)}
-            local = {
-                each["Id"]: LocalImage(names_of(each), each["Id"] in in_use)
-                for each in api.images(all=True)
-            }
+            images = {each["Id"]: each for each in api.images(all=True)}
+            # In the containerd image store, a listing does not have all of an image's digests.
+            images |= {i: find_image(api, i) or images[i] for i in fetched.keys() & images.keys()}
+            local = {i: LocalImage(names_of(each), i in in_use) for i, each in images.items()}
             # If one of them returns, someone else has brought it.
             self._fetched.forget(fetched.keys() - local.keys())
             is_low = self._free_share() < LOW_SHARE
-            removable, borrowed = choose_unneeded(fetched, local, ())
+            removable, borrowed = choose_unneeded(fetched, local, (), self._fetched.mark)
             if not (unused := [*borrowed, *(removable if is_low else ())]):
                 return
             needed = self._find_needed({each: fetched[each].uses for each in unused})
-            removable, borrowed = choose_unneeded(fetched, local, needed)
+            removable, borrowed = choose_unneeded(fetched, local, needed, self._fetched.mark)
             for image_id in borrowed:
                 self._give_back(api, image_id, fetched[image_id], local)
             # Images share layers, so only a new measurement shows what a removal has freed.

@@ -4,6 +4,7 @@ An image whose tag has moved is dangling, and `docker image prune` would delete 
 """
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from hashlib import sha256
 from typing import NamedTuple
@@ -24,12 +25,19 @@ class _KeptTag(NamedTuple):
     tag: str
 
 
-def keep_build(api: APIClient, image: str, build: str) -> None:
-    """Tags this build of `image`, and untags the builds that were used longest ago."""
+def keep_build(
+    api: APIClient, image: str, build: str, mark_of: Callable[[str], str] = lambda _: ""
+) -> None:
+    """Tags this build of `image`, and untags the builds that were used longest ago.
+
+    `mark_of` is given the image's id. Builds that have a mark are tagged and counted on their own.
+    """
     group = sha256(repository_of(image).encode()).hexdigest()[:12]
     # A failure here must not fail a start. Docker also refuses to delete an image that is in use.
     with suppress(APIError):
         image_id = api.inspect_image(build)["Id"]  # type: ignore[no-untyped-call, unused-ignore]
+        if mark := mark_of(image_id):
+            group = f"{mark}.{group}"
         digest, earlier = short_digest(image_id), _list_tags(api, group)
         if earlier and earlier[-1].digest == digest:
             return
@@ -43,6 +51,11 @@ def keep_build(api: APIClient, image: str, build: str) -> None:
             if each not in staying:
                 with suppress(APIError):
                     api.remove_image(each.tag)
+
+
+def is_kept_by(name: str, mark: str) -> bool:
+    """Returns whether this is a tag that has the mark, or a digest that such a tag brings."""
+    return name.startswith((f"{KEPT_REPOSITORY}:{mark}.", f"{KEPT_REPOSITORY}@"))
 
 
 def _list_tags(api: APIClient, group: str) -> list[_KeptTag]:

@@ -144,7 +144,7 @@ class DockerRuntime:
             pulling = partial(fetched.fetching, api, task.exact_image) if fetched else nullcontext
             names = fetch_image(api, task, pulling)
             if not is_built(names[0]):  # That has a tag of its own.
-                keep_build(api, task.image, names[0])
+                keep_build(api, task.image, names[0], self._mark_of)
             if fetched:
                 fetched.note_use({task.exact_image, *names})
             return names
@@ -355,8 +355,12 @@ class DockerRuntime:
             return image, image_id
         if (image, image_id) not in self._builds:
             self._builds[image, image_id] = local_names(api, image_id, image)
-            keep_build(api, image, image_id)  # an older agent may have started it without this tag
+            # An older agent may have started it without this tag.
+            keep_build(api, image, image_id, self._mark_of)
         return self._builds[image, image_id]
+
+    def _mark_of(self, image_id: str) -> str:
+        return self._fetched.mark_of(image_id) if self._fetched else ""
 
     def _find(self, api: APIClient, ref: CopyRef) -> Document | None:
         container = self._inspect_by_name(api, ref)

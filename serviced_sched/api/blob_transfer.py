@@ -73,7 +73,7 @@ async def _verify(request: Request, agent: Agent, blob: Blob) -> Response:
 
 
 async def _read_body(request: Request, kind: type[T]) -> T:
-    body = await read_limited_body(request, limits.BLOB_LIST_SIZE)
+    body = await read_limited_body(request, limits.REQUEST_SIZE)
     try:
         return msgspec.json.decode(body, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

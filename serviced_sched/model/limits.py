@@ -113,7 +113,6 @@ IMAGE_CONFIG_SIZE = Limit(4 * _MIB, BYTES, "give the image fewer labels and vari
 IMAGE_LAYERS = Limit(256, "layers", "join some steps of its Dockerfile")
 APP_BLOBS_SIZE = Limit(100 * _GIB, BYTES, _WAIT_FOR_CLEANING)  # on one host, compressed
 APP_BLOBS = Limit(20_000, "layers and bundles", _WAIT_FOR_CLEANING)
-BLOB_LIST_SIZE = Limit(32 * _MIB, BYTES, _GIVE_LESS)  # between agents
 
 # Each of these records is one ZooKeeper node, which holds at most 1M.
 RECORD_SIZE = Limit(128 * _KIB, BYTES, "shorten its labels, options and lists")

@@ -7,7 +7,9 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from serviced_sched.cli.send_images import send_images, tag_local_images
+from serviced_sched.agent.leader import maintenance
+from serviced_sched.agent.system import System
+from serviced_sched.cli.project.send_images import send_images, tag_local_images
 from serviced_sched.model.artifacts import Blob
 from serviced_sched.model.builds import built_tag, digest_of
 from serviced_sched.model.task import Task
@@ -23,6 +25,7 @@ from tests.support.box_images import box_images
 from tests.support.docker_host import DockerHost
 from tests.support.registry import Registry
 from tests.support.testbed import open_network
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.full
 
@@ -69,7 +72,8 @@ def daemons(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def cluster(daemons, tmp_path):
+def cluster(daemons, tmp_path, monkeypatch):
+    monkeypatch.setattr(maintenance, "_SWEEP_INTERVAL", 0.5)
     with ArtifactCluster(tmp_path, has_identities=False) as cluster:
         cluster.start("s1", "scheduler")
         yield cluster
@@ -84,6 +88,14 @@ def tags_of(host):
     return {tag for image in host.docker.api.images() for tag in image["RepoTags"] or ()} - {
         "<none>:<none>"
     }
+
+
+def leave_free(host, share):
+    """Fills the small disk of a host's Docker, up to this share of it."""
+    filler = host.socket.parent / "data" / "filler"
+    filler.unlink(missing_ok=True)
+    disk = os.statvfs(filler.parent)
+    filler.write_bytes(bytes(int((disk.f_bavail - share * disk.f_blocks) * disk.f_frsize)))
 
 
 class Worker:
@@ -207,10 +219,7 @@ def test_a_full_disk_loses_only_the_workers_own_unneeded_images(daemons, cluster
     assert tags_of(host) == everything
 
     def clean_with_free(share):
-        filler = host.socket.parent / "data" / "filler"
-        filler.unlink(missing_ok=True)
-        disk = os.statvfs(filler.parent)
-        filler.write_bytes(bytes(int((disk.f_bavail - share * disk.f_blocks) * disk.f_frsize)))
+        leave_free(host, share)
         assert cleaner.is_disk_low()
         cleaner.clean()
         return {tag for tag in everything - tags_of(host) if "/kept:" not in tag}
@@ -236,3 +245,26 @@ def test_an_image_that_was_built_on_the_host_only_loses_the_clusters_tag(daemons
     ImageCleaner(worker.fetched, lambda _: []).clean()
     assert tags_of(host) == tags - {built_tag(first)}
     assert host.docker.api.inspect_image(digest_of(first))["RepoTags"] == []
+
+
+def test_an_agent_cleans_a_full_disk_by_itself_and_keeps_the_rollback_target(daemons, cluster):
+    client, laptop = cluster.client("s1"), daemons.start("laptop", "old")
+    host, names = daemons.start("w", "old", disk="100m"), ("first", "second", "gone")
+    for name in names:
+        build(laptop, name, "FROM box:1", f"RUN echo {name} > /own")
+    daemons.use(laptop)
+    builds = send_images(client, "shop", names).builds
+    daemons.use(host)
+    cluster.start("w", system=System())
+
+    for name, image in ("web", "first"), ("web", "second"), ("old", "gone"):
+        service = {"name": name, "image": name, "network_mode": "none"}
+        document = {"app": "shop", "services": [service | {"update_config": {"monitor": 0}}]}
+        client.apply(document, builds={f"shop.{name}": builds[image]})
+        until(lambda: all(row["settled"] for row in client.services()))
+    client.command("remove", "old")
+    everything = tags_of(host)
+    assert everything >= set(map(built_tag, builds.values()))
+    leave_free(host, 0.05)
+    until(lambda: tags_of(host) != everything)
+    assert everything - tags_of(host) == {built_tag(builds["gone"])}

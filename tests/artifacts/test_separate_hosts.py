@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from serviced_sched.cli.send_images import send_images
+from serviced_sched.cli.project.send_images import send_images
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.full

@@ -22,6 +22,11 @@ from serviced_sched.model.units import format_size
 from serviced_sched.operations import job_filters, schedules
 
 ROWS = {
+    "A layer": limits.BLOB_SIZE,
+    "Layers of an image": limits.IMAGE_LAYERS,
+    "An image's config": limits.IMAGE_CONFIG_SIZE,
+    "What one app keeps on a host": limits.APP_BLOBS_SIZE,
+    "Layers and bundles of one app on a host": limits.APP_BLOBS,
     "Bytes that one command reads": limits.INPUT_SIZE,
     "Token, key or agent settings file": limits.SMALL_FILE_SIZE,
     "Backup": limits.BACKUP_SIZE,

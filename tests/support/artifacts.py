@@ -1,6 +1,6 @@
 """Made-up images, and a cluster in one process that keeps them, with real threads and sockets.
 
-The runtimes are fake, so no image is ever loaded.
+The runtimes are fake and load no image, unless a test passes a `system`.
 """
 
 import gzip
@@ -95,7 +95,7 @@ class ArtifactCluster(ExitStack):
             write(self.store, records.AUTHORITIES.key("hosts"), self._issuer.authority)
         self.callback(lambda: [self.lose(name) for name in reversed(list(self.agents))])
 
-    def start(self, name, role="worker", **options):
+    def start(self, name, role="worker", system=None, **options):
         listener = self.enter_context(socket.create_server(("127.0.0.1", 0)))
         url = f"http{'s' if self._issuer else ''}://127.0.0.1:{listener.getsockname()[1]}"
         identity = self._enrol(name, role, url, options.get("pool", "default"))
@@ -114,7 +114,7 @@ class ArtifactCluster(ExitStack):
         )
         store = RemoteStore(identity, 30.0) if is_joined_worker else self._database.connect()
         runtime = FakeRuntime(time.time)
-        system = System(runtime=lambda *_: runtime, images=lambda: None)
+        system = system or System(runtime=lambda *_: runtime, images=lambda: None)
         agent = self.agents[name] = Agent(config, store, "the store", system)
         self._servers[name] = ApiServer(agent, listener)
         self._servers[name].start()

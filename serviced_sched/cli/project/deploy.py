@@ -18,7 +18,7 @@ from serviced_sched.cli.project.image_builds import ImageBuilds
 from serviced_sched.cli.project.mounted_files import MountedFiles
 from serviced_sched.cli.project.options import BuildOptions
 from serviced_sched.cli.project.platforms import check_image, host_architectures
-from serviced_sched.cli.send_images import send_images, tag_local_images
+from serviced_sched.cli.project.send_images import send_images, tag_local_images
 from serviced_sched.client import Client
 from serviced_sched.formats.local_mounts import (
     MountPlan,

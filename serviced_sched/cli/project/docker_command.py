@@ -5,7 +5,7 @@ import os
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from serviced_sched.model.builds import digest_of, repository_of
 from serviced_sched.model.errors import Blocked
@@ -113,6 +113,13 @@ def short_name(image: str) -> str:
     return name.removeprefix("library/").removesuffix(":latest")
 
 
+def run_checked(*arguments: str, into: IO[bytes] | None = None) -> str:
+    """Returns the command's output, unless that goes `into` a file. Raises Blocked if it fails."""
+    if (done := _run(arguments, into=into)).returncode:
+        raise Blocked(f"`docker {arguments[0]}` failed: {done.stderr.strip()}")
+    return done.stdout or ""
+
+
 def _pairs(values: Mapping[str, str]) -> list[str]:
     return [f"{name}={value}" for name, value in values.items()]
 
@@ -126,6 +133,7 @@ def _run(
     arguments: Sequence[str],
     *,
     shows_output: bool = False,
+    into: IO[bytes] | None = None,
     text: str = "",
     variables: Mapping[str, str] | None = None,
 ) -> subprocess.CompletedProcess[str]:
@@ -134,7 +142,7 @@ def _run(
         return subprocess.run(
             ["docker", *arguments],
             input=text,
-            stdout=output,
+            stdout=into or output,
             stderr=output,
             env=variables,
             encoding="utf-8",

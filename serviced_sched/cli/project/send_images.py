@@ -1,20 +1,17 @@
-"""Sends images from the local Docker to a cluster, which then needs no registry.
-
-It runs the `docker` command, so that it finds the same daemon as `docker build` does.
-"""
+"""Sends images from the local Docker to a cluster, which then needs no registry."""
 
 from __future__ import annotations
 
 import io
 import json
 import os
-import subprocess
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import IO, TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from serviced_sched.cli.output import print_message
+from serviced_sched.cli.project.docker_command import run_checked
 from serviced_sched.client import Client
 from serviced_sched.model.builds import built_name, built_tag, short_digest
 from serviced_sched.model.errors import BadInput, Blocked
@@ -83,7 +80,7 @@ def tag_local_images(app: str, images: Sequence[str]) -> dict[str, str]:
         saved = _save(stack, (image for image in local.values() if not image.digest))
         for name, image in local.items():
             builds[name] = built_name(app, image.digest or saved[image].digest)
-            _docker("tag", image.id, built_tag(builds[name]))
+            run_checked("tag", image.id, built_tag(builds[name]))
     return builds
 
 
@@ -129,9 +126,11 @@ def _print_row(row: SentImage) -> None:
 def _inspect(images: Sequence[str]) -> dict[str, _LocalImage]:
     if not images:
         return {}
-    found = json.loads(_docker("image", "inspect", "--", *images))
+    found = json.loads(run_checked("image", "inspect", "--", *images))
     # In the containerd image store, an id is not the digest of the config.
-    is_classic = "io.containerd.snapshotter" not in _docker("info", "--format", "{{.DriverStatus}}")
+    is_classic = "io.containerd.snapshotter" not in run_checked(
+        "info", "--format", "{{.DriverStatus}}"
+    )
     return {
         name: _LocalImage(
             each["Id"], tuple(each["RootFS"].get("Layers") or ()), each["Id"] if is_classic else ""
@@ -149,7 +148,7 @@ def _save(stack: ExitStack, images: Iterable[_LocalImage]) -> dict[_LocalImage, 
         file = stack.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
     except OSError as error:
         raise BadInput(f"cannot write to {folder}: {error.strerror}; set TMPDIR") from error
-    _docker("save", *sorted(image.id for image in unique), output=file)
+    run_checked("save", *sorted(image.id for image in unique), into=file)
     file.seek(0)
     archive, saved = SavedImages(file), {}
     for image in unique:
@@ -157,20 +156,3 @@ def _save(stack: ExitStack, images: Iterable[_LocalImage]) -> dict[_LocalImage, 
             raise Blocked(f"`docker save` left out image {short_digest(image.id)}; build it again")
         saved[image] = found
     return saved
-
-
-def _docker(*arguments: str, output: IO[bytes] | int = subprocess.PIPE) -> str:
-    try:
-        done = subprocess.run(
-            ["docker", *arguments],
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=subprocess.PIPE,
-            check=False,
-        )
-    except OSError as error:
-        raise Blocked(f"cannot run `docker`: {error.strerror}; install it") from error
-    if done.returncode:
-        reason = done.stderr.decode(errors="replace").strip()
-        raise Blocked(f"`docker {arguments[0]}` failed: {reason}")
-    return (done.stdout or b"").decode()

@@ -104,6 +104,21 @@ groups:
           summary: "Instances that fail their health check: {{ $value }}."
           action: Run `serviced-sched ps`, then `logs`.
 
+      - alert: ServicedSchedRunFailed
+        expr: max by (job, app, service) (serviced_sched_last_run_failed) == 1
+        labels: {severity: warning}
+        annotations:
+          summary: The last run of {{ $labels.app }}.{{ $labels.service }} failed.
+          action: "`serviced-sched runs` gives the reason, and `runs logs` the output."
+
+      - alert: ServicedSchedRunsSkipped
+        expr: max by (job, app, service) (serviced_sched_last_run_skipped) == 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: A scheduled run of {{ $labels.app }}.{{ $labels.service }} was skipped, and none has ended since.
+          action: "`serviced-sched runs` gives the reason. If an earlier run hangs, cancel it and set a `deadline`."
+
       - alert: ServicedSchedJobStalled
         expr: max by (job) (serviced_sched_jobs{state="stalled"}) > 0
         for: 10m

@@ -7,6 +7,7 @@ result.
 
 from collections import deque
 from dataclasses import dataclass, field
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -21,6 +22,8 @@ from serviced_sched.planning.planner import Plan, Planner
 from serviced_sched.planning.replace import steps
 from serviced_sched.planning.replace.budget import Budget, is_serving
 from serviced_sched.planning.replace.successors import successor_for_update
+from serviced_sched.planning.runs.applied import open_hosts, revise_open_runs, start_applied_run
+from serviced_sched.planning.runs.derive import last_run_numbers
 from serviced_sched.planning.slots import slots_of
 from serviced_sched.planning.state import PlanState
 
@@ -42,6 +45,7 @@ class Preview:
 def preview(snapshot: Snapshot, now: float) -> Preview:
     planner = Planner(snapshot)
     outcome = planner.state.snapshot
+    _start_batches(planner, now)
     actions: list[Action] = []
     blocked: dict[str, list[Obstacle]] = {}
     to_report = {
@@ -50,7 +54,7 @@ def preview(snapshot: Snapshot, now: float) -> Preview:
         if host in snapshot.hosts
     }
     contested = False
-    for number in range(_MAX_STEPS_PER_SLOT * _count_max_slots(snapshot)):
+    for number in range(_MAX_STEPS_PER_SLOT * _count_max_slots(outcome)):
         step = planner.step(now)
         contested = contested or bool(planner.contested(step))
         actions += (action for action in step.actions if action.kind in VISIBLE_ACTIONS)
@@ -71,6 +75,20 @@ def preview(snapshot: Snapshot, now: float) -> Preview:
         to_report = {}
         actions += _fast_forward_updates(planner, step)
     return Preview(actions, outcome, contested, blocked)
+
+
+def _start_batches(planner: Planner, now: float) -> None:
+    """Adds the runs that the leader would start. A preview shows only their first tasks."""
+    state = planner.state
+    state.assumes_success = True
+    snapshot, find_hosts = state.snapshot, partial(open_hosts, state.ledger)
+    batches = [each for each in snapshot.services.values() if each.batch and not each.run]
+    numbers = last_run_numbers(snapshot) if batches else {}
+    for service in batches:
+        runs, number = state.runs.live(service.key), numbers.get(service.key, 0) + 1
+        started = start_applied_run(snapshot, service, runs, number, find_hosts, now)
+        for record in (*revise_open_runs(snapshot, service, runs), *started):
+            planner.set_service(record.key, record)
 
 
 def fast_forward(state: PlanState, service: Service, *, alone: bool) -> None:

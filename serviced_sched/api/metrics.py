@@ -16,6 +16,7 @@ from serviced_sched.agent.leader.metrics import PREFIX
 from serviced_sched.api.auth import ThisAgent, require_monitor
 from serviced_sched.api.dashboard.overview import OverviewCache
 from serviced_sched.api.openapi import text_answer
+from serviced_sched.api.run_metrics import run_metrics
 from serviced_sched.api.use_metrics import use_metrics
 from serviced_sched.model import api
 from serviced_sched.model.brake import brakes
@@ -128,7 +129,7 @@ def cluster_metrics(
     held = sum(len(brake.hosts) for brake in brakes(snapshot).values())
     yield _gauge("braked_hosts", "Absent hosts whose instances the brake keeps in place.", held)
     yield _gauge("store_restored", "1 while a restored store awaits release.", snapshot.restored)
-    run_states = _count_each((service.state for service in services), get_args(RunState))
+    run_states = _count_each((each.state for each in services if not each.run), get_args(RunState))
     yield _gauges("services", "Services by state.", "state", run_states)
     states = dict.fromkeys((*INSTANCE_STATES, "unhealthy"), 0) | counted
     yield _gauges("instances", "Instances by state.", "state", states)
@@ -140,6 +141,7 @@ def cluster_metrics(
     since = (entry.since for key in pending for entry in snapshot.waiting.get(key, ()))
     age = max(0.0, now - min(since, default=now))
     yield _gauge("pending_age_seconds", "The longest that a service has had slots pending.", age)
+    yield from run_metrics(snapshot)
     yield from _reservation_metrics(snapshot, [host for host in hosts if host.reachable])
 
 

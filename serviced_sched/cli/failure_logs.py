@@ -47,6 +47,18 @@ def print_failure_logs(client: Client, failures: Sequence[Failure]) -> None:
         print_last_lines(client, LogSource.of_log(row), previous=row["previous"])
 
 
+def print_failed_task(client: Client, run_id: str) -> None:
+    """Prints the last lines of a run's latest attempt that started and did not succeed."""
+    try:
+        run = client.get_run(run_id)
+    except SchedulerError as error:
+        print_message("note", f"the failing task's output cannot be shown: {error}")
+        return
+    failed = (row for row in run["attempts"] if row["started"] and row["state"] != "succeeded")
+    if last := max(failed, key=lambda row: row["started"] or 0, default=None):
+        print_last_lines(client, LogSource.of_attempt(run, last))
+
+
 def choose_failing(rows: Iterable[LogRow], failure: Failure) -> LogRow | None:
     """Prefers a container that has failed to one that is only not ready, and then the latest."""
     own = [row for row in rows if service_key(row["app"], row["service"]) == failure.key]

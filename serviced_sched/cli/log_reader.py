@@ -17,9 +17,10 @@ from serviced_sched.cli.output import Format, print_json, print_line, print_mess
 from serviced_sched.cli.tables import format_service
 from serviced_sched.client import Client, NotFound, SchedulerError
 from serviced_sched.model.logs import NANOSECONDS, parse_stamp, split_stamp
+from serviced_sched.model.names import run_name
 
 if TYPE_CHECKING:
-    from serviced_sched.model.api import InstanceRow, LogRow
+    from serviced_sched.model.api import AttemptRow, InstanceRow, LogRow, RunRow
 
 _READS_AT_ONCE = 16
 _LINES_AT_ONCE = 500
@@ -46,6 +47,13 @@ class LogSource(NamedTuple):
     def of_log(cls, row: LogRow) -> Self:
         where = row["host"], row["id"]
         return cls(row["app"], row["service"], row["index"], *where, True, row["number"])
+
+    @classmethod
+    def of_attempt(cls, run: RunRow, row: AttemptRow) -> Self:
+        assert row["host"]  # Only a task that waits for a host has none, and no id.
+        assert row["id"]
+        service = run_name(run["service"], run["number"])
+        return cls(run["app"], service, row["index"], row["host"], row["id"], kept=True)
 
     @property
     def name(self) -> str:

@@ -27,6 +27,7 @@ from serviced_sched.operations import (
     plan,
     rebalance,
     redundancy,
+    runs,
     schedules,
     secrets,
     services,
@@ -140,6 +141,12 @@ class SnapshotFile:
 
     def job(self, id: str) -> api.JobDetail:
         return self.run(jobs.show_job, jobs.JobRequest(id))
+
+    def runs(self, *names: str, **filters: Any) -> list[api.RunRow]:
+        return self.run(runs.list_runs, _list_request(names=names, **filters))
+
+    def get_run(self, id: str) -> api.RunDetail:
+        return self.run(runs.show_run, runs.RunRequest(id))
 
     def filters(self) -> list[api.FilterRow]:
         return self.run(job_filters.list_filters, None)

@@ -15,7 +15,7 @@ import typer
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _COLOURS = {
     **dict.fromkeys(("running", "ready", "healthy", "created", "start", "done"), "green"),
-    "completed": "green",
+    **dict.fromkeys(("completed", "succeeded"), "green"),
     **dict.fromkeys(("pending", "restarting", "degraded", "replace", "warning"), "yellow"),
     **dict.fromkeys(("cordoned", "draining", "queued", "cancelling"), "yellow"),
     "note": "cyan",

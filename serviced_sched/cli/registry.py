@@ -43,6 +43,7 @@ _PANELS = {
         "history": "commands.services:history",
         "rollback": "commands.services:rollback",
         "images": "commands.images:images",
+        "runs": "commands.runs:GROUP",
         "volume": "commands.volumes:GROUP",
     },
     "Move work": {

@@ -129,7 +129,7 @@ def print_services(rows: Sequence[ServiceRow], addresses: bool = False) -> None:
             (
                 service_name(row),
                 _service_state(row),
-                f"{row['ready']}/{row['wanted']}",
+                "-" if _is_scheduled(row) else f"{row['ready']}/{row['wanted']}",
                 "per-host" if row["instances"] == "per-host" else row["strategy"],
                 row["pool"],
                 row["address"] if addresses else None,
@@ -277,7 +277,26 @@ def _instance_detail(row: InstanceRow, now: float) -> str:
     return "; ".join(filter(None, parts))
 
 
+def _is_scheduled(row: ServiceRow) -> bool:
+    batch = row.get("batch")  # An agent of the previous release sends no such field.
+    return bool(batch and batch["schedule"])
+
+
+def describe_schedule(row: ServiceRow) -> str:
+    """Says when a scheduled service runs next, and how its last run went. Else it is empty."""
+    if not (_is_scheduled(row) and (batch := row["batch"])):
+        return ""
+    parts = [f"next run at {local_time(batch['next_run'])}"] if batch["next_run"] else []
+    if last := batch["last_run"]:
+        parts.append(
+            ": ".join(filter(None, (f"run {last['number']} {last['state']}", last["reason"])))
+        )
+    return "; ".join(parts)
+
+
 def _service_state(row: ServiceRow) -> str:
+    if _is_scheduled(row) and row["state"] == "running":
+        return "scheduled"
     return derive_service_state(
         row["state"], wanted=row["wanted"], unhealthy=row["unhealthy"], completed=row["completed"]
     )
@@ -288,6 +307,7 @@ def _service_detail(row: ServiceRow) -> str:
     if row["outdated"]:
         parts.append(f"{row['outdated']} to replace")
     parts.append(f"stalled: {row['stalled']}" if row["stalled"] else row["reason"])
+    parts.append(describe_schedule(row))
     if row["rolled_back"]:
         parts.append(f"rolled back: {row['rolled_back']}")
     return "; ".join(filter(None, parts))

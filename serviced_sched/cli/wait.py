@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import typer
 
-from serviced_sched.cli.failure_logs import Failure, print_failure_logs
+from serviced_sched.cli.failure_logs import Failure, print_failed_task, print_failure_logs
 from serviced_sched.cli.output import escape_controls, print_message
 from serviced_sched.cli.tables import (
     OPEN_JOB_STATES,
+    describe_schedule,
     format_blocked,
     instance_name,
     job_detail,
@@ -39,6 +40,7 @@ _MAX_NAMES_IN_REQUEST = 200
 
 _POLL_INTERVAL = 0.2
 _MAX_LIVE_LINES = 20
+_MAX_FAILED_RUNS_SHOWN = 3
 _MIN_ANSWER_TIME = 5.0
 _MARKS = {"done": ("✓ ", "green"), "failed": ("✗ ", "red"), "note": ("  ", "")}
 
@@ -71,6 +73,7 @@ class _ServiceWatcher:
         self._rolled_back: dict[str, str] = {}
         self._cancelled: dict[str, str] = {}
         self._failed: dict[str, str] = {}
+        self._failed_runs: set[str] = set()
 
     def wait(
         self,
@@ -96,6 +99,8 @@ class _ServiceWatcher:
             if name not in self._cancelled
         ]
         print_failure_logs(client, failures)
+        for run_id in sorted(self._failed_runs)[:_MAX_FAILED_RUNS_SHOWN]:
+            print_failed_task(client, run_id)
         return all(line.state == "done" for line in lines)
 
     def _fetch_lines(self, client: Client) -> list[ProgressLine]:
@@ -142,6 +147,8 @@ class _ServiceWatcher:
             self._rolled_back[name] = f"version {version} was rolled back: {row['rolled_back']}"
         if row["failure"]:
             self._failed[name] = row["failure"]
+            if (batch := row.get("batch")) and batch["last_run"]:
+                self._failed_runs.add(batch["last_run"]["id"])
 
     def _describe(self, name: str, row: ServiceRow) -> tuple[str, str, bool]:
         """Returns the service's progress, a detail, and whether the wait for it is over."""
@@ -151,6 +158,8 @@ class _ServiceWatcher:
         progress = f"{row['ready']}/{row['wanted']} ready"
         if row["state"] != "running":
             progress = row["state"] if settled else f"to be {row['state']}"
+        elif row.get("batch"):
+            progress = describe_schedule(row) or f"{row['ready']}/{row['wanted']} succeeded"
         elif row["outdated"]:
             progress += f", {row['outdated']} to replace"
         return progress, f"stalled: {row['stalled']}" if row["stalled"] else reason, settled

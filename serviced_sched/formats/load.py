@@ -86,6 +86,7 @@ def _warn_of_snapshot_keys(cluster: Snapshot) -> Iterator[str]:
         "grants": cluster.grants,
         "filters": cluster.filters,
         "schedules": cluster.schedules,
+        "runs": cluster.runs,
     }
     if keys := [key for key, given in records.items() if given]:
         yield f"keys that only a snapshot has are ignored ({', '.join(keys)}); {advice}"

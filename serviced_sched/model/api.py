@@ -312,6 +312,53 @@ class CordonResult(TypedDict):
     changed: bool
 
 
+# Runs
+
+
+class RunRow(TypedDict):
+    """One run of a batch or scheduled service, or a one-off run of any service."""
+
+    id: ServiceKey  # APP.SERVICE.run-N
+    app: AppName
+    service: str
+    number: int
+    trigger: Trigger
+    state: RunProgress
+    reason: Prose  # why it has ended as it has, or what it waits for
+    version: int  # of its service
+    by: str | None  # the name of the token that started it
+    created: float
+    scheduled_for: float | None
+    started: float | None
+    ended: float | None
+    tasks: int
+    active: int  # the tasks that have a host, and have not ended
+    succeeded: int
+    failed: int  # the tasks that have failed with no retry left
+    retries: int
+    exit_code: int | None  # 0 if it succeeded; otherwise that of the last task that failed
+
+
+class AttemptRow(TypedDict):
+    """One container of one task, or a task that waits for a host."""
+
+    index: int
+    id: str | None  # of its instance, by which its log is read
+    host: str | None
+    state: Literal[InstanceState, AttemptResult]
+    exit_code: int | None
+    started: float | None
+    ended: float | None
+    reason: Prose
+
+
+class RunDetail(RunRow):
+    """A run, with its tasks that are under way and the latest attempts that have ended."""
+
+    failed_indexes: list[int]
+    attempts: list[AttemptRow]
+
+
 # Services and instances
 
 
@@ -328,6 +375,17 @@ class _ServiceSummary(TypedDict):
     held: bool  # it is kept out of scheduling
     stalled: Prose | None  # why its update cannot go on
     rolled_back: Prose | None  # why the leader returned it to this version
+
+
+class BatchSummary(TypedDict):
+    """The settings and the latest run of a batch or scheduled service."""
+
+    completions: Count
+    parallelism: int
+    schedule: str | None  # its cron expression
+    timezone: str | None
+    next_run: float | None
+    last_run: RunRow | None  # apart from one-off runs
 
 
 class ServiceRow(_ServiceSummary):
@@ -347,6 +405,9 @@ class ServiceRow(_ServiceSummary):
     revision: str
     version: int
     job: str | None  # the id of the open update to this version
+    # If it is not None, the counts are those of the tasks of its current run. A scheduled service
+    # has no counts.
+    batch: BatchSummary | None
 
 
 class VersionRow(TypedDict):
@@ -979,53 +1040,6 @@ class AddedSchedule(ScheduleRow):
     """A schedule that was added, with the times of its next occurrences."""
 
     upcoming: list[float]
-
-
-# Runs
-
-
-class RunRow(TypedDict):
-    """One run of a batch or scheduled service, or a one-off run of any service."""
-
-    id: ServiceKey  # APP.SERVICE.run-N
-    app: AppName
-    service: str
-    number: int
-    trigger: Trigger
-    state: RunProgress
-    reason: Prose  # why it has ended as it has, or what it waits for
-    version: int  # of its service
-    by: str | None  # the name of the token that started it
-    created: float
-    scheduled_for: float | None
-    started: float | None
-    ended: float | None
-    tasks: int
-    active: int  # the tasks that have a host, and have not ended
-    succeeded: int
-    failed: int  # the tasks that have failed with no retry left
-    retries: int
-    exit_code: int | None  # 0 if it succeeded; otherwise that of the last task that failed
-
-
-class AttemptRow(TypedDict):
-    """One container of one task, or a task that waits for a host."""
-
-    index: int
-    id: str | None  # of its instance, by which its log is read
-    host: str | None
-    state: Literal[InstanceState, AttemptResult]
-    exit_code: int | None
-    started: float | None
-    ended: float | None
-    reason: Prose
-
-
-class RunDetail(RunRow):
-    """A run, with its tasks that are under way and the latest attempts that have ended."""
-
-    failed_indexes: list[int]
-    attempts: list[AttemptRow]
 
 
 # Tokens and grants

@@ -66,6 +66,7 @@ class Assignment(Struct, frozen=True, array_like=True, omit_defaults=True, gc=Fa
     permit: Permit | None = None
     completed: bool = False  # Its work was done here or on an earlier host, so it must not start.
     build: str = ""  # The image to run, if the task names no build.
+    is_freed: bool = False  # Its work has ended, so it reserves no CPU, memory, device or quota.
 
     @property
     def id(self) -> str:
@@ -89,8 +90,13 @@ class Assignment(Struct, frozen=True, array_like=True, omit_defaults=True, gc=Fa
         return self.goal in ("hold", "follow", "standby")
 
     @property
-    def takes_room(self) -> bool:
+    def is_present(self) -> bool:
+        """Whether it counts as one of its service's instances on its host."""
         return self.goal not in ("follow", "standby")
+
+    @property
+    def takes_room(self) -> bool:
+        return self.goal not in ("follow", "standby") and not self.is_freed
 
     @property
     def room_made_by(self) -> RoomMethod | None:

@@ -64,12 +64,9 @@ def split_key(key: str) -> tuple[str, str]:
 # A run is stored as a service named NAME.run-N. No other service's name holds a dot.
 
 
-def run_name(service_name: str, number: int) -> str:
-    return f"{service_name}.run-{number}"
-
-
-def run_key(service: str, number: int) -> str:
-    return run_name(service, number)
+def run_name(service: str, number: int) -> str:
+    """Returns the name of a run, or its key if `service` is a key."""
+    return f"{service}.run-{number}"
 
 
 def is_run_key(key: str) -> bool:
@@ -88,6 +85,12 @@ def parent_key(key: str) -> str:
 def parent_name(name: str) -> str:
     """Like `parent_key`, for a name within an app."""
     return name.partition(".")[0]
+
+
+def split_run_name(text: str) -> tuple[str, int | None]:
+    """Splits what a user typed, like `backup.run-3` or `shop.backup`, into a service and a run."""
+    found = _RUN_SUFFIX.search(text)
+    return (text[: found.start()], run_number(text)) if found else (text, None)
 
 
 def check_stored_name(name: str) -> str:

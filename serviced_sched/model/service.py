@@ -4,10 +4,11 @@ from functools import cached_property
 from typing import Final, Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from serviced_sched.model.builds import has_digest
 from serviced_sched.model.mounts import is_data, kind_of_mount
-from serviced_sched.model.names import DEFAULT_APP, DEFAULT_POOL, parent_key, service_key
+from serviced_sched.model.names import DEFAULT_APP, DEFAULT_POOL, parent_key, run_name, service_key
 from serviced_sched.model.project import Project
 from serviced_sched.model.run import NO_RUNS, Batch, Run, RunCursor, Timetable
 from serviced_sched.model.supervision import NO_SUPERVISION, ImageCheck, Supervision
@@ -232,3 +233,11 @@ class Service(Value, frozen=True, dict=True):
     def declares_data(self) -> bool:
         """Whether its definition mounts data. Only volume records show what its image declares."""
         return any(map(is_data, self.task.volumes))
+
+
+def as_run(service: Service, run: Run) -> Service:
+    """Returns a batch service's record as that of a run, with the tasks that it has at once."""
+    assert service.batch
+    count = service.batch.completions
+    at_once = count if isinstance(count, str) else max(min(service.batch.parallelism, count), 1)
+    return replace(service, name=run_name(service.name, run.number), run=run, instances=at_once)

@@ -1,6 +1,7 @@
 """The `explain` operation, which says why an instance waits, or why its host was chosen."""
 
 from collections.abc import Iterable
+from math import inf
 
 from msgspec import Struct
 
@@ -8,14 +9,21 @@ from serviced_sched.model import api
 from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.errors import NotFound
 from serviced_sched.model.job import Move
+from serviced_sched.model.run import Run
 from serviced_sched.model.service import PER_HOST, Service
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.operations.cron import format_local_time
 from serviced_sched.operations.listings.rows import move_row, slot_row
 from serviced_sched.operations.listings.views import Views
 from serviced_sched.operations.operation import ClusterView, query
+from serviced_sched.operations.run_timetable import next_run_time
 from serviced_sched.operations.service_lookup import find_service
 from serviced_sched.operations.visibility import resolve_name
 from serviced_sched.placement.explain import compare_host, explain_hosts, find_gang_fix
+from serviced_sched.placement.ledger import Ledger
 from serviced_sched.planning.preemption.make_room import find_offer
+from serviced_sched.planning.runs.applied import open_hosts, open_runs
+from serviced_sched.planning.runs.derive import batch_run, last_run_numbers
 from serviced_sched.planning.state import PlanState
 
 
@@ -27,11 +35,12 @@ class ExplainRequest(Struct, frozen=True):
 @query("viewer", per_app=True)
 def explain(cluster: ClusterView, request: ExplainRequest) -> api.Explanation:
     snapshot, name, index = cluster.snapshot, resolve_name(cluster, request.service), request.index
+    snapshot, key, why_no_run = _with_run(snapshot, find_service(snapshot, name), cluster.now)
     views = Views(snapshot)
     state, ledger = views.state, views.state.ledger
     # The time decides whether the service still waits for an earlier start level.
     state.now = cluster.now
-    service = ledger.service(find_service(snapshot, name).key)
+    service = ledger.service(key)
     vacancies = {vacancy.slot: vacancy for vacancy in views.vacancies(service)}
     assignments = [
         assignment
@@ -51,7 +60,7 @@ def explain(cluster: ClusterView, request: ExplainRequest) -> api.Explanation:
     if service.instances == PER_HOST:
         only_host = placed.host if placed else vacancies[index].host
         why_not_elsewhere = "is not the host that this instance is for"
-    reason = views.reasons(service).get(index, "")
+    reason = views.reasons(service).get(index, why_no_run)
     to_place = ledger.request(service, index, only_host)
     with ledger.trial() as trial:
         trial.remove(in_slot)
@@ -101,6 +110,26 @@ def explain(cluster: ClusterView, request: ExplainRequest) -> api.Explanation:
             for result in found.results
         ],
     }
+
+
+def _with_run(snapshot: Snapshot, service: Service, now: float) -> tuple[Snapshot, str, str]:
+    """Returns the snapshot and the key to explain, and why that has no instance yet.
+
+    For a batch service that is its open run, or else a run that is imagined to start now.
+    """
+    if service.run or not service.batch:
+        return snapshot, service.key, ""
+    live = [each for each in snapshot.services.values() if each.run and each.parent == service.key]
+    if runs := open_runs(snapshot, live):
+        return snapshot, min(runs, key=lambda each: each.applied).key, ""
+    why = f"no run is under way; `runs {service.key}` lists the earlier ones"
+    if service.schedule and (time := next_run_time(service)) < inf:
+        why = f"its next run is due at {format_local_time(time, service.schedule.timezone)}"
+    hosts = open_hosts(Ledger(snapshot), service) if service.batch.completions == PER_HOST else ()
+    number = last_run_numbers(snapshot)[service.key] + 1
+    run, snapshot = batch_run(service, Run(number, "manual", now, hosts=hosts)), snapshot.fork()
+    snapshot.set_service(run)
+    return snapshot, run.key, why
 
 
 def _find_ways_to_make_room(

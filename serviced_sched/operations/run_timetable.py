@@ -47,7 +47,14 @@ def start_scheduled_run(
     # A run that has placed nothing since the last occurrence must not block this one.
     has_tasks = {each.service for each in snapshot.assignments()} if earlier else set()
     begun = [each for each in earlier if _has_begun(snapshot, each, has_tasks)]
-    ended = [_never_begun(snapshot, each) for each in earlier if each not in begun]
+    is_queued = bool(begun) and timetable.overlap == "queue"  # They wait as they are meant to.
+    ended = [
+        cancelled(each, f"run {number} takes its place", "skipped")
+        if is_queued
+        else _never_begun(snapshot, each)
+        for each in earlier
+        if each not in begun
+    ]
     skipped = _why_skipped(service, timetable, begun, now - time)
     if timetable.overlap == "replace":
         ended += (cancelled(each, f"run {number} replaces it") for each in begun)

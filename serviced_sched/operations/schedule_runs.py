@@ -182,7 +182,18 @@ def _find_unsafe_restarts(snapshot: Snapshot, targets: Sequence[Service]) -> dic
         if assignment.is_active
         and assignment.revision != revisions.get(assignment.service, assignment.revision)
     }
-    updates = (job for job in snapshot.open_jobs() if job.is_update and job.service in revisions)
+    # A restart that has stalled on a failure never ends, and must not block every later one.
+    failing = {
+        each.service
+        for each in snapshot.assignments()
+        if each.service in revisions and snapshot.report(each).is_failing
+    }
+    updates = [
+        job
+        for job in snapshot.open_jobs()
+        if job.is_update and job.service in revisions
+        if not (snapshot.status(job).stalled and job.service in failing - reasons.keys())
+    ]
     reasons |= {job.service: _describe_open_job(job) for job in updates}
     return reasons | {s.key: f"{s.name} is {s.state}" for s in targets if s.state != "running"}
 

@@ -8,6 +8,7 @@ from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.task import Port
 from serviced_sched.model.units import counted
+from serviced_sched.operations.checks.batch_warnings import unplaceable_run_warnings
 from serviced_sched.operations.checks.data_warnings import (
     data_change_warnings,
     orphaned_data_warnings,
@@ -68,6 +69,7 @@ def find_warnings(after: Snapshot, edits: Sequence[Edit]) -> list[str]:
         [(old, new) for old, new in pairs if isinstance(old, Service) and isinstance(new, Service)],
     )
     warnings += unknown_name_warnings(after, new_or_changed)
+    warnings += unplaceable_run_warnings(after, new_or_changed)
     warnings += unreachable_peer_warnings(after, _with_dependents(after, edits, new_or_changed))
     warnings += (
         f"{s.key}: {reason}" for s in new_or_changed for reason in routing_of(s.task).problems

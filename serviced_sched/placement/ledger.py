@@ -278,7 +278,7 @@ class Ledger:
                 if has_quotas:
                     self.quotas.count(assignment, sign)
                 service = services.get(assignment.service, _UNKNOWN_SERVICE)
-                if assignment.goal == "run" or assignment.takes_room:
+                if (assignment.goal == "run" and not assignment.is_freed) or assignment.takes_room:
                     cpu, memory, number = cpu + service.cpu, memory + service.memory, number + 1
                     if busy_cpu is not None:
                         busy_cpu[row] += sign * self._unmeasured_cpu(assignment)

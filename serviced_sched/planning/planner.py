@@ -15,6 +15,7 @@ from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.planning import bad_hosts, host_loss, repair, standbys, volumes
+from serviced_sched.planning.completed import changed_completions, free_completed
 from serviced_sched.planning.fallback_version import version_to_start
 from serviced_sched.planning.jobs.registry import step_jobs
 from serviced_sched.planning.preemption.make_room import SearchRound, make_room
@@ -113,6 +114,10 @@ class Planner:
             (self._orphans.discard if service else self._orphans.add)(key)
 
     def set_report(self, host: str, report: HostReport) -> None:
+        for serial in changed_completions(self.state.snapshot.reports.get(host), report):
+            completed = self.state.ledger.find_assignment(host, serial)
+            if completed and completed.service in self.state.snapshot.services:
+                self._unsettled.add(completed.service)
         self.state.set_report(host, report)
         self._builds.notice_report(host, report)
         if host not in self.state.hosts_needing_leader:
@@ -208,6 +213,7 @@ class Planner:
         services, proposals = sort_services(state, self._unsettled), list(state.snapshot.proposals)
         self._activate_standbys(services)
         for service in services:
+            free_completed(state, service)  # first, so that any service can use the room
             if not service.run:  # A task is never replaced.
                 rollout.sync_update_job(state, service)
         admit(state)

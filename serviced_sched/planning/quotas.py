@@ -26,7 +26,9 @@ def usage_by_app(snapshot: Snapshot, *, staying: bool = False) -> dict[str, Coun
     """
     ignored = ("standby", "stop") if staying else ("standby",)
     slots = {
-        (each.service, each.index) for each in snapshot.assignments() if each.goal not in ignored
+        (each.service, each.index)
+        for each in snapshot.assignments()
+        if each.goal not in ignored and not each.is_freed
     }
     usage: dict[str, Counter[str]] = defaultdict(Counter)
     for key, count in Counter(key for key, _ in slots).items():

@@ -17,13 +17,14 @@ from serviced_sched.placement.feasibility import why_unknown
 from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.placement.usage.shared_mounts import common_mounts
 from serviced_sched.planning import bad_hosts, host_loss, restart_permits, standbys
+from serviced_sched.planning.completed import has_unfreed_room
 from serviced_sched.planning.fallback_version import version_to_start
 from serviced_sched.planning.host_loss import is_gone
 from serviced_sched.planning.place import could_fill, fill_vacancies
 from serviced_sched.planning.rate_limits import DispatchLimiter
 from serviced_sched.planning.replace import rollout, steps
 from serviced_sched.planning.replace.successors import Successor, stop_first_successor
-from serviced_sched.planning.runs.progress import is_over
+from serviced_sched.planning.runs.progress import is_backing_off, is_over
 from serviced_sched.planning.slots import (
     Demand,
     Slot,
@@ -172,6 +173,10 @@ def is_at_rest(state: PlanState, service: Service) -> bool:
     """Whether no report from a worker could call for another step."""
     if service.run:
         return is_over(state, service)
+    if service.state == "removed" and state.runs.live(service.key):
+        return False
+    if (service.completes or service.task.one_shot) and has_unfreed_room(state, service):
+        return False
     if state.jobs.update_of(service.key) or waits_for_renamed_service(state, service):
         return False
     goal = _GOAL_BY_STATE.get(service.state)
@@ -460,7 +465,7 @@ def _find_due_vacancies(
         elif gate and not (vacancy.lost and has_completed(state, service, vacancy.lost)):
             reasons.add(gate, [vacancy.slot])
             gates.expect_start(service)
-        elif vacancy.not_before > state.now:
+        elif vacancy.not_before and is_backing_off(service, vacancy.not_before, state.now):
             reasons.add(_BACKING_OFF, [vacancy.slot])
         elif may_have_data and (why := why_being_removed(state, service, vacancy.slot)):
             reasons.add(why, [vacancy.slot])

@@ -324,6 +324,12 @@ class PlanState:
         self.ledger.add(assignment)
         self._edited.add(assignment.host)
 
+    def free(self, assignment: Assignment, *, is_freed: bool = True) -> Assignment:
+        """Ends or restores the reservation of an instance that has exited, and returns it."""
+        self.amend(changed := replace(assignment, is_freed=is_freed))
+        self.changes += 1  # A service that had no room must look again.
+        return changed
+
     def forget(self, assignment: Assignment, reason: str) -> None:
         self.ledger.remove(assignment)
         if (service := self._version_with_data(assignment)) and assignment.goal != "standby":

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from serviced_sched.formats.load import load_definitions
+from serviced_sched.model.access import Grant, Quota
 from serviced_sched.operations.listings.views import Views
 
 FAULTS = Path(__file__).parents[1] / "data/faults"
@@ -129,3 +130,24 @@ def test_removing_a_host_repeats_no_work_after_a_leader_change(sim, keys, is_dra
     sim.run(10)
     assert (ps_column(sim, "state"), len(sim.starts("job"))) == (["completed"], 1)
     assert "a is lost; it has completed, so it does not run again" in str(answer)
+
+
+@pytest.mark.parametrize("keys", COMPLETING_KEYS)
+def test_a_completed_instance_frees_its_room_and_its_quota(simulate, keys):
+    sim = simulate("a")
+    sim.operator.store([Grant("default", quota=Quota(instances=1))])
+    sim.behave("job", exits_after=3)
+    sim.apply({"name": "job", "memory": "6G"} | keys, {"name": "web", "memory": "6G"})
+    sim.run(2)
+    assert sim.containers("web") == []
+    sim.run(3)
+    sim.change_leader()
+    sim.run(2)
+    assert (len(sim.containers("web")), len(sim.starts("job"))) == (1, 1)
+    assert Views(sim.snapshot()).hosts()[0]["reserved"]["memory"] == 6 * 1024**3
+    sim.operator.command("restart", ["job"])
+    sim.run(3)
+    assert len(sim.starts("job")) == 1  # It needs its room again.
+    sim.operator.command("remove", ["web"])
+    sim.run(3)
+    assert len(sim.starts("job")) == 2

@@ -6,14 +6,14 @@ from serviced_sched.model.errors import BadInput
 from serviced_sched.model.run import LEASE
 from serviced_sched.operations import runs
 from serviced_sched.planning.runs.derive import Overrides
-from tests.support.runs import run_operation, show_run, task_starts
+from tests.support.runs import show_run, task_starts
 
 RUN = "default.db.run-1"
 
 
 def start(sim, service="db", detach=True, **overrides):
     request = runs.OneOffRequest(service, Overrides(**overrides), detach)
-    return run_operation(sim, runs.start_one_off, request)["id"]
+    return sim.operator.run(runs.start_one_off, request)["id"]
 
 
 def container_of(sim, key):
@@ -78,7 +78,7 @@ def test_its_container_is_kept_for_its_client_until_that_has_gone(sim):
     events = len(sim.events("operator"))
     for _ in range(3):
         sim.run(LEASE - 10, tick=10)
-        run_operation(sim, runs.renew_run, runs.ChangeRunRequest(RUN))
+        sim.operator.run(runs.renew_run, runs.ChangeRunRequest(RUN))
     assert (show_run(sim, RUN)["exit_code"], len(sim.containers(state="exited"))) == (0, 1)
     assert len(sim.events("operator")) == events
     sim.run(LEASE + 10, tick=10)

@@ -24,6 +24,7 @@ class Daemon(FakeRuntime):
         self._mounting = {}
         self._missing = set()  # the names of the data whose absence has failed a start
         self._completed = set()  # the kinds of service that had a removed container exit with 0
+        self._succeeded = set()  # the removed containers that had exited with 0
         self._clock_offsets = {}
 
     def running(self):
@@ -49,6 +50,10 @@ class Daemon(FakeRuntime):
         ended = (kind_of(ref.service) for ref, code in self.ended().items() if code == 0)
         return kind in self._completed or kind in ended
 
+    def succeeded(self):
+        """Returns every container that has exited with 0, even if it was removed."""
+        return self._succeeded | {ref for ref, code in self.ended().items() if code == 0}
+
     def take_missing(self):
         missing, self._missing = self._missing, set()
         return missing
@@ -57,6 +62,7 @@ class Daemon(FakeRuntime):
         """Removes a container at once. Returns whether there was one."""
         if self.ended().get(ref) == 0:
             self._completed.add(kind_of(ref.service))
+            self._succeeded.add(ref)
         self.mounted.pop(ref, None)
         return self._copies.pop(ref, None) is not None
 

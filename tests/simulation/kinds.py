@@ -91,7 +91,8 @@ def _behaviour(kind, usual):
     return replace(usual, volumes=("/pg",)) if kind == "pg" else usual
 
 
-BEHAVIOURS = {
+TASK_IMAGE = "task:v1"
+BEHAVIOURS = {TASK_IMAGE: Behaviour(exits_after=2.0)} | {
     image_of(kind, tag): _behaviour(kind, usual)
     for kind in KINDS
     for tag, usual in (GOOD_TAGS | BAD_TAGS).items()

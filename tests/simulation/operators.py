@@ -1,7 +1,7 @@
 """An operator, who sends the real commands over a connection as unreliable as an agent's."""
 
 from serviced_sched.model.errors import SchedulerError, Unreachable
-from serviced_sched.model.names import DEFAULT_APP, service_key
+from serviced_sched.model.names import DEFAULT_APP, parent_key, service_key
 from serviced_sched.store.cache import StoreCache
 from serviced_sched.store.interface import TooLarge
 from tests.simulation.daemon import STOP_GRACE
@@ -30,13 +30,13 @@ class Operator:
         self._applies = 0
 
     def memory_of(self, key):
-        return self._known[key].memory
+        return self._known[parent_key(key)].memory
 
     def mode_of(self, key):
-        return self._known[key].on_disconnect
+        return self._known[parent_key(key)].on_disconnect
 
     def restarts_together(self, key):
-        return bool(self._known[key].change_options)
+        return bool(self._known[parent_key(key)].change_options)
 
     def begin(self, work):
         def run():

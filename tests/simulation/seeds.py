@@ -31,6 +31,15 @@ class Outcome(NamedTuple):
 def run_seed(seed, favoured=()):
     """Runs one seed. `favoured` lists kinds of service to run, and faults to inject in order."""
     draw = Random(f"shape {seed}")
+    with make_world(seed, draw) as world:
+        try:
+            _run_phases(world, favoured, control_plane_only=draw.random() < 0.25)
+        except Violation as violation:
+            return Outcome(violation, world.injected, world.kernel)
+        return Outcome(None, world.injected, world.kernel)
+
+
+def make_world(seed, draw):
     roles = dict.fromkeys("abcde"[: draw.choice([3, 3, 3, 3, 4, 5])], WORKER)
     roles |= draw.choice(
         [{"a": BOTH, "b": BOTH}, {"s": SCHEDULER, "t": SCHEDULER}, {"a": BOTH, "s": SCHEDULER}]
@@ -38,13 +47,9 @@ def run_seed(seed, favoured=()):
     shape = {"grace": draw.choice([12.0, 18.0]), "tiny_commits": draw.random() < 0.5}
     shape["networked"] = seed % 3 == 0
     shape["gateways"] = seed % JOINED_EVERY == JOINED_EVERY - 1
-    with World(seed, roles, session_timeout=4.0, **shape) as world:
-        world.kernel.note("world", f"{roles} {shape}")
-        try:
-            _run_phases(world, favoured, control_plane_only=draw.random() < 0.25)
-        except Violation as violation:
-            return Outcome(violation, world.injected, world.kernel)
-        return Outcome(None, world.injected, world.kernel)
+    world = World(seed, roles, session_timeout=4.0, **shape)
+    world.kernel.note("world", f"{roles} {shape}")
+    return world
 
 
 def _run_phases(world, favoured, *, control_plane_only):
@@ -60,12 +65,12 @@ def _run_phases(world, favoured, *, control_plane_only):
     world.kernel.after(draw.uniform(2, FAULT_TIME), damage.back_up)
     act = workload.rule_on_hosts if control_plane_only else workload.act
     faults = Faults(world, control_plane_only=control_plane_only, favoured=favoured)
-    _run_faults(world, faults, act, draw.randint(2, 9))
+    run_faults(world, faults, act, draw.randint(2, 9))
     _converge(world, workload)
     if draw.random() < 0.15:
         world.containers.protect()
         damage.inflict(draw.choice(DAMAGES))
-        _run_faults(world, Faults(world, control_plane_only=True), act, 0)
+        run_faults(world, Faults(world, control_plane_only=True), act, 0)
         world.containers.unprotect()
         damage.repair()
         _converge(world, workload)
@@ -74,7 +79,7 @@ def _run_phases(world, favoured, *, control_plane_only):
     check_stays_quiet(world)
 
 
-def _run_faults(world, faults, act, commands):
+def run_faults(world, faults, act, commands):
     operator, draw, end = world.operator, world.kernel.draw, world.now + FAULT_TIME
 
     def keep_busy():

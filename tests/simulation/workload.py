@@ -68,8 +68,7 @@ class Workload:
         else:
             self._operator.call(Commands.remove_host, self._draw.choice(dead), True, False)
 
-    def repair(self):
-        """Makes only the repairs that no scheduler could make for its operator."""
+    def repair_hosts(self):
         world, operator = self._world, self._operator
         snapshot = world.intents.snapshot()
         for machine in world.hosts:
@@ -78,6 +77,12 @@ class Workload:
                 operator.call(Commands.uncordon, machine.name)
             if host and machine.is_dead and host.ruling != "dead":
                 operator.call(Commands.declare_dead, machine.name)
+
+    def repair(self):
+        """Makes only the repairs that no scheduler could make for its operator."""
+        world, operator = self._world, self._operator
+        self.repair_hosts()
+        snapshot = world.intents.snapshot()
         is_behind = any(s.name not in self._names.values() for s in self._stored().values())
         if is_behind or any(
             c.service not in snapshot.services for c in world.documents.assignments()

@@ -15,6 +15,7 @@ from serviced_sched.agent.worker import volumes
 from serviced_sched.model import address_range
 from serviced_sched.model.identity import HostIdentity
 from serviced_sched.operations import commit
+from serviced_sched.planning.runs import progress
 from serviced_sched.store import event_log, layout, staging, transactions
 from serviced_sched.store.interface import Put
 from serviced_sched.store.records import IDENTITIES
@@ -26,6 +27,7 @@ from tests.simulation.invariants.documents import Documents
 from tests.simulation.invariants.intents import Intents
 from tests.simulation.invariants.losses import Losses
 from tests.simulation.invariants.restarts import Restarts
+from tests.simulation.invariants.tasks import Tasks
 from tests.simulation.kernel import Kernel, Process
 from tests.simulation.machine import Machine
 from tests.simulation.memory_store import MemoryDatabase
@@ -33,6 +35,7 @@ from tests.simulation.operators import Operator
 
 WORKER, SCHEDULER, BOTH = ("worker",), ("scheduler",), ("scheduler", "worker")
 _TINY_COMMIT, _TINY_ROOM, _TINY_BATCH, _TINY_PAGE = 6000, 3500, 500, 3
+TINY_PARALLELISM = 10  # With tiny commits, a run's status holds the attempts of this many tasks.
 
 
 class World(ExitStack):
@@ -54,6 +57,7 @@ class World(ExitStack):
         self.grace, self.session_timeout = grace, session_timeout
         self.is_networked = networked  # its hosts get addresses, though no packet is simulated
         self.has_gateways = gateways  # hosts that are only workers have joined, and use them
+        self.has_tiny_commits = tiny_commits
         self.rates = {}  # the probability of each fault, wherever it can happen
         self.injected = Counter()
         self.fault_counts = Counter()  # how many faults each machine, or the store, has had
@@ -76,7 +80,7 @@ class World(ExitStack):
         self.intents, self.documents = Intents(self), Documents(self)
         self.losses, self.containers = Losses(self), Containers(self)
         self.data_safety, self.restarts = DataSafety(self), Restarts(self)
-        self.addresses = Addresses(self)
+        self.addresses, self.tasks = Addresses(self), Tasks(self)
         self.database.observers += [
             self._note_commit,
             self.intents.on_commit,
@@ -85,6 +89,7 @@ class World(ExitStack):
             self.data_safety.on_commit,
             self.restarts.on_commit,
             self.addresses.on_commit,
+            self.tasks.on_commit,
         ]
         self.operator = Operator(self)
         self._patch_product(tiny_commits)
@@ -191,6 +196,7 @@ class World(ExitStack):
         if verb == "starts":
             self.data_safety.on_start(machine, ref)
             self.restarts.on_start(machine, ref)
+            self.tasks.on_start(machine, ref)
 
     def _note_commit(self, changes, sender):
         if layout.INTENT_HEAD in changes and any(
@@ -220,6 +226,8 @@ class World(ExitStack):
                 (layout.batches, "__defaults__", (_TINY_BATCH,)),
                 (event_log, "EVENTS_PER_PAGE", _TINY_PAGE),
                 (transactions, "_MAX_ABANDONED_CHUNKS", 5),
+                (progress, "KEPT_SUCCESSES", TINY_PARALLELISM),
+                (progress, "KEPT_FAILURES", TINY_PARALLELISM),
             ]
         patcher = self.enter_context(pytest.MonkeyPatch.context())
         for patch in patches:

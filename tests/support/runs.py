@@ -5,17 +5,13 @@ from serviced_sched.operations import runs
 from serviced_sched.operations.listings.query import ListRequest, Selection
 
 
-def run_operation(sim, operation, request):
-    return sim.operator.run(operation, request)
-
-
 def show_run(sim, key):
-    return run_operation(sim, runs.show_run, runs.RunRequest(key))
+    return sim.operator.run(runs.show_run, runs.RunRequest(key))
 
 
 def list_runs(sim, *names):
     """Returns the rows, oldest first."""
-    return run_operation(sim, runs.list_runs, ListRequest(Selection(names)))[::-1]
+    return sim.operator.run(runs.list_runs, ListRequest(Selection(names)))[::-1]
 
 
 def task_starts(sim):

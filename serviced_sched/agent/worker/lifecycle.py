@@ -110,7 +110,7 @@ def after_observation(
     if seen and seen.state != "created":
         progress = _after_run_observed(progress, assignment, task, seen, now)
     elif progress.report.container and is_run_key(assignment.service):
-        progress = _task_vanished(progress)
+        progress = task_vanished(progress)
     elif not progress.report.has_ended:  # an ended copy stays so, even if its container is pruned
         progress = progress.with_report(ready=False, health="none", endpoints=())
         is_backing_off = progress.report.phase == "restarting" and progress.report.next_try
@@ -206,7 +206,7 @@ def _task_ended(progress: Progress, seen: Observed) -> Progress:
     return _completed(progress)
 
 
-def _task_vanished(progress: Progress) -> Progress:
+def task_vanished(progress: Progress) -> Progress:
     if progress.report.has_ended:
         return progress
     message = "its container was removed before it had finished"

@@ -246,6 +246,10 @@ class Worker:
         progress = lifecycle.after_observation(before, assignment, task, seen, now)
         is_from_earlier_agent = assignment.serial < (self._first_new_serial or 0)
         is_missing = is_from_earlier_agent and not (seen or before.was_watched)
+        # The earlier agent may have run the task and removed it at the end of its lease, unheard.
+        may_have_run = _promise_in(self._session.reported, assignment.serial) and is_missing
+        if may_have_run and is_run_key(assignment.service) and assignment.is_active:
+            return lifecycle.task_vanished(progress)
         is_down = progress.interrupted or (is_missing and not progress.report.has_ended)
         if not is_down:
             return progress

@@ -22,6 +22,7 @@ from serviced_sched.formats.native.values import (
     Name,
     PortNumber,
     Size,
+    StoredName,
     Text,
     Time,
     Whole,
@@ -40,8 +41,8 @@ from serviced_sched.model.network import HostNetwork, NetworkKind
 from serviced_sched.model.network_view import DEFAULT_PORT
 from serviced_sched.model.ports import host_ports, port_claims
 from serviced_sched.model.report import SETTLED, AssignmentReport, Endpoint, Health, Phase
+from serviced_sched.model.run import MAX_COMPLETIONS
 from serviced_sched.model.service import (
-    MAX_INSTANCES,
     Service,
 )
 from serviced_sched.model.storage import Datastore, disk_claim
@@ -258,8 +259,8 @@ class PlacementEntry(Entry):
     """One instance of a service, assigned to one host."""
 
     app: Name = Field("", description="By default, the file's app.")
-    service: Name
-    index: Annotated[int, whole_number(0, MAX_INSTANCES)] = 0
+    service: StoredName
+    index: Annotated[int, whole_number(0, MAX_COMPLETIONS)] = 0
     host: HostName
     serial: Whole | None = Field(None, description="The placement's number on its host.")
     revision: Text | None = Field(None, description="By default, the service's current revision.")
@@ -283,6 +284,7 @@ class PlacementEntry(Entry):
     tried: tuple[HostName, ...] = Field((), description="Hosts on which it failed to start.")
     permit: PermitEntry | None = None
     completed: Flag = Field(False, description="Its work is done, so it is never started.")
+    freed: Flag = Field(False, description="It has completed, and reserves nothing any more.")
     address: Annotated[str, scalar(parse_address), json_type("string")] = Field(
         "",
         description="Its address on the cluster network. By default it gets one if it needs one.",

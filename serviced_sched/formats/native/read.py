@@ -52,6 +52,7 @@ def read_source(source: Source, context: Context) -> Contents:
         *_find_duplicates(source, "grants", [f"the grant of {g.app}" for g in document.grants]),
         *_find_duplicates(source, "filters", [f"filter {rule.id}" for rule in document.filters]),
         *_find_duplicates(source, "schedules", [entry.name for entry in document.schedules]),
+        *_find_duplicates(source, "runs", [entry.key(document.app) for entry in document.runs]),
         *find_oversized_records(document, definitions),
         *_find_all_undeclared_networks(document),
         *find_build_faults(list(zip(services, document.services, strict=True))),
@@ -97,6 +98,12 @@ def _build_definitions(document: Document, source: Source, context: Context) -> 
 
 
 def _find_all_undeclared_networks(document: Document) -> Iterator[Fault]:
+    for n, run in enumerate(document.runs):
+        if run.definition:
+            for path, message in find_undeclared_networks(
+                run.definition.networks, document.networks
+            ):
+                yield ("runs", n, "definition", *path), message
     for section, entries in (("services", document.services), ("history", document.history)):
         for n, entry in enumerate(entries):
             for path, message in find_undeclared_networks(entry.networks, document.networks):

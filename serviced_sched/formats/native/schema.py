@@ -20,6 +20,7 @@ from serviced_sched.formats.native.records import (
     SettingsEntry,
     VersionEntry,
 )
+from serviced_sched.formats.native.runs import RunEntry
 from serviced_sched.formats.native.service import ServiceEntry
 from serviced_sched.formats.native.values import Flag, Name, Text, Time
 from serviced_sched.formats.native.volume_records import DataEntry, DiskEntry
@@ -28,7 +29,7 @@ from serviced_sched.model.project import MAX_MARKS, Project
 
 SNAPSHOT_KEYS = (
     *("hosts", "placements", "data", "disks", "settings", "history", "jobs", "time"),
-    *("grants", "filters", "schedules", "restored"),
+    *("grants", "filters", "schedules", "runs", "restored"),
 )
 
 _Item = TypeVar("_Item")
@@ -79,6 +80,7 @@ class Document(Entry):
     grants: _Section[GrantEntry] = Field((), description="What each app may use.")
     filters: _Section[FilterEntry] = Field((), description="Rules of the job queue.")
     schedules: _Section[ScheduleEntry] = ()
+    runs: _Section[RunEntry] = Field((), description="Runs of batch and scheduled services.")
     restored: Flag = Field(
         False, description="The brake is on, because the store has gone back to an earlier state."
     )

@@ -38,6 +38,7 @@ def find_snapshot_faults(
 ) -> list[Fault]:
     """Finds references to unknown hosts or services, and placements that conflict."""
     services = {service.key: service for service in definitions.services}
+    runs = {entry.key(document.app) for entry in document.runs if entry.definition}
     hosts = {host.name for host in document.hosts}
     faults: list[Fault] = []
 
@@ -51,7 +52,7 @@ def find_snapshot_faults(
             if entry.host and entry.host not in hosts and not is_past:
                 add((section, n, "host"), partial(_explain_unknown_host, entry.host, hosts))
     for path, key in _list_service_references(document):
-        if key not in services:
+        if key not in services and key not in runs:
             add(path, partial(_explain_unknown_service, *split_key(key), definitions.services))
     for n, entry in enumerate(document.history):
         present = services.get(service_key(entry.app or document.app, entry.name))
@@ -115,6 +116,7 @@ def build_snapshot(document: Document, definitions: Definitions, source: Source)
     """Builds the snapshot. The document must have passed `find_snapshot_faults`."""
     snapshot = snapshot_without_hosts(definitions)
     _add_records(document, snapshot)
+    _add_runs(document, snapshot)
     draining = find_draining_hosts(snapshot)
     snapshot.hosts = {e.name: e.to_host(document.time, e.name in draining) for e in document.hosts}
     volumes: dict[str, list[VolumeRecord]] = defaultdict(list)
@@ -164,6 +166,16 @@ def build_snapshot(document: Document, definitions: Definitions, source: Source)
         if reports or entry.load or storage is not None:
             snapshot.reports[name] = HostReport(reports, entry.load, storage=storage)
     return snapshot
+
+
+def _add_runs(document: Document, snapshot: Snapshot) -> None:
+    for entry in document.runs:
+        key = entry.key(document.app)
+        if status := entry.to_status():
+            snapshot.runs[key] = status
+        if service := entry.to_service(document.app, document.networks):
+            parent = snapshot.services.get(service.parent)
+            snapshot.services[key] = replace(service, order=parent.order if parent else 0)
 
 
 def find_draining_hosts(snapshot: Snapshot) -> set[str]:
@@ -249,4 +261,5 @@ def _build_assignment(
         supervision=service.supervision,
         permit=entry.permit.to_permit() if entry.permit else None,
         completed=entry.completed,
+        is_freed=entry.freed,
     )

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, PlainValidator, WithJsonSchema
 from serviced_sched.formats.native.source import quote
 from serviced_sched.model import limits
 from serviced_sched.model.errors import did_you_mean
-from serviced_sched.model.names import check_host_name, check_name
+from serviced_sched.model.names import check_host_name, check_name, check_stored_name
 from serviced_sched.model.units import parse_cpu, parse_duration, parse_size
 
 MAX_WHOLE = 2**53
@@ -200,6 +200,7 @@ Text = Annotated[str, PlainValidator(as_text), json_type(*_ANY_SCALAR)]
 Flag = Annotated[bool, scalar(parse_flag), _FLAG_SCHEMA]
 Whole = Annotated[int, whole_number()]
 Name = Annotated[str, scalar(check_name), json_type("string", "integer")]
+StoredName = Annotated[str, scalar(check_stored_name), json_type("string", "integer")]  # or a run's
 HostName = Annotated[str, scalar(check_host_name), json_type("string", "number")]
 Strategy = Annotated[str, scalar(parse_strategy), _STRATEGY_SCHEMA]
 Size = Annotated[int, scalar(parse_size), json_type("string", "integer")]

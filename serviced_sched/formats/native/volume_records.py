@@ -11,19 +11,20 @@ from serviced_sched.formats.native.values import (
     Flag,
     HostName,
     Name,
+    StoredName,
     Text,
     Time,
     one_of,
     whole_number,
 )
 from serviced_sched.model.names import service_key
-from serviced_sched.model.service import MAX_INSTANCES
+from serviced_sched.model.run import MAX_COMPLETIONS
 from serviced_sched.model.storage import FoundVolume, VolumeId, VolumeKind, VolumeRecord
 
 
 class _RecordEntry(Entry):
     app: Name = Field("", description="By default, the file's app.")
-    index: Annotated[int, whole_number(0, MAX_INSTANCES)] = 0
+    index: Annotated[int, whole_number(0, MAX_COMPLETIONS)] = 0
     host: HostName
     location: Text = Field("", description="Its original name, if that has changed.")
     exists: Flag = Field(True, description="False until a container has used it.")
@@ -48,7 +49,7 @@ class _RecordEntry(Entry):
 class DataEntry(_RecordEntry):
     """A volume or path that holds data, and one instance that uses it."""
 
-    service: Name | None = Field(None, description="Absent if no instance uses it.")
+    service: StoredName | None = Field(None, description="Absent if no instance uses it.")
     volume: Text = Field(
         "", description="The volume's name or path. If absent, all the service's named volumes."
     )

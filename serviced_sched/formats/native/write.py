@@ -26,7 +26,7 @@ from serviced_sched.model.devices import WHOLE, Device, DeviceRequest
 from serviced_sched.model.host import Host, Pool, Size
 from serviced_sched.model.job import QUEUED, Job, job_number
 from serviced_sched.model.local_sources import LocalMount
-from serviced_sched.model.names import is_run_key, split_key
+from serviced_sched.model.names import parent_key, split_key
 from serviced_sched.model.network import DEFAULT_NETWORK, NetworkUse
 from serviced_sched.model.report import SETTLED, AssignmentReport
 from serviced_sched.model.service import FILE_UPDATE, Service, UpdatePolicy
@@ -122,6 +122,7 @@ def cluster_document(snapshot: Snapshot, now: float) -> Keys:
             _without(non_default_fields(schedule), "overridden")
             for _, schedule in sorted(snapshot.schedules.items())
         ],
+        "runs": list(_write_runs(snapshot)),
         "restored": snapshot.restored,
         "time": now,
     }
@@ -186,7 +187,7 @@ def _write_inventory(snapshot: Snapshot, now: float) -> Keys:
         each
         for _, on_host in assigned
         for each in on_host.assignments
-        if each.service in snapshot.services and not is_run_key(each.service)
+        if each.service in snapshot.services
     ]
     assignments.sort(
         key=lambda assignment: (
@@ -325,6 +326,8 @@ def _write_placement(assignment: Assignment, snapshot: Snapshot, address: str | 
         assignment.completed or snapshot.report(assignment).phase != "completed"
     ):
         keys["completed"] = True
+    if assignment.is_freed:
+        keys["freed"] = True
     if address:
         keys["address"] = address
     if (report := snapshot.report(assignment)) != SETTLED[assignment.goal]:
@@ -448,6 +451,22 @@ def _write_service(service: Service, networks: Mapping[str, Keys], counted: bool
     if service.state != default_state(service.launch):
         keys["state"] = service.state
     return keys | _write_task(service.task, networks) | _write_health_settings(service)
+
+
+def _write_runs(snapshot: Snapshot) -> Iterator[Keys]:
+    live = {key: service for key, service in snapshot.services.items() if service.run}
+    for key in sorted(live.keys() | snapshot.runs.keys()):
+        (app, name), service = split_key(parent_key(key)), live.get(key)
+        status = snapshot.run_status(service) if service else snapshot.runs[key]
+        keys: Keys = {
+            "app": app,
+            "service": name,
+            "run": non_default_fields((service and service.run) or status.run),
+            "status": _without(non_default_fields(status), "run"),
+        }
+        if service:
+            keys["definition"] = _write_service(service, {}, counted=False) | {"name": name}
+        yield keys
 
 
 def _write_dependency(service: Service, name: str) -> Keys:

@@ -93,7 +93,7 @@ def _aliases(task: Task) -> Iterator[str]:
 def _is_long_running_container(service: Service | None) -> bool:
     if service is None or service.state == "removed":
         return False
-    return bool(service.task.image) and not service.task.one_shot
+    return bool(service.task.image) and not (service.task.one_shot or service.batch)
 
 
 def _are_isolated(service: Service, other: Service) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from serviced_sched.model.job import Job
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.operations.listings.batches import batch_state
 from serviced_sched.operations.listings.index import ListingIndex, SlotSummary
 from serviced_sched.operations.listings.instances import Instance, iter_instances
 from serviced_sched.planning.job_index import JobIndex
@@ -49,6 +50,11 @@ def _describe_dependency_failure(
     listing_index: ListingIndex, jobs: JobIndex, service: Service, dependency: Service
 ) -> str:
     """Returns why a dependency has failed, if the service has to wait for it."""
+    if dependency.batch:
+        key = listing_index.decisive_run(dependency)
+        has_started = key and listing_index.run_status(key).started
+        is_met = has_started and dependency.name in service.start_only
+        return "" if is_met else batch_state(listing_index, dependency).failure
     instances = list(
         iter_instances(
             listing_index,

@@ -13,6 +13,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from serviced_sched.model.assignment import Assignment, HostAssignments
+from serviced_sched.model.names import is_run_key, parent_key, run_number
+from serviced_sched.model.run import RunStatus
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning.slots import Vacancy, compute_demand, slots_of
@@ -120,6 +122,38 @@ class ListingIndex:
     def lost(self) -> set[str]:
         absent = (name for name, host in self.snapshot.hosts.items() if not host.reachable)
         return set(filter(self.snapshot.is_lost, absent))
+
+    def run_status(self, key: str) -> RunStatus:
+        service = self.snapshot.services.get(key)
+        return self.snapshot.run_status(service) if service else self.snapshot.runs[key]
+
+    @cached_property
+    def runs(self) -> dict[str, list[str]]:
+        """The keys of each service's runs, oldest first, by the service's key."""
+        keys = {*self.snapshot.runs, *filter(is_run_key, self.snapshot.services)}
+        by_service = defaultdict(list)
+        for key in sorted(keys, key=run_number):
+            by_service[parent_key(key)].append(key)
+        return dict(by_service)
+
+    def runs_of(self, service: Service) -> list[str]:
+        """Returns the keys of the service's runs, oldest first, without its one-off runs."""
+        keys = self.runs.get(service.key, ())
+        return [key for key in keys if self.run_status(key).run.trigger != "one-off"]
+
+    def decisive_run(self, service: Service) -> str | None:
+        """Returns the latest run of a batch service's current task. A scheduled one has none."""
+        if service.schedule or not service.has_applied_run:
+            return None
+        keys = self.runs_of(service)
+        return keys[-1] if keys and run_number(keys[-1]) >= service.cursor.applied_run else None
+
+    def task_counts(self, service: Service) -> tuple[int, int]:
+        """Returns how many tasks a batch service wants, and how many of them have succeeded."""
+        if service.state not in ("running", "paused") or not (key := self.decisive_run(service)):
+            return 0, 0
+        status = self.run_status(key)
+        return status.tasks, status.succeeded_count
 
     def summarise_slots(self, services: Iterable[Service]) -> Iterator[tuple[Service, SlotSummary]]:
         """Yields each service with the summary of its slots.

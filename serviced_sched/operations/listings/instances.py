@@ -141,11 +141,14 @@ def count_instances(listing_index: ListingIndex, services: list[Service]) -> Ins
         by_service[key, shown] += number
     service_states = Counter[api.CountedServiceState]()
     for service, summary in listing_index.summarise_slots(services):
+        wanted, completed = summary.wanted, by_service.get((service.key, "completed"), 0)
+        if service.batch and not service.run:
+            wanted, completed = listing_index.task_counts(service)
         service_state = derive_service_state(
             service.state,
-            wanted=summary.wanted,
+            wanted=wanted,
             unhealthy=by_service.get((service.key, "unhealthy"), 0),
-            completed=by_service.get((service.key, "completed"), 0),
+            completed=completed,
         )
         service_states[service_state] += not service.run
         if vacancies := list(_pending_vacancies(service, summary)):

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import get_args
 
 from serviced_sched.model import api
-from serviced_sched.model.names import is_run_key, parent_key, run_number, split_key
+from serviced_sched.model.names import parent_key, run_number, split_key
 from serviced_sched.model.run import Attempt, RunStatus
 from serviced_sched.model.service import Service
-from serviced_sched.model.snapshot import Snapshot, first_status
+from serviced_sched.model.snapshot import first_status
 from serviced_sched.operations.listings.index import ListingIndex
 from serviced_sched.operations.listings.instances import Instance, iter_instances
 from serviced_sched.operations.listings.query import Page, Paging, Selection
@@ -20,9 +20,8 @@ def list_runs(index: ListingIndex, selection: Selection, paging: Paging) -> Page
     """Lists the newest runs first."""
     snapshot, start = index.snapshot, paging.start(tuple[float, str, int])
     selection.check_states(RUN_STATES)
-    services = selection.service_keys(snapshot)
-    keys = {*snapshot.runs, *filter(is_run_key, snapshot.services)}
-    statuses = {key: status_of(snapshot, key) for key in keys if parent_key(key) in services}
+    keys = (key for each in selection.service_keys(snapshot) for key in index.runs.get(each, ()))
+    statuses = {key: index.run_status(key) for key in keys}
     ordered = sorted(
         ((-status.run.created, parent_key(key), -status.run.number), key)
         for key, status in statuses.items()
@@ -32,13 +31,8 @@ def list_runs(index: ListingIndex, selection: Selection, paging: Paging) -> Page
     return Page((run_row(index, key) for key in page), cursor)
 
 
-def status_of(snapshot: Snapshot, key: str) -> RunStatus:
-    service = snapshot.services.get(key)
-    return snapshot.run_status(service) if service else snapshot.runs[key]
-
-
 def run_row(index: ListingIndex, key: str) -> api.RunRow:
-    return _row(key, status_of(index.snapshot, key), _open_tasks(index, key))
+    return _row(key, index.run_status(key), _open_tasks(index, key))
 
 
 def new_run_row(service: Service) -> api.RunRow:
@@ -46,7 +40,7 @@ def new_run_row(service: Service) -> api.RunRow:
 
 
 def run_detail(index: ListingIndex, key: str) -> api.RunDetail:
-    status, tasks = status_of(index.snapshot, key), _open_tasks(index, key)
+    status, tasks = index.run_status(key), _open_tasks(index, key)
     placed = [each for each in tasks if each.assignment]
     pending = [each for each in tasks if not each.assignment][:_MAX_PENDING_SHOWN]
     rows = [*map(_attempt_row, status.attempts), *map(_open_task_row, (*placed, *pending))]

@@ -6,6 +6,7 @@ from serviced_sched.model import api
 from serviced_sched.model.builds import digest_of
 from serviced_sched.model.names import split_key
 from serviced_sched.model.service import PER_HOST, RunState, Service
+from serviced_sched.operations.listings.batches import batch_state, batch_summary
 from serviced_sched.operations.listings.failures import describe_failure, find_current_update
 from serviced_sched.operations.listings.index import ListingIndex, SlotSummary
 from serviced_sched.operations.listings.instances import Instance, iter_instances
@@ -74,7 +75,7 @@ def _service_row(
     worst = min(unsettled, key=lambda each: (not each.reason, each.ready), default=None)
     health = [each.report.health for each in instances if each.state == "running"]
     endpoints = listing_index.snapshot.endpoints.get(service.key)
-    return {
+    row: api.ServiceRow = {
         "app": service.app,
         "service": service.name,
         "state": service.state,
@@ -103,7 +104,23 @@ def _service_row(
         "rolled_back": service.cause or None,
         "job": job.id if job else None,
         "stalled": update.message if update and update.stalled else None,
+        "batch": None,
     }
+    if service.batch:
+        _add_batch(listing_index, service, row)
+    return row
+
+
+def _add_batch(listing_index: ListingIndex, service: Service, row: api.ServiceRow) -> None:
+    """Makes the row describe the service's runs, once any earlier instances have stopped."""
+    state, (wanted, succeeded) = (
+        batch_state(listing_index, service),
+        listing_index.task_counts(service),
+    )
+    row["batch"] = batch_summary(listing_index, service)
+    row["wanted"], row["ready"], row["completed"] = wanted, succeeded, succeeded
+    row["settled"] &= state.settled
+    row["reason"], row["failure"] = row["reason"] or state.reason, state.failure or None
 
 
 def _describe_instance(service: Service, instance: Instance) -> str:

@@ -103,7 +103,7 @@ class DeviceRule(ClaimingRule, HostLocalRule):
         return tuple(claims)
 
     def count_claims(self, assignment: Assignment, row: int, sign: int) -> None:
-        if shares := claimed_devices(assignment.claims):
+        if not assignment.is_freed and (shares := claimed_devices(assignment.claims)):
             slot = (
                 assignment.id if assignment.goal == "overlap" else assignment.service,
                 assignment.index,

@@ -58,7 +58,7 @@ class AssignmentIndex:
             if key in cached_counts:
                 present, staying = cached_counts[key]
                 row = self._table.row[assignment.host]
-                present.data[row] += sign * (runs or assignment.takes_room)
+                present.data[row] += sign * (runs or assignment.is_present)
                 staying.data[row] += sign * (assignment.goal not in _NOT_STAYING)
             # An instance that a trial places has a negative index, and replaces nothing.
             if self._predecessor_counts and assignment.index >= 0:
@@ -98,7 +98,7 @@ class AssignmentIndex:
             present, staying = (counts.data for counts in self._counts[service])
             for assignment in self.assignments(service):
                 row = self._table.row[assignment.host]
-                present[row] += assignment.takes_room
+                present[row] += assignment.is_present
                 staying[row] += assignment.goal not in _NOT_STAYING
         return self._counts[service]
 

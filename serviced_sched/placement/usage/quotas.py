@@ -94,7 +94,8 @@ class QuotaUsage:
 
     def count(self, assignment: Assignment, sign: int) -> None:
         key = assignment.service
-        if assignment.goal == "standby" or assignment.serial in self._trial_serials.get(key, ()):
+        is_tried = assignment.serial in self._trial_serials.get(key, ())
+        if assignment.goal == "standby" or assignment.is_freed or is_tried:
             return
         slots = self._slots[key]
         slots[assignment.index] += sign
@@ -118,7 +119,7 @@ class QuotaUsage:
         for assignment in assignments:
             self.count(assignment, sign)
             self._set_aside[assignment.service] += sign * (
-                assignment.goal not in ("stop", "standby")
+                assignment.goal not in ("stop", "standby") and not assignment.is_freed
             )
 
     def begin_trial(self, assignment: Assignment, request: PlacementRequest) -> None:

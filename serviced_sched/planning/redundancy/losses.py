@@ -54,9 +54,11 @@ def total_memory(ledger: Ledger, assignments: Collection[Assignment]) -> int:
 def is_replaced_when_lost(service: Service) -> bool:
     """Returns whether the planner replaces a lost instance of a service.
 
-    A service whose record is missing has no revision, and is not replaced.
+    A service whose record is missing has no revision, and is not replaced. Nor is a run's
+    task: it is retried like a new one, and may wait for room.
     """
-    return service.state == "running" and service.instances != PER_HOST and bool(service.revision)
+    is_counted = service.instances != PER_HOST and not service.run
+    return service.state == "running" and is_counted and bool(service.revision)
 
 
 @contextmanager

@@ -264,7 +264,8 @@ def _new_assignment(
     state: PlanState, request: PlacementRequest, old: Assignment, choice: Choice, overlap: bool
 ) -> Assignment:
     host = choice.hosts[0]
-    goal: Goal = "overlap" if overlap else "follow" if host == old.host else "hold"
+    inherits_room = host == old.host and not old.is_freed
+    goal: Goal = "overlap" if overlap else "follow" if inherits_room else "hold"
     why = old.why if host == old.host else choice.reasons[0]
     with state.ledger.trial() as trial:
         standbys = state.ledger.standbys_of(request.service, old.index)

@@ -9,7 +9,7 @@ from itertools import compress
 
 from msgspec.structs import replace
 
-from serviced_sched.model.names import run_key
+from serviced_sched.model.names import run_name
 from serviced_sched.model.run import Run, RunCursor, RunResult, Spans, with_indexes
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.model.snapshot import Snapshot
@@ -93,7 +93,7 @@ def _cover_new_hosts(
     """As in Swarm, a host that joins later runs the task too."""
     covered = set(service.cursor.hosts)
     new = tuple(host for host in find_hosts(service) if host not in covered)
-    first = snapshot.runs.get(run_key(service.key, service.cursor.applied_run))
+    first = snapshot.runs.get(run_name(service.key, service.cursor.applied_run))
     # After a failure, this run's success would release the service's dependents.
     if not new or open_runs(snapshot, runs) or (first and first.result != "succeeded"):
         return []

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from serviced_sched.model.names import parent_key, run_name, run_number
+from serviced_sched.model.names import parent_key, run_number
 from serviced_sched.model.placeholders import literal
 from serviced_sched.model.run import NO_RUNS, ONE_TASK, Batch, Run
-from serviced_sched.model.service import PER_HOST, Affinity, Service
+from serviced_sched.model.service import Affinity, Service, as_run
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.task import RestartPolicy, Task, revision_of
 
@@ -41,10 +41,7 @@ def batch_run(service: Service, run: Run) -> Service:
     assert batch
     # A task is never ready, so an ingress port would send it no traffic.
     ports = tuple(port for port in service.task.ports if not port.ingress)
-    derived = _derive(service, run, batch, replace(service.task, ports=ports))
-    if batch.completions == PER_HOST:
-        return replace(derived, instances=PER_HOST)
-    return replace(derived, instances=max(min(batch.parallelism, batch.completions), 1))
+    return _derive(service, run, batch, replace(service.task, ports=ports))
 
 
 def one_off_run(service: Service, run: Run, overrides: Overrides) -> Service:
@@ -78,7 +75,6 @@ def one_off_run(service: Service, run: Run, overrides: Overrides) -> Service:
     needed = () if overrides.no_deps else service.depends_on
     return replace(
         _derive(service, run, ONE_TASK, task),
-        instances=1,
         gang=False,
         tags=(),
         affinity=tuple(filter(names_others, service.affinity)),
@@ -104,12 +100,9 @@ def _derive(service: Service, run: Run, batch: Batch, task: Task) -> Service:
         networks=tuple(replace(use, aliases=()) for use in task.networks),
     )
     return replace(
-        service,
-        name=run_name(service.name, run.number),
+        as_run(replace(service, batch=batch), replace(run, version=service.version)),
         task=task,
         revision=revision_of(task),
-        batch=batch,
-        run=replace(run, version=service.version),
         schedule=None,
         cursor=NO_RUNS,
         min_instances=0,

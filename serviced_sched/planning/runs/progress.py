@@ -57,6 +57,9 @@ def advance_run(state: PlanState, service: Service) -> None:
     wanted = parent.state if parent and run.follows_service else "running"
     for assignment in assignments:
         is_recorded = _is_recorded(status, assignment)
+        if is_recorded and state.snapshot.report(assignment).has_ended and not assignment.is_freed:
+            # The next task need not wait until this container has been removed.
+            assignment = state.free(assignment)
         if is_recorded and _is_lost(state, assignment):
             state.forget(assignment, f"{assignment.host} is lost")
         elif is_recorded and _is_kept_for_client(state, run, assignment):
@@ -92,7 +95,12 @@ def clear_orphan(state: PlanState, key: str) -> bool:
     return not state.ledger.unordered_assignments(key)
 
 
-def backoff(service: Service, failures: int) -> float:
+def is_backing_off(service: Service, not_before: float, now: float) -> bool:
+    """A wait that is longer than any back-off shows that the clock was set back."""
+    return 0 < not_before - now <= max(MAX_BACKOFF, service.task.restart_policy.delay)
+
+
+def _backoff(service: Service, failures: int) -> float:
     doubled = min(FIRST_BACKOFF * 2.0 ** min(failures - 1, 30), MAX_BACKOFF)
     return max(doubled, service.task.restart_policy.delay)
 
@@ -121,7 +129,7 @@ def _with_attempts(
         if attempt.result == "succeeded" or (is_last and status.is_open):
             finished[attempt.index] = attempt.result == "succeeded"
         else:
-            wait = backoff(service, failures) if attempt.result == "failed" else 0.0
+            wait = _backoff(service, failures) if attempt.result == "failed" else 0.0
             retrying[attempt.index] = Retry(attempt.id, failures, wait and state.now + wait)
             retries += status.is_open
     return replace(
@@ -152,7 +160,7 @@ def _find_attempt(state: PlanState, status: RunStatus, assignment: Assignment) -
         result, message = "lost", f"{assignment.host} was lost"
     elif has_stopped and report.exit_code is not None:
         result, message = "failed", f"exited with code {report.exit_code}"
-    elif has_stopped and report.container:
+    elif has_stopped:  # It may have run even if no report says so, as a report can be lost.
         result, message = "stopped", "it was stopped before it had finished"
     else:
         return None

@@ -133,7 +133,7 @@ def _data_hosts(world, service, index):
 
 def _has_room(world, service, assignments, host):
     """Returns whether an instance fits. Standbys count in full, though some share their room."""
-    there = [assignment for assignment in assignments if assignment.host == host]
+    there = [each for each in assignments if each.host == host and not each.is_freed]
     if service.task.ports and any(assignment.service == service.key for assignment in there):
         return False
     return sum(world.operator.memory_of(c.service) for c in there) + service.memory <= MEMORY

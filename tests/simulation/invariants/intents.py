@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from serviced_sched.store import layout
 from serviced_sched.store.cache import StoreCache
 
@@ -73,6 +75,10 @@ class Intents:
 
 
 def _is_made_by_leader(old, new):
+    if (old or new).run:
+        return True
     if not new:
         return old.state == "removed"
+    if old and replace(old, cursor=new.cursor) == new:
+        return True
     return bool(old and new.cause and new.version > old.version)  # an automatic rollback

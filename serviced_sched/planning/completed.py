@@ -1,0 +1,41 @@
+"""Frees the room of a service's completed instances.
+
+Such an instance keeps its assignment, which is the record of its completion, and its container,
+which holds its log. The assignment is marked as freed for as long as it counts as completed. That
+can end, because `up` starts everything again after it was stopped.
+"""
+
+from collections.abc import Iterator
+
+from serviced_sched.model.assignment import Assignment
+from serviced_sched.model.report import HostReport
+from serviced_sched.model.service import Service
+from serviced_sched.planning.state import PlanState
+
+
+def free_completed(state: PlanState, service: Service) -> None:
+    if service.run or not (service.completes or service.task.one_shot):
+        return
+    for assignment in state.ledger.assignments_of(service.key):
+        if _is_mismarked(state, assignment):
+            state.free(assignment, is_freed=not assignment.is_freed)
+
+
+def has_unfreed_room(state: PlanState, service: Service) -> bool:
+    """Whether `free_completed` would change anything."""
+    assignments = state.ledger.unordered_assignments(service.key)
+    return any(_is_mismarked(state, each) for each in assignments)
+
+
+def changed_completions(before: HostReport | None, after: HostReport) -> Iterator[int]:
+    """Yields the serials of the instances that have completed, or no longer have."""
+    old, new = (
+        {serial for serial, each in report.assignments.items() if each.phase == "completed"}
+        for report in (before or HostReport(), after)
+    )
+    yield from old ^ new
+
+
+def _is_mismarked(state: PlanState, assignment: Assignment) -> bool:
+    # One that is being stopped stays as it is until it is forgotten.
+    return assignment.is_active and assignment.is_freed != state.snapshot.is_completed(assignment)

@@ -1,0 +1,79 @@
+"""Batch and cron on a secured cluster of separate daemons, through a joined worker's API."""
+
+import json
+from contextlib import suppress
+
+import pytest
+
+from serviced_sched.client import Unreachable
+from tests.support.waiting import until
+
+pytestmark = [pytest.mark.full, pytest.mark.timeout(900)]
+
+COMPOSE = """
+name: etl
+services:
+  db:
+    image: box:1
+    volumes: ["data:/www"]
+  load:
+    image: box:volume
+    # Task 3 fails once. Every task needs its app's network and the volume of db.
+    command:
+      - sh
+      - -c
+      - |
+        i=$$SERVICED_SCHED_INDEX
+        if [ $$i = 3 ] && mkdir /out/failed; then echo "no luck"; exit 7; fi
+        echo $$i >> /out/done && wget -q -O - http://db:8080/done > /dev/null && echo "task $$i"
+    volumes: ["data:/out"]
+    depends_on: [db]
+    deploy: {mode: replicated-job, replicas: 8, max_concurrent: 3}
+  dump:
+    image: box:1
+    profiles: [tools]
+    restart: "no"
+    command: sh -c 'echo $$SERVICED_SCHED_RUN >> /dumps/runs; cat /dumps/runs; sleep 5'
+    volumes: ["dumps:/dumps"]
+    x-serviced-sched: {schedule: "* * * * *"}
+volumes: {data: {}, dumps: {}}
+"""
+
+
+def test_a_batch_and_a_schedule_go_on_through_a_retry_and_a_killed_leader(secure_testbed, tmp_path):
+    testbed = secure_testbed
+    testbed.bootstrap("a")
+    testbed.join_hosts("b", "c", token_role="scheduler", role="scheduler")
+    [worker] = testbed.join_hosts("w")
+    testbed.wait_for_voters(3)
+    token = testbed.client.create_token("etl", "operator", apps=["etl"])["token"]
+
+    def run(*words, **options):
+        return worker.run(*words, environment={"SERVICED_SCHED_TOKEN": token}, **options).stdout
+
+    (tmp_path / "compose.yaml").write_text(COMPOSE)
+    run("apply", tmp_path / "compose.yaml", "--wait", "--timeout", "5m")
+    load = json.loads(run("runs", "show", "load", "-o", "json"))
+    assert (load["state"], load["succeeded"], load["retries"]) == ("succeeded", 8, 1)
+    [db] = testbed.docker.running("etl", "db")
+    assert sorted(testbed.docker.execute(db, "cat /www/done").split()) == list("01234567")
+    assert run("runs", "logs", "load/3").splitlines() == [
+        "etl.load.run-1/3 | no luck",
+        "etl.load.run-1/3 | task 3",
+    ]
+    until(lambda: not testbed.docker.containers("etl", "load.run-1"), what="the tasks' removal")
+    volumes = [v for host in ("a", "w") for v in testbed.hosts[host].docker.volumes.list()]
+    assert all(volume.name.startswith("serviced-sched") for volume in volumes)
+
+    def dumps(state):
+        with suppress(Unreachable):
+            return testbed.client.runs("dump", state=[state])
+        return []
+
+    [under_way] = until(lambda: dumps("running"), 120, "a scheduled run")
+    testbed.leader().kill()
+    last = under_way["number"] + 1
+    until(lambda: any(row["number"] == last for row in dumps("succeeded")), 240, "the next run")
+    times = [row["scheduled_for"] for row in testbed.client.runs("dump")]
+    assert len(set(times)) == len(times)
+    assert run("runs", "logs", f"dump.run-{last}").split() == [str(n + 1) for n in range(last)]

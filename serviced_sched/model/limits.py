@@ -149,12 +149,12 @@ def _upper_bounds(snapshot: Snapshot, totals: ServiceTotals) -> Iterator[tuple[L
 
 def _exact_totals(snapshot: Snapshot) -> Iterator[tuple[Limit, int]]:
     """Yields each exact total. Stopped services count, so that starting one is never refused."""
-    counts = [s.instances for s in snapshot.services.values() if s.state != "removed"]
+    live = [s for s in snapshot.services.values() if s.state != "removed" and not s.run]
+    counts = [service.counted_instances for service in live]
     yield SERVICES, len(counts)
     if PER_HOST in set(counts):
         sizes = Counter(host.pool for host in snapshot.hosts.values())
-        live = (service for service in snapshot.services.values() if service.state != "removed")
-        counts = [sizes[s.pool] if s.instances == PER_HOST else s.instances for s in live]
+        counts = [sizes[s.pool] if n == PER_HOST else n for s, n in zip(live, counts, strict=True)]
     yield INSTANCES, sum(cast(list[int], counts))
     yield POOLS, len(snapshot.pools)
     yield DATASTORES, len(snapshot.datastores)

@@ -42,6 +42,12 @@ class Batch(Value, frozen=True):
     retries: int = 0  # for each task
     deadline: float = 0.0  # for the whole run; 0 means no limit
 
+    @property
+    def at_once(self) -> int | Literal["per-host"]:
+        """The most tasks that a run has under way."""
+        count = self.completions
+        return count if isinstance(count, str) else max(min(self.parallelism, count), 1)
+
 
 ONE_TASK: Final = Batch()
 

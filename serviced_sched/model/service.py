@@ -168,6 +168,13 @@ class Service(Value, frozen=True, dict=True):
         return parent_key(self.key) if self.run else self.key
 
     @property
+    def counted_instances(self) -> Count:
+        """What it adds to the cluster's limit. A batch service always counts for its runs."""
+        if self.batch:
+            return 0 if self.run else self.batch.at_once
+        return self.instances
+
+    @property
     def is_one_off(self) -> bool:
         return self.run is not None and self.run.trigger == "one-off"
 
@@ -238,6 +245,5 @@ class Service(Value, frozen=True, dict=True):
 def as_run(service: Service, run: Run) -> Service:
     """Returns a batch service's record as that of a run, with the tasks that it has at once."""
     assert service.batch
-    count = service.batch.completions
-    at_once = count if isinstance(count, str) else max(min(service.batch.parallelism, count), 1)
-    return replace(service, name=run_name(service.name, run.number), run=run, instances=at_once)
+    name = run_name(service.name, run.number)
+    return replace(service, name=name, run=run, instances=service.batch.at_once)

@@ -50,8 +50,8 @@ class ServiceTotals(NamedTuple):
     def revised(self, old: Service | None, new: Service | None) -> "ServiceTotals":
         instances, per_host, last_order = self
         for service, sign in ((old, -1), (new, 1)):
-            if service and isinstance(service.instances, int):
-                instances += sign * service.instances
+            if service and isinstance(count := service.counted_instances, int):
+                instances += sign * count
             elif service:
                 per_host += sign
         return ServiceTotals(instances, per_host, max(last_order, new.order) if new else last_order)

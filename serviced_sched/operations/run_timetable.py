@@ -5,6 +5,7 @@ from math import inf
 
 from msgspec.structs import replace
 
+from serviced_sched.model.names import run_name
 from serviced_sched.model.run import MAX_OPEN_RUNS, Run, Timetable
 from serviced_sched.model.schedule import Schedule
 from serviced_sched.model.service import PER_HOST, Service
@@ -35,7 +36,7 @@ def start_scheduled_run(
     """Returns the records that start the service's run as `number`, or none if none is due.
 
     They must be stored in one commit, so that each occurrence starts once. `runs` are the
-    service's live runs. The new run is the last record. An occurrence that is skipped gets a run
+    service's live runs. An occurrence that is skipped gets a run
     too, which starts no task, so that the history shows it.
     """
     schedule, timetable = _as_schedule(service), service.schedule
@@ -43,6 +44,11 @@ def start_scheduled_run(
         return []
     if (time := due_occurrence(schedule, now)) is None:
         return []
+    handled = replace(service, cursor=replace(service.cursor, handled=time))
+    # A rollback of the store takes the cursor back, but keeps the history.
+    recent = (run_name(service.key, n) for n in range(max(number - MAX_OPEN_RUNS, 1), number))
+    if any(key in snapshot.runs and snapshot.runs[key].run.occurrence == time for key in recent):
+        return [handled]
     earlier = open_runs(snapshot, runs)
     # A run that has placed nothing since the last occurrence must not block this one.
     has_tasks = {each.service for each in snapshot.assignments()} if earlier else set()
@@ -71,7 +77,7 @@ def start_scheduled_run(
     )
     return [
         *(() if skipped else ended),
-        replace(service, cursor=replace(service.cursor, handled=time)),
+        handled,
         batch_run(service, run),
     ]
 

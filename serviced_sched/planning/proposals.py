@@ -153,6 +153,8 @@ def contested_services(
     started = Counter(key for key, _, _ in starts)
     refused_services = []
     for service in map(ledger.service, refused):
+        if service.run and not service.gang:
+            continue  # Its tasks take turns. Asking the solver at every turn would only delay them.
         rivals = (key for key in started if key != service.key)
         if any(ledger.service(key).pool == service.pool for key in rivals):
             vacancies = compute_demand(state, service, slots_of(state, service)).vacancies

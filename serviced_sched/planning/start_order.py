@@ -47,6 +47,8 @@ class Gates:
             return Reason("gated", f"waiting for `release {service.key}`, as it is held")
         if service.run and (why := why_run_waits(self._state, service)):
             return why
+        if service.run and not service.is_one_off and (why := self.why_not_update(service)):
+            return why
         for name, key in zip(service.depends_on, service.dependencies, strict=True):
             dependency = self._services.get(key)
             if not dependency or dependency.state != "running":

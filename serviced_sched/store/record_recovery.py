@@ -15,9 +15,10 @@ from serviced_sched.model.access import ADMIN, Grant, Token
 from serviced_sched.model.host import Pool
 from serviced_sched.model.identity import Authority, HostIdentity
 from serviced_sched.model.job import QUEUED, Filter, Job, JobStatus
-from serviced_sched.model.names import run_number
+from serviced_sched.model.names import is_run_key, run_number
 from serviced_sched.model.run import Run, RunStatus
 from serviced_sched.model.secret import SealedSecret
+from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import MAX_SECONDS
 
@@ -82,6 +83,16 @@ def failed_run(name: str, _snapshot: Snapshot, now: float) -> RunStatus:
 
 def repair_run(name: str, snapshot: Snapshot) -> RunStatus:
     return snapshot.runs.get(name) or failed_run(name, snapshot, 0.0)
+
+
+def choose_service(record: Rollback[Service]) -> RollbackChoice:
+    """A run that has ended since the backup does not come back, or it would run again."""
+    return "delete" if is_run_key(record.name) else "backup"
+
+
+def choose_run(record: Rollback[RunStatus]) -> RollbackChoice:
+    """A rollback undoes no work, so it keeps the record of what has been done."""
+    return "current" if record.current else "backup"
 
 
 def choose_grant(record: Rollback[Grant]) -> RollbackChoice:

@@ -349,6 +349,7 @@ SERVICES = declare(
         check=record_checks.check_service,
         snapshot_table="services",
         remedy="apply {name} again",
+        on_rollback=record_recovery.choose_service,
     )
 )
 JOBS = declare(
@@ -517,7 +518,7 @@ RUNS = declare(
         "runs",
         RunStatus,
         writer="leader",
-        consistency="atomic in backups",
+        consistency="loose",
         name_pattern=record_checks.RUN_KEY,
         check=record_checks.check_run_status,
         compressed=True,
@@ -525,6 +526,7 @@ RUNS = declare(
         remedy="the leader rewrites it, or else ends the run as failed",
         stand_in=record_recovery.failed_run,
         repair=record_recovery.repair_run,
+        on_rollback=record_recovery.choose_run,
     )
 )
 WAITING = declare(

@@ -8,17 +8,18 @@ from msgspec.structs import replace
 
 from serviced_sched.formats.load import load_definitions, load_snapshot
 from serviced_sched.formats.native.write import snapshot_document, to_yaml
+from serviced_sched.model import limits
 from serviced_sched.model.access import Grant, Quota
 from serviced_sched.model.errors import BadInput, Blocked
-from serviced_sched.model.run import MAX_FAILED_TASKS
-from serviced_sched.operations import runs, services
+from serviced_sched.model.run import MAX_FAILED_TASKS, MAX_PARALLELISM
+from serviced_sched.operations import redundancy, runs, services
 from serviced_sched.operations.listings.query import ListRequest
 from serviced_sched.operations.listings.views import Views
 from serviced_sched.planning.runs import progress
 from serviced_sched.store import layout
 from serviced_sched.store.interface import Put
 from tests.support.builders import G, definitions, host
-from tests.support.operations import ask, explanation, plan_report
+from tests.support.operations import ask, explanation, plan_report, rebalance_report
 from tests.support.runs import list_runs, show_run, task_starts
 
 RUN = "default.work.run-1"
@@ -334,3 +335,35 @@ def test_a_snapshot_holds_the_runs_and_the_room_that_they_take(sim, tmp_path):
         assert ask(query, loaded, request, now) == ask(query, stored, request, now)
     assert plan_report(loaded, definitions(), False, now)["actions"] == []
     assert [each.name for each in load_definitions([path])[0].services] == ["work", "dump", "each"]
+
+
+def test_a_new_run_waits_for_the_update_of_its_database(sim):
+    sim.behave("work", exits_after=1)
+    sim.behave("db:2", healthy_after=8)
+    db = {"name": "db", "healthcheck": {"test": "true"}}
+    sim.apply(db, work(1, {"depends_on": ["db"]}))
+    sim.run(4)
+    sim.apply(db | {"image": "db:2"}, work(1, {"depends_on": ["db"], "command": "new"}))
+    sim.run(0)
+    assert started(sim, "default.work.run-2") == []
+    sim.run(14)
+    assert [row["state"] for row in list_runs(sim)] == ["succeeded"] * 2
+
+
+def test_tasks_count_against_the_limit_of_the_cluster_before_they_run(sim):
+    size = {"completions": MAX_PARALLELISM, "parallelism": MAX_PARALLELISM}
+    names = map(str, range(limits.INSTANCES.most // MAX_PARALLELISM + 1))
+    with pytest.raises(BadInput, match=limits.INSTANCES.refusal):
+        sim.apply(*({"name": name, "batch": size, "schedule": "@daily"} for name in names))
+
+
+def test_the_analyses_accept_a_cluster_with_runs(sim):
+    sim.apply(work(9, {"memory": "5G"}, parallelism=4), {"name": "web", "instances": 2})
+    sim.run(2)
+    snapshot = sim.snapshot()
+    assert ask(redundancy.check, snapshot, redundancy.CheckRequest(), sim.now)["redundant"]
+    moves = rebalance_report(snapshot, sim.now, 10)["moves"]
+    assert all(move["service"] == "web" for move in moves)
+    plan = plan_report(snapshot, definitions(), False, sim.now, without=["a"])
+    assert {row["service"] for row in plan["pending"]} == {"work.run-1"}
+    assert sim.drain("a", dry_run=True)["blocked"] == []

@@ -8,6 +8,8 @@ from serviced_sched.api.run_metrics import run_metrics
 from serviced_sched.formats.load import load_definitions
 from serviced_sched.operations import runs
 from serviced_sched.planning.runs.progress import KEPT_RUNS
+from serviced_sched.store.backup import Copier
+from serviced_sched.store.restore import restore
 from tests.support.builders import definitions
 from tests.support.operations import explanation, plan_report, schedules_report
 from tests.support.runs import list_runs, task_starts
@@ -217,3 +219,27 @@ def test_a_scheduled_restart_of_a_one_shot_goes_on_after_a_failed_night(sim, mon
         go_to(sim, 24 * night + 3, then=4)
         assert schedules_report(sim.snapshot(), sim.now)[0]["outcome"] == "fired"
     assert (len(sim.starts("dump")), sim.services()["dump"]["settled"]) == (6, True)
+
+
+def test_disposable_data_that_is_lost_is_created_again_by_the_next_run(sim):
+    sim.apply(dump({"volumes": ["out:/out"], "disposable_data": True, "host": "a"}))
+    go_to(sim, 1)
+    sim.runtimes["a"].stored.clear()
+    go_to(sim, 2)
+    assert states(sim) == ["succeeded"] * 2
+
+
+def test_a_rollback_of_the_store_repeats_no_run(sim):
+    sim.apply(dump())
+    sim.run(0)
+    sim.now += HOUR
+    sim.leader.step(sim.scheduler.cluster)
+    backup = Copier(sim.store).take()
+    go_to(sim, 1)
+    go_to(sim, 2)
+    restore(sim.store, backup, replace=True)
+    sim.change_leader()
+    sim.run(3)
+    sim.operator.release_brake()
+    sim.run(5)
+    assert (states(sim), len(task_starts(sim))) == (["succeeded"] * 2, 2)

@@ -419,7 +419,8 @@ def _run_batches(cluster, admin):
     for seconds in (1, 3, 60):
         cluster.run(seconds)
         admin.post("/runs/{run}/renew", run=one_off["id"])
-        admin.get("/services", app="etl")
+        for route in ("/services", "/instances", "/overview", "/volumes", "/endpoints", "/score"):
+            admin.get(route)
         for row in admin.get("/runs", app="etl").json():
             admin.get("/runs/{run}", run=row["id"])
     admin.get("/snapshot")

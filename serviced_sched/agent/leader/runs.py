@@ -10,6 +10,7 @@ from serviced_sched.agent.leader.commands import Decision
 from serviced_sched.agent.leader.controller import Controller, LeaderContext
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.events import Event
+from serviced_sched.model.names import parent_key
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.operations.run_timetable import next_run_time, start_scheduled_run
 from serviced_sched.planning.runs.applied import open_hosts, revise_open_runs, start_applied_run
@@ -40,8 +41,11 @@ class RunStarter(Controller):
     def notice(self, changes: Changes) -> None:
         for key, service in changes.of(records.SERVICES).items():
             self._notice_service(key, service)
-        if records.HOSTS in changes.kinds or records.RUNS in changes.kinds:
+        if records.HOSTS in changes.kinds:
             self._due |= self._per_host
+        # A host that joined during a run is looked for when that run has ended.
+        ended = (key for key, run in changes.of(records.RUNS).items() if run and not run.is_open)
+        self._due.update(self._per_host.intersection(map(parent_key, ended)))
 
     def max_sleep(self, now: float) -> float:
         return self._soonest - now if self._soonest > now else inf
@@ -94,7 +98,7 @@ class RunStarter(Controller):
             own, number = runs[service.key], numbers[service.key] + 1
             started = start(snapshot, service, own, number, find_hosts, now)
             changed |= {s.key: s for s in (*revise_open_runs(snapshot, service, own), *started)}
-            if started:
+            if any(each.run and each.run.number == number for each in started):
                 events.append(Event(now, "run", f"run {number} is due", service.key))
         return list(changed.values()), events
 

@@ -149,4 +149,5 @@ class LeaderView:
         if not self.unknown_hosts:
             return service
         has_data = service.declares_data and not service.disposable_data
-        return replace(service, held=True) if service.is_exclusive or has_data else service
+        is_at_risk = service.is_exclusive or has_data or service.run
+        return replace(service, held=True) if is_at_risk else service

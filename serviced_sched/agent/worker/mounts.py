@@ -13,7 +13,7 @@ from serviced_sched.model.mounts import (
     mounted_paths,
     volume_id,
 )
-from serviced_sched.model.names import is_run_key, split_key
+from serviced_sched.model.names import is_run_key, parent_key, split_key
 from serviced_sched.model.placeholders import fill
 from serviced_sched.model.storage import VolumeId, VolumeRecord, claimed_disks, free_location
 from serviced_sched.model.task import Task, Volume
@@ -115,7 +115,7 @@ def _record_of(wanted: VolumeId, records: Records) -> VolumeRecord:
 
 def _is_disposable(assignment: Assignment, record: VolumeRecord) -> bool:
     """Whether the data may be lost. It may not if another service uses it too."""
-    is_only_user = all(service == assignment.service for service, _ in record.users)
+    is_only_user = {parent_key(key) for key, _ in record.users} <= {parent_key(assignment.service)}
     return assignment.supervision.disposable_data and is_only_user
 
 

@@ -51,7 +51,7 @@ def start_applied_run(
 ) -> list[Service]:
     """Returns the records that start the service's run as `number`, or none if none is due.
 
-    `runs` are the service's live runs. The new run is the last record.
+    `runs` are the service's live runs.
     """
     if not service.batch or service.schedule or service.state != "running":
         return []

@@ -16,6 +16,8 @@ def why_run_waits(state: PlanState, service: Service) -> Reason | None:
         return Reason("gated", f"waiting for `release {parent.key}`, as it is held")
     if parent and run.follows_service and parent.state != "running":
         return Reason("gated", f"waiting for `start {parent.key}`, as it is {parent.state}")
+    if run.expires is not None and run.expires <= state.now:  # It may come from an old backup.
+        return Reason("gated", "waiting for its client, which has not renewed it")
     if not run.is_exclusive:
         return None
     for other in state.runs.live(service.parent):

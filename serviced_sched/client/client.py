@@ -313,6 +313,44 @@ class Client(Connection):
             "POST", path, json={"to": to, "dry_run": dry_run} | without_none(expect=expect, job=job)
         )
 
+    def app_history(self, app: str) -> list[api.ApplyRow]:
+        return self._call("GET", f"/v1/apps/{check_path_segment(app, 'app')}/history")
+
+    @overload
+    def rollback_app(
+        self,
+        app: str,
+        *,
+        to: int | None = None,
+        dry_run: Literal[False] = False,
+        expect: Mapping[str, str] | None = None,
+        job: Mapping[str, Any] | None = None,
+    ) -> api.AppRollbackResult: ...
+
+    @overload
+    def rollback_app(
+        self,
+        app: str,
+        *,
+        to: int | None = None,
+        dry_run: Literal[True],
+        expect: Mapping[str, str] | None = None,
+        job: Mapping[str, Any] | None = None,
+    ) -> api.AppRollbackPlan: ...
+
+    def rollback_app(
+        self,
+        app: str,
+        *,
+        to: int | None = None,
+        dry_run: bool = False,
+        expect: Mapping[str, str] | None = None,
+        job: Mapping[str, Any] | None = None,
+    ) -> api.AppRollbackResult | api.AppRollbackPlan:
+        """Undoes the app's last apply or, with `to`, all those after the one of that number."""
+        path = f"/v1/apps/{check_path_segment(app, 'app')}/rollback"
+        return self._change(dry_run, path, json=without_none(to=to, expect=expect, job=job))
+
     def log_list(self, *services: str, app: str | None = None) -> api.LogList:
         """Lists the containers whose output can be read, including those that were replaced."""
         return self._call("GET", "/v1/logs", params=without_none(service=services, app=app))

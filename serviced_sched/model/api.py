@@ -746,6 +746,26 @@ class ApplyResult(TypedDict):
     images: NotRequired[list[SentImage]]  # only the command line adds this
 
 
+@final
+class AppRollbackResult(ChangeResult):
+    """What the rollback of an app has stored."""
+
+    restores: int  # the app is as it was after the apply with this number
+
+
+class ApplyRow(TypedDict):
+    """One apply that changed an app, or one rollback of the app."""
+
+    number: int
+    current: bool  # whether the app is as this apply left it
+    applied: float
+    by: str
+    added: list[str]  # the services' names
+    changed: list[str]
+    removed: list[str]
+    restores: int | None  # for a rollback, the apply that it returned to
+
+
 class ActionRow(SlotOnHost, _FromHostOrNone):
     """One step that the leader would take, with `from` as the host of any replaced instance."""
 
@@ -782,6 +802,13 @@ class Plan(PlanOutcome):
     warnings: list[Prose]
     expect: dict[str, str]  # opaque; pass it to apply to make exactly these changes
     optimization: NotRequired[OptimizationReport]  # present if the request had `optimize`
+
+
+@final
+class AppRollbackPlan(Plan):
+    """What the rollback of an app would do."""
+
+    restores: int
 
 
 # Maintenance of hosts

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from serviced_sched.model.access import EVERY_APP, Grant
 from serviced_sched.model.action import Proposal, Waiting
+from serviced_sched.model.app_history import AppHistory
 from serviced_sched.model.assignment import Assignment, HostAssignments
 from serviced_sched.model.cluster import DEFAULT_SETTINGS, FORMAT_VERSION, Settings
 from serviced_sched.model.host import Host, Pool
@@ -72,6 +73,8 @@ class Snapshot:
     # By id; no file holds them.
     volume_requests: dict[str, VolumeRequest] = field(default_factory=dict)
     history: dict[str, Service] = field(default_factory=dict)  # earlier versions, by `version_key`
+    # By app; no file holds them.
+    applies: dict[str, AppHistory] = field(default_factory=dict, compare=False)
     jobs: dict[str, Job] = field(default_factory=dict)  # by id
     progress: dict[str, JobStatus] = field(default_factory=dict)  # by job id; may be absent
     settings: Settings = DEFAULT_SETTINGS

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any
 
+from serviced_sched.model.app_history import AppHistory
 from serviced_sched.model.errors import BadInput, Blocked, Unreachable
 from serviced_sched.model.job import Job
 from serviced_sched.model.service import Service
@@ -136,9 +137,11 @@ def _decide_together(
             if outcomes:  # The cause may be an earlier change that is not stored yet.
                 break
             return [error]
-        keys, event_count = set(map(key_of, change.records)), event_count + len(change.events)
+        # An app's history builds on the one before it, so only the last need be stored.
+        keys = {key_of(r) for r in change.records if not isinstance(r, AppHistory)}
+        event_count += len(change.events)
         can_share_commit = not change.deletions and all(
-            isinstance(r, Service | Job) for r in change.records
+            isinstance(r, Service | Job | AppHistory) for r in change.records
         )
         if outcomes and not (
             can_share_commit
@@ -155,6 +158,8 @@ def _decide_together(
                 snapshot.set_service(record)
             elif isinstance(record, Job):
                 snapshot.jobs[record.id] = record
+            elif isinstance(record, AppHistory):
+                snapshot.applies[record.app] = record
     return outcomes
 
 

@@ -167,7 +167,7 @@ def edits_for_apply(
                 service = replace(service, instances=old.instances)
             new = version_history.apply_definition(old, service, now)
         if uncounted:
-            new = replace(new, instances=_clamped_instances(new))
+            new = replace(new, instances=clamped_instances(new))
         edits.append(Edit(old, new))
     edits = _with_projects(snapshot, definitions, edits, prune)
     defined_keys = {service.key for service in definitions.services}
@@ -182,7 +182,7 @@ def edits_for_apply(
         check_no_unpruned_rename(
             snapshot, _services_with_outcome(edits, "created"), defined_keys | definitions.renamed
         )
-    return _with_dependent_restarts(snapshot, _with_renames(snapshot, edits))
+    return with_dependent_restarts(snapshot, _with_renames(snapshot, edits))
 
 
 def find_restarting_dependents(
@@ -263,7 +263,7 @@ def edit_for_scale(service: Service, instances: int) -> Edit:
         raise BadInput(f"{service.key} is per-host; to give it a count, apply `instances: N`")
     if not 0 <= instances <= MAX_INSTANCES:
         raise BadInput(f"a service has from 0 to {MAX_INSTANCES} instances, not {instances}")
-    if (bound := _clamped_instances(scaled)) != instances:
+    if (bound := clamped_instances(scaled)) != instances:
         limit = "min_instances" if instances < service.min_instances else "max_instances"
         raise BadInput(f"{service.key} cannot scale to {instances}: its {limit} is {bound}")
     return Edit(service, scaled)
@@ -289,7 +289,7 @@ def edit_for_rollback(
     if version_history.is_same_definition(earlier, service):
         return Edit(service, service)
     after = version_history.restore_version(service, earlier, now)
-    return Edit(service, replace(after, instances=_clamped_instances(after)))
+    return Edit(service, replace(after, instances=clamped_instances(after)))
 
 
 def edit_for_command(verb: Verb, service: Service, now: float) -> Edit:
@@ -368,7 +368,7 @@ def _changed_task_fields(before: Service, after: Service) -> list[str]:
     return ["image", *names] if old != new and old.image == new.image and has_new_build else names
 
 
-def _with_dependent_restarts(snapshot: Snapshot, edits: list[Edit]) -> list[Edit]:
+def with_dependent_restarts(snapshot: Snapshot, edits: list[Edit]) -> list[Edit]:
     replaced = [
         edit.after.key
         for edit in edits
@@ -439,7 +439,7 @@ def _has_instance_limits(service: Service) -> bool:
     return service.min_instances > 0 or service.max_instances is not None
 
 
-def _clamped_instances(service: Service) -> Count:
+def clamped_instances(service: Service) -> Count:
     """Returns the count, moved within the service's limits. As in serviced, 0 is always valid."""
     if isinstance(service.instances, str) or not service.instances:
         return service.instances

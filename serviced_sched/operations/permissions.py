@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from serviced_sched.model.access import ADMIN, Token, TokenRole, covers, privileges_of
 from serviced_sched.model.action import Proposal
+from serviced_sched.model.app_history import AppHistory
 from serviced_sched.model.artifacts import Artifact
 from serviced_sched.model.brake import HostRulings
 from serviced_sched.model.definitions import Definitions, kind_of
@@ -156,7 +157,7 @@ def _check_record(token: Token, snapshot: Snapshot, record: Record) -> None:
                     check_no_app_limit(token, f"raising {record.key}'s priority above 0")
         case Job():
             _check_job(token, snapshot, record)
-        case Artifact() | SealedSecret() | Schedule():
+        case AppHistory() | Artifact() | SealedSecret() | Schedule():
             check_app(token, record.app)
         case Cordon(removed=False) | Proposal() | HostRulings():
             check_app(token, None)

@@ -16,6 +16,7 @@ from serviced_sched.model.job import NO_OPTIONS, JobOptions
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.operations import jobs, permissions
+from serviced_sched.operations.app_history import record_applies
 from serviced_sched.operations.builds.artifacts import SecuredArtifacts, users_of
 from serviced_sched.operations.builds.record import (
     FoundBuilds,
@@ -169,6 +170,10 @@ def apply(cluster: ClusterView, request: ApplyRequest) -> Change[api.ApplyResult
         warnings += warn_of_missing_secrets(latest, definitions.services)
         proposal = solved.suggestions if solved else request.proposal
         change = _store_edits(latest, "apply", edits, request.job, warnings, proposal)
+        # A service whose unreadable record is replaced only seems to be new.
+        real = (e for e in edits if e.before or not repairs_record(latest, e.after))
+        histories = record_applies(latest.snapshot, real, latest.now, latest.token.name)
+        change.records = [*change.records, *histories]
         if secured.records:
             stored = latest.cache.table(ARTIFACTS)
             changed = (each for each in secured.records if stored.get(each.ref.name) != each)
@@ -195,7 +200,7 @@ def scale(cluster: ClusterView, request: ScaleRequest) -> Change[api.ChangeResul
     if not request.skip_warnings and any(snapshot.grant(service.app) for service in services):
         warnings = find_warnings(snapshot_after(snapshot, edits), edits)
     check_as_planned(edits, request.expect)
-    change = _store_service_edits(cluster, "scale", edits, NO_OPTIONS, warnings)
+    change = store_service_edits(cluster, "scale", edits, NO_OPTIONS, warnings)
     return _stored_or_planned(cluster, request, edits, change)
 
 
@@ -216,7 +221,7 @@ def control(cluster: ClusterView, request: ControlRequest) -> Change[api.ChangeR
         after.services.update((s.key, replace(s, state="running")) for s in services)
         check_quota_growth(snapshot, after)
     check_as_planned(edits, request.expect)
-    change = _store_service_edits(cluster, verb, edits, request.job)
+    change = store_service_edits(cluster, verb, edits, request.job)
     return _stored_or_planned(cluster, request, edits, change)
 
 
@@ -243,7 +248,7 @@ def rollback(
     warnings += unknown_build_warnings(edit.after)
     warnings += ingress_warnings(after, [edit])
     warnings += data_change_warnings(after, service_changes([edit]))
-    change = _store_service_edits(cluster, "rollback", [edit], request.job, warnings)
+    change = store_service_edits(cluster, "rollback", [edit], request.job, warnings)
     return Change(change.answer, change.records, change.events)
 
 
@@ -309,7 +314,7 @@ def _edits_to_apply(
     return edits, after
 
 
-def _store_service_edits(
+def store_service_edits(
     cluster: ClusterView,
     verb: str,
     edits: Sequence[Edit],
@@ -371,5 +376,8 @@ def _edit_event(verb: str, edit: Edit, now: float) -> Event:
     if not isinstance(edit.after, Service):
         return Event(now, verb, f"{edit.subject} {edit.outcome}{fields}")
     message = {"apply": f"{edit.outcome}{fields}", "scale": f"to {edit.after.instances}"}
-    message["rollback"] = version_history.describe_rollback(edit.after)
+    is_restored = edit.outcome == "changed" and edit.after.applied == now
+    message["rollback"] = (
+        version_history.describe_rollback(edit.after) if is_restored else message["apply"]
+    )
     return Event(now, verb, message.get(verb, "requested"), edit.after.key)

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
+from serviced_sched.model.app_history import AppHistory, AppliedChange
 from serviced_sched.model.assignment import UNKNOWN_REVISION, HostAssignments
 from serviced_sched.model.hidden_values import placeholder, substitute_values
 from serviced_sched.model.job import Job
@@ -48,6 +49,7 @@ class ValueHider:
             self._forget_unused_tasks()
             hidden.services = self._table("services", snapshot.services, self._service)
             hidden.history = self._table("history", snapshot.history, self._service)
+            hidden.applies = self._table("applies", snapshot.applies, self._applies)
             hidden.jobs = self._table("jobs", snapshot.jobs, self._job)
             hidden.host_assignments = self._table("work", snapshot.host_assignments, self._document)
             hidden.reports = self._table("reports", snapshot.reports, self._report)
@@ -72,6 +74,18 @@ class ValueHider:
         }
         task = self._tasks.get(revision, NO_TASK)
         return replace(service, task=task, revision=revision, actions=actions)
+
+    def _applies(self, history: AppHistory) -> AppHistory:
+        def hide(change: AppliedChange) -> AppliedChange:
+            if not (before := change.before):
+                return change
+            revision = self._revision(before.key, before.revision)
+            return replace(change, before=replace(before, revision=revision))
+
+        applies = (
+            replace(each, changes=tuple(map(hide, each.changes))) for each in history.applies
+        )
+        return replace(history, applies=tuple(applies))
 
     def _job(self, job: Job) -> Job:
         revision, previous = (self._revision(job.service, r) for r in (job.revision, job.previous))

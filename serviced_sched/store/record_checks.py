@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 from datetime import datetime
 from hashlib import sha256
+from itertools import pairwise
 from typing import Any
 from zoneinfo import ZoneInfo
 
@@ -17,6 +18,7 @@ from msgspec import Struct
 from serviced_sched.model.access import EVERY_APP, Grant
 from serviced_sched.model.action import Waiting
 from serviced_sched.model.address_range import parse_range
+from serviced_sched.model.app_history import AppHistory
 from serviced_sched.model.artifacts import Artifact
 from serviced_sched.model.assignment import HostAssignments
 from serviced_sched.model.cluster import MIN_CERTIFICATE_LIFE, Settings
@@ -35,6 +37,7 @@ from serviced_sched.model.names import (
     parent_name,
     run_name,
     run_number,
+    service_key,
 )
 from serviced_sched.model.run import MAX_COMPLETIONS, MAX_PARALLELISM, RunStatus
 from serviced_sched.model.schedule import Schedule
@@ -77,6 +80,18 @@ def check_service(_name: str, service: Service) -> None:
     )
     if service.requires:
         parse_requirement(service.requires)
+
+
+def check_app_history(name: str, history: AppHistory) -> None:
+    numbers = [each.number for each in history.applies]
+    _require(numbers and all(b == a + 1 for a, b in pairwise(numbers)), "its numbers have a gap")
+    for apply in history.applies:
+        _require((apply.restores or 0) < apply.number, "a rollback in it does not go back")
+        for change in apply.changes:
+            key = service_key(check_name(name), check_name(change.name))
+            if change.before:
+                _require(change.before.key == key, WRONG_NAME)
+                check_service(key, change.before)
 
 
 def _check_runs(service: Service) -> None:

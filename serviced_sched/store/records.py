@@ -17,6 +17,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 from serviced_sched.model.access import ADMIN, Grant, Token
 from serviced_sched.model.action import Proposal, Waiting
+from serviced_sched.model.app_history import AppHistory
 from serviced_sched.model.artifacts import Artifact
 from serviced_sched.model.assignment import HostAssignments
 from serviced_sched.model.brake import HostRulings
@@ -257,6 +258,18 @@ HISTORY = declare(
         name_of=lambda service: version_key(service.key, service.version),
         check=record_checks.check_service,
         snapshot_table="history",
+        disposable=True,
+    )
+)
+APPLIES = declare(
+    RecordKind(
+        "applies",
+        AppHistory,
+        writer="command",
+        consistency="staged",
+        name_of=attrgetter("app"),
+        check=record_checks.check_app_history,
+        snapshot_table="applies",
         disposable=True,
     )
 )

@@ -78,6 +78,8 @@ EXPECTED = {
     "POST /v1/services/{service}/scale": dry_run_only(instances=2),
     "POST /v1/commands/{verb}": [*dry_run_only(app=APP), refused(services=[SERVICE])],
     "POST /v1/services/{service}/rollback": dry_run_only(to=1),
+    "GET /v1/apps/{app}/history": [VIEWER_ONLY],
+    "POST /v1/apps/{app}/rollback": dry_run_only(to=1),
     "POST /v1/services/{service}/reschedule": dry_run_only(index=0),
     "POST /v1/hosts/{host}/cordon": [NEITHER],
     "POST /v1/hosts/{host}/uncordon": [NEITHER],

@@ -51,6 +51,7 @@ DRY_RUNS = {
     "release db": "held",
     "remove --app shop": "shop.web removed",
     "rollback web": "environment",
+    "rollback --app shop": "App shop would return to its state before apply 2",
     "volume adopt data": "This would adopt volume shop.data",
     "volume remove data": "This would delete the data of volume shop.data",
     "cordon host-1": "host-1: would be cordoned",

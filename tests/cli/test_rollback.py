@@ -1,3 +1,5 @@
+import pytest
+
 from tests.support.waiting import until
 
 BROKEN = {"command": "exit 3", "healthcheck": {"test": "false"}}
@@ -40,3 +42,21 @@ def test_a_stalled_update_is_shown_and_can_be_rolled_back(live, app):
     assert app.services()["web"]["version"] == 2
     assert live.run("rollback", app["web"], "--wait").err.endswith("1/1 ready\n")
     assert "rolled back to version 1" in live.run("history", app["web"]).out
+
+
+@pytest.mark.full
+def test_a_whole_app_is_rolled_back_and_its_applies_are_listed(live, app):
+    app.run(web={}, old={})
+    live.run("apply", app.file(web={"environment": {"V": "2"}}, new={"user": "x"}), "--prune")
+    rolled = live.run("rollback", "--app", app.name, "--wait").out
+    assert rolled.startswith(f"App {app.name} returns to its state before apply 2 (--to 1).\n")
+    assert sorted((row["service"], row["ready"]) for row in app.instances()) == [
+        ("old", True),
+        ("web", True),
+    ]
+    table = live.run("history", "--app", app.name)
+    assert (table.rows[1][:2], table.rows[2][-3:]) == (["1", "(current)"], ["new", "web", "old"])
+    assert len(live.json("history", "web", "--app", app.name)) == 3
+    assert "created app" in live.run("rollback", "--app", app.name, status=1).err
+    for words in ([], ["--app", "nothing"], ["--app", app.name, "--to", 9], ["--app", ""]):
+        live.run("rollback", *words, status=2)

@@ -15,6 +15,7 @@ from msgspec.inspect import LiteralType, NamedTupleType, StructType, Type, type_
 
 from serviced_sched.model.access import Grant, Token
 from serviced_sched.model.action import Proposal, Waiting
+from serviced_sched.model.app_history import AppHistory
 from serviced_sched.model.artifacts import Artifact
 from serviced_sched.model.assignment import HostAssignments
 from serviced_sched.model.brake import HostRulings
@@ -46,6 +47,7 @@ RECORDS = {key.decode(): data for key, data in LINES}
 # These are by folder or by whole key. A command's record also gives its own key.
 WRITTEN_BY_COMMANDS = {
     "services": Service,
+    "applies": AppHistory,
     "pools": Pool,
     "datastores": Datastore,
     "cordons": Cordon,

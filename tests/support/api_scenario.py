@@ -341,6 +341,11 @@ def _update_services(cluster, admin):
     admin.post("/services/{service}/rollback", {"to": 2}, service="web")
     admin.post("/services/{service}/rollback", {"to": 1}, service="web")
     cluster.run(20, tick=2)
+    extra = {"name": "extra", "image": "extra", "instances": 0}
+    admin.post("/apply", {"definitions": shop_with(extra)})
+    admin.post("/apps/{app}/rollback", DRY_RUN, app="shop")
+    admin.post("/apps/{app}/rollback", {}, app="shop")
+    admin.get("/apps/{app}/history", app="shop")
     for verb in ("pause", "start", "hold", "release", "restart", "stop"):
         admin.post("/commands/{verb}", {"services": ["cache"]}, verb=verb)
         cluster.run(1)

@@ -30,6 +30,7 @@ OFFER_TIMEOUT = 15.0  # seconds to wait for a live worker; one that runs nothing
 KEPT_JOBS = 200  # of those that have ended
 
 _SWEEP_INTERVAL = 300.0
+_KEEP_REMOVED_APP = 7 * 86400.0  # for so long after its last apply, that apply can be undone
 
 
 class FormatUpgrade(Controller):
@@ -208,6 +209,7 @@ def sweep(term: Term, cache: StoreCache, snapshot: Snapshot, now: float) -> list
             *cache.overlay.abandoned,
             *filter(records.is_disposable, sorted(cache.corrupt)),
             *_find_old_jobs(snapshot, cache.snapshot),
+            *_find_applies_of_removed_apps(cache.snapshot, now),
             *_find_unused_versions(snapshot, cache),
             *_find_expired(cache, now),
             *_find_runs_of_removed_services(cache),
@@ -245,6 +247,13 @@ def _find_runs_of_removed_services(cache: StoreCache) -> Iterator[str]:
             yield records.RUNS.key(key)
 
 
+def _find_applies_of_removed_apps(stored: Snapshot, now: float) -> Iterator[str]:
+    apps = {service.app for service in stored.services.values()}
+    for app, history in stored.applies.items():
+        if app not in apps and now - history.applies[-1].time > _KEEP_REMOVED_APP:
+            yield records.APPLIES.key(app)
+
+
 def _find_expired(cache: StoreCache, now: float) -> Iterator[str]:
     kind: records.RecordKind[Any]
     for kind in records.KINDS.values():
@@ -262,6 +271,7 @@ def _find_unused_versions(snapshot: Snapshot, cache: StoreCache) -> Iterator[str
     kept += _find_last_rolled_out(stored)
     names = {version_key(each.key, each.version) for each in kept}
     yield from map(records.HISTORY.key, sorted(stored.history.keys() - names))
+    kept += (each for history in stored.applies.values() for each in history.earlier_versions())
     in_use = {service.revision for service in (*kept, *snapshot.services.values())}
     in_use |= {assignment.revision for assignment in snapshot.assignments()}
     revisions = {key for key in cache.versions if folder_of(key) == layout.REVISIONS}

@@ -19,7 +19,7 @@ from serviced_sched.model import limits
 from serviced_sched.model.action import DEFAULT_TIME_LIMIT, Suggestion, parse_time_limit
 from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.errors import parsed_field
-from serviced_sched.operations import explain, moves, plan, services
+from serviced_sched.operations import app_rollback, explain, moves, plan, services
 from serviced_sched.operations.builds.record import with_named_builds
 from serviced_sched.operations.edits import Verb
 from serviced_sched.operations.listings.query import ListRequest, Selection
@@ -89,6 +89,10 @@ class RescheduleBody(QueuedBody):
 
 class RollbackBody(ExpectingBody, QueuedBody):
     to: int | None = Field(None, description="A version; by default the latest different one")
+
+
+class AppRollbackBody(ExpectingBody, QueuedBody):
+    to: int | None = Field(None, description="An apply's number; by default the last is undone")
 
 
 async def _selection(
@@ -188,3 +192,17 @@ def history(service: str) -> services.HistoryRequest:
 def rollback(service: str, body: RollbackBody) -> services.RollbackRequest:
     """Rolls a service back to an earlier version, and keeps its number of instances."""
     return services.RollbackRequest(service, body.to, body.expect, job=body.job_options())
+
+
+@router.get("/apps/{app}/history")
+@serves(app_rollback.app_history)
+def app_history(app: str) -> app_rollback.AppHistoryRequest:
+    """Lists the latest applies that changed an app, and its rollbacks, oldest first."""
+    return app_rollback.AppHistoryRequest(app)
+
+
+@router.post("/apps/{app}/rollback")
+@serves(app_rollback.rollback_app)
+def rollback_app(app: str, body: AppRollbackBody) -> app_rollback.AppRollbackRequest:
+    """Returns a whole app to its state before an apply, in one change."""
+    return app_rollback.AppRollbackRequest(app, body.to, body.expect, job=body.job_options())

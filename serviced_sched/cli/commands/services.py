@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 from serviced_sched.cli import tables
+from serviced_sched.cli.completion import service_names
 from serviced_sched.cli.decorators import CommandFunction, command
 from serviced_sched.cli.options import (
     App,
@@ -22,10 +23,18 @@ from serviced_sched.cli.output import print_line, print_table, print_warnings
 from serviced_sched.cli.tables import format_image, local_time, service_name
 from serviced_sched.cli.target import AgentTarget, Target
 from serviced_sched.cli.wait import wait_for_changes
-from serviced_sched.client import Client
+from serviced_sched.client import BadInput, Client
+from serviced_sched.model.names import service_key
+from serviced_sched.model.units import format_list
 
 if TYPE_CHECKING:
-    from serviced_sched.model.api import ChangeResult, Plan, VersionRow
+    from serviced_sched.model.api import ApplyRow, ChangeResult, Plan, VersionRow
+
+_MAX_NAMED = 5
+_OptionalService = Annotated[
+    str | None,
+    typer.Argument(metavar="[SERVICE]", help="NAME or APP.NAME.", autocompletion=service_names),
+]
 
 
 @command("scale web 5 --wait")
@@ -116,18 +125,23 @@ def restart(
     _report_and_wait(client, result, "restarting", waiting, target, update_job=job)
 
 
-@command("history web")
-def history(service: Service, target: Target) -> None:
-    """List a service's latest versions, and what each changed."""
-    target.show(target.open().history(service), _print_history)
+@command("history web", "history --app shop")
+def history(service: _OptionalService = None, app: App = None, *, target: Target) -> None:
+    """List a service's latest versions or, with only --app, the app's latest applies."""
+    if service is None:
+        client, app = _connect_for_app(target, app)
+        target.show(client.app_history(app), _print_applies)
+    else:
+        target.show(target.open().history(_qualified(service, app)), _print_history)
 
 
-@command("rollback web --wait", "rollback web --to 2 --dry-run")
+@command("rollback web --wait", "rollback web --to 2 --dry-run", "rollback --app shop --wait")
 def rollback(
-    service: Service,
+    service: _OptionalService = None,
+    app: App = None,
     to: Annotated[
         int | None,
-        typer.Option(metavar="N", help="A version from `history`. Default: the one before."),
+        typer.Option(metavar="N", help="A number from `history`. Default: the one before."),
     ] = None,
     dry_run: DryRun = False,
     *,
@@ -135,16 +149,48 @@ def rollback(
     waiting: WaitOptions,
     target: Target,
 ) -> None:
-    """Return a service to an earlier version, at its present count."""
-    source = target.open()
-    if dry_run or not isinstance(source, Client):
-        _show_plan_and_exit(source.rollback(service, to=to, dry_run=True, job=job.request), target)
-    result = source.rollback(service, to=to, job=job.request)
+    """Return a service to an earlier version or, with only --app, undo the app's last apply.
+
+    A service keeps its present count. An app gets back the services and counts that it had.
+    """
+    result: ChangeResult
+    if service is None:
+        client, app = _connect_for_app(target, app)
+        if dry_run:
+            plan = client.rollback_app(app, to=to, dry_run=True, job=job.request)
+            _describe_app_rollback(f"App {app} would return", plan["restores"], target)
+            _show_plan_and_exit(plan, target)
+        result = returned = client.rollback_app(app, to=to, job=job.request)
+        _describe_app_rollback(f"App {app} returns", returned["restores"], target)
+    else:
+        source, service = target.open(), _qualified(service, app)
+        if dry_run or not isinstance(source, Client):
+            _show_plan_and_exit(
+                source.rollback(service, to=to, dry_run=True, job=job.request), target
+            )
+        client, result = source, source.rollback(service, to=to, job=job.request)
     print_warnings(result["warnings"])
     target.show(result, lambda result: tables.print_changes(result["changes"]))
     report_created_jobs(result["jobs"], job, target)
-    if waiting.wait and not wait_for_changes(source, result, waiting.seconds):
+    if waiting.wait and not wait_for_changes(client, result, waiting.seconds):
         raise typer.Exit(1)
+
+
+def _connect_for_app(target: Target, app: str | None) -> tuple[Client, str]:
+    if app is None:
+        raise BadInput("name a service, or a whole app with --app")
+    if target.cluster:
+        raise BadInput("a snapshot does not hold an app's applies; leave out --cluster")
+    return target.connect(), app
+
+
+def _qualified(service: str, app: str | None) -> str:
+    return service if app is None else service_key(app, service.removeprefix(f"{app}."))
+
+
+def _describe_app_rollback(opening: str, restores: int, target: Target) -> None:
+    if not target.is_json:
+        print_line(f"{opening} to its state before apply {restores + 1} (--to {restores}).")
 
 
 def _show_plan_and_exit(plan: Plan, target: Target) -> NoReturn:
@@ -187,6 +233,25 @@ def _print_history(rows: Sequence[VersionRow]) -> None:
                 format_image(row),
                 ", ".join(row["fields"]),
                 row["note"],
+            )
+            for row in rows
+        ),
+    )
+
+
+def _print_applies(rows: Sequence[ApplyRow]) -> None:
+    print_table(
+        ("APPLY", "APPLIED", "BY", "ADDED", "CHANGED", "REMOVED", "DETAIL"),
+        (
+            (
+                f"{row['number']} (current)" if row["current"] else row["number"],
+                local_time(row["applied"]),
+                row["by"],
+                *(
+                    format_list(names, _MAX_NAMED)
+                    for names in (row["added"], row["changed"], row["removed"])
+                ),
+                "" if row["restores"] is None else f"rolled back to apply {row['restores']}",
             )
             for row in rows
         ),

@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from hashlib import sha256
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from serviced_sched.model.access import covers
 from serviced_sched.model.artifacts import COPIES, Artifact, ArtifactRef, Blob, artifacts_of
 from serviced_sched.model.cluster import Member
@@ -32,7 +34,14 @@ def users_of(services: Iterable[Service]) -> Users:
 
 
 def kept_versions(snapshot: Snapshot) -> list[Service]:
-    return [*snapshot.services.values(), *snapshot.history.values()]
+    """Returns each definition that runs, or that a rollback of a service or an app may restore."""
+    of_apps = (
+        replace(each, task=task)
+        for history in snapshot.applies.values()
+        for each in history.earlier_versions()
+        if (task := snapshot.tasks.get(each.revision))
+    )
+    return [*snapshot.services.values(), *snapshot.history.values(), *of_apps]
 
 
 def live_schedulers(agents: Mapping[str, Member]) -> list[str]:

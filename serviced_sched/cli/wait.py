@@ -85,23 +85,24 @@ class _ServiceWatcher:
         lines = poll(client, self._fetch_lines, timeout, should_stop)
         if lines is None:
             return False
+        print_failure_logs(client, self._failures(lines))  # The verdict stays the last line.
+        for run_id in sorted(self._failed_runs)[:_MAX_FAILED_RUNS_SHOWN]:
+            print_failed_task(client, run_id)
         for problems in (self._rolled_back, self._cancelled, self._failed):
             for name, problem in problems.items():
                 print_message(level, f"{name}: {problem}")
         if any(line.state == "waiting" for line in lines):
             print_message(level, format_timeout(timeout, lines))
-        stuck = [
-            line.subject for state in ("failed", "waiting") for line in lines if line.state == state
-        ]
-        failures = [
+        return all(line.state == "done" for line in lines)
+
+    def _failures(self, lines: Sequence[ProgressLine]) -> list[Failure]:
+        """Returns the services that have failed, and then those that ran out of time."""
+        names = (line.subject for s in ("failed", "waiting") for line in lines if line.state == s)
+        return [
             Failure(self._key_of[name], self._versions[name], name in self._rolled_back)
-            for name in stuck
+            for name in names
             if name not in self._cancelled
         ]
-        print_failure_logs(client, failures)
-        for run_id in sorted(self._failed_runs)[:_MAX_FAILED_RUNS_SHOWN]:
-            print_failed_task(client, run_id)
-        return all(line.state == "done" for line in lines)
 
     def _fetch_lines(self, client: Client) -> list[ProgressLine]:
         rows = {service_name(row): row for row in client.services(keys=self._keys)}
@@ -220,14 +221,14 @@ def wait_for_job(client: Client, job_id: str, timeout: float) -> bool:
     """Returns whether the job was done in time. If it was not, this prints why."""
     lines = poll(client, lambda client: list(_job_lines(client.job(job_id))), timeout)
     assert lines is not None
+    if lines[0].state != "done":
+        with suppress(SchedulerError):  # The error below is what matters.
+            print_failure_logs(client, _failures_of_job(client, client.job(job_id)))
     if lines[0].state == "waiting":
         advice = f"The job goes on: `jobs watch {job_id}` follows it."
         print_message("error", f"{format_timeout(timeout, lines)}\n{advice}")
     elif lines[0].state == "failed":
         print_message("error", lines[0].text)
-    if lines[0].state != "done":
-        with suppress(SchedulerError):  # The error above is what matters.
-            print_failure_logs(client, _failures_of_job(client, client.job(job_id)))
     return lines[0].state == "done"
 
 

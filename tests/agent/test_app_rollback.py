@@ -107,7 +107,7 @@ def test_a_service_that_was_removed_and_applied_again_goes_back_too(sim):
         deploy(sim, service("web", version))
     sim.operator.command("remove", ["web"])
     deploy(sim, service("web", 3))
-    assert (undo(sim, to=1)["warnings"], running(sim)) == ([], ["web:1"])
+    assert (outcomes(undo(sim, to=1)), running(sim)) == ({"web": "changed"}, ["web:1"])
 
 
 def test_a_service_that_has_rolled_back_by_itself_goes_no_further(sim):

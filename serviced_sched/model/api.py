@@ -1350,6 +1350,7 @@ class OverviewService(_ServiceSummary, Resources):
     """A service, as the dashboard shows it, with the size of one instance."""
 
     rollout: RolloutProgress | None
+    batch: BatchSummary | None
 
 
 class PendingGroup(SlotWithReason):

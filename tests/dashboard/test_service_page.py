@@ -234,3 +234,44 @@ def test_the_keyboard_does_it_all_in_a_narrow_window(visit, stage):
     for key in ("Shift+Tab", "Enter"):
         press(key)
     expect(opener).to_be_focused()
+
+
+def test_the_previous_containers_log_shows_why_a_release_was_rolled_back(visit_web, stage):
+    page = visit_web(stage.token("viewer", "shop"))
+    stage.behave("web:3", exits_after=0, exit_code=3, output=b"Traceback: no such table\n")
+    update = {"update_config": {"monitor": "5s", "failure_action": "rollback"}}
+    stage.apply("shop", WEB | update | {"image": "web:3"}, wait=False)
+    expect(page.locator("#service-notices")).to_contain_text("Rolled back")
+
+    failed = page.locator("#log-source option", has_text="previous · version 3 · failed with 3")
+    page.get_by_label("Container").select_option(failed.get_attribute("value"))
+    expect(page.locator("#log")).to_contain_text("Traceback: no such table")
+
+
+def test_runs_are_listed_with_their_exit_codes_and_logs(visit, stage):
+    dump = {"name": "dump", "image": "dump", "memory": "4G", "schedule": "0 3 29 2 *"}
+    stage.behave("dump", exits_after=0, exit_code=7, output=b"disk full\n")
+    stage.apply("shop", dump | {"batch": {"retries": 0}})
+    page = visit()
+    listed = button(page.locator("#services"), "shop.dump")
+    expect(listed).to_contain_text("scheduled")
+    stage.client.start_run("dump")
+    expect(listed).to_contain_text("failed")
+    expect(page.locator("#tile-instances")).to_contain_text("2 of 2")
+
+    page.get_by_role("link", name="Open shop.dump").click()
+    runs = page.locator("#runs tbody tr")
+    expect(runs).to_have_text([re.compile("^1manual by adminfailed.*0 of 11 failed7Logs")])
+    expect(page.get_by_role("region", name="Ready")).to_contain_text(re.compile("Next run.*Feb"))
+    expect(page.locator("#log")).to_have_text("disk full")
+    expect(page.locator("#service-actions").get_by_role("button")).to_have_count(0)
+
+    stage.behave("dump", memory=300 * M, output=b"dumping\n")
+    stage.client.start_run("dump")
+    expect(page.locator("#instances tbody tr")).to_have_text([re.compile("^dump.run-2/0.*300M")])
+    button(page, "Logs of run 2").click()
+    expect(page.locator("#log")).to_have_text("dumping")
+    button(page, "Logs of run 1").click()
+    expect(page.locator("#log")).to_have_text("disk full")
+    page.get_by_role("link", name="Cluster").click()
+    expect(page.locator("#map .chip", has_text="dump")).to_have_text("dump")

@@ -6,7 +6,7 @@
 
 import { LatestRequest, call } from "./api.js";
 import { byId, el, fill, set } from "./dom.js";
-import { pluralise, slotName, time } from "./format.js";
+import { keyOf, pluralise, slotName, time } from "./format.js";
 import { pollNow } from "./live.js";
 import { badge, firstRows, instanceRow, notice, withCodeSpans } from "./parts.js";
 
@@ -22,7 +22,6 @@ const OUTCOMES = {
 };
 
 const pathOf = (key, verb) => `services/${encodeURIComponent(key)}/${verb}`;
-const keyOf = (row) => `${row.app}.${row.service}`;
 
 // Each `request` gives the path, the body and the words of the button, or nothing if its field is not valid.
 const CHANGES = {
@@ -170,7 +169,7 @@ function summarise(plan, key) {
   return [
     notice("info", sentences.join(" ") || "No instance would start or stop now.", fields?.length > 0 && ` It changes ${fields.join(", ")}.`),
     others.length > 0 && notice("warn", `It also affects ${others.join(", ")}.`),
-    pending.length + blocked.length > 0 && notice("bad", [count(pending, "would have no host"), count(blocked, "could not be changed")].filter(Boolean).join(" ")),
+    pending.length + blocked.length > 0 && notice("bad", [count(pending, "would have no host"), count(blocked, "would be blocked")].filter(Boolean).join(" ")),
     stopped.length + moved.length > 0 && notice("warn", [count(stopped, "of other services would stop"), count(moved, "of other services would move")].filter(Boolean).join(" ")),
     plan.warnings.map((warning) => notice("warn", withCodeSpans(warning))),
   ];

@@ -1,10 +1,9 @@
 // The overview in the form that the panels use, and values derived from it. Nothing here draws.
 
 import { colourOf } from "./colours.js";
-import { sum } from "./format.js";
+import { keyOf, sum } from "./format.js";
 
 export const compareNames = new Intl.Collator("en", { numeric: true }).compare;
-const keyOf = (row) => `${row.app}.${row.service}`;
 const byKey = (a, b) => (a.key < b.key ? -1 : 1);
 
 /** A host's `loads` are its services, each with the `count` there, and how many are `failing`. */

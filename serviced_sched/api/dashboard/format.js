@@ -24,6 +24,15 @@ export function time(seconds) {
   return (date.toDateString() === new Date().toDateString() ? CLOCK : DAY).format(date);
 }
 
+export function duration(seconds) {
+  const whole = Math.max(0, Math.round(seconds));
+  if (whole < 120) return `${whole} s`;
+  return whole < 7200 ? `${Math.round(whole / 60)} min` : `${number(Math.round(whole / 360) / 10)} h`;
+}
+
+/** Returns the APP.NAME of a row's service. A run, which is named NAME.run-N, belongs to NAME. */
+export const keyOf = ({ app, service }) => `${app}.${service.split(".")[0]}`;
+
 export function slotName({ app, service, index }) {
   return `${app}.${service}${Number.isInteger(index) ? `/${index}` : ""}`;
 }

@@ -2,7 +2,7 @@
 
 import { serviceLink } from "./address.js";
 import { byId, el, fill, reconcile, set } from "./dom.js";
-import { number, slotName, sum, time } from "./format.js";
+import { keyOf, number, slotName, sum, time } from "./format.js";
 import { badge, excerpt, meter, remark, swatch, toneOf } from "./parts.js";
 
 const MAX_SHOWN = 200;
@@ -21,10 +21,11 @@ export function shownOf(shown, all) {
   return shown < all ? `${number(shown)} of ${number(all)}` : number(all);
 }
 
-export const pendingServices = ({ pending }) => new Set(pending.map((row) => `${row.app}.${row.service}`));
+export const pendingServices = ({ pending }) => new Set(pending.map(keyOf));
 
 export function healthOf(service, waiting) {
   if (service.state !== "running") return service.state;
+  if (service.batch) return healthOfBatch(service, waiting);
   if (service.stalled) return "stalled";
   if (service.failing) return "failing";
   if (service.rollout) return "updating";
@@ -34,6 +35,14 @@ export function healthOf(service, waiting) {
   if (service.held) return "held";
   if (service.completed && service.completed >= service.wanted) return "completed";
   return service.healthy && service.healthy + service.completed >= service.wanted ? "healthy" : "running";
+}
+
+/** A scheduled service shows a failure until its next run. */
+function healthOfBatch({ key, held, batch: { schedule, last_run: run } }, waiting) {
+  if (waiting.has(key)) return "pending";
+  if (run && ["pending", "running", "failed"].includes(run.state)) return run.state;
+  if (held) return "held";
+  return schedule ? "scheduled" : run?.state ?? "pending";
 }
 
 /** Services with problems come first, so that a shortened list still shows them. */
@@ -53,14 +62,14 @@ export function drawServices(cluster, services, picked) {
         "span.line",
         swatch(row.key),
         el("span.name", el("span.quiet", `${row.app}.`), el("b", row.service)),
-        el("span.quiet", `${number(row.ready)}/${number(row.wanted)}`),
+        !row.batch?.schedule && el("span.quiet", `${number(row.ready)}/${number(row.wanted)}`),
         badge(row.health),
       ),
       rollout && [
         meter(rollout.done, rollout.total, row.stalled ? "bad" : "info"),
         remark(rollout.total ? `${number(rollout.done)} of ${number(rollout.total)} updated` : "the update has not started yet"),
       ],
-      row.health !== "pending" && excerpt(row.stalled || row.reason || row.rolled_back),
+      row.health !== "pending" && excerpt(row.stalled || row.reason || row.rolled_back || (row.health === "failed" && row.batch.last_run.reason)),
     );
   });
 }
@@ -71,7 +80,7 @@ export function drawPending({ pending }) {
   fill(byId("pending-count"), total && shownOf(shown, total));
   reconcile(byId("pending"), rows, slotName, newButton, (button, row) => {
     const name = el("span.name", el("b", slotName(row)), row.count > 1 && ` and ${number(row.count - 1)} more`);
-    const line = el("span.line", swatch(`${row.app}.${row.service}`), name, el("span.toned.info.small", "Explain"));
+    const line = el("span.line", swatch(keyOf(row)), name, el("span.toned.info.small", "Explain"));
     fill(button, line, excerpt(row.reason));
   });
 }

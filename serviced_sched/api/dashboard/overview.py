@@ -22,7 +22,7 @@ from serviced_sched.api.dashboard.cpu_budget import Clock, CpuBudget
 from serviced_sched.model import api
 from serviced_sched.model.control_plane import ControlPlane
 from serviced_sched.model.events import Event, EventPage
-from serviced_sched.model.names import service_key, split_key
+from serviced_sched.model.names import parent_key, service_key, split_key
 from serviced_sched.model.quoted_output import hide_quotes
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import to_cores
@@ -148,7 +148,7 @@ def _host_summary(snapshot: Snapshot, row: api.HostRow) -> api.OverviewHost:
             report, condition = snapshot.report(assignment), _OTHER
             if reachable and assignment.goal != "stop":
                 condition = _FAILING if report.is_failing else _READY if report.ready else _OTHER
-            counts.setdefault(assignment.service, [0, 0, 0])[condition] += 1
+            counts.setdefault(parent_key(assignment.service), [0, 0, 0])[condition] += 1
     return {
         "name": row["name"],
         "state": row["state"],
@@ -179,6 +179,7 @@ def _service_summary(snapshot: Snapshot, row: api.ServiceRow) -> api.OverviewSer
         "rolled_back": row["rolled_back"],
         "healthy": row["healthy"],
         "completed": row["completed"],
+        "batch": row["batch"],
         "cpu": to_cores(service.cpu),
         "memory": service.memory,
         "rollout": {"done": update.done, "total": update.total} if update else None,
@@ -189,7 +190,8 @@ def _pending_groups(
     views: Views, services: list[api.OverviewService]
 ) -> Iterator[api.PendingGroup]:
     """Yields one row for all of a service's instances that wait for the same reason."""
-    keys = (service_key(row["app"], row["service"]) for row in services if not row["settled"])
+    keys = [service_key(row["app"], row["service"]) for row in services if not row["settled"]]
+    keys += sorted(key for key, service in views.snapshot.services.items() if service.run)
     for service, summary in views.index.summarise_slots(
         views.snapshot.services[key] for key in keys
     ):

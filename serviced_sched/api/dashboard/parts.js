@@ -2,10 +2,10 @@
 
 import { colourOf } from "./colours.js";
 import { el, printable, set } from "./dom.js";
-import { number, slotName } from "./format.js";
+import { keyOf, number, slotName } from "./format.js";
 
 const TONES = {
-  good: ["ready", "running", "healthy", "done", "completed"],
+  good: ["ready", "running", "healthy", "done", "completed", "succeeded", "scheduled"],
   info: ["starting", "pulling", "prepared", "updating", "scaling", "queued", "waiting"],
   warn: ["pending", "cordoned", "draining", "degraded", "avoided", "restarting", "rolled back", "cancelling"],
   bad: ["failed", "exited", "failing", "unhealthy", "unreachable", "lost", "unknown", "stalled", "rejected", "blocked"],
@@ -34,7 +34,7 @@ export function withCodeSpans(text) {
 
 export function instanceRow(instance, aside, reason) {
   const name = el("span.name", slotName(instance));
-  return el("li", el("span.line", swatch(`${instance.app}.${instance.service}`), name, aside), remark(reason));
+  return el("li", el("span.line", swatch(keyOf(instance)), name, aside), remark(reason));
 }
 
 /** Returns rows for the first items, and a row that counts the rest. */

@@ -37,7 +37,7 @@ export class Poller {
       } catch (error) {
         if (error.status === undefined) reportError(error);
         if (!stopped.aborted) onError(error);
-        pause = RETRY_INTERVAL;
+        if (![400, 403, 404].includes(error.status)) pause = RETRY_INTERVAL;
       }
       await new Promise((resolve) => {
         this.#wake = resolve;

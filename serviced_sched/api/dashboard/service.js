@@ -1,18 +1,19 @@
-// The page of one service: its figures, instances, logs, versions and events, and the changes that it offers.
+// The page of one service: its figures, runs, instances, logs, versions and events, and the changes that it offers.
 
-import { call } from "./api.js";
+import { ApiError, call } from "./api.js";
 import { ChangeDialog } from "./change.js";
 import { byId, el, fill, set } from "./dom.js";
-import { number, pluralise, slotName, time } from "./format.js";
+import { keyOf, number, pluralise, slotName, time } from "./format.js";
 import { drawEventList, healthOf, pendingServices } from "./lists.js";
 import { LogPanel } from "./logs.js";
 import { MAX_ROWS, badge, excerpt, notice, remark, swatch, withCodeSpans } from "./parts.js";
 import { Poller } from "./poller.js";
+import { MAX_RUNS, drawRuns } from "./runs.js";
 import { drawTile, outOf } from "./summary.js";
 import { drawTable } from "./table.js";
 import { RESOURCES, USE_INTERVAL, describeAllowance, describeGaps, missing, totalOf, useMeter } from "./use.js";
 
-const STATE_INTERVAL = 10000; // It also loads whenever the overview changes.
+const STATE_INTERVAL = 5000; // It also loads whenever the overview has news of the service.
 const MAX_EVENTS = 50;
 
 export class ServicePage {
@@ -20,7 +21,7 @@ export class ServicePage {
 
   #cluster;
   #identity;
-  #state = null; // the service's row, its instances and its versions
+  #state = null; // the service's row, its instances, its versions and its runs
   #stateError = null;
   #use = null; // the rows of `stats`
   #useError = null;
@@ -31,7 +32,8 @@ export class ServicePage {
 
   constructor() {
     byId("service").addEventListener("click", ({ target }) => {
-      const { change, version } = target.closest("[data-change]")?.dataset ?? {};
+      const { change, version, run } = target.closest("button")?.dataset ?? {};
+      if (run) this.#logs.showRun(run, { focus: true });
       if (change) this.#change.open(change, this.key, this.#state, Number(version));
     });
   }
@@ -64,10 +66,10 @@ export class ServicePage {
         update((error) => ([this.#use, this.#useError] = [null, error])),
       ),
       new Poller(
-        null,
+        STATE_INTERVAL,
         (signal) => call("events", { query: { after: cursor }, signal }),
         update((answer) => {
-          const own = answer.events.filter((event) => `${event.app}.${event.service}` === key);
+          const own = answer.events.filter((event) => isAbout(key, event));
           [cursor, this.#events] = [answer.cursor, [...own.reverse(), ...this.#events].slice(0, MAX_EVENTS)];
         }),
         () => {}, // The notice at the top of the page says when the agent does not answer.
@@ -77,8 +79,9 @@ export class ServicePage {
   }
 
   show(cluster, identity) {
+    const hasNews = this.key && this.#cluster && newsOf(this.key, cluster) !== newsOf(this.key, this.#cluster);
     [this.#cluster, this.#identity] = [cluster, identity];
-    for (const poller of this.#pollers) poller.wake();
+    if (hasNews) for (const poller of this.#pollers) poller.wake();
     this.#draw();
   }
 
@@ -99,37 +102,51 @@ export class ServicePage {
     byId("service-body").hidden = !state;
     byId("service-actions").hidden = !mayChange;
     if (!state) return;
-    byId("open-scale").hidden = !Number.isInteger(state.service.instances);
+    byId("open-scale").hidden = Boolean(state.service.batch) || !Number.isInteger(state.service.instances);
+    byId("open-restart").hidden = Boolean(state.service.batch?.schedule);
     byId("open-rollback").hidden = state.versions.length < 2;
     drawFigures(state, this.#use, this.#useError);
+    drawRuns(state);
     drawInstances(state, this.#use ?? []);
     drawVersions(state.versions, mayChange);
     drawEventList(byId("service-events"), this.#events);
-    this.#logs.show(state.instances);
+    this.#logs.show(state);
   }
 }
 
+/** Returns a string that other services do not change, so that a busy cluster causes no more requests. */
+function newsOf(key, { services, events }) {
+  return JSON.stringify([services.get(key), events.find((event) => isAbout(key, event))]);
+}
+
+const isAbout = (key, event) => event.service !== null && keyOf(event) === key;
+
 async function loadState(key, signal) {
-  const [[service], instances, versions] = await Promise.all([
+  const [[service], instances, versions, runs] = await Promise.all([
     call("services", { query: { service: key }, signal }),
     call("instances", { query: { service: key, limit: MAX_ROWS + 1 }, signal }),
     call(`services/${encodeURIComponent(key)}/history`, { signal }),
+    call("runs", { query: { service: key, limit: MAX_RUNS }, signal }),
   ]);
-  return { service, instances, versions };
+  if (!service) throw new ApiError(404, `${key} is a run; open its service instead`);
+  return { service, instances, versions, runs };
 }
 
 function serviceNotices({ stalled, failure, rolled_back: rolledBack, held }, summary) {
   const { done, total } = summary?.rollout ?? {};
   return [
-    (stalled || failure) && notice("bad", withCodeSpans(stalled || failure)),
+    (stalled || failure) && notice("bad", stalled && el("b", "The update has stalled: "), withCodeSpans(stalled || failure)),
     rolledBack && notice("warn", el("b", "Rolled back: "), withCodeSpans(rolledBack)),
     held && notice("warn", withCodeSpans("It is held, so nothing is started, stopped or moved until `release`.")),
-    summary?.rollout && notice("info", total ? `Updating: ${number(done)} of ${number(total)} done.` : "An update is waiting to start."),
+    summary?.rollout && !stalled && notice("info", total ? `Updating: ${number(done)} of ${number(total)} done.` : "An update is waiting to start."),
   ];
 }
 
 function drawFigures({ service }, use, error) {
-  drawTile("service-ready", outOf(service.ready, service.wanted), el("span.quiet", `in pool ${service.pool}`));
+  const { schedule, timezone, next_run: next } = service.batch ?? {};
+  fill(byId("service-ready-title"), schedule ? "Next run, in your time zone" : service.batch ? "Tasks done" : "Instances ready");
+  if (schedule) drawTile("service-ready", next ? time(next) : el("span.quiet", "none"), el("span.quiet", el("code", schedule), ` in ${timezone}`));
+  else drawTile("service-ready", outOf(service.ready, service.wanted), el("span.quiet", `in pool ${service.pool}`));
   drawTile("service-version", number(service.version), excerpt(service.image));
   const total = use?.length ? totalOf(use) : null;
   for (const resource of RESOURCES) {
@@ -145,7 +162,8 @@ function drawFigures({ service }, use, error) {
   }
 }
 
-function drawInstances({ instances }, use) {
+function drawInstances({ service, instances }, use) {
+  byId("service-instances").hidden = Boolean(service.batch) && !instances.length;
   const useById = new Map(use.map((row) => [row.id, row]));
   const rows = instances.slice(0, MAX_ROWS).map((instance) => ({ ...instance, use: useById.get(instance.id) }));
   const figure = (resource) => ({ use: row }) => {
@@ -166,8 +184,8 @@ function drawInstances({ instances }, use) {
 }
 
 function describeInstance({ reason, outdated, oom_killed: oomKilled, state, use }) {
-  const gap = state === "running" && use?.reason;
-  return [reason || gap, oomKilled && !reason && "last killed for lack of memory", outdated && "to be replaced"].filter(Boolean).join(" · ");
+  const facts = [state === "running" && use?.reason, oomKilled && "last killed for lack of memory", outdated && "to be replaced"];
+  return reason || facts.filter(Boolean).join(" · ");
 }
 
 function drawVersions(versions, mayChange) {

@@ -71,7 +71,7 @@ function drawHosts(hosts) {
 
 function drawInstances(cluster) {
   const services = [...cluster.services.values()];
-  const running = services.filter((service) => service.state === "running");
+  const running = services.filter((service) => service.state === "running" && !service.batch);
   const counts = [
     stateCount(sum(services, (service) => service.failing), "failing"),
     stateCount(sum(running, (service) => service.completed), "completed"),

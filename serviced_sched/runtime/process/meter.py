@@ -13,8 +13,9 @@ from serviced_sched.runtime.interface import CopyRef, Reading
 def measure_trees(supervisors: Mapping[CopyRef, int]) -> Iterator[tuple[CopyRef, Reading]]:
     """Yields a reading for each copy that still runs, given its supervisor's process id."""
     children = defaultdict(list)
-    for process in psutil.process_iter(["ppid"]) if supervisors else ():
-        children[process.info["ppid"]].append(process)
+    for process in psutil.process_iter() if supervisors else ():
+        with suppress(psutil.Error):
+            children[process.ppid()].append(process)
     for ref, supervisor in supervisors.items():
         tree = list(children[supervisor])
         for process in tree:  # The list grows meanwhile, and parents come before their children.

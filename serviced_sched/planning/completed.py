@@ -5,12 +5,15 @@ which holds its log. The assignment is marked as freed for as long as it counts 
 can end, because `up` starts everything again after it was stopped.
 """
 
-from collections.abc import Iterator
+from operator import attrgetter
 
 from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.report import HostReport
 from serviced_sched.model.service import Service
 from serviced_sched.planning.state import PlanState
+
+_PHASE = attrgetter("phase")
+_NONE = frozenset[int]()
 
 
 def free_completed(state: PlanState, service: Service) -> None:
@@ -27,13 +30,15 @@ def has_unfreed_room(state: PlanState, service: Service) -> bool:
     return any(_is_mismarked(state, each) for each in assignments)
 
 
-def changed_completions(before: HostReport | None, after: HostReport) -> Iterator[int]:
-    """Yields the serials of the instances that have completed, or no longer have."""
-    old, new = (
-        {serial for serial, each in report.assignments.items() if each.phase == "completed"}
-        for report in (before or HostReport(), after)
-    )
-    yield from old ^ new
+def changed_completions(before: HostReport | None, after: HostReport) -> frozenset[int]:
+    """Returns the serials of the instances that have completed, or no longer have."""
+    return _completed(before) ^ _completed(after)
+
+
+def _completed(report: HostReport | None) -> frozenset[int]:
+    if not report or "completed" not in map(_PHASE, report.assignments.values()):
+        return _NONE  # The leader asks this of every report, and most have no such instance.
+    return frozenset(n for n, each in report.assignments.items() if each.phase == "completed")
 
 
 def _is_mismarked(state: PlanState, assignment: Assignment) -> bool:

@@ -7,6 +7,7 @@ import pytest
 from serviced_sched.formats.load import load_definitions
 from serviced_sched.model.access import Grant, Quota
 from serviced_sched.operations.listings.views import Views
+from serviced_sched.runtime.interface import RuntimeFailure
 
 FAULTS = Path(__file__).parents[1] / "data/faults"
 COMPLETING_KEYS = [{"one_shot": True}, {"completes": True}]
@@ -151,3 +152,20 @@ def test_a_completed_instance_frees_its_room_and_its_quota(simulate, keys):
     sim.operator.command("remove", ["web"])
     sim.run(3)
     assert len(sim.starts("job")) == 2
+
+
+@pytest.mark.parametrize("keys", [{"one_shot": True}, {"batch": 1}], ids=str)
+def test_work_that_ends_while_it_cannot_be_paused_does_not_run_again(simulate, keys):
+    def refuse(_ref):
+        raise RuntimeFailure("cannot pause the container")
+
+    sim = simulate("a")
+    sim.runtimes["a"].pause = refuse
+    sim.behave("job", exits_after=3)
+    sim.apply({"name": "job"} | keys)
+    sim.run(1)
+    sim.operator.command("pause", ["job"])
+    sim.run(2)
+    sim.operator.command("start", ["job"])
+    sim.run(8)
+    assert (len(sim.runtimes["a"].starts), sim.services()["job"]["completed"]) == (1, 1)

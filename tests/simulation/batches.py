@@ -10,7 +10,7 @@ from serviced_sched.model.names import is_run_key
 from tests.simulation.faults import Faults
 from tests.simulation.invariants.tasks import ONCE
 from tests.simulation.kernel import Violation
-from tests.simulation.kinds import TASK_IMAGE
+from tests.simulation.kinds import LONG_TASK_IMAGE, TASK_IMAGE
 from tests.simulation.seeds import RECOVERY, Outcome, make_world, run_faults
 from tests.simulation.workload import Workload
 from tests.simulation.world import TINY_PARALLELISM
@@ -18,6 +18,7 @@ from tests.support.operations import Commands
 
 RUN = "default.work.run-1"
 _MAX_ROUNDS = 100
+_MAX_LONG_TASKS = 20
 
 
 class Tally(NamedTuple):
@@ -43,7 +44,7 @@ def _run(world, tasks, favoured):
     parallelism = TINY_PARALLELISM if world.has_tiny_commits else 24
     work = {
         "name": "work",
-        "image": TASK_IMAGE,
+        "image": LONG_TASK_IMAGE if tasks <= _MAX_LONG_TASKS else TASK_IMAGE,
         "memory": "512M",
         "on_disconnect": draw.choice(["replace", "replace", "stop", "wait"]),
         "batch": {"completions": tasks, "parallelism": parallelism, "retries": 1000},

@@ -91,8 +91,9 @@ def _behaviour(kind, usual):
     return replace(usual, volumes=("/pg",)) if kind == "pg" else usual
 
 
-TASK_IMAGE = "task:v1"
-BEHAVIOURS = {TASK_IMAGE: Behaviour(exits_after=2.0)} | {
+TASK_IMAGE, LONG_TASK_IMAGE = "task:short", "task:long"  # A long one outlasts a lease.
+_TASKS = {TASK_IMAGE: Behaviour(exits_after=2.0), LONG_TASK_IMAGE: Behaviour(exits_after=20.0)}
+BEHAVIOURS = _TASKS | {
     image_of(kind, tag): _behaviour(kind, usual)
     for kind in KINDS
     for tag, usual in (GOOD_TAGS | BAD_TAGS).items()

@@ -14,10 +14,10 @@ from tests.simulation.invariants.tasks import ONCE
 
 
 def test_a_small_batch_survives_faults():
-    for seed in range(3):
-        outcome, tally = run_batch_seed(seed, 40)
+    for seed, tasks in enumerate((12, 40)):
+        outcome, tally = run_batch_seed(seed, tasks)
         assert not outcome.violation, f"seed {seed}"
-        assert 40 <= tally.completions <= tally.starts <= 40 + tally.retries
+        assert tasks <= tally.completions <= tally.starts <= tasks + tally.retries
 
 
 @pytest.mark.full
@@ -58,14 +58,14 @@ def _forget_lost_attempts(monkeypatch):
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    ("mutate", "favoured"),
+    ("mutate", "tasks", "favoured"),
     [
-        (_store_statuses_last, ("crash at a write", "lost request")),
-        (_restart_missing_containers, ("partition",) * 3),
-        (_forget_lost_attempts, ("reboot",)),
+        (_store_statuses_last, 60, ("crash at a write", "lost request")),
+        (_restart_missing_containers, 12, ("partition",) * 3),
+        (_forget_lost_attempts, 60, ("reboot",)),
     ],
 )
-def test_without_a_safeguard_a_task_is_repeated(mutate, favoured, monkeypatch):
+def test_without_a_safeguard_a_task_is_repeated(mutate, tasks, favoured, monkeypatch):
     mutate(monkeypatch)
-    violations = (run_batch_seed(seed, 60, favoured)[0].violation for seed in range(60))
+    violations = (run_batch_seed(seed, tasks, favoured)[0].violation for seed in range(60))
     assert any(violation and violation.invariant == ONCE for violation in violations)

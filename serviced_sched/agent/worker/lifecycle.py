@@ -149,7 +149,9 @@ def _after_run_observed(
     if seen.state == "exited":
         if report.has_ended:
             return progress
-        if report.next_try is not None:  # this exit has been counted
+        # A failed pause or removal also sets `next_try`, so an exit that ends the work goes on.
+        is_final = is_run_key(assignment.service) or (task.one_shot and seen.exit_code == 0)
+        if report.next_try is not None and not is_final:  # this exit has been counted
             return progress.with_report(
                 phase="failed" if report.phase == "failed" else "restarting"
             )
@@ -190,13 +192,13 @@ def _was_host_shutdown(seen: Observed, was_watched: bool) -> bool:
 
 def _completed(progress: Progress) -> Progress:
     return progress.with_report(
-        phase="completed", ready=True, failures=0, message="", turned_unhealthy=False
+        phase="completed", ready=True, failures=0, message="", turned_unhealthy=False, next_try=None
     )
 
 
 def _task_ended(progress: Progress, seen: Observed) -> Progress:
     """Ends the copy of a run's task for good. Only the leader retries one, and it records that."""
-    ended = progress.with_report(phase="exited", ready=False, false_starts=0)
+    ended = progress.with_report(phase="exited", ready=False, false_starts=0, next_try=None)
     if seen.exit_code != 0:
         return ended.with_report(message=_describe_exit(seen))
     # A program that obeys a stop signal may exit with 0, although its work is not done. `host` is

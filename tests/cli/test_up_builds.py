@@ -1,5 +1,6 @@
-"""`up` follows a moved tag, as `apply` does."""
+"""`up` builds images and follows a moved tag, as `apply` does."""
 
+import json
 import os
 import secrets
 
@@ -31,3 +32,28 @@ def test_up_makes_a_version_of_a_moved_tag(machine, docker_client, busybox_image
         assert docker_client.containers.get(row["container"]).image.id == image.id
         assert [version["digest"] for version in machine.client.history("web")] == builds
         assert up.signal() == 0
+
+
+def test_up_builds_and_shows_edits_at_once(machine, docker_client, busybox_image, request):
+    docker = {name: value for name, value in os.environ.items() if name.startswith("DOCKER_")}
+    docker = {"DOCKER_HOST": None} | docker
+    app, project = f"live{secrets.token_hex(4)}", machine.folder / "project"
+    (project / "site").mkdir(parents=True)
+    (project / "site" / "page").write_text("1")
+    (project / "Dockerfile").write_text(f"FROM {busybox_image}\nRUN echo {app} > /built\n")
+    web = {"build": ".", "command": "sleep 999", "init": True}
+    services = {"web": web | {"volumes": ["./site:/www:ro", "./data:/data"]}}
+    (project / "compose.json").write_text(json.dumps({"name": app, "services": services}))
+
+    up = machine.up(project / "compose.json", **docker)
+    request.addfinalizer(lambda: docker_client.images.get(f"{app}-web").remove(force=True))
+    cluster = machine.client.status()["cluster"]
+    request.addfinalizer(lambda: remove_cluster(docker_client, cluster))
+    until(lambda: machine.client.services()[0]["settled"])
+    container = docker_client.containers.get(machine.client.instances()[0]["container"])
+    (project / "site" / "page").write_text("2")
+    assert container.exec_run("cat /built /www/page").output.decode().split() == [app, "2"]
+    assert (project / "data").is_dir()
+
+    assert "unchanged" in machine.run("apply", project / "compose.json", **docker).out
+    assert up.signal() == 0

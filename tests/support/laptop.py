@@ -63,7 +63,7 @@ class Laptop:
         return self.project
 
     def run(self, *arguments, status=0, token=None, via=None, environment=None, input=None):
-        """Runs a command in the project's folder, against the first scheduler or `via`."""
+        """Runs a command in the project's folder, against `via` or the first scheduler."""
         scheduler = self._testbed.entry
         variables = environment_in(self._home) | {
             "DOCKER_HOST": self.host.docker_url,

@@ -127,8 +127,8 @@ class Deployment:
         if self.builds_images:
             print_message(
                 "note",
-                f"nothing was built, so this assumes that {format_list(self._images.to_build)} "
-                "would get no new image; `apply` builds, and rolls out each image that has changed",
+                "nothing was built, so this assumes that no image from this machine has changed; "
+                f"`apply` builds {format_list(self._images.to_build)}, and rolls out new images",
             )
 
     def preview(self, send: Apply) -> ApplyResult:
@@ -171,9 +171,7 @@ class Deployment:
             images = self._images.build(architectures)
             unpublished = self._find_unpublished_images(client, preview, architectures)
             builds |= (pushed := self._images.push(images))
-            names = {
-                k: self._images.name_of(k, each) for k, each in images.items() if k not in pushed
-            }
+            names = self._images.name_images({k: images[k] for k in images if k not in pushed})
             for app, by_key in _by_app(names | unpublished).items():
                 sent = send_images(client, app, list(dict.fromkeys(by_key.values())))
                 builds |= {key: sent.builds[name] for key, name in by_key.items()}

@@ -92,11 +92,15 @@ class ImageBuilds:
             builds[key] = pushed[image.id, name]
         return builds
 
-    def name_of(self, key: str, image: LocalImage) -> str:
-        """Returns the name of a service's image here, or its id if a later build took the name."""
-        name = self._local_names[self.builders[key]]
-        named = docker_command.inspect_image(name)
-        return name if named and named.id == image.id else image.id
+    def name_images(self, images: Mapping[str, LocalImage]) -> dict[str, str]:
+        """Returns one name for all the services of each image, or its id if that name has moved."""
+        names: dict[str, str] = {}
+        for key, image in images.items():
+            if image.id not in names:
+                name = self._local_names[self.builders[key]]
+                named = docker_command.inspect_image(name)
+                names[image.id] = name if named and named.id == image.id else image.id
+        return {key: names[image.id] for key, image in images.items()}
 
     def _build_one(self, keys: list[str], recipe: BuildRecipe, platform: str) -> LocalImage:
         subject = format_list(keys) + (f" for {platform}" if platform else "")

@@ -8,6 +8,8 @@ import httpx
 import pytest
 
 from tests.support.cluster import COMMAND
+from tests.support.local import EXAMPLES
+from tests.support.shop_base import import_shop_base
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.full
@@ -40,7 +42,7 @@ def test_an_operator_reaches_an_instance_on_an_internal_network_of_another_host(
     assert a.run("run", "tool", "--", "wget", "-qO-", "db:8080/host").stdout == "w\n"
     ran = a.run("run", "db", "--", "sh", "-c", "cat /data/rows; exit 3", status=3)
     assert (ran.stdout, ran.stderr) == ("one\ntwo\n", "")
-    until(lambda: [len(each.host.docker.containers.list(all=True)) for each in (a, w)] == [0, 1])
+    until(lambda: [len(each.host.docker.api.containers(all=True)) for each in (a, w)] == [0, 1])
 
     with started(
         a, "port-forward", "db", ":8080", "--address", a.host.address, "-ojson"
@@ -55,7 +57,7 @@ def test_an_operator_reaches_an_instance_on_an_internal_network_of_another_host(
         assert [each.stdout.readline() for each in (entered, one_off)] == [b"up\n"] * 2
         a.kill()
         assert [each.wait(60) for each in (entered, one_off)] == [3, 3]
-    until(lambda: w.host.docker.containers.list() == [db] and "777" not in str(db.top()))
+    until(lambda: len(w.host.docker.api.containers()) == 1 and "777" not in str(db.top()))
     a.start().wait_until_ready()
 
     # So does a worker that stops in an orderly way.
@@ -65,3 +67,25 @@ def test_an_operator_reaches_an_instance_on_an_internal_network_of_another_host(
         w.stop()
         assert (entered.wait(60), b"host w broke" in entered.stderr.read()) == (3, True)
     until(lambda: "777" not in str(db.top()), 10)
+
+
+@pytest.mark.timeout(900)
+def test_the_shops_database_is_entered_and_its_backup_runs_by_name(secure_testbed, laptop):
+    secure_testbed.bootstrap("a")
+    secure_testbed.join_hosts("w")
+    import_shop_base(laptop.host)
+    laptop.copy(EXAMPLES / "shop")
+    assert "no service named 'backup'" in laptop.run("run", "backup", status=2).stderr
+    laptop.run("apply", ".", "--wait")
+    versions = {row["service"]: row["version"] for row in secure_testbed.client.services()}
+
+    psql = "exec", "db", "--", "psql", "-U", "shop", "-At"
+    assert laptop.run(*psql, input="select count(*) from orders").stdout == "0\n"
+    assert "would be stored" in laptop.run("run", "backup", "--dry-run").stderr
+    first, second = (laptop.run("run", "backup") for _ in "12")
+    assert [len(each.stdout.split()) for each in (first, second)] == [1, 2]
+    assert ("is now stored" in first.stderr, second.stderr) == (True, "")
+    dumps = laptop.run("run", "backup", "--", "sh", "-c", "cat /backups/*").stdout
+    assert dumps.count("CREATE TABLE public.orders") == 2
+    after = {row["service"]: row["version"] for row in secure_testbed.client.services()}
+    assert after == versions | {"backup": 1}

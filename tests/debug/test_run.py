@@ -61,6 +61,7 @@ class TestContainers:
             [row] = site.admin.instances(last_run(site, "web")["id"])
             container = docker_client.api.inspect_container(row["container"])
             assert container["HostConfig"]["LogConfig"]["Type"] == "none"
+            assert b"".join(site.token("viewer").logs(row["id"])) == b""
             window.type("exit 6\r")
             assert (window.wait(), window.mode) == (6, window.usual_mode)
 

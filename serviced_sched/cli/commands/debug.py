@@ -10,6 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
+from msgspec.structs import replace
 
 from serviced_sched.cli.decorators import Only, command
 from serviced_sched.cli.options import (
@@ -24,7 +25,7 @@ from serviced_sched.cli.output import print_json, print_line, print_message
 from serviced_sched.cli.tables import format_service
 from serviced_sched.cli.target import AgentTarget, Target
 from serviced_sched.model import debug
-from serviced_sched.model.errors import BadInput
+from serviced_sched.model.errors import BadInput, Forbidden, NotFound
 from serviced_sched.model.units import parse_duration
 
 if TYPE_CHECKING:
@@ -151,7 +152,16 @@ def run(
         **options.settings(),
     )
     with target.connect() as client:
-        options.attach(client, request)
+        try:
+            options.attach(client, request)
+        except (NotFound, Forbidden):  # A token that is limited to some apps gets the second.
+            from serviced_sched.cli.project.hidden_tools import find_hidden_tool, store_hidden_tool
+
+            if not (key := find_hidden_tool(client, service)):
+                raise
+            store_hidden_tool(client, target, key, dry_run=options.dry_run)
+            if not options.dry_run:
+                options.attach(client, replace(request, service=key))
 
 
 class _PortPair(NamedTuple):

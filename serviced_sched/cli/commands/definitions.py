@@ -43,6 +43,7 @@ from serviced_sched.model.errors import BadInput
 if TYPE_CHECKING:
     from serviced_sched.formats.compose.project import ComposeOptions
     from serviced_sched.model.api import ApplyResult
+    from serviced_sched.model.definitions import Definitions
 
 
 class DefinitionFiles:
@@ -59,6 +60,7 @@ class DefinitionFiles:
         *,
         is_local: bool = False,
         is_preview: bool = False,
+        select: Callable[[Definitions], Definitions] = lambda definitions: definitions,
     ) -> None:
         from serviced_sched.cli.project.deploy import Deployment
         from serviced_sched.formats.compose.project import NO_OPTIONS
@@ -67,6 +69,7 @@ class DefinitionFiles:
         options = replace(options or NO_OPTIONS, makes_folders=is_local and not is_preview)
         definitions, warnings = load_definitions(paths, options)
         print_warnings(warnings)
+        definitions = select(definitions)
         projects = {app: add_identity(each) for app, each in definitions.projects.items()}
         self.deployment = Deployment(
             replace(definitions, projects=projects), building or BuildOptions(), is_local=is_local
@@ -111,7 +114,7 @@ def plan(
     if not (files or without or solver.request or target.cluster):
         mention_unread_compose_file("plan")
     loaded = DefinitionFiles(
-        files or [], compose.to_options(), building, is_local=_is_up(target), is_preview=True
+        files or [], compose.to_options(), building, is_local=is_up(target), is_preview=True
     )
     deployment = loaded.deployment
     if out:
@@ -170,10 +173,10 @@ def apply(
         result = _apply_saved_plan(target, plan, job, building, dry_run)
     elif files:
         loaded = DefinitionFiles(
-            files, compose.to_options(), building, is_local=_is_up(target), is_preview=dry_run
+            files, compose.to_options(), building, is_local=is_up(target), is_preview=dry_run
         )
         send = partial(client.apply, prune=prune, optimize=solver.request, job=job.request)
-        result = _apply_files(client, loaded, send, dry_run)
+        result = apply_files(client, loaded, send, dry_run)
     else:
         raise BadInput(
             "name the files to apply (`apply .` reads this folder's Compose file), "
@@ -229,13 +232,13 @@ def mention_unread_compose_file(command_name: str) -> None:
         print_message("note", note)
 
 
-def _is_up(target: Target) -> bool:
+def is_up(target: Target) -> bool:
     """Returns whether the cluster is an `up` on this machine, whose hosts see its files."""
     running = None if target.cluster else find_running_up()
     return running is not None and running.server in target.connect().destination.servers
 
 
-def _apply_files(
+def apply_files(
     client: Client, loaded: DefinitionFiles, send: Callable[..., ApplyResult], dry_run: bool
 ) -> ApplyResult:
     """`send` is `Client.apply` with everything but the definitions, the builds and `dry_run`."""
@@ -270,7 +273,7 @@ def _apply_saved_plan(
 
         if building != BuildOptions():
             raise BadInput("holds its own options for building; give them to `plan --out` instead")
-        deployment = Deployment.from_saved(saved.definitions, saved.sources, _is_up(target))
+        deployment = Deployment.from_saved(saved.definitions, saved.sources, is_up(target))
         return deployment.preview(send) if dry_run else deployment.deliver(client, send).apply(send)
     except BadInput as error:
         raise BadInput(*(f"{path}: {problem}" for problem in error.problems)) from None

@@ -152,6 +152,11 @@ def _as_attached(config: Document, terminal: Terminal | None) -> Document:
     return config | {"OpenStdin": True, "StdinOnce": True, "HostConfig": host_config}
 
 
+def is_attached(container: Document) -> bool:
+    """Returns whether its output goes only to the `run` that started it, so that it has no log."""
+    return bool(container["Config"].get("StdinOnce"))
+
+
 def console_size(terminal: Terminal | None) -> Document:
     return {"ConsoleSize": [terminal.rows, terminal.columns]} if terminal else {}
 

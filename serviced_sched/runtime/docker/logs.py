@@ -11,7 +11,7 @@ from docker.types import CancellableStream
 
 from serviced_sched.model.logs import STAMP, STAMP_BYTES, parse_stamp
 from serviced_sched.runtime.common import HEARTBEAT_SECONDS
-from serviced_sched.runtime.docker.container import Document
+from serviced_sched.runtime.docker.container import Document, is_attached
 from serviced_sched.runtime.docker.exec import with_heartbeat
 from serviced_sched.runtime.interface import RuntimeFailure, TimedOutput
 
@@ -23,6 +23,8 @@ _MAX_MESSAGE_BYTES = 16384  # Docker stores a longer line as several messages.
 def read_log(
     api: APIClient, container: Document, tail: int | None, follow: bool
 ) -> Generator[bytes, None, None]:
+    if is_attached(container):
+        return
     with _explaining_driver(container):
         stream = api.logs(
             container["Id"], stream=True, follow=follow, tail="all" if tail is None else tail
@@ -35,6 +37,8 @@ def read_timed_log(
     api: APIClient, container: Document, tail: int | None, follow: bool, since: float | None
 ) -> Generator[list[TimedOutput], None, None]:
     """The SDK is not used, since it reads a terminal's output one byte at a time."""
+    if is_attached(container):
+        return
     query = {"stdout": 1, "stderr": 1, "timestamps": 1, "follow": int(follow), "tail": tail}
     with _explaining_driver(container):
         response = api.get(

@@ -28,7 +28,8 @@ async def carry_out(
             if isinstance(request, debug.Forward):
                 work = _Forwarder(agent, limits, link, order, request.ports).serve()
                 return await first_of(work, link.keep_alive())
-            return await first_of(_run_command(agent, link, order, request), link.keep_alive())
+            running = _run_command(agent, limits, link, order, request)
+            return await first_of(running, link.keep_alive())
         except RuntimeFailure as error:
             kind = Unreachable if isinstance(error, RuntimeDown) else Blocked
             raise kind(f"{agent.config.name}: {error}") from error
@@ -42,7 +43,7 @@ def _find_instance(agent: Agent, order: debug.Order) -> tuple[Runtime, CopyRef]:
 
 
 async def _run_command(
-    agent: Agent, link: Link, order: debug.Order, request: debug.Exec | debug.Run
+    agent: Agent, limits: DebugLimits, link: Link, order: debug.Order, request: debug.Exec | debug.Run
 ) -> debug.Exited:
     runtime, ref = _find_instance(agent, order)
     # A command that has started must be ended, even if the session ends while it starts.
@@ -50,6 +51,16 @@ async def _run_command(
         opening = asyncio.create_task(in_thread(runtime.take_console, ref))
     else:
         opening = asyncio.create_task(in_thread(runtime.open_console, ref, request))
+    limits.open_commands.add(has_ended := threading.Event())
+
+    def close() -> None:
+        try:
+            if not (opening.cancelled() or opening.exception()):
+                opening.result().close()
+        finally:
+            limits.open_commands.discard(has_ended)
+            has_ended.set()
+
     try:
         console = await asyncio.shield(opening)
         stream = link.open_stream(debug.COMMAND_STREAM)
@@ -60,13 +71,7 @@ async def _run_command(
             _take_messages(console, link),
         )
     finally:
-        opening.add_done_callback(_close_console)
-
-
-def _close_console(opening: asyncio.Task[Console]) -> None:
-    """The thread is no daemon, so that an agent that is stopping still ends the command."""
-    if not opening.cancelled() and not opening.exception():
-        threading.Thread(target=opening.result().close, name="hang-up", daemon=False).start()
+        opening.add_done_callback(lambda _: threading.Thread(target=close, name="hang-up").start())
 
 
 async def _send_output(console: Console, stream: Stream) -> debug.Exited:

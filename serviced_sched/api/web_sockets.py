@@ -1,6 +1,8 @@
 """What the routes of debugging sessions share: answering a WebSocket, and relaying one."""
 
 import asyncio
+import threading
+import time
 from collections import Counter
 from collections.abc import Coroutine, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -73,8 +75,14 @@ class DebugLimits:
 
     def __init__(self) -> None:
         self._counts = Counter[str]()
+        self.open_commands: set[threading.Event] = set()  # Each is set once its command has ended.
         files = open_file_limit()
         self._sessions, self._connections = min(files // 16, 256), min(files // 4, 1024)
+
+    def wait_for_commands(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        for has_ended in self.open_commands.copy():
+            has_ended.wait(deadline - time.monotonic())
 
     @contextmanager
     def session_of(self, token: str) -> Iterator[None]:

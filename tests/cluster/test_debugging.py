@@ -8,8 +8,6 @@ import httpx
 import pytest
 
 from tests.support.cluster import COMMAND
-from tests.support.local import EXAMPLES
-from tests.support.shop_base import import_shop_base
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.full
@@ -67,25 +65,3 @@ def test_an_operator_reaches_an_instance_on_an_internal_network_of_another_host(
         w.stop()
         assert (entered.wait(60), b"host w broke" in entered.stderr.read()) == (3, True)
     until(lambda: "777" not in str(db.top()), 10)
-
-
-@pytest.mark.timeout(900)
-def test_the_shops_database_is_entered_and_its_backup_runs_by_name(secure_testbed, laptop):
-    secure_testbed.bootstrap("a")
-    secure_testbed.join_hosts("w")
-    import_shop_base(laptop.host)
-    laptop.copy(EXAMPLES / "shop")
-    assert "no service named 'backup'" in laptop.run("run", "backup", status=2).stderr
-    laptop.run("apply", ".", "--wait")
-    versions = {row["service"]: row["version"] for row in secure_testbed.client.services()}
-
-    psql = "exec", "db", "--", "psql", "-U", "shop", "-At"
-    assert laptop.run(*psql, input="select count(*) from orders").stdout == "0\n"
-    assert "would be stored" in laptop.run("run", "backup", "--dry-run").stderr
-    first, second = (laptop.run("run", "backup") for _ in "12")
-    assert [len(each.stdout.split()) for each in (first, second)] == [1, 2]
-    assert ("is now stored" in first.stderr, second.stderr) == (True, "")
-    dumps = laptop.run("run", "backup", "--", "sh", "-c", "cat /backups/*").stdout
-    assert dumps.count("CREATE TABLE public.orders") == 2
-    after = {row["service"]: row["version"] for row in secure_testbed.client.services()}
-    assert after == versions | {"backup": 1}

@@ -1,5 +1,6 @@
 """`run`, which starts a one-off container and attaches to it."""
 
+import json
 import random
 import signal
 
@@ -108,3 +109,27 @@ class TestContainers:
         site.define("tools", launch="manual", actions={"greet": "echo hello"})
         assert site.run("run", "tools", "-a", "greet", "--", "a  b") == (0, b"hello a  b\n", b"")
         assert site.run("run", "tools", "--entrypoint", "echo x", "--", "y") == (0, b"x y\n", b"")
+
+    def test_a_compose_service_behind_a_profile_is_stored_alone_once_its_app_is_there(
+        self, site, tmp_path
+    ):
+        def write(command):
+            usual = {"image": site.image, "pull_policy": "never", "x-serviced-sched": {"host": "w1"}}
+            services = {
+                "main": usual | {"command": command, "scale": 0},
+                "tool": usual | {"command": "echo done", "profiles": ["tools"]},
+            }
+            (tmp_path / "compose.yaml").write_text(json.dumps({"name": "kit", "services": services}))
+
+        def stored():
+            return {row["service"]: row["version"] for row in site.admin.services(app="kit")}
+
+        write("sleep 1")
+        assert site.run("run", "tool", cwd=tmp_path)[0] == 2
+        assert site.run("apply", ".", cwd=tmp_path)[0] == 0
+        write("sleep 2")
+        assert b"would be stored" in site.run("run", "tool", "--dry-run", cwd=tmp_path)[2]
+        assert stored() == {"main": 1}
+        assert site.run("run", "tool", cwd=tmp_path)[:2] == (0, b"done\n")
+        assert stored() == {"main": 1, "tool": 1}
+        assert site.run("run", "tool") == (0, b"done\n", b"")

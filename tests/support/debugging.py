@@ -76,21 +76,21 @@ class Site:
         }
 
     @contextmanager
-    def spawn(self, *arguments, env=None, **streams):
+    def spawn(self, *arguments, env=None, **options):
         with subprocess.Popen(
             [*COMMAND, *map(str, arguments)],
             env=self.environment(**env or {}),
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-            **dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE) | streams,
+            **dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE) | options,
         ) as process:
             try:
                 yield process
             finally:
                 process.kill()
 
-    def run(self, *arguments, input=b"", env=None):
+    def run(self, *arguments, input=b"", **options):
         """Returns a command's exit status, stdout and stderr."""
-        with self.spawn(*arguments, env=env) as process:
+        with self.spawn(*arguments, **options) as process:
             out, err = process.communicate(input, timeout=90)
             return process.returncode, out, err
 

@@ -43,7 +43,11 @@ def _find_instance(agent: Agent, order: debug.Order) -> tuple[Runtime, CopyRef]:
 
 
 async def _run_command(
-    agent: Agent, limits: DebugLimits, link: Link, order: debug.Order, request: debug.Exec | debug.Run
+    agent: Agent,
+    limits: DebugLimits,
+    link: Link,
+    order: debug.Order,
+    request: debug.Exec | debug.Run,
 ) -> debug.Exited:
     runtime, ref = _find_instance(agent, order)
     # A command that has started must be ended, even if the session ends while it starts.

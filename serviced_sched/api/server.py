@@ -55,6 +55,7 @@ from serviced_sched.operations.commit import Committer
 from serviced_sched.operations.operation import AgentContext
 from serviced_sched.operations.runner import Operations
 from serviced_sched.operations.value_hider import ValueHider
+from serviced_sched.runtime.common import HANG_UP_SECONDS
 from serviced_sched.security.host_server import host_server_context
 from serviced_sched.security.tls import renewing_context
 from serviced_sched.store.interface import MAX_COMMIT_BYTES
@@ -237,3 +238,7 @@ class ApiServer:
         self._app.state.stopping.set()
         self._server.should_exit = True
         self._artifacts.stop()
+
+    def wait_for_commands(self) -> None:
+        """Waits, after `stop`, until the commands of the debugging sessions have been ended."""
+        self._app.state.debug_limits.wait_for_commands(2 * HANG_UP_SECONDS)

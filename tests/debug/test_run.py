@@ -114,12 +114,18 @@ class TestContainers:
         self, site, tmp_path
     ):
         def write(command):
-            usual = {"image": site.image, "pull_policy": "never", "x-serviced-sched": {"host": "w1"}}
+            usual = {
+                "image": site.image,
+                "pull_policy": "never",
+                "x-serviced-sched": {"host": "w1"},
+            }
             services = {
                 "main": usual | {"command": command, "scale": 0},
                 "tool": usual | {"command": "echo done", "profiles": ["tools"]},
             }
-            (tmp_path / "compose.yaml").write_text(json.dumps({"name": "kit", "services": services}))
+            (tmp_path / "compose.yaml").write_text(
+                json.dumps({"name": "kit", "services": services})
+            )
 
         def stored():
             return {row["service"]: row["version"] for row in site.admin.services(app="kit")}

@@ -103,6 +103,7 @@ def run_agent(
         member.stop_leading()
         keeper.stop()
     member.stop()
+    server.wait_for_commands()
     if refusal:
         log.error("%s", refusal)
         exit_now(2)

@@ -154,6 +154,7 @@ def test_a_task_that_must_not_run_twice_waits_for_its_lost_host(sim):
 
 
 @pytest.mark.parametrize("change", ["image", "restart", "completions", "rollback"])
+@pytest.mark.full
 def test_it_runs_again_for_new_work_and_replaces_an_open_run(sim, change):
     sim.apply(work(1, {"image": "v0"}))
     sim.apply(work(1))
@@ -283,6 +284,7 @@ def test_commands_that_make_no_sense_are_refused(sim):
 
 
 @pytest.mark.parametrize("folder", ["runs", "services"])
+@pytest.mark.full
 def test_an_unreadable_record_of_a_run_repeats_nothing(sim, folder):
     sim.behave("work", exits_after=3)
     sim.apply(work(9, parallelism=3))

@@ -169,6 +169,7 @@ def test_a_manual_service_runs_once_it_has_a_schedule_and_rests_again_without(si
     ],
     ids=str,
 )
+@pytest.mark.full
 def test_each_run_finds_the_same_data(sim, volume):
     stores = [{"name": "ssd", "path": "/ssd", "size": "9G"}]
     sim.apply(dump({"volumes": [volume]}), datastores=stores)
@@ -191,6 +192,7 @@ def test_the_volumes_of_its_image_are_not_kept(sim):
     assert not any(each.volumes for each in sim.snapshot().host_assignments.values())
 
 
+@pytest.mark.full
 def test_the_history_is_bounded_keeps_failures_and_goes_with_its_service(sim):
     sim.apply(dump())
     for hour in range(1, KEPT_RUNS + 4):
@@ -229,6 +231,7 @@ def test_disposable_data_that_is_lost_is_created_again_by_the_next_run(sim):
     assert states(sim) == ["succeeded"] * 2
 
 
+@pytest.mark.full
 def test_a_rollback_of_the_store_repeats_no_run(sim):
     sim.apply(dump())
     sim.run(0)

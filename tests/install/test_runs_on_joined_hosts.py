@@ -18,13 +18,14 @@ services:
     volumes: ["data:/www"]
   load:
     image: box:volume
-    # Task 3 fails once. Every task needs its app's network and the volume of db.
+    # Task 3 fails once. Every task needs its run's name, its app's network and db's volume.
     command:
       - sh
       - -c
       - |
         i=$$SERVICED_SCHED_INDEX
-        if [ $$i = 3 ] && mkdir /out/failed; then echo "no luck"; exit 7; fi
+        if [ $$i = 3 ] && mkdir /out/failed 2> /dev/null; then echo "no luck"; exit 7; fi
+        until ping -c 1 tasks.load.run-1 > /dev/null 2>&1; do sleep 1; done
         echo $$i >> /out/done && wget -q -O - http://db:8080/done > /dev/null && echo "task $$i"
     volumes: ["data:/out"]
     depends_on: [db]
@@ -35,7 +36,7 @@ services:
     restart: "no"
     command: sh -c 'echo $$SERVICED_SCHED_RUN >> /dumps/runs; cat /dumps/runs; sleep 5'
     volumes: ["dumps:/dumps"]
-    x-serviced-sched: {schedule: "* * * * *"}
+    x-serviced-sched: {schedule: "* * * * *", host: w}
 volumes: {data: {}, dumps: {}}
 """
 

@@ -8,10 +8,10 @@ from msgspec import Struct
 
 from serviced_sched.model import api
 from serviced_sched.model.assignment import Assignment
-from serviced_sched.model.errors import BadInput, NotFound
+from serviced_sched.model.errors import BadInput, NotFound, parsed_field
 from serviced_sched.model.events import EventPage
 from serviced_sched.model.logs import KeptLog, has_failed
-from serviced_sched.model.names import is_run_key, split_key
+from serviced_sched.model.names import check_name, is_run_key, split_key
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.operations.listings.rows import slot_row
 from serviced_sched.operations.operation import ClusterView, query
@@ -32,7 +32,7 @@ def list_logs(cluster: ClusterView, request: LogListRequest) -> api.LogList:
     if not request.services and request.app is None:
         raise BadInput("name some services, or an app")
     if request.app is not None:
-        check_app(cluster.token, request.app)
+        check_app(cluster.token, parsed_field("app", check_name, request.app))
     keys = {_find_key(cluster, name, request.app) for name in request.services}
     app = None if keys else request.app
 

@@ -12,6 +12,7 @@ from serviced_sched.client import Unreachable
 from serviced_sched.model.logs import format_stamp
 from tests.support.waiting import until
 
+NIGHTLY = {"name": "nightly", "command": "true", "schedule": "0 3 29 2 *"}
 CRASH = "echo Panic; printf 'KeyError: \\033[2J\\n'; exit 3"
 
 
@@ -145,3 +146,30 @@ def test_following_goes_on_through_restarts_and_replacements_with_each_line_once
     assert follower.out.splitlines() == ["up v1", "bye v1", "crash", "up v2", "bye v2"]
     assert follower.err == ""
     assert live.run("logs", app["web"], "--previous", "--tail", 1).out == "bye v2\n"
+
+
+@pytest.mark.full
+def test_names_with_no_log_get_a_hint_or_a_refusal(live, app):
+    live.run("apply", live.write("cron.json", {"app": app.name, "services": [NIGHTLY]}))
+    for flags in ([], ["--previous"]):
+        assert (
+            f"`runs logs {app['nightly']}`"
+            in live.run("logs", app["nightly"], *flags, status=1).err
+        )
+        assert f"app {app.name} has no" in live.run("logs", "--app", app.name, *flags, status=1).err
+        for name in ("", "a b", "caf\udce9", "/0", "web/x"):
+            assert live.run("logs", name, *flags, status=2).err.startswith("error: ")
+            live.run("logs", "--app", name, *flags, status=2)
+
+
+@pytest.mark.full
+def test_previous_shows_a_container_that_was_replaced_for_being_unhealthy(live, app, tmp_path):
+    check = {"test": f"test ! -e {tmp_path}/sick", "interval": 0.2, "retries": 1}
+    command = f"rm {tmp_path}/sick 2>/dev/null && echo second || echo first; exec sleep 600"
+    app.run(web={"command": command, "healthcheck": check})
+    [before] = app.instances()
+    (tmp_path / "sick").touch()
+    until(lambda: (row := app.instances()[0])["restarts"] and row["ready"])
+    assert app.instances()[0]["id"] == before["id"]
+    outputs = [live.run("logs", app["web"], *flags).out for flags in ([], ["--previous"])]
+    assert outputs == ["second\n", "first\n"]

@@ -32,7 +32,7 @@ _FIRST_UNIX_TIME, _LAST_UNIX_TIME = 10**9, 2**33  # A smaller number is a durati
 
 @command("logs web --follow", "logs web/0 --previous", "logs --app shop --since 10m --timestamps")
 def logs(
-    instances: Annotated[
+    services: Annotated[
         list[str] | None,
         typer.Argument(
             metavar="SERVICE[/INDEX]",
@@ -57,7 +57,7 @@ def logs(
     target: AgentTarget,
 ) -> None:
     """Print services' output. As JSON it is a list or, with --follow, an object on each line."""
-    names = list(dict.fromkeys(instances or ()))
+    names = list(dict.fromkeys(services or ()))
     if not names and app is None:
         raise BadInput("name a service, or an app with --app")
     if _WHOLE_APP in names:  # This is probably a script's unset variable.
@@ -110,17 +110,26 @@ def _find_started(
         if not rows and "/" in name:
             service = split_instance(name)[0]
             raise NotFound(f"there is no instance {name}; `ps {service}` lists them")
-    found = found or {f"app {app}": client.instances(app=app)}
+    found = found or {_WHOLE_APP: client.instances(app=app)}
     status = 0
     for name, rows in found.items():
         if not any(row["container"] for row in rows):
-            why = "has no instances, so it has no logs; --previous shows its last output"
+            hint = _runs_hint(client, name, app) or "--previous shows its last output"
+            why = f"has no instances, so it has no logs; {hint}"
             if rows:
                 why = f"has not started, so it has no logs: {rows[0]['reason'] or rows[0]['state']}"
-            print_message("error", f"{name} {why}")
+            print_message("error", f"{name or f'app {app}'} {why}")
             status = 1
     started = {row["id"]: row for rows in found.values() for row in rows if row["container"]}
     return list(started.values()), status
+
+
+def _runs_hint(client: Client, name: str, app: str | None) -> str:
+    """The output of a batch or scheduled service belongs to its runs."""
+    with suppress(BadInput):
+        if name and any(row.get("batch") for row in client.services(name, app=app)):
+            return f"`runs logs {name}` shows its last run's output"
+    return ""
 
 
 def _find_again(client: Client, names: Sequence[str], app: str | None) -> list[InstanceRow]:
@@ -147,7 +156,8 @@ def _find_previous(
         own = {LogSource.of_log(row): row for row in rows if index in (None, row["index"])}
         if not own:
             others = format_list(list(map(instance_name, rows)))
-            hint = f"there is one for {others}" if rows else "`logs` alone covers its restarts"
+            hint = f"there is one for {others}" if rows else _runs_hint(client, name, app)
+            hint = hint or "`logs` alone covers its restarts"
             missing.append(
                 f"{instance or f'app {app}'} has no kept log of a replaced container; {hint}"
             )

@@ -137,7 +137,8 @@ def test_a_per_host_service_reaches_a_host_once_that_is_no_longer_avoided(cluste
 
 
 def test_an_older_version_does_not_redo_what_a_cancelled_update_has_completed(cluster):
-    batch = {"name": "batch", "image": "batch:v1", "completes": True}
+    # A completed instance takes no room, so only the spread sends the second one to b.
+    batch = {"name": "batch", "image": "batch:v1", "completes": True, "spread": ["host"]}
     world = cluster("ab", batch)
     world.machines["a"].freeze(5)  # so that its instance stays on the older version
     apply(world, batch | {"image": "batch:v2", "instances": 2})

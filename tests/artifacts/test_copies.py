@@ -232,7 +232,11 @@ def test_a_lost_record_is_written_again_from_a_workers_copy(cluster):
     make_old(worker.artifacts.folder)
     worker.artifacts.sweep()
 
-    until(lambda: cluster.store.read([key])[key].data == layout.encode(record))
+    until(
+        lambda: (
+            [each.data for each in cluster.store.read([key]).values()] == [layout.encode(record)]
+        )
+    )
     assert cluster.holders(FIRST) == {"s1", "w1"}
 
 

@@ -23,8 +23,8 @@ from tests.support import current_docker, programs
 from tests.support.artifacts import ArtifactCluster
 from tests.support.box_images import box_images
 from tests.support.docker_host import DockerHost
+from tests.support.network import Network
 from tests.support.registry import Registry
-from tests.support.testbed import open_network
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.full
@@ -67,7 +67,8 @@ class Daemons(ExitStack):
 
 @pytest.fixture
 def daemons(tmp_path, monkeypatch):
-    with open_network() as network, Daemons(tmp_path, network, monkeypatch) as daemons:
+    # The test stays outside this network. The API's threads are shared with later tests' agents.
+    with Network() as network, Daemons(tmp_path, network, monkeypatch) as daemons:
         yield daemons
 
 
@@ -175,7 +176,8 @@ def test_a_full_disk_loses_only_the_workers_own_unneeded_images(daemons, cluster
     laptop, host = daemons.start("laptop", "old"), daemons.start("w", kind, disk="400m")
     registry = Registry(daemons.folder / "registry", daemons.hub, {})
     daemons.callback(registry.stop)
-    registry.start()
+    with daemons.hub.entered():
+        registry.start()
     names = (
         "pulled",
         "loaded",

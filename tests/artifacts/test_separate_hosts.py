@@ -8,7 +8,7 @@ import pytest
 from serviced_sched.cli.project.send_images import send_images
 from tests.support.waiting import until
 
-pytestmark = pytest.mark.full
+pytestmark = [pytest.mark.full, pytest.mark.timeout(600)]
 
 
 def test_an_image_outlives_its_laptop_and_a_host(secure_testbed, monkeypatch):

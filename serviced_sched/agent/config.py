@@ -14,7 +14,6 @@ from serviced_sched.model.names import DEFAULT_POOL
 from serviced_sched.model.network_view import NetworkSettings
 from serviced_sched.model.task import RuntimeName
 from serviced_sched.model.units import MILLICORES
-from serviced_sched.runtime.blob_folder import BlobFolder
 from serviced_sched.security.identity_folder import IdentityFolder
 from serviced_sched.security.tls import KeyPair
 
@@ -56,10 +55,6 @@ class AgentConfig:
     reserve_cpu: int | None = None
     reserve_memory: int | None = None
     kept_logs: int = DEFAULT_KEPT_BYTES  # for the output of removed containers
-
-    @property
-    def blob_folder(self) -> BlobFolder:
-        return BlobFolder.of_agent(self.data_dir, self.machine or self.name)
 
     @property
     def fetched_images_file(self) -> Path:

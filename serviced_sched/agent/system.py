@@ -19,6 +19,7 @@ from serviced_sched.agent.saved_state import SavedState
 from serviced_sched.agent.worker.load import cpu_seconds
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.task import RuntimeName
+from serviced_sched.runtime.blob_folder import BlobFolder
 from serviced_sched.runtime.interface import ImageSource, NameService, Runtime
 from serviced_sched.store.interface import StoreUnavailable
 from serviced_sched.store.liveness import steady_time
@@ -70,6 +71,10 @@ class Loop:
                 self._woken.wait(sleep)
 
 
+def blob_folder_of(config: AgentConfig) -> BlobFolder:
+    return BlobFolder.of_agent(config.data_dir, config.machine or config.name)
+
+
 def make_runtime(
     name: RuntimeName, cluster: str, config: AgentConfig, names: NameService | None = None
 ) -> Runtime:
@@ -85,7 +90,7 @@ def make_runtime(
             config.publish_address,
             networks,
             fetched=FetchedImages(config.fetched_images_file),
-            blobs=config.blob_folder,
+            blobs=blob_folder_of(config),
         )
     from serviced_sched.runtime.process.runtime import ProcessRuntime
 

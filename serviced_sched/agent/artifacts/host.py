@@ -13,7 +13,7 @@ from typing import IO, TYPE_CHECKING
 from serviced_sched.agent.artifacts.copies import Copies
 from serviced_sched.agent.artifacts.schedulers import Schedulers
 from serviced_sched.agent.config import AgentConfig
-from serviced_sched.agent.system import Loop
+from serviced_sched.agent.system import Loop, blob_folder_of
 from serviced_sched.model.artifacts import ArtifactRef, Blob, artifacts_of, read_config
 from serviced_sched.model.errors import SchedulerError
 from serviced_sched.model.task import Task
@@ -47,7 +47,7 @@ class HostArtifacts:
     ) -> None:
         self._has_docker = has_docker
         self._config, self._is_joined, self._is_leading = config, is_joined, is_leading
-        self.folder = config.blob_folder
+        self.folder = blob_folder_of(config)
         self.copies = Copies(config, store, cache, self.folder)
         self._schedulers = Schedulers(config, store, cache)
         # Images take turns, so that layers that two of them share are fetched once.

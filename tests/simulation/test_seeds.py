@@ -13,7 +13,7 @@ from tests.simulation.mutations import MUTATIONS
 from tests.simulation.seeds import run_seed
 
 SEEDS, SEEDS_PER_TEST = 300, 150
-TARGETED_SEEDS, EXITS = 12, ("once", "retry", "api", *["container crash"] * 3, "hung container")
+TARGETED_SEEDS, EXITS = 24, ("once", "retry", "api", *["container crash"] * 3, "hung container")
 SHARES = ("san", *["unmounted share"] * 3)
 KINDS = {
     *faults.CONTROL_RATES,

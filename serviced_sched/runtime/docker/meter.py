@@ -13,7 +13,7 @@ from serviced_sched.runtime.docker.engine import Engine
 from serviced_sched.runtime.interface import CopyRef, Observed, Reading, RuntimeFailure
 
 # The CPU seconds that one answer costs Docker and the threads that ask; see benchmarks/stats.py.
-_COST_OF_ASKING = 0.006
+_COST_OF_ASKING = 0.01
 # Docker 20.10 answers all waiting requests together, once a second.
 _REQUESTS_AT_ONCE = 25
 _TIMEOUT = 10

@@ -26,9 +26,11 @@ class Shop:
 
     def __init__(self, testbed, folder):
         self.testbed, self.folder = testbed, shutil.copytree(SOURCE, folder / "shop")
-        self.host, *_ = testbed.add_hosts(*self.host_names)
+        self.host, *others = testbed.add_hosts(*self.host_names)
         self.version = "1"
         import_shop_base(self.host)
+        for host in others:  # They would otherwise fetch it within the first deploy's timeout.
+            host.load(self.host.docker.api.get_image("shop-base"))
         self.start()
         self.docker = self._docker_view()
         self.wait_until_settled()

@@ -7,12 +7,10 @@ from contextlib import closing
 
 import pytest
 
-from tests.examples.shop import SOURCE
 from tests.support.box_images import box_images
 from tests.support.docker_view import page_at
 from tests.support.laptop import Laptop
 from tests.support.secure_testbed import open_secure_testbed
-from tests.support.shop_base import import_shop_base
 from tests.support.waiting import until
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(1200)]
@@ -69,18 +67,21 @@ def project(machines, request):
         laptop.run("remove", "--app", project.app, "--wait")
 
 
-def test_the_shop_deploys_with_one_apply(project):
-    laptop, testbed, project.app = project.laptop, project.testbed, "shop"
-    import_shop_base(laptop.host)
-    laptop.copy(SOURCE)
-    assert project.apply() == {"proxy", "web", "worker", "migrate", "redis", "db"}
-    [proxy] = testbed.docker.running("shop", "proxy")
-    assert until(lambda: page_at(testbed.hosts[proxy.host].address, 8080)).startswith("1 ")
+def test_the_hosts_get_a_base_image_and_a_new_folder_too(project):
+    laptop, testbed = project.laptop, project.testbed
+    laptop.host.docker.containers.create("box:2").commit("own-base")
+    backup = {"build": ".", "volumes": ["./backups:/backups"], "profiles": ["tools"]}
+    files = {"Dockerfile": "FROM own-base\nCMD true"}
+    project.write(files, web={"build": "."}, plain={"image": "own-base"}, backup=backup)
+    assert project.apply() == {"web", "plain"}
+    assert project.shell("plain", "cat /version") == "2"
 
     assert project.apply(".", "--profile", "tools") == {"backup"}
-    [backup] = testbed.docker.containers("shop", "backup")
-    dumps = testbed.hosts[backup.host].path(laptop.folder / "backups")
-    until(lambda: any("CREATE TABLE public.orders" in file.read_text() for file in dumps.iterdir()))
+    project.shell("backup", "echo rows > /backups/dump")
+    [container] = testbed.docker.running(project.app, "backup")
+    assert (
+        testbed.hosts[container.host].path(laptop.folder / "backups/dump").read_text() == "rows\n"
+    )
     assert not (laptop.project / "backups").exists()
 
 

@@ -431,6 +431,8 @@ def _run_batches(cluster, admin):
     admin.get("/snapshot")
     admin.get("/runs", state="failed", limit=1)
     admin.post("/runs/{run}/cancel", {}, run=one_off["id"])
+    waiting = admin.post("/services/{service}/one-off", {}, service="giant").json()
+    admin.post("/runs/{run}/cancel", {}, run=waiting["id"])
     admin.get("/runs/{run}", 404, run="etl.dump.run-99")
     admin.post("/commands/{verb}", {"app": "etl"}, verb="remove")
     cluster.run(2)

@@ -24,7 +24,7 @@ from serviced_sched.model.errors import BadInput, SchedulerError, Unreachable
 T = TypeVar("T")
 Frame = str | bytes
 
-CHUNK_BYTES = 64 * 1024
+CHUNK_BYTES = 256 * 1024
 WINDOW_BYTES = 1024**2
 PING_INTERVAL = 5.0
 SILENCE_LIMIT = 60.0
@@ -153,7 +153,8 @@ class Stream:
 
     def __init__(self, link: Link, number: int) -> None:
         self._link, self.number = link, number
-        self._arrived: asyncio.Queue[tuple[bytes, bool] | None] = asyncio.Queue()
+        self._arrived: asyncio.Queue[tuple[bytearray, bool] | None] = asyncio.Queue()
+        self._newest = bytearray(), False
         self._has_ended = False
         self._may_send = self._may_receive = WINDOW_BYTES
         self._was_acked, self._was_reset = asyncio.Event(), asyncio.Event()
@@ -175,7 +176,7 @@ class Stream:
         """Calls `write(data, is_stderr)` with all that arrives, until the other side ends."""
         unacked = 0
         while chunk := await self._arrived.get():
-            await write(*chunk)
+            await write(bytes(chunk[0]), chunk[1])
             unacked += len(chunk[0])
             if unacked >= WINDOW_BYTES // 4:
                 self._may_receive += unacked
@@ -230,8 +231,13 @@ class Stream:
         self._may_receive -= len(data)
         if self._may_receive < 0:
             raise BadInput("the session was sent more data than it had acknowledged room for")
-        if data and not self._has_ended:
-            self._arrived.put_nowait((data, is_stderr))
+        if not data or self._has_ended:
+            return
+        # Joining what waits saves a change of threads for each of a program's small writes.
+        if self._arrived.empty() or self._newest[1] != is_stderr:
+            self._newest = bytearray(), is_stderr
+            self._arrived.put_nowait(self._newest)
+        self._newest[0].extend(data)
 
     def take_message(self, message: debug.Ack | debug.End | debug.Reset) -> None:
         if isinstance(message, debug.Ack):

@@ -158,7 +158,9 @@ _SKIPPED_COMMANDS = ("agent", "up", "doctor", "init", "network serve")
 # On a machine with systemd, these would install or remove its real agent.
 _SKIPPED_COMMANDS += ("bootstrap", "join", "leave", "recover")
 _SKIPPED_PARAMETERS = ("server", "zookeeper", "follow", "wait", "help")
+_PROGRAM = "words"  # of `exec` and `run`, whose output is the program's own and is never escaped
 _VALID = {
+    _PROGRAM: "true",
     **dict.fromkeys(("service", "names", "services"), "web"),
     **dict.fromkeys(("host", "hosts"), "host-2"),
     **{"instance": "web/0", "instances": "1", "job": "1", "priority": "0", "role": "viewer"},
@@ -183,7 +185,9 @@ def _command_lines(name, text):
     """Yields a command line for each parameter, with the text there and valid words elsewhere."""
     valid = _VALID | _VALID_IN.get(name, _VALID_IN.get(name.split()[0], {}))
     parameters = [p for p in COMMANDS[name].params if p.name not in _SKIPPED_PARAMETERS]
-    for chosen in (p for p in parameters if not getattr(p, "is_flag", False)):
+    for chosen in (
+        p for p in parameters if not getattr(p, "is_flag", False) and p.name != _PROGRAM
+    ):
         options, arguments = list(_EXTRA.get(name, ())), []
         for each in parameters:
             value = text if each is chosen else valid.get(each.name, "x")

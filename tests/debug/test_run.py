@@ -121,7 +121,7 @@ class TestContainers:
             }
             services = {
                 "main": usual | {"command": command, "scale": 0},
-                "tool": usual | {"command": "echo done", "profiles": ["tools"]},
+                "dump": usual | {"command": "echo done", "profiles": ["tools"]},
             }
             (tmp_path / "compose.yaml").write_text(
                 json.dumps({"name": "kit", "services": services})
@@ -131,11 +131,12 @@ class TestContainers:
             return {row["service"]: row["version"] for row in site.admin.services(app="kit")}
 
         write("sleep 1")
-        assert site.run("run", "tool", cwd=tmp_path)[0] == 2
+        assert site.run("run", "dump", cwd=tmp_path)[0] == 2
         assert site.run("apply", ".", cwd=tmp_path)[0] == 0
         write("sleep 2")
-        assert b"would be stored" in site.run("run", "tool", "--dry-run", cwd=tmp_path)[2]
+        site.define("dump", launch="manual", command="echo another app")
+        assert b"would be stored" in site.run("run", "dump", "--dry-run", cwd=tmp_path)[2]
         assert stored() == {"main": 1}
-        assert site.run("run", "tool", cwd=tmp_path)[:2] == (0, b"done\n")
-        assert stored() == {"main": 1, "tool": 1}
-        assert site.run("run", "tool") == (0, b"done\n", b"")
+        assert site.run("run", "dump", cwd=tmp_path)[:2] == (0, b"done\n")
+        assert stored() == {"main": 1, "dump": 1}
+        assert site.run("run", "kit.dump") == (0, b"done\n", b"")

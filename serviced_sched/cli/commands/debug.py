@@ -25,7 +25,7 @@ from serviced_sched.cli.output import print_json, print_line, print_message
 from serviced_sched.cli.tables import format_service
 from serviced_sched.cli.target import AgentTarget, Target
 from serviced_sched.model import debug
-from serviced_sched.model.errors import BadInput, Forbidden, NotFound
+from serviced_sched.model.errors import BadInput
 from serviced_sched.model.units import parse_duration
 
 if TYPE_CHECKING:
@@ -141,6 +141,8 @@ def run(
     target: _CommandTarget,
 ) -> None:
     """Run a one-off container with a service's settings, and exit as it does."""
+    from serviced_sched.cli.project.hidden_tools import find_hidden_tool, store_hidden_tool
+
     request = debug.Run(
         service=service,
         command=tuple(words or ()),
@@ -152,16 +154,11 @@ def run(
         **options.settings(),
     )
     with target.connect() as client:
-        try:
-            options.attach(client, request)
-        except (NotFound, Forbidden):  # A token that is limited to some apps gets the second.
-            from serviced_sched.cli.project.hidden_tools import find_hidden_tool, store_hidden_tool
-
-            if not (key := find_hidden_tool(client, service)):
-                raise
+        # This comes first, or another app's service of the same name would run in its place.
+        if key := find_hidden_tool(client, service):
             store_hidden_tool(client, target, key, dry_run=options.dry_run)
-            if not options.dry_run:
-                options.attach(client, replace(request, service=key))
+        if not (key and options.dry_run):
+            options.attach(client, replace(request, service=key or service))
 
 
 class _PortPair(NamedTuple):

@@ -212,6 +212,8 @@ def measure_leader(folder: Path, hosts: int, seconds: float) -> _Figures:
     tune_interpreter()
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    if 8 * hosts > most_files:
+        raise SystemExit(f"{hosts} hosts need a limit of {8 * hosts} open files; see `ulimit -Hn`")
     authority, services = CertificateAuthority(folder / "ca"), max(1, hosts // 10)
     listener, stage = socket.create_server(("127.0.0.1", 0)), Stage(folder, ca_file=authority.file)
     stage.hosts_url = f"https://127.0.0.1:{listener.getsockname()[1]}"
@@ -219,7 +221,9 @@ def measure_leader(folder: Path, hosts: int, seconds: float) -> _Figures:
     with listener, in_another_process(serve_samples, listener, pair, 30), stage:
         agent, clocks = stage.agent, [time.process_time]
         is_leading, agent.samples._is_leading = agent.samples._is_leading, lambda: False
-        fill_large_cluster(stage, hosts, replicas=min(100, 10 * hosts), services=services)
+        fill_large_cluster(stage, hosts, min(100, 10 * hosts), services, wait=False)
+        while not all(row["settled"] for row in stage.client.services()):
+            time.sleep(2)
         snapshot = agent.cache.fresh_snapshot()
         [idle] = percent_of_a_core(clocks, lambda: time.sleep(seconds))
         busy = [name for name, each in snapshot.host_assignments.items() if each.assignments]

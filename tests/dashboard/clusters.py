@@ -42,10 +42,12 @@ def fill_measured_cluster(stage):
         stage.apply("shop", api | keys | {"image": image})
 
 
-def fill_large_cluster(stage, hosts=1000, replicas=100, services=100):
+def fill_large_cluster(stage, hosts=1000, replicas=100, services=100, wait=True):
     """Adds hosts of three sizes in three zones, and services that run on them."""
     stage.join(
         *(host(f"host-{n}", 16 << n % 3, 32 << n % 3, zone="abc"[n // 7 % 3]) for n in range(hosts))
     )
     sizes = [(0.5, "2G"), (1, "3G"), (2, "4G"), (1, "6G"), (0.5, "8G")]
-    stage.apply("big", *(service(f"svc-{n}", replicas, *sizes[n % 5]) for n in range(services)))
+    stage.apply(
+        "big", *(service(f"svc-{n}", replicas, *sizes[n % 5]) for n in range(services)), wait=wait
+    )

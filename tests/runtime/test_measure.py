@@ -1,6 +1,7 @@
 """Both runtimes' readings of a known load, and each way of reading a container."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -15,11 +16,11 @@ from tests.runtime.benches import OTHER, WEB
 from tests.support.waiting import until
 
 M = 1024**2
-# The kernel ends the loop after one second of CPU, however busy the machine is. The file fills
-# the cache, which must not count. Then `dd` holds its buffer, as nothing reads the pipe.
+# The kernel ends the loop after about a second of CPU, and `times` says exactly how much. The file
+# fills the cache, which must not count. Then `dd` holds its buffer, as nothing reads the pipe.
 KNOWN_LOAD = """
 sh -c 'ulimit -t 1; while :; do :; done'
-dd if=/dev/zero of=cached bs=1M count=40; sync cached
+dd if=/dev/zero of=cached bs=1M count=40; sync cached; times
 dd if=/dev/zero bs=64M count=1 | (head -c 1 >/dev/null; echo loaded; exec sleep 600)
 """
 A, B = "a" * 64, "b" * 64
@@ -68,7 +69,8 @@ def test_a_known_load_is_measured(request, kind):
     bench.run(ref=OTHER)
     bench.printed("loaded")
     readings = measure(bench)
-    assert 0.95 < readings[WEB].cpu_seconds < 1.8
+    spent = sum(map(float, re.findall(r"\b0m([0-9.]+)s", bench.log())))
+    assert 0.5 < spent - 0.05 < readings[WEB].cpu_seconds < spent + 0.4
     assert 64 * M < readings[WEB].memory < 72 * M
     assert readings[OTHER].cpu_seconds < 0.3
     assert readings[OTHER].memory < 8 * M

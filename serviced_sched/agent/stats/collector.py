@@ -171,7 +171,7 @@ class Collector:
                 stream.due = now + _IDLE_TICK
                 stream.task = asyncio.create_task(self._follow(host, stream))
             else:
-                self._fail(host, stream, f"raise agent {self._name}'s limit of open files")
+                self._fail(host, stream, f"agent {self._name} needs a higher limit of open files")
         return len(due) > len(chosen)
 
     async def _follow(self, host: str, stream: _Stream) -> None:

@@ -9,7 +9,7 @@ from serviced_sched.model.samples import MAX_SAMPLE_INTERVAL, SAMPLE_INTERVAL, S
 from serviced_sched.runtime.interface import Observed, Reading, Runtime
 
 # Measuring may take this share of a core, and more in proportion beyond this many instances.
-_CPU_SHARE, _INSTANCES = 0.015, 100
+_CPU_SHARE, _INSTANCES = 0.012, 100
 # A new instance has no CPU figure until it has been read twice, so both readings come early.
 _SHORTEST_INTERVAL = 1.0
 

@@ -56,7 +56,7 @@ def test_a_new_run_soon_has_both_figures_and_never_a_false_one():
 
 @pytest.mark.parametrize(
     ("containers", "cost", "interval"),
-    [(100, 0.0, 5), (10, 0.006, 5), (100, 0.006, 40), (200, 0.006, 40), (100, 1.0, 120)],
+    [(100, 0.0, 5), (10, 0.006, 5), (100, 0.006, 50), (200, 0.006, 50), (100, 1.0, 120)],
 )
 def test_expensive_readings_are_taken_less_often(containers, cost, interval):
     host = Host()
@@ -78,4 +78,4 @@ def test_instances_that_keep_starting_do_not_break_the_budget():
         if serial >= 100:
             host.remove(ref(serial - 100))
             host.run(1)
-    assert host.rounds == 3
+    assert host.rounds == 2

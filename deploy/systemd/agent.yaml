@@ -127,5 +127,8 @@ data-dir: /var/lib/serviced-sched
 # text or json.
 #log-format: text
 
+# The room for removed containers' output, which `logs --previous` shows. 0 keeps none.
+#kept-logs: 200M
+
 # debug, info, warning or error.
 #log-level: info

@@ -48,6 +48,8 @@ def test_every_route_of_every_agent_needs_the_token(http, agent_urls, header):
                     app="a",
                     schedule="s",
                     token_id="5d4c3b2a",
+                    run="web.run-1",
+                    digest="sha256:" + "0" * 64,
                 )
                 for target, body in ((filled, b"{}"), (path, b"{not json")):
                     response = anon.request(method, url + target, content=body)

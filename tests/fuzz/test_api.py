@@ -55,6 +55,8 @@ VALID_BODIES = [
     ("/tokens/robot", {"role": "operator", "apps": ["shop"], "expires": "2999-01-01"}),
 ]
 
+schemathesis.serializer.alias("application/gzip", "application/octet-stream")
+
 
 @pytest.fixture
 def session():

@@ -52,8 +52,10 @@ def test_a_project_is_built_sent_debugged_and_run_across_hosts(secure_testbed, l
     until(lambda: [row["memory"] for row in report(laptop, "stats") if row["memory"]])
 
     laptop.write({"release": "2"})
-    [sent] = report(laptop, "apply", ".", "--wait")["images"]
-    assert sent["sent_layers"] == 1
+    images = report(laptop, "apply", ".", "--wait")["images"]
+    assert {row["image"]: row["sent_layers"] for row in images if row["sent_layers"]} == {
+        "site-web": 1
+    }
     until(lambda: "release 1" in laptop.run("logs", "web/0", "--previous", status=None).stdout)
 
 

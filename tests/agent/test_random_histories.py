@@ -52,7 +52,9 @@ def random_event(sim, rng):
     sim.now += rng.choice([0, 0, 1, 5, 70])
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize(
+    "seed", [*range(10), *(pytest.param(n, marks=pytest.mark.full) for n in range(10, 30))]
+)
 def test_any_history_keeps_the_rules_and_settles(sim, seed):
     rng = random.Random(seed)
     data_hosts = {}

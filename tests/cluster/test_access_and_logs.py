@@ -169,6 +169,7 @@ def test_an_unreadable_member_record_is_reported_when_its_logs_are_requested(clu
         cluster.store.commit([Delete(key, 0)])
 
 
+@pytest.mark.full
 def test_a_followed_log_fails_when_the_instances_agent_dies(cluster, agents, talker):
     _, owner, relay = agents
     follower = relay.client.logs(talker["id"], follow=True)

@@ -57,6 +57,7 @@ def assert_undisturbed(cluster, service, app, before):
     ]
 
 
+@pytest.mark.full
 def test_neither_an_expired_session_nor_a_restarted_agent_restarts_anything(
     cluster, service, host, relay
 ):
@@ -115,6 +116,7 @@ def wipe(cluster):
     kazoo.close()
 
 
+@pytest.mark.full
 def test_a_wiped_root_stops_no_container_even_once_a_new_cluster_runs(cluster, service, wipe):
     (agent,) = cluster.start("a")
     app = deploy_on_a(cluster, service, 2)

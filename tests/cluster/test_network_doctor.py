@@ -54,6 +54,7 @@ def start(cluster, **flags):
     return cluster.hosts["a"], cluster.hosts["b"]
 
 
+@pytest.mark.full
 def test_it_names_a_port_that_a_firewall_blocks_and_an_mtu_that_works(cluster):
     a, b = start(cluster)
     b.run("iptables", "-A", "INPUT", "-p", "udp", "--dport", "4981", "-j", "DROP")

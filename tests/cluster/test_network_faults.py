@@ -45,6 +45,7 @@ def tunnels_of(host):
     return re.findall(r"sched-tun-\w+", host.run("ip", "-brief", "link"))
 
 
+@pytest.mark.full
 def test_traffic_names_and_repairs_go_on_without_agents_and_zookeeper(cluster):
     a, b, app = deploy_pair(cluster)
     cluster.zookeeper.stop()

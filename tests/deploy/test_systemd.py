@@ -133,6 +133,7 @@ def is_listening(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
+@pytest.mark.full
 def test_a_restart_keeps_containers_and_processes(
     installed, zookeeper, docker_client, busybox_image
 ):

@@ -480,7 +480,7 @@ def test_one_network_with_150000_subnets_fits_a_commit():
 
 
 @pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.full) for n in range(2, 25))]
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.full) for n in range(1, 25))]
 )
 def test_a_new_leader_finds_nothing_to_correct_after_a_random_history(sim, seed):
     draw, away = random.Random(seed), set()

@@ -209,6 +209,12 @@ class Service(Value, frozen=True, dict=True):
         return has_disk or self.is_only_remote_writer
 
     @property
+    def has_single_writer_storage(self) -> bool:
+        """Whether an instance writes a disk or a share that no second host may write meanwhile."""
+        kinds = (kind_of_mount(volume) for volume in self.task.volumes if not volume.read_only)
+        return "disk" in kinds or self.is_only_remote_writer
+
+    @property
     def is_only_remote_writer(self) -> bool:
         """Whether each instance has network storage that none of the others writes."""
         return any(

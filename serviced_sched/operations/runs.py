@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from serviced_sched.model import api
 from serviced_sched.model.errors import BadInput, Blocked, NotFound, Problem
 from serviced_sched.model.events import Event
-from serviced_sched.model.mounts import kind_of_mount
 from serviced_sched.model.names import is_run_key, split_key
 from serviced_sched.model.run import LEASE, MAX_OPEN_RUNS, Run
 from serviced_sched.model.service import PER_HOST, Service
@@ -176,8 +175,7 @@ def _host_with_storage(snapshot: Snapshot, service: Service) -> str:
 
     The rule for volumes already sends a run to its service's local data.
     """
-    kinds = {kind_of_mount(volume) for volume in service.task.volumes if not volume.read_only}
-    if "disk" not in kinds and not service.is_only_remote_writer:
+    if not service.has_single_writer_storage:
         return ""
     own = (each for each in snapshot.assignments() if each.service == service.key)
     return next((each.host for each in own if each.index == 0 and each.is_active), "")

@@ -11,7 +11,11 @@ from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.reasons import Reason
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.placement.rules.interface import Rule
-from serviced_sched.planning.runs.order import unmet_batch_condition, why_run_waits
+from serviced_sched.planning.runs.order import (
+    unmet_batch_condition,
+    why_run_waits,
+    why_storage_is_in_use,
+)
 from serviced_sched.planning.slots import compute_demand, is_current, slots_of
 from serviced_sched.planning.state import PlanState
 
@@ -46,6 +50,8 @@ class Gates:
         if service.held:
             return Reason("gated", f"waiting for `release {service.key}`, as it is held")
         if service.run and (why := why_run_waits(self._state, service)):
+            return why
+        if why := why_storage_is_in_use(self._state, service):
             return why
         if service.run and not service.is_one_off and (why := self.why_not_update(service)):
             return why

@@ -134,3 +134,56 @@ def test_commands_for_services_leave_it_alone(sim):
     sim.operator.command("remove", ["db"], None)
     sim.run()
     assert (sim.containers(), sim.snapshot().services) == ([], {})
+
+
+NAS = [{"name": "nas", "path": "/nas", "size": "1T", "shared": True}]
+ON_NAS = {"name": "db", "volumes": [{"source": "data", "target": "/data", "size": "2G"}]}
+
+
+def test_a_service_does_not_start_while_its_one_off_run_writes_its_shared_disk(sim):
+    sim.apply(ON_NAS, datastores=NAS)
+    sim.run()
+    sim.operator.command("stop", ["db"], None)
+    sim.run()
+    start(sim)
+    sim.run()
+    sim.operator.command("start", ["db"], None)
+    sim.run()
+    assert not sim.containers("db")
+    assert sim.ps("db")[0]["reason"] == "waiting for db.run-1, which uses its storage"
+
+    finish(sim, RUN, 0)
+    sim.run()
+    assert len(sim.containers("db")) == 1
+
+
+def test_one_off_runs_share_a_disk_only_on_the_host_of_its_instance(sim):
+    sim.apply(ON_NAS, datastores=NAS)
+    sim.run()
+    beside = [start(sim), start(sim)]
+    sim.run()
+    assert {container_of(sim, key)[0] for key in beside} == {sim.containers("db")[0][1]}
+
+    for key in beside:
+        finish(sim, key, 0)
+    sim.operator.command("stop", ["db"], None)
+    sim.run()
+    alone = [start(sim), start(sim)]
+    sim.run()
+    assert sorted(show_run(sim, key)["state"] for key in alone) == ["pending", "running"]
+
+
+def test_a_drain_does_not_move_a_shared_disks_writer_away_from_its_one_off_run(sim):
+    sim.apply(ON_NAS, datastores=NAS)
+    sim.run()
+    start(sim)
+    sim.run()
+    [before] = sim.containers("db")
+    sim.operator.drain(before[1])
+    sim.run(30)
+    assert sim.containers("db") == [before]
+
+    finish(sim, RUN, 0)
+    sim.run(30)
+    [after] = sim.containers("db")
+    assert after[1] != before[1]

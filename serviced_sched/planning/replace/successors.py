@@ -28,6 +28,7 @@ from serviced_sched.planning.replace.budget import (
     policy_of,
     stops_first_for_data,
 )
+from serviced_sched.planning.runs.order import why_storage_is_in_use
 from serviced_sched.planning.state import PlanState
 
 
@@ -94,7 +95,7 @@ def why_tied(state: PlanState, old: Assignment, version: Service | None = None) 
         return Reason("tied", describe_data_host(old.host))
     if service.state != "running":
         return Reason("tied", f"its service is {service.state}")
-    return why_unreachable(state, old)
+    return why_unreachable(state, old) or why_storage_is_in_use(state, service)
 
 
 def why_unreachable(state: PlanState, assignment: Assignment) -> Reason | None:

@@ -29,6 +29,25 @@ def why_run_waits(state: PlanState, service: Service) -> Reason | None:
     return None
 
 
+def why_storage_is_in_use(state: PlanState, service: Service) -> Reason | None:
+    """Returns why the service may not start or move, if that could give its storage two writers.
+
+    A one-off run uses the storage of its service's first instance, or of the first task of a run.
+    """
+    if not service.task.volumes or not service.has_single_writer_storage:
+        return None
+    others = [each for each in state.runs.live(service.parent) if each.key != service.key]
+    if not service.is_one_off:
+        others = [each for each in others if each.is_one_off]
+    elif parent := state.snapshot.services.get(service.parent):
+        others.append(parent)
+    for other in others:
+        for each in state.ledger.unordered_assignments(other.key):
+            if each.index == 0 and each.takes_room and each.host != service.host:
+                return Reason("gated", f"waiting for {other.name}, which uses its storage")
+    return None
+
+
 def unmet_batch_condition(state: PlanState, dependency: Service, *, start_only: bool) -> str:
     """Returns what a batch service has yet to do for its dependents, or "" if nothing.
 

@@ -26,6 +26,7 @@ def machine(tmp_path):
         yield machine
 
 
+@pytest.mark.full
 def test_the_tutorials_commands_print_what_it_shows(machine):
     page = ROOT / "docs/tutorial.md"
     [start], [definition] = blocks(page, "sh"), blocks(page, "yaml")

@@ -85,6 +85,7 @@ def assert_all_handled(answers):
     assert {200, 400} <= {answer.status_code for answer in answers}
 
 
+@pytest.mark.full
 @quick_and_deep(2, 20)
 def test_schemathesis_finds_no_server_error(cluster, session, examples):
     described = session.get(f"{cluster.server}/openapi.json").json(

@@ -12,7 +12,7 @@ from tests.simulation.damage import DAMAGES
 from tests.simulation.mutations import MUTATIONS
 from tests.simulation.seeds import run_seed
 
-SEEDS, SEEDS_PER_TEST = 300, 150
+SEEDS, QUICK_SEEDS = 300, 60
 TARGETED_SEEDS, EXITS = 24, ("once", "retry", "api", *["container crash"] * 3, "hung container")
 SHARES = ("san", *["unmounted share"] * 3)
 KINDS = {
@@ -46,10 +46,12 @@ QUICK_MUTATIONS = ("no fence", "data starts first", "data ties nothing")
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("first", [0, pytest.param(SEEDS_PER_TEST, marks=pytest.mark.full)])
-def test_every_invariant_holds_while_every_kind_of_fault_strikes(first):
+@pytest.mark.parametrize(
+    ("first", "end"), [(0, QUICK_SEEDS), pytest.param(QUICK_SEEDS, SEEDS, marks=pytest.mark.full)]
+)
+def test_every_invariant_holds_while_every_kind_of_fault_strikes(first, end):
     injected, failures = Counter(), {}
-    for seed in range(first, first + SEEDS_PER_TEST):
+    for seed in range(first, end):
         outcome = run_seed(seed)
         injected += outcome.injected
         if outcome.violation:

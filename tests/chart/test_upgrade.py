@@ -71,6 +71,13 @@ def test_the_data_the_key_the_token_and_an_outside_hosts_container_stay(
     host.stop()
     join_token = release.client.create_join_token(host="outside")["token"]
     release.run_outside("join", join_token, "--foreground")
+
+    def has_joined():
+        """The old agent's session lingers, so the host may seem ready before this one runs."""
+        urls = {row["name"]: row["url"] for row in release.client.status()["agents"]}
+        return urls.get("outside", "").startswith("https:")
+
+    until(has_joined, what="the new agent to start")
     until(lambda: release.client.hosts()[0]["state"] == "ready", what="the host to return")
     until(lambda: release.client.instances()[0]["ready"], what="the instance to be adopted")
     assert release.the_container(docker_client).id == container.id

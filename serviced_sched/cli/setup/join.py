@@ -88,13 +88,13 @@ def run_join(text: str, flags: AgentFlags, options: SetupOptions) -> None:
         pool = host.settings.pool if "pool" in host.sources else ""
         prepare = partial(_prepare_store, host, _identity_id(host))
         arguments = text, host.folder, host.name, host.addresses, host.urls, pool
-        _keep_trying(token, partial(join_cluster, *arguments, before_finish=prepare))
+        _join_with_retries(token, partial(join_cluster, *arguments, before_finish=prepare))
         write_private(_used_token_file(host), token.id)
     host.start(lambda: print_line(f"{host.name} is ready, as a {token.role}"))
 
 
-def _keep_trying(token: Invitation, attempt: Callable[[], object]) -> None:
-    """Repeats the attempt for as long as its failure may pass by itself.
+def _join_with_retries(token: Invitation, attempt: Callable[[], object]) -> None:
+    """Repeats the attempt while its failure may be temporary.
 
     A scheduler is up but has no store while ZooKeeper restarts. An agent that was killed holds
     its name until its session ends.

@@ -12,7 +12,7 @@ def why_run_waits(state: PlanState, service: Service) -> Reason | None:
     """Returns why a run may not start any task yet, apart from its dependencies."""
     run, parent = service.run, state.snapshot.services.get(service.parent)
     assert run
-    if parent and parent.held and run.trigger != "one-off":
+    if parent and parent.held and not service.is_one_off:
         return Reason("gated", f"waiting for `release {parent.key}`, as it is held")
     if parent and run.follows_service and parent.state != "running":
         return Reason("gated", f"waiting for `start {parent.key}`, as it is {parent.state}")
@@ -33,6 +33,7 @@ def why_storage_is_in_use(state: PlanState, service: Service) -> Reason | None:
     """Returns why the service may not start or move, if that could give its storage two writers.
 
     A one-off run uses the storage of its service's first instance, or of the first task of a run.
+    A service that is pinned to the other writer's host need not wait, since one host writes.
     """
     if not service.task.volumes or not service.has_single_writer_storage:
         return None

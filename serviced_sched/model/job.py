@@ -112,6 +112,9 @@ class Job(Value, frozen=True):
     revision: str = ""  # This and `restarts` are what the service is updated to.
     restarts: int = 0
     previous: str = ""  # The last revision that was known to work.
+    move_data: bool = False  # Instances take their local data with them.
+    bandwidth: int = 0  # The most bytes of data to copy in a second. 0 means no limit.
+    repeated: float = 0.0  # When the job was last asked for again, which forgives its failures.
 
     def aims_at(self, service: Service) -> bool:
         return (self.revision, self.restarts) == (service.revision, service.restarts)
@@ -143,6 +146,14 @@ class Obstacle(Struct, frozen=True, array_like=True):
     reason: str
 
 
+class CopyFailure(Struct, frozen=True, array_like=True):
+    """A move of data that was cancelled because it could not go on."""
+
+    target: str
+    time: float
+    reason: str
+
+
 class JobStatus(Value, frozen=True):
     state: JobState = "queued"
     waits_for: str = ""  # What the job waits for. It is empty once the job runs.
@@ -160,6 +171,10 @@ class JobStatus(Value, frozen=True):
     waivers: tuple[str, ...] = ()
     # For each service, the hosts on which a drain's successors have failed.
     shunned: dict[str, tuple[str, ...]] = msgspec.field(default_factory=dict)
+    moved_bytes: int = 0  # The size of the data whose moves are complete.
+    copied_bytes: int = 0  # This adds what has arrived of the moves that are under way.
+    total_bytes: int = 0  # This adds all that is known to be left.
+    copy_failures: tuple[CopyFailure, ...] = ()
 
     @property
     def is_open(self) -> bool:

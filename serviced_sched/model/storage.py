@@ -8,6 +8,7 @@ import msgspec
 
 from serviced_sched.model.names import service_key
 from serviced_sched.model.project import Project
+from serviced_sched.model.transfer import DataSize, Transfer, TransferReport
 from serviced_sched.model.value import Value
 
 _CLAIM = "disk:"
@@ -28,6 +29,14 @@ class VolumeId(NamedTuple):
     per_instance: bool = False
     slot: int = 0  # with `per_instance`, the index that it belongs to
     service: str = ""  # set for a disk, since two services may each have a disk of one name
+    # If not 0, this is not the volume itself, and nothing mounts it. It is the copy that the move
+    # of this number is filling, has left incomplete, or has left behind on its source.
+    move: int = 0
+
+    @property
+    def live(self) -> "VolumeId":
+        """The id of the volume itself."""
+        return self._replace(move=0) if self.move else self
 
     @property
     def default_location(self) -> str:
@@ -64,6 +73,11 @@ class VolumeRecord(Value, frozen=True):
     path: str = ""  # the path of a disk's datastore, which is needed to remove the disk
     project: Project | None = None  # the project of its first user, which the record may outlive
     problem: str = ""  # why the last removal failed
+    generation: int = 0  # the highest lock that it opens; see `transfer.py`
+    transfer: Transfer | None = None
+    moved_to: str = ""  # for the copy that a move has left behind, the host that took over
+    # The leader has asked for the removal of an incomplete copy, which must still have its lock.
+    is_discarded: bool = False
 
     @property
     def place(self) -> tuple[str, VolumeKind, str]:
@@ -113,12 +127,21 @@ class Removal(Value, frozen=True):
     error: str = ""
 
 
+class MeasuredVolume(Value, frozen=True):
+    id: VolumeId
+    data: DataSize
+
+
 class StorageReport(Value, frozen=True):
     """What a worker knows about its host's data, and the host's document does not say yet."""
 
     used: tuple[VolumeRecord, ...] = ()  # mounted by a container that has run
     found: tuple[FoundVolume, ...] = ()
     removals: tuple[Removal, ...] = ()
+    transfers: tuple[TransferReport, ...] = ()
+    sizes: tuple[MeasuredVolume, ...] = ()  # as last measured, for a move or its preview
+    free: int | None = None  # the bytes left for new volumes, rounded down, if that is known
+    copy_problem: str = ""  # why the host can neither send nor receive data
 
 
 class VolumeRequest(Value, frozen=True):

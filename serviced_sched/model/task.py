@@ -57,6 +57,7 @@ class Volume(Value, frozen=True):
     must_exist: bool = False
     mount_point: str = ""
     adopted: bool = False
+    generation: int = 0
 
 
 class ProjectFiles(Value, frozen=True):

@@ -14,6 +14,7 @@ from serviced_sched.model.network import Group
 from serviced_sched.model.report import Endpoint
 from serviced_sched.model.storage import FoundVolume
 from serviced_sched.model.task import HealthCheck, Task, Terminal, Volume
+from serviced_sched.model.transfer import DataSize
 
 # What ended a run. `signal` means that someone else stopped the copy. `host` means that the host or
 # the runtime went down.
@@ -137,7 +138,54 @@ class Console(Protocol):
         """
 
 
+class VolumeStore(Protocol):
+    """A runtime's local volumes and disks, as places whose contents can be copied.
+
+    Each `volume` is a mount as `locate_mount` returns it. A failure raises RuntimeFailure.
+    """
+
+    def copy_problem(self) -> str:
+        """Returns why this host can neither send nor receive data, or "". It is cheap."""
+
+    def free_space(self) -> int | None:
+        """Returns the bytes left for new volumes, or None if that is not cheap to find out."""
+
+    def exists(self, app: str, volume: Volume) -> bool:
+        """Returns whether anything is there, whoever created it."""
+
+    def create(self, app: str, volume: Volume) -> None:
+        """Creates an empty volume or disk of this cluster, unless it exists."""
+
+    def measure(self, app: str, volume: Volume) -> DataSize:
+        """Looks at every file, so it may take minutes."""
+
+    def room(self, app: str, volume: Volume) -> int:
+        """Returns the bytes left on the file system of an existing volume."""
+
+    def running_users(self, app: str, volume: Volume) -> list[str]:
+        """Returns the names of the running or paused containers that mount it, whoever owns them.
+
+        Those of `open` are left out.
+        """
+
+    def read_lock(self, app: str, volume: Volume) -> int:
+        """Returns the volume's lock, or 0. It is cheap, since each start asks."""
+
+    def write_lock(self, app: str, volume: Volume, lock: int) -> None:
+        """Stores a number beside the volume, which need not exist. 0 deletes the number.
+
+        It outlives the agent, its data folder and a power cut, and is never part of the contents.
+        A change is atomic: after a crash `read_lock` gives the old number or the new one.
+        """
+
+    def end_access(self, app: str, volume: Volume) -> None:
+        """Ends each copying tool that has the volume open, even one of an earlier agent."""
+
+
 class Runtime(Protocol):
+    @property
+    def data(self) -> VolumeStore: ...
+
     def observe(self) -> list[Observed]:
         """Returns every copy that exists. It is cheap enough to call each second."""
 

@@ -1,0 +1,1 @@
+"""A worker's part in moving data to another host."""

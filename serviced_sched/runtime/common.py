@@ -1,5 +1,7 @@
 """The limits, helpers and errors that both runtimes use, so that a service behaves alike."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from serviced_sched.model.devices import Device
@@ -92,6 +94,17 @@ def driver_id(device: Device) -> str:
     """Returns the id that the device's driver uses: "1" for gpu1. Other ids are unchanged."""
     number = device.id.removeprefix(device.kind)
     return number if number.isdecimal() else device.id
+
+
+@contextmanager
+def failing_to(action: str, kind: type[RuntimeFailure] = RuntimeFailure) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        where = f" ({error.filename})" if error.filename else ""
+        raise kind(f"cannot {action}: {error.strerror or error}{where}") from error
+    except (ValueError, OverflowError) as error:
+        raise kind(f"cannot {action}: {error}") from error
 
 
 def no_such_copy(ref: CopyRef) -> RuntimeFailure:

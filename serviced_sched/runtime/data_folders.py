@@ -76,6 +76,39 @@ def remove_folder(folder: Path, cluster: str, *, adopted: bool) -> None:
     _marker_file(folder).unlink(missing_ok=True)
 
 
+def read_folder_lock(folder: Path) -> int:
+    try:
+        text = _lock_file(folder).read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        return 0
+    if not text.strip().isdigit():
+        raise RuntimeFailure(f"{_lock_file(folder)} is damaged: it should hold only a number")
+    return int(text)
+
+
+def write_folder_lock(folder: Path, lock: int) -> None:
+    """Replaces the lock file beside the folder in one step, and waits until that is on disk."""
+    path = _lock_file(folder)
+    if lock:
+        _make_folder(folder.parent, 0o711, None)
+        draft = path.with_name(f"{path.name}.new")
+        with draft.open("w", encoding="ascii") as file:
+            os.fchmod(file.fileno(), 0o644)
+            print(lock, file=file, flush=True)
+            os.fsync(file.fileno())
+        draft.replace(path)
+    elif path.exists():
+        path.unlink()
+    else:
+        return
+    for parent in folder.parents[:2]:  # The folder's own parent may be new too.
+        descriptor = os.open(parent, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
 def delete_tree(top: Path) -> None:
     """Deletes a folder, including read-only subfolders, without following symbolic links."""
     if top.is_symlink():
@@ -107,6 +140,10 @@ def check_mounted(volume: Volume) -> None:
 
 def _marker_file(folder: Path) -> Path:
     return folder.with_name(f".{folder.name}.cluster")
+
+
+def _lock_file(folder: Path) -> Path:
+    return folder.parent / f".{folder.name}.move-lock"
 
 
 def _make_folder(folder: Path, mode: int, owner: tuple[int, int] | None) -> None:

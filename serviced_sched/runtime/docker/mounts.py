@@ -6,6 +6,7 @@ sees the daemon's file system.
 
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from hashlib import sha256
 from http import HTTPStatus
@@ -42,7 +43,7 @@ _DIGEST_LENGTH = 12
 def ensure_volumes(api: APIClient, owner: Owner, app: str, task: Task) -> Task:
     """Creates the task's missing volumes. Returns the task with each volume's Docker name."""
     volumes = tuple(
-        replace(volume, name=_ensure_volume(api, owner, app, volume))
+        replace(volume, name=ensure_volume(api, owner, app, volume))
         if volume.type == "volume"
         else volume
         for volume in task.volumes
@@ -76,15 +77,15 @@ def _is_unlisted(name: str, labels: dict[str, str], owner: Owner) -> bool:
 
 def remove_volume(api: APIClient, owner: Owner, app: str, volume: Volume) -> None:
     """Removes the volume. Docker refuses if any container uses it."""
-    if found := _inspect_volume(api, _volume_name(api, owner, app, volume)):
+    if found := inspect_volume(api, volume_name(api, owner, app, volume)):
         _check_owner(api, owner, volume, found)
         with suppress(NotFound):
             api.remove_volume(found["Name"])
 
 
-def _ensure_volume(api: APIClient, owner: Owner, app: str, volume: Volume) -> str:
-    name = _volume_name(api, owner, app, volume)
-    if not (found := _inspect_volume(api, name)):
+def ensure_volume(api: APIClient, owner: Owner, app: str, volume: Volume) -> str:
+    name = volume_name(api, owner, app, volume)
+    if not (found := inspect_volume(api, name)):
         if volume.must_exist:
             raise missing_data(f"Docker volume {name}")
         if volume.external:
@@ -100,7 +101,7 @@ def _ensure_volume(api: APIClient, owner: Owner, app: str, volume: Volume) -> st
         # If someone else has just created it, Docker returns that volume.
         found = api.create_volume(name, volume.driver or None, volume.driver_opts, labels)
         if not (volume.name or _belongs_to(found, owner, app)):
-            return _ensure_volume(api, owner, app, volume)
+            return ensure_volume(api, owner, app, volume)
     if not volume.external:
         _check_driver(volume, found)
         if not (volume.shared or is_network_storage(volume)):
@@ -108,7 +109,7 @@ def _ensure_volume(api: APIClient, owner: Owner, app: str, volume: Volume) -> st
     return name
 
 
-def _volume_name(api: APIClient, owner: Owner, app: str, volume: Volume) -> str:
+def volume_name(api: APIClient, owner: Owner, app: str, volume: Volume) -> str:
     """Returns the volume's name in Docker.
 
     A host's name may hold dots, and two hosts may share a daemon. So `a.b.c.0` is index 0's volume
@@ -124,9 +125,9 @@ def _volume_name(api: APIClient, owner: Owner, app: str, volume: Volume) -> str:
     named = owner.volume(app, volume.source)
     if not named.name.rpartition(".")[2].isdecimal():
         return named.name
-    if _inspect_volume(api, named.fallback_name):
+    if inspect_volume(api, named.fallback_name):
         return named.fallback_name
-    usual = _inspect_volume(api, named.name)
+    usual = inspect_volume(api, named.name)
     return named.fallback_name if usual and not _belongs_to(usual, owner, app) else named.name
 
 
@@ -159,7 +160,7 @@ def _check_owner(api: APIClient, owner: Owner, volume: Volume, found: Document) 
             raise RuntimeFailure(f"cluster {cluster} is using Docker volume {name}; stop it there")
 
 
-def _inspect_volume(api: APIClient, name: str) -> Document | None:
+def inspect_volume(api: APIClient, name: str) -> Document | None:
     try:
         found: Document = api.inspect_volume(name)
     except NotFound:
@@ -176,12 +177,12 @@ def prepare_folders(api: APIClient, cluster: str, task: Task) -> None:
         if volume.type != "bind":
             continue
         check_mounted(volume)
-        if volume.must_exist and not _path_exists(api, task, volume.source):
+        if volume.must_exist and not _task_sees(api, task, volume.source):
             raise missing_data(volume.source)
         if volume.size:
             _prepare_disk(api, cluster, task, volume)
         elif needs_short_syntax(volume) and not (
-            volume.create or _path_exists(api, task, volume.source)
+            volume.create or _task_sees(api, task, volume.source)
         ):
             raise RuntimeFailure(f"bind source {volume.source} does not exist on this host")
 
@@ -194,7 +195,7 @@ def _prepare_disk(api: APIClient, cluster: str, task: Task, disk: Volume) -> Non
                 return
     except OSError as error:
         raise RuntimeFailure(f"cannot make {disk.source}: {error.strerror}") from error
-    if not _path_exists(api, task, str(datastore_of(disk))):
+    if not _task_sees(api, task, str(datastore_of(disk))):
         raise missing_datastore(disk)
 
 
@@ -204,7 +205,14 @@ def _numeric_owner(user: str) -> tuple[int, int] | None:
     return (int(uid), int(gid) if gid.isdecimal() else -1) if uid.isdecimal() else None
 
 
-def _path_exists(api: APIClient, task: Task, path: str) -> bool:
+def _task_sees(api: APIClient, task: Task, path: str) -> bool:
+    try:
+        return path_exists(api, lambda: task.exact_image, path)
+    except ImageNotFound as error:
+        raise missing_image(task) from error
+
+
+def path_exists(api: APIClient, any_image: Callable[[], str], path: str) -> bool:
     """Whether the agent or the daemon sees the path.
 
     Docker has no call for this, but it refuses to create a container with a missing bind source.
@@ -212,11 +220,9 @@ def _path_exists(api: APIClient, task: Task, path: str) -> bool:
     if os.path.exists(path):  # noqa: PTH110 (Path.exists can raise PermissionError)
         return True
     mounts = [{"Type": "bind", "Source": path, "Target": "/probe"}]
-    config = {"Image": task.exact_image, "Entrypoint": ["never-run"]}
+    config = {"Image": any_image(), "Entrypoint": ["never-run"]}
     try:
         probe = api.create_container_from_config(config | {"HostConfig": {"Mounts": mounts}})  # type: ignore[no-untyped-call, unused-ignore]
-    except ImageNotFound as error:
-        raise missing_image(task) from error
     except APIError as error:
         if error.status_code != HTTPStatus.BAD_REQUEST:
             raise

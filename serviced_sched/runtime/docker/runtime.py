@@ -72,6 +72,7 @@ from serviced_sched.runtime.docker.mounts import (
     remove_volume,
 )
 from serviced_sched.runtime.docker.options import check_nothing_dropped
+from serviced_sched.runtime.docker.volume_store import DockerVolumeStore
 from serviced_sched.runtime.interface import (
     Console,
     CopyRef,
@@ -109,6 +110,7 @@ class DockerRuntime:
         self._consoles = WaitingConsoles(self._engine)
         self._meter = ContainerMeter(self._engine, Cgroups())
         self._files = FileVolumes(self._owner, blobs)
+        self.data = DockerVolumeStore(self._engine, self._owner)
         self._observing = threading.Lock()
         self._inspected: dict[CopyRef, tuple[Hashable, Observed]] = {}
         # These are inspected again, since a whole run can fit between two identical listings.

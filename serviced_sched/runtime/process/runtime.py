@@ -2,8 +2,8 @@
 
 import re
 import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Generator, Sequence
+from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from serviced_sched.model.names import check_name, split_key
 from serviced_sched.model.quoted_output import QuotedAction
 from serviced_sched.model.storage import FoundVolume
 from serviced_sched.model.task import Task, Volume
-from serviced_sched.runtime.common import local_address_for, no_such_copy, not_running
+from serviced_sched.runtime.common import failing_to, local_address_for, no_such_copy, not_running
 from serviced_sched.runtime.data_folders import cluster_of, remove_disk, remove_folder
 from serviced_sched.runtime.interface import (
     Console,
@@ -38,6 +38,7 @@ from serviced_sched.runtime.process.root_folder import (
     prepare_mounts,
     source_of,
 )
+from serviced_sched.runtime.process.volume_store import ProcessVolumeStore
 
 _COPY_NAME = re.compile(r"(?P<service>.+)\.(?P<slot>[0-9]+)\.(?P<serial>[0-9]+)")
 
@@ -52,11 +53,12 @@ class ProcessRuntime:
         self._copies = folder.resolve() / "copies" / cluster / host
         # This path has no cluster id, so that another cluster can find a volume and adopt it.
         self._volumes = folder.resolve() / "volumes" / host
+        self.data = ProcessVolumeStore(cluster, self._volumes, self._live_roots)
         with _choosing_ports:
             _folders_of_all_runtimes.add(self._copies)
 
     def observe(self) -> list[Observed]:
-        with _failing_to("list processes", RuntimeDown):
+        with failing_to("list processes", RuntimeDown):
             return [_observe(ref, copy) for ref, copy in _copies_in(self._copies)]
 
     def measure(self, copies: Sequence[Observed]) -> dict[CopyRef, Reading]:
@@ -72,7 +74,7 @@ class ProcessRuntime:
         return ()
 
     def start(self, ref: CopyRef, task: Task) -> None:
-        with _failing_to(QuotedAction.START_PROCESS):
+        with failing_to(QuotedAction.START_PROCESS):
             copy = self._folder(ref)
             if copy.is_live():
                 return
@@ -102,7 +104,7 @@ class ProcessRuntime:
         return []
 
     def volumes(self) -> list[FoundVolume]:
-        with _failing_to("list volumes"):
+        with failing_to("list volumes"):
             folders = (path for path in self._volumes.glob("*/[!.]*") if path.is_dir())
             creators = {folder: cluster_of(folder) for folder in folders}
         return [
@@ -114,43 +116,43 @@ class ProcessRuntime:
         if volume.type == "bind":
             remove_disk(volume, self._cluster)
         elif not volume.name:
-            with _failing_to("remove the volume"):
+            with failing_to("remove the volume"):
                 folder = source_of(volume, self._volumes / check_name(app))
                 remove_folder(folder, self._cluster, adopted=volume.adopted)
 
     def pause(self, ref: CopyRef) -> None:
-        with _failing_to("pause the process"):
+        with failing_to("pause the process"):
             self._existing_folder(ref).pause()
 
     def resume(self, ref: CopyRef) -> None:
-        with _failing_to("resume the process"):
+        with failing_to("resume the process"):
             self._existing_folder(ref).resume()
 
     def stop(self, ref: CopyRef) -> None:
-        with _failing_to("stop the process"):
+        with failing_to("stop the process"):
             self._folder(ref).stop()
 
     def remove(self, ref: CopyRef) -> None:
-        with _failing_to("remove the process"):
+        with failing_to("remove the process"):
             copy = self._folder(ref)
             copy.stop()
             copy.delete()
 
     def execute(self, ref: CopyRef, command: Sequence[str], timeout: float) -> tuple[int, str]:
-        with _failing_to("run a command beside the process"):
+        with failing_to("run a command beside the process"):
             if not command:
                 raise RuntimeFailure("there is no command to run")
             return run_beside(self._launch_in_state(ref, "running"), command, timeout)
 
     def open_console(self, ref: CopyRef, request: Exec) -> Console:
-        with _failing_to("run a command beside the process"):
+        with failing_to("run a command beside the process"):
             return ProcessConsole(self._launch_in_state(ref, "running"), request)
 
     def take_console(self, ref: CopyRef) -> Console:
         raise RuntimeFailure("only a container can be attached to")
 
     def address(self, ref: CopyRef, target: int) -> tuple[str, int]:
-        with _failing_to("find the process's address"):
+        with failing_to("find the process's address"):
             launch = self._launch_in_state(ref, "running", "paused")
         host, port = next(
             (
@@ -163,20 +165,26 @@ class ProcessRuntime:
         return local_address_for(host), port
 
     def secrets(self, ref: CopyRef) -> list[bytes]:
-        with _failing_to("find what to mask in the process's output"):
+        with failing_to("find what to mask in the process's output"):
             return list(self._folder(ref).read_secrets().values())
 
     def logs(self, ref: CopyRef, tail: int | None, follow: bool) -> Generator[bytes, None, None]:
-        with _failing_to("read the process's log"):
+        with failing_to("read the process's log"):
             copy = self._existing_folder(ref)
             yield from read_log(copy.path, tail, _until_run_ends(copy, follow))
 
     def timed_logs(
         self, ref: CopyRef, tail: int | None, follow: bool, since: float | None
     ) -> Generator[list[TimedOutput], None, None]:
-        with _failing_to("read the process's log"):
+        with failing_to("read the process's log"):
             copy = self._existing_folder(ref)
             yield from read_timed_log(copy.path, tail, _until_run_ends(copy, follow))
+
+    def _live_roots(self) -> dict[str, Path]:
+        """Returns the root folder of each running or paused process of any cluster, by name."""
+        hosts = self._copies.parents[1].glob("*/*")
+        copies = (copy for host in hosts for _, copy in _copies_in(host))
+        return {copy.path.name: copy.root for copy in copies if copy.is_live()}
 
     def _folder(self, ref: CopyRef) -> CopyFolder:
         return CopyFolder(self._copies / f"{ref.service}.{ref.slot}.{ref.serial}")
@@ -193,17 +201,6 @@ class ProcessRuntime:
         if not (run and launch and run.state in states):
             raise not_running(ref)
         return launch
-
-
-@contextmanager
-def _failing_to(action: str, kind: type[RuntimeFailure] = RuntimeFailure) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        where = f" ({error.filename})" if error.filename else ""
-        raise kind(f"cannot {action}: {error.strerror or error}{where}") from error
-    except (ValueError, OverflowError) as error:
-        raise kind(f"cannot {action}: {error}") from error
 
 
 def _until_run_ends(copy: CopyFolder, follow: bool) -> Callable[[], bool]:

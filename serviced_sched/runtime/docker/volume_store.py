@@ -1,0 +1,98 @@
+"""The `VolumeStore` of the Docker runtime.
+
+It works whether or not the agent is root, or sees the daemon's file system.
+"""
+
+import shutil
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+
+from docker import APIClient
+from msgspec.structs import replace
+
+from serviced_sched.model.task import Volume
+from serviced_sched.runtime.common import failing_to
+from serviced_sched.runtime.data_folders import (
+    create_disk,
+    datastore_of,
+    read_folder_lock,
+    write_folder_lock,
+)
+from serviced_sched.runtime.docker import volume_locks
+from serviced_sched.runtime.docker.container import Document, Owner
+from serviced_sched.runtime.docker.engine import Engine
+from serviced_sched.runtime.docker.mounts import ensure_volume, inspect_volume, volume_name
+from serviced_sched.runtime.interface import RuntimeFailure
+
+
+class DockerVolumeStore:
+    def __init__(self, engine: Engine, owner: Owner) -> None:
+        self._engine, self._owner = engine, owner
+        self._docker_folder = ""
+
+    def copy_problem(self) -> str:
+        return "" if shutil.which("rsync") else "rsync is not installed"
+
+    def free_space(self) -> int | None:
+        with suppress(RuntimeFailure, OSError):
+            if not self._docker_folder:
+                with self._engine.session("find Docker's folder") as api:
+                    self._docker_folder = api.info()["DockerRootDir"]
+            with suppress(PermissionError):  # Only root may look inside Docker's folder.
+                return shutil.disk_usage(Path(self._docker_folder, "volumes")).free
+            return shutil.disk_usage(self._docker_folder).free
+        return None
+
+    def exists(self, app: str, volume: Volume) -> bool:
+        if volume.type == "bind":
+            return Path(volume.source).exists()
+        with self._engine.session("look for the volume") as api:
+            return bool(inspect_volume(api, self._place(api, app, volume)))
+
+    def create(self, app: str, volume: Volume) -> None:
+        volume = replace(volume, must_exist=False, external=False)
+        if volume.type == "bind":
+            with failing_to("create the disk"):
+                create_disk(volume, self._owner.cluster, 0o755, None)
+            return
+        with self._engine.session("create the volume") as api:
+            ensure_volume(api, self._owner, app, volume)
+
+    def running_users(self, app: str, volume: Volume) -> list[str]:
+        with self._engine.session("find the volume's users") as api:
+            place = self._place(api, app, volume)
+            return sorted(
+                (container["Names"] or [container["Id"]])[0].lstrip("/")
+                for container in api.containers()
+                if any(_is_of(mount, place) for mount in container["Mounts"] or ())
+            )
+
+    def read_lock(self, app: str, volume: Volume) -> int:
+        in_file = 0
+        if volume.type == "bind":
+            with failing_to("read the disk's lock"), suppress(PermissionError):
+                in_file = read_folder_lock(Path(volume.source))
+        with self._engine.session("read the volume's lock") as api:
+            return max(in_file, volume_locks.read_lock(api, self._place(api, app, volume)))
+
+    def write_lock(self, app: str, volume: Volume, lock: int) -> None:
+        """A disk outlives Docker's folder, so its lock is a file if the agent can write one."""
+        if volume.type == "bind":
+            with failing_to("lock the disk"), suppress(PermissionError):
+                if datastore_of(volume).is_dir():
+                    write_folder_lock(Path(volume.source), lock)
+                    lock = 0
+        with self._engine.session("lock the volume") as api:
+            volume_locks.write_lock(api, self._place(api, app, volume), lock)
+
+    def _place(self, api: APIClient, app: str, volume: Volume) -> str:
+        """Returns a volume's name in Docker, or a disk's path."""
+        if volume.type == "bind":
+            return volume.source
+        return volume_name(api, self._owner, app, volume)
+
+
+def _is_of(mount: Document, place: str) -> bool:
+    if mount["Type"] == "volume":
+        return bool(mount["Name"] == place)
+    return PurePosixPath(mount.get("Source") or "").is_relative_to(place)

@@ -55,11 +55,15 @@ def claim_folder(folder: Path, cluster: str, *, adopted: bool) -> None:
 
     The marker file is beside the folder, so that the folder holds only the user's data.
     """
+    check_cluster(folder, cluster, adopted=adopted)
+    if cluster_of(folder) != cluster:
+        _marker_file(folder).write_text(cluster, encoding="ascii")
+
+
+def check_cluster(folder: Path, cluster: str, *, adopted: bool) -> None:
     owner = cluster_of(folder)
     if owner not in ("", cluster) and folder.exists() and not adopted:
         raise foreign_data(str(folder), owner)
-    if owner != cluster:
-        _marker_file(folder).write_text(cluster, encoding="ascii")
 
 
 def cluster_of(folder: Path) -> str:

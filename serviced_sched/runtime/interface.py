@@ -138,6 +138,36 @@ class Console(Protocol):
         """
 
 
+class ToolResult(NamedTuple):
+    code: int
+    errors: str  # the start of what it wrote to stderr
+
+
+class Tool(Protocol):
+    """A program that is running in a volume. One thread may read while another writes."""
+
+    def read(self) -> bytes:
+        """Returns some output, or b"" after the last. Raises RuntimeFailure if the access ends."""
+
+    def write(self, data: bytes) -> None:
+        """Blocks while the tool does not read, and drops what it will never read."""
+
+    def close_input(self) -> None: ...
+
+    def wait(self) -> ToolResult:
+        """Drops any output that is still to come. Only the reading thread may call it."""
+
+
+class VolumeAccess(Protocol):
+    """Runs tools, one at a time, which can reach the files of one volume and no others."""
+
+    def run(self, command: Sequence[str]) -> Tool:
+        """Starts `rsync`, `tar` or one of the helper's built-in tools, in the top folder."""
+
+    def close(self) -> None:
+        """Kills a tool that still runs, and unblocks the other threads. Any thread may call it."""
+
+
 class VolumeStore(Protocol):
     """A runtime's local volumes and disks, as places whose contents can be copied.
 
@@ -177,6 +207,9 @@ class VolumeStore(Protocol):
         It outlives the agent, its data folder and a power cut, and is never part of the contents.
         A change is atomic: after a crash `read_lock` gives the old number or the new one.
         """
+
+    def open(self, app: str, volume: Volume, *, writable: bool) -> VolumeAccess:
+        """Gives access to an existing volume, whatever its lock. The access ends with the agent."""
 
     def end_access(self, app: str, volume: Volume) -> None:
         """Ends each copying tool that has the volume open, even one of an earlier agent."""

@@ -1,9 +1,15 @@
 """The contract of `Runtime.data`, for volumes and for disks."""
 
+import io
+import random
+import tarfile
+from contextlib import closing
+
 import pytest
 
 from serviced_sched.model.storage import FoundVolume
 from serviced_sched.model.task import Volume
+from serviced_sched.runtime.interface import RuntimeFailure
 from tests.runtime.benches import WEB
 
 DATA = Volume("volume", "data", "/data")
@@ -40,6 +46,7 @@ def test_a_lock_needs_no_volume_and_outlives_the_agent(bench, volume):
     assert data.read_lock("shop", volume) == 0
 
 
+@pytest.mark.full
 def test_a_created_volume_is_the_one_that_an_instance_mounts(bench, volume):
     data = bench.runtime.data
     data.create("shop", volume)
@@ -57,3 +64,86 @@ def test_a_created_volume_is_the_one_that_an_instance_mounts(bench, volume):
     bench.runtime.remove(WEB)
     bench.runtime.remove_volume("shop", volume)
     assert not data.exists("shop", volume)
+
+
+def run(access, *command, stdin=b""):
+    tool = access.run(command)
+    tool.write(stdin)
+    tool.close_input()
+    return b"".join(iter(tool.read, b"")), tool.wait()
+
+
+def archive_of(name, content=b"", **fields):
+    buffer, entry = io.BytesIO(), tarfile.TarInfo(name)
+    entry.size = len(content)
+    for field, value in fields.items():
+        setattr(entry, field, value)
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        archive.addfile(entry, io.BytesIO(content))
+    return buffer.getvalue()
+
+
+def unpack(access, *arguments, **fields):
+    return run(access, "tar", "-xPf-", stdin=archive_of(*arguments, **fields))[1]
+
+
+@pytest.mark.full
+def test_tools_read_and_write_what_an_instance_mounts(bench, volume):
+    data, content = bench.runtime.data, random.Random(1).randbytes(3_000_000)
+    with pytest.raises(RuntimeFailure, match="its data is missing"):
+        data.open("shop", volume, writable=True)
+    assert not data.exists("shop", volume)
+
+    data.create("shop", volume)
+    with closing(data.open("shop", volume, writable=True)) as access:
+        assert unpack(access, "large", content) == (0, "")
+        assert unpack(access, "note", b"hello") == (0, "")
+        assert unpack(access, "same", type=tarfile.LNKTYPE, linkname="large") == (0, "")
+        assert data.running_users("shop", volume) == []
+        assert bench.runtime.observe() == []
+    assert bench.output_of("cat $SERVICED_SCHED_DIR/data/note", volumes=(volume,)) == "hello"
+
+    with closing(data.open("shop", volume, writable=False)) as access:
+        output, result = run(access, "tar", "-cf-", "large")
+        assert result == (0, "")
+        with tarfile.open(fileobj=io.BytesIO(output)) as archive:
+            assert archive.extractfile("large").read() == content
+        assert "Read-only file system" in unpack(access, "other").errors
+    measured = data.measure("shop", volume)
+    assert measured.files == 3
+    assert len(content) < measured.changing <= measured.size < len(content) + 100_000
+    assert data.room("shop", volume) > 0
+    assert data.free_space() > 0
+    assert data.copy_problem() == ""
+
+
+@pytest.mark.full
+def test_a_tool_reaches_nothing_outside_its_volume(bench, tmp_path):
+    (tmp_path / "secret").write_text("secret")
+    bench.runtime.data.create("shop", DATA)
+    with closing(bench.runtime.data.open("shop", DATA, writable=True)) as access:
+        assert unpack(access, "out", type=tarfile.SYMTYPE, linkname=str(tmp_path)).code == 0
+        for name in ("out/new", f"{tmp_path}/new", "../new"):
+            assert unpack(access, name, b"new").code
+        for name in ("out/secret", f"{tmp_path}/secret"):
+            assert "No such file" in run(access, "tar", "-chf-", name)[1].errors
+        assert run(access, "sh")[1] == (1, "sh is not installed on this host")
+    assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.full
+def test_another_agent_ends_an_access(bench, volume):
+    bench.runtime.data.create("shop", volume)
+    with closing(bench.runtime.data.open("shop", volume, writable=True)) as access:
+        waiting = access.run(["tar", "-xf-"])
+        bench.new_runtime().data.end_access("shop", volume)
+        bench.runtime.remove_volume("shop", volume)
+        with pytest.raises(RuntimeFailure, match="was ended"):
+            waiting.wait()
+
+
+@pytest.mark.full
+def test_another_clusters_volume_cannot_be_opened(bench, volume):
+    bench.runtime.data.create("shop", volume)
+    with pytest.raises(RuntimeFailure, match="belongs to another cluster"):
+        bench.new_runtime(cluster="other").data.open("shop", volume, writable=False)

@@ -26,8 +26,8 @@ from serviced_sched.runtime.docker.engine import Engine
 from serviced_sched.runtime.docker.exec import MARK
 from serviced_sched.runtime.interface import CopyRef, Output, RuntimeFailure
 
-_FRAME_HEADER = struct.Struct(">B3xL")
-_STDERR = 2
+FRAME_HEADER = struct.Struct(">B3xL")
+STDERR = 2
 _CHUNK_BYTES = 64 * 1024
 _READ_AHEAD = 256 * 1024
 _HELD_BY_DOCKER = 4 * 1024**2  # more than the daemon's and the kernel's buffers together
@@ -36,7 +36,7 @@ _EXIT_CHECK_INTERVAL = 0.2
 _EXIT_CHECK_TIMEOUT = 0.5
 _POLL_SECONDS = 0.02
 _STATUS_WAIT = 30
-_UPGRADE = {"Connection": "Upgrade", "Upgrade": "tcp"}
+UPGRADE = {"Connection": "Upgrade", "Upgrade": "tcp"}
 # An exec leads a process group, and the signal goes to all of that group.
 _SIGNAL_MARKED = (
     'for p in /proc/[0-9]*; do grep -qs "$1" $p/environ && kill -$2 -${p#/proc/} && break; done'
@@ -132,12 +132,12 @@ class AttachedConsole(ABC):
     def _read_frame(self) -> Output | None:
         if self._has_terminal:
             return Output(data) if (data := self._source.read1(_CHUNK_BYTES)) else None
-        if not (header := self._source.read(_FRAME_HEADER.size)):
+        if not (header := self._source.read(FRAME_HEADER.size)):
             return None
-        kind, size = _FRAME_HEADER.unpack(header)
+        kind, size = FRAME_HEADER.unpack(header)
         if len(data := self._source.read(size)) < size:
             raise EOFError
-        return Output(data, kind == _STDERR)
+        return Output(data, kind == STDERR)
 
     def _wait_for_room(self) -> None:
         while True:
@@ -177,7 +177,7 @@ class ExecConsole(AttachedConsole):
             workdir=request.working_dir or None,
         )["Id"]
         body = {"Tty": bool(request.terminal)} | console_size(request.terminal)
-        response = _post_stream(api, f"/exec/{self._id}/start", json=body, headers=_UPGRADE)
+        response = post_stream(api, f"/exec/{self._id}/start", json=body, headers=UPGRADE)
         super().__init__(engine, response, bool(request.terminal))
         self._reader.start()
         try:
@@ -259,7 +259,7 @@ class ContainerConsole(AttachedConsole):
         self._id: str = container["Id"]
         streams = dict.fromkeys(("stream", "stdin", "stdout", "stderr"), 1)
         path = f"/containers/{self._id}/attach"
-        response = _post_stream(api, path, params=streams, headers=_UPGRADE)
+        response = post_stream(api, path, params=streams, headers=UPGRADE)
         super().__init__(engine, response, container["Config"]["Tty"])
         self._reader.start()
 
@@ -318,7 +318,7 @@ class WaitingConsoles:
             console.close()
 
 
-def _post_stream(api: APIClient, path: str, **options: Any) -> Response:
+def post_stream(api: APIClient, path: str, **options: Any) -> Response:
     """Returns Docker's answer, with its body unread."""
     response = api.post(f"{api.base_url}/v{api.api_version}{path}", stream=True, **options)
     if not response.ok:

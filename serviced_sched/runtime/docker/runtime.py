@@ -53,6 +53,7 @@ from serviced_sched.runtime.docker.files import (
     files_to_copy,
     read_secrets,
 )
+from serviced_sched.runtime.docker.helpers import HelperContainers
 from serviced_sched.runtime.docker.images import (
     fetch_image,
     image_health_check,
@@ -110,7 +111,8 @@ class DockerRuntime:
         self._consoles = WaitingConsoles(self._engine)
         self._meter = ContainerMeter(self._engine, Cgroups())
         self._files = FileVolumes(self._owner, blobs)
-        self.data = DockerVolumeStore(self._engine, self._owner)
+        self._helpers = HelperContainers(self._engine, self._owner)
+        self.data = DockerVolumeStore(self._engine, self._owner, self._helpers)
         self._observing = threading.Lock()
         self._inspected: dict[CopyRef, tuple[Hashable, Observed]] = {}
         # These are inspected again, since a whole run can fit between two identical listings.
@@ -123,6 +125,7 @@ class DockerRuntime:
             with self._observing, self._engine.session("list containers", _OBSERVE_TIMEOUT) as api:
                 self._recover_networks(api)
                 self._files.sweep(api)
+                self._helpers.sweep(api)
                 while self._started_since:
                     self._inspected.pop(self._started_since.pop(), None)
                 self._inspected = self._inspect_changed(api)

@@ -11,27 +11,41 @@ from docker import APIClient
 from msgspec.structs import replace
 
 from serviced_sched.model.task import Volume
-from serviced_sched.runtime.common import failing_to
+from serviced_sched.model.transfer import DataSize
+from serviced_sched.runtime import volume_access
+from serviced_sched.runtime.common import failing_to, missing_data
 from serviced_sched.runtime.data_folders import (
+    check_cluster,
+    check_mounted,
     create_disk,
     datastore_of,
+    missing_datastore,
     read_folder_lock,
     write_folder_lock,
 )
 from serviced_sched.runtime.docker import volume_locks
 from serviced_sched.runtime.docker.container import Document, Owner
 from serviced_sched.runtime.docker.engine import Engine
-from serviced_sched.runtime.docker.mounts import ensure_volume, inspect_volume, volume_name
-from serviced_sched.runtime.interface import RuntimeFailure
+from serviced_sched.runtime.docker.helper_image import ensure_image
+from serviced_sched.runtime.docker.helpers import HELPER_LABEL, HelperContainers
+from serviced_sched.runtime.docker.mounts import (
+    ensure_volume,
+    inspect_volume,
+    path_exists,
+    volume_name,
+)
+from serviced_sched.runtime.helper_files import rsync_problem
+from serviced_sched.runtime.interface import RuntimeFailure, VolumeAccess
 
 
 class DockerVolumeStore:
-    def __init__(self, engine: Engine, owner: Owner) -> None:
+    def __init__(self, engine: Engine, owner: Owner, helpers: HelperContainers) -> None:
         self._engine, self._owner = engine, owner
+        self._helpers = helpers
         self._docker_folder = ""
 
     def copy_problem(self) -> str:
-        return "" if shutil.which("rsync") else "rsync is not installed"
+        return rsync_problem()
 
     def free_space(self) -> int | None:
         with suppress(RuntimeFailure, OSError):
@@ -44,19 +58,31 @@ class DockerVolumeStore:
         return None
 
     def exists(self, app: str, volume: Volume) -> bool:
-        if volume.type == "bind":
-            return Path(volume.source).exists()
         with self._engine.session("look for the volume") as api:
+            if volume.type == "bind":
+                return _disk_exists(api, volume)
             return bool(inspect_volume(api, self._place(api, app, volume)))
 
     def create(self, app: str, volume: Volume) -> None:
         volume = replace(volume, must_exist=False, external=False)
         if volume.type == "bind":
-            with failing_to("create the disk"):
-                create_disk(volume, self._owner.cluster, 0o755, None)
-            return
+            with failing_to("create the disk"), suppress(PermissionError):
+                if datastore_of(volume).is_dir():
+                    create_disk(volume, self._owner.cluster, 0o755, None)
+                    return
         with self._engine.session("create the volume") as api:
-            ensure_volume(api, self._owner, app, volume)
+            if volume.type == "volume":
+                ensure_volume(api, self._owner, app, volume)
+            elif _daemon_sees(api, str(datastore_of(volume))):
+                self._helpers.open(api, volume.source, writable=True, create=True).close()
+            else:
+                raise missing_datastore(volume)
+
+    def measure(self, app: str, volume: Volume) -> DataSize:
+        return volume_access.measure(self.open(app, volume, writable=False))
+
+    def room(self, app: str, volume: Volume) -> int:
+        return volume_access.room(self.open(app, volume, writable=False))
 
     def running_users(self, app: str, volume: Volume) -> list[str]:
         with self._engine.session("find the volume's users") as api:
@@ -64,7 +90,8 @@ class DockerVolumeStore:
             return sorted(
                 (container["Names"] or [container["Id"]])[0].lstrip("/")
                 for container in api.containers()
-                if any(_is_of(mount, place) for mount in container["Mounts"] or ())
+                if HELPER_LABEL not in (container["Labels"] or {})
+                and any(_is_of(mount, place) for mount in container["Mounts"] or ())
             )
 
     def read_lock(self, app: str, volume: Volume) -> int:
@@ -85,11 +112,40 @@ class DockerVolumeStore:
         with self._engine.session("lock the volume") as api:
             volume_locks.write_lock(api, self._place(api, app, volume), lock)
 
+    def open(self, app: str, volume: Volume, *, writable: bool) -> VolumeAccess:
+        if volume.type == "bind":
+            check_mounted(volume)
+            with failing_to("open the disk"), suppress(PermissionError):
+                check_cluster(Path(volume.source), self._owner.cluster, adopted=volume.adopted)
+        with self._engine.session("open the volume") as api:
+            if volume.type == "volume":
+                place = ensure_volume(api, self._owner, app, replace(volume, must_exist=True))
+            elif not _disk_exists(api, volume):
+                raise missing_data(volume.source)
+            else:
+                place = volume.source
+            return self._helpers.open(api, place, writable=writable)
+
+    def end_access(self, app: str, volume: Volume) -> None:
+        with self._engine.session("end the volume's helpers") as api:
+            self._helpers.end(api, self._place(api, app, volume))
+
     def _place(self, api: APIClient, app: str, volume: Volume) -> str:
         """Returns a volume's name in Docker, or a disk's path."""
         if volume.type == "bind":
             return volume.source
         return volume_name(api, self._owner, app, volume)
+
+
+def _disk_exists(api: APIClient, disk: Volume) -> bool:
+    with failing_to("look for the disk"), suppress(PermissionError):
+        if datastore_of(disk).is_dir():
+            return Path(disk.source).is_symlink() or Path(disk.source).exists()
+    return _daemon_sees(api, disk.source)
+
+
+def _daemon_sees(api: APIClient, path: str) -> bool:
+    return path_exists(api, lambda: ensure_image(api).name, path)
 
 
 def _is_of(mount: Document, place: str) -> bool:

@@ -10,8 +10,12 @@ from msgspec.structs import replace
 
 from serviced_sched.model.names import check_name
 from serviced_sched.model.task import Volume
-from serviced_sched.runtime.common import failing_to
+from serviced_sched.model.transfer import DataSize
+from serviced_sched.runtime import volume_access
+from serviced_sched.runtime.common import failing_to, missing_data
 from serviced_sched.runtime.data_folders import (
+    check_cluster,
+    check_mounted,
     claim_folder,
     create_disk,
     datastore_of,
@@ -19,6 +23,9 @@ from serviced_sched.runtime.data_folders import (
     read_folder_lock,
     write_folder_lock,
 )
+from serviced_sched.runtime.helper_files import rsync_problem
+from serviced_sched.runtime.interface import VolumeAccess
+from serviced_sched.runtime.process.helpers import end_helpers, open_folder
 from serviced_sched.runtime.process.root_folder import make_enterable, source_of
 
 
@@ -29,7 +36,7 @@ class ProcessVolumeStore:
         self._cluster, self._volumes, self._live_roots = cluster, volumes, live_roots
 
     def copy_problem(self) -> str:
-        return "" if shutil.which("rsync") else "rsync is not installed"
+        return rsync_problem()
 
     def free_space(self) -> int | None:
         with suppress(OSError):
@@ -52,6 +59,9 @@ class ProcessVolumeStore:
             claim_folder(folder, self._cluster, adopted=volume.adopted)
             folder.mkdir(0o700, exist_ok=True)
 
+    def measure(self, app: str, volume: Volume) -> DataSize:
+        return volume_access.measure(self.open(app, volume, writable=False))
+
     def room(self, app: str, volume: Volume) -> int:
         with failing_to("measure the free space"):
             return shutil.disk_usage(self._folder(app, volume)).free
@@ -73,6 +83,18 @@ class ProcessVolumeStore:
             elif lock and not datastore_of(volume).is_dir():
                 raise missing_datastore(volume)
             write_folder_lock(folder, lock)
+
+    def open(self, app: str, volume: Volume, *, writable: bool) -> VolumeAccess:
+        with failing_to("open the volume"):
+            folder = self._folder(app, volume)
+            check_mounted(volume)
+            if not folder.is_dir():
+                raise missing_data(str(folder))
+            check_cluster(folder, self._cluster, adopted=volume.adopted)
+            return open_folder(folder, writable=writable)
+
+    def end_access(self, app: str, volume: Volume) -> None:
+        end_helpers(self._folder(app, volume))
 
     def _folder(self, app: str, volume: Volume) -> Path:
         return source_of(volume, self._volumes / check_name(app))

@@ -1,0 +1,123 @@
+"""The built-in tools that work on the volume's tree. Their root folder is the volume."""
+
+import os
+import stat
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+from serviced_sched.runtime.helper import kernel
+from serviced_sched.runtime.helper.wire import pack, unpack, write_all
+
+_SECOND = 10**9
+_SETTLE_TIME = 2 * _SECOND  # A later change gets a later ctime, even from a coarse clock.
+_CHANGING_TIME = 60 * _SECOND
+_LONGEST_WRITE = 600 * _SECOND
+_LARGE_FILE = 1024**2
+_BLOCK = 512
+_ENTRIES_PER_WRITE = 500
+# These change a file's ctime at each change, even at the first write to a clean page of a mapping.
+_EXT4, _XFS, _BTRFS, _F2FS = 0xEF53, 0x58465342, 0x9123683E, 0xF2F52010
+_GONE = (FileNotFoundError, NotADirectoryError)
+
+
+def list_tree(*options: str) -> None:
+    """Prints a time, and then each entry's path, description and used bytes. A NUL ends each.
+
+    Any later change to an entry whose ctime is below that time will show in its ctime. The time is
+    0 without the option `sync`, or if the file system makes no such promise.
+    """
+    started, settled = time.time_ns(), 0
+    if "sync" in options:
+        kernel.sync_file_system()
+        if kernel.file_system_type() in (_EXT4, _XFS, _BTRFS, _F2FS):
+            settled = started - _SETTLE_TIME
+    lines = [b"%d\0" % settled]
+    for path, found in _walk():
+        mode = found.st_mode
+        is_folder, is_file = stat.S_ISDIR(mode), stat.S_ISREG(mode)
+        size = found.st_size if is_file else found.st_rdev
+        if size >= _LARGE_FILE and is_file and 0 < settled - found.st_ctime_ns < _LONGEST_WRITE:
+            _wait_for_writes(path)
+        lines.append(
+            b"%s\0%d %d %d %d %d %d %d %d %d\0%d\0"
+            % (
+                path,
+                not is_folder and found.st_nlink > 1,
+                mode,
+                found.st_uid,
+                found.st_gid,
+                size,
+                found.st_mtime_ns,
+                found.st_dev,
+                found.st_ino,
+                found.st_ctime_ns,
+                found.st_blocks * _BLOCK,
+            )
+        )
+        if len(lines) >= _ENTRIES_PER_WRITE:
+            write_all(1, b"".join(lines))
+            lines.clear()
+    write_all(1, b"".join(lines))
+
+
+def measure() -> None:
+    """Prints the bytes used, the number of entries, and the bytes of recently changed files."""
+    size = entries = changing = 0
+    linked = set()
+    recent = time.time_ns() - _CHANGING_TIME
+    for _, found in _walk():
+        entries += 1
+        if found.st_nlink > 1 and not stat.S_ISDIR(found.st_mode):
+            if (found.st_dev, found.st_ino) in linked:
+                continue
+            linked.add((found.st_dev, found.st_ino))
+        size += found.st_blocks * _BLOCK
+        if stat.S_ISREG(found.st_mode) and found.st_ctime_ns > recent:
+            changing += found.st_blocks * _BLOCK
+    write_all(1, b"%d %d %d" % (size, entries - 1, changing))
+
+
+def room() -> None:
+    """Prints the bytes that are left on the file system."""
+    disk = os.statvfs(".")
+    write_all(1, b"%d" % (disk.f_bavail * disk.f_frsize))
+
+
+def remove() -> None:
+    """Deletes the paths that it reads. A folder must come after its contents."""
+    for count, (path,) in enumerate(list(unpack(sys.stdin.buffer.read))):
+        try:
+            os.unlink(path)
+        except IsADirectoryError:
+            os.rmdir(path)
+        if not count % _ENTRIES_PER_WRITE:
+            write_all(1, pack())
+
+
+def open_file(path: bytes, flags: int) -> int:
+    """Opens a path that may have become a link or a FIFO since it was listed."""
+    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
+
+
+def _walk() -> Iterator[tuple[bytes, os.stat_result]]:
+    yield b".", os.lstat(".")
+    folders = [b"."]
+    while folders:
+        with suppress(*_GONE), os.scandir(folders.pop()) as entries:
+            for entry in entries:
+                try:
+                    found = entry.stat(follow_symlinks=False)
+                except _GONE:
+                    continue
+                yield entry.path, found
+                if stat.S_ISDIR(found.st_mode):
+                    folders.append(entry.path)
+
+
+def _wait_for_writes(path: bytes) -> None:
+    """A write sets the ctime as it begins, and may be slow. These calls wait for its end."""
+    with suppress(OSError), open(open_file(path, os.O_RDONLY), "rb", buffering=0) as file:
+        file.read(1)
+        file.seek(0, os.SEEK_DATA)

@@ -30,9 +30,11 @@ from serviced_sched.agent.worker.load import LoadMeter, RateLimiter
 from serviced_sched.agent.worker.logs import LogKeeper
 from serviced_sched.agent.worker.secrets import MaskedLogs
 from serviced_sched.agent.worker.session import Lease, WorkerSession
+from serviced_sched.agent.worker.transfers import TransferLink
 from serviced_sched.agent.worker.worker import REPORT_EVERY, REPORTS_AT_ONCE, Worker
 from serviced_sched.model.cluster import FORMAT_VERSION, Member
 from serviced_sched.model.ensemble import ZooKeeperAccess
+from serviced_sched.model.transfer import Contact
 from serviced_sched.operations.token_store import store_admin_token
 from serviced_sched.runtime.interface import CopyRef, ImageSource, NameService, Runtime
 from serviced_sched.security.identity_folder import IdentityFolder
@@ -307,6 +309,14 @@ class Agent:
                 self._leader.step(cluster.id, self.membership.predecessor)
         return self._leader.sleep_time(_CONTROL_SLEEP)
 
+    def _transfer_link(self) -> TransferLink:
+        system, verifier = self._system, AgentVerifier.of_agent(self.config, self.store)
+        return TransferLink(
+            Contact(url=self.member.url, has_identity=self.member.has_identity),
+            lambda volume: system.sender(volume, verifier),
+            lambda: system.random_hex(32),
+        )
+
     def _worker_step(self) -> float:
         cluster, joined = self.membership.cluster, self.membership.joined
         if not self._session:
@@ -345,6 +355,7 @@ class Agent:
                 self.network,
                 fetch_artifacts=self.artifacts.fetch,
                 log_keeper=LogKeeper(kept, self.clock) if kept and kept.limit else None,
+                transfer_link=self._transfer_link(),
             )
         if self._session_joins != (joins := self.membership.joins):
             self._session_joins = joins

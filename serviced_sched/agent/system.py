@@ -14,8 +14,10 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from serviced_sched.agent.calls import AgentVerifier
 from serviced_sched.agent.config import AgentConfig
 from serviced_sched.agent.saved_state import SavedState
+from serviced_sched.agent.transfers.interface import LocalVolume, Sender
 from serviced_sched.agent.worker.load import cpu_seconds
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.task import RuntimeName
@@ -104,6 +106,10 @@ def make_images() -> ImageSource:
     return DockerImages()
 
 
+def make_sender(volume: LocalVolume, verifier: AgentVerifier) -> Sender:
+    raise NotImplementedError
+
+
 @dataclass(frozen=True)
 class System:
     """The parts of the machine that a simulation replaces. The defaults are the real ones."""
@@ -114,6 +120,7 @@ class System:
     executor: Callable[[int, str], Executor] = ThreadPoolExecutor  # given a size and a name
     runtime: Callable[[RuntimeName, str, AgentConfig, NameService | None], Runtime] = make_runtime
     images: Callable[[], ImageSource] = make_images
+    sender: Callable[[LocalVolume, AgentVerifier], Sender] = make_sender
     random_hex: Callable[[int], str] = secrets.token_hex  # given a number of bytes
     cpu_seconds: Callable[[], tuple[float, float]] = cpu_seconds
     saved_state: Callable[[Path], SavedState] = SavedState

@@ -18,6 +18,8 @@ from serviced_sched.model.reasons import Reason
 from serviced_sched.model.report import SETTLED, HostReport
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.storage import StorageReport
+from serviced_sched.model.transfer import Transfer, TransferReport
 from serviced_sched.planning.planner import Plan, Planner
 from serviced_sched.planning.replace import steps
 from serviced_sched.planning.replace.budget import Budget, is_serving
@@ -40,6 +42,7 @@ class Preview:
     contested: bool = False
     # What blocks each drain, by job.
     blocked: dict[str, list[Obstacle]] = field(default_factory=dict)
+    copies: list[Action] = field(default_factory=list)  # The moves of data that begin.
 
 
 def preview(snapshot: Snapshot, now: float) -> Preview:
@@ -53,11 +56,14 @@ def preview(snapshot: Snapshot, now: float) -> Preview:
         for host, initial in snapshot.host_assignments.items()
         if host in snapshot.hosts
     }
-    contested = False
+    contested, copies = False, list[Action]()
     for number in range(_MAX_STEPS_PER_SLOT * _count_max_slots(outcome)):
         step = planner.step(now)
         contested = contested or bool(planner.contested(step))
         actions += (action for action in step.actions if action.kind in VISIBLE_ACTIONS)
+        copies += (action for action in step.actions if action.kind == "copy")
+        for action in (action for action in step.actions if action.kind == "switch"):
+            _count_arrived_data(planner, action)
         outcome.waiting.update(step.waiting)
         for key in step.removed:
             planner.set_service(key, None)
@@ -74,7 +80,7 @@ def preview(snapshot: Snapshot, now: float) -> Preview:
             planner.set_report(host, _make_ideal_report(planner.state, host, document))
         to_report = {}
         actions += _fast_forward_updates(planner, step)
-    return Preview(actions, outcome, contested, blocked)
+    return Preview(actions, outcome, contested, blocked, copies)
 
 
 def _start_batches(planner: Planner, now: float) -> None:
@@ -184,4 +190,25 @@ def _make_ideal_report(state: PlanState, host: str, document: HostAssignments) -
         keeps_report = not state.in_contact(assignment) or (is_final and assignment.goal != "stop")
         reports[assignment.serial] = known if keeps_report else SETTLED[assignment.goal]
     storage = state.snapshot.reports.get(host, HostReport()).storage
+    transfers = {r.transfer.number: r.transfer for r in document.volumes if r.transfer}
+    if transfers:
+        progress = tuple(_ideal_transfer_report(host, each) for each in transfers.values())
+        storage = replace(storage or StorageReport(), transfers=progress)
     return HostReport(reports, storage=storage)
+
+
+def _ideal_transfer_report(host: str, transfer: Transfer) -> TransferReport:
+    if host == transfer.target:
+        return TransferReport(transfer.number, "ready")
+    return TransferReport(transfer.number, "done" if transfer.stage == "final" else "copied")
+
+
+def _count_arrived_data(planner: Planner, switch: Action) -> None:
+    """Takes the data's size from its new host's free space, which a later move must see."""
+    state = planner.state
+    report = state.snapshot.reports.get(switch.host)
+    if report and report.storage and report.storage.free is not None:
+        volumes = [volume for volume in switch.volumes if volume.kind != "disk"]
+        size = state.ledger.volumes.size_of(switch.previous_host or "", volumes).size
+        storage = replace(report.storage, free=max(report.storage.free - size, 0))
+        planner.set_report(switch.host, replace(report, storage=storage))

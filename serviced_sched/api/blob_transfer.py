@@ -72,7 +72,7 @@ async def _verify(request: Request, agent: Agent, blob: Blob) -> Response:
     return json_response(await anyio.to_thread.run_sync(verify, blob, limiter=threads))
 
 
-async def _read_body(request: Request, kind: type[T]) -> T:
+async def read_body(request: Request, kind: type[T]) -> T:
     body = await read_limited_body(request, limits.REQUEST_SIZE)
     try:
         return msgspec.json.decode(body, type=kind)
@@ -85,7 +85,7 @@ async def _read_body(request: Request, kind: type[T]) -> T:
 
 @router.post(f"{holders.ROUTE}/sizes", dependencies=_FROM_AN_AGENT)
 async def blob_sizes(request: Request, agent: ThisAgent) -> Response:
-    body, folder = await _read_body(request, holders.SizesRequest), agent.artifacts.folder
+    body, folder = await read_body(request, holders.SizesRequest), agent.artifacts.folder
     sizes = await anyio.to_thread.run_sync(lambda: folder.sizes(body.blobs, keep=body.keep))
     return json_response(sizes)
 
@@ -163,13 +163,13 @@ async def verify_assigned_blob(blob: _AssignedBlob, request: Request, agent: Thi
 
 @router.post(f"{schedulers.ROUTE}/unwanted-blobs")
 async def unwanted_blobs(host: _CallingHost, request: Request, agent: ThisAgent) -> Response:
-    blobs = await _read_body(request, list[Blob])
+    blobs = await read_body(request, list[Blob])
     decide = agent.artifacts.copies.unwanted_blobs
     return json_response(await anyio.to_thread.run_sync(decide, host, blobs))
 
 
 @router.post(f"{schedulers.ROUTE}/needed-images")
 async def needed_images(_: _CallingHost, request: Request, agent: ThisAgent) -> Response:
-    images = await _read_body(request, dict[str, list[str]])
+    images = await read_body(request, dict[str, list[str]])
     decide = agent.artifacts.copies.needed_images
     return json_response(await anyio.to_thread.run_sync(decide, images))

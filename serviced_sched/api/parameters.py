@@ -59,6 +59,13 @@ class QueuedBody(DryRunBody):
         return self.job.options() if self.job else NO_OPTIONS
 
 
+class MoveBody(QueuedBody):
+    move_data: bool = Field(True, description="Instances take their local volumes and disks along")
+    bandwidth: int = Field(
+        0, ge=0, lt=2**53, description="The most bytes of data to copy in a second; 0 for no limit"
+    )
+
+
 async def _paging(
     limit: Annotated[int | None, Query(ge=1, lt=2**31, description="By default all")] = None,
     after: Annotated[

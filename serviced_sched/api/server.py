@@ -17,7 +17,15 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from serviced_sched import __version__
 from serviced_sched.agent.agent import Agent
 from serviced_sched.agent.config import AgentConfig
-from serviced_sched.api import blob_transfer, connections, errors, logs, metrics, worker_images
+from serviced_sched.api import (
+    blob_transfer,
+    connections,
+    errors,
+    logs,
+    metrics,
+    volume_sizes,
+    worker_images,
+)
 from serviced_sched.api.auth import ThisAgent
 from serviced_sched.api.dashboard.overview import OverviewCache
 from serviced_sched.api.forwarding import ForwardToSchedulers
@@ -83,6 +91,7 @@ _GROUPS = (
     logs,
     network,
     worker_images,
+    volume_sizes,
     blobs,
     blob_transfer,
     metrics,
@@ -144,6 +153,7 @@ def _context_of(agent: Agent) -> AgentContext:
         secure_artifacts=agent.artifacts.copies.secure,
         collect_samples=agent.samples.collect,
         find_kept_logs=partial(logs.find_kept_logs, agent),
+        measure_volumes=partial(volume_sizes.measure_volumes, agent),
         value_hider=ValueHider(*agent.config.secret_keys[:1]),
     )
 

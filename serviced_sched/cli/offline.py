@@ -191,11 +191,17 @@ class SnapshotFile:
         request = rebalance.RebalanceRequest(max_moves, consolidate, pool, dry_run=True)
         return self.run(rebalance.rebalance, request)
 
-    def drain(self, host: str, *, ignore_soft: bool, **_: object) -> api.MovePlan:
-        return self.run(moves.drain, moves.DrainRequest(host, ignore_soft, dry_run=True))
+    def drain(
+        self, host: str, *, ignore_soft: bool, move_data: bool, bandwidth: int, **_: object
+    ) -> api.MovePlan:
+        request = moves.DrainRequest(host, ignore_soft, move_data, bandwidth, dry_run=True)
+        return self.run(moves.drain, request)
 
-    def reschedule(self, service: str, index: int, *, to: str, **_: object) -> api.MovePlan:
-        return self.run(moves.reschedule, moves.RescheduleRequest(service, index, to, dry_run=True))
+    def reschedule(
+        self, service: str, index: int, *, to: str, move_data: bool, bandwidth: int, **_: object
+    ) -> api.MovePlan:
+        request = moves.RescheduleRequest(service, index, to, move_data, bandwidth, dry_run=True)
+        return self.run(moves.reschedule, request)
 
     def remove_host(self, host: str, *, force: bool, **_: object) -> api.RemovedHostResult:
         return self.run(hosts.remove_host, hosts.RemoveHostRequest(host, force, dry_run=True))

@@ -17,7 +17,7 @@ from serviced_sched.cli.target import Target
 from serviced_sched.client.connection import without_none
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.job import check_reason, parse_dependency, parse_priority
-from serviced_sched.model.units import format_list, parse_duration
+from serviced_sched.model.units import format_list, parse_duration, parse_size
 
 if TYPE_CHECKING:
     from serviced_sched.formats.compose.project import ComposeOptions
@@ -25,6 +25,12 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 DEFAULT_TIMEOUT = "10m"
+_MIN_BANDWIDTH = 64 * 1024
+
+Bandwidth = Annotated[
+    str | None,
+    typer.Option(metavar="SIZE", help="The most data to copy in a second, like 50M (bytes)."),
+]
 
 
 Files = Annotated[
@@ -163,6 +169,16 @@ def split_instance(text: str) -> tuple[str, int | None]:
     if slash and not re.fullmatch("[0-9]{1,9}", index):
         raise BadInput(f"{text!r} has no index after the slash; write it like {name}/0")
     return name, int(index) if slash else None
+
+
+def parse_bandwidth(text: str | None) -> int:
+    """Returns the bytes a second, or 0 for no limit."""
+    if text is None:
+        return 0
+    bandwidth = parse_option("bandwidth", parse_size, text.removesuffix("/s"))
+    if bandwidth < _MIN_BANDWIDTH:  # A bare number is most likely meant as megabytes.
+        raise BadInput(f"--bandwidth: {text!r} is below 64K; give bytes a second, like 50M")
+    return bandwidth
 
 
 def parse_option(option: str, parse: Callable[[str], T], text: str) -> T:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
         BrakeRelease,
         ChangeRow,
         Consequences,
+        DataMoveRow,
         HostDatastoreRow,
         HostDeviceRow,
         HostRow,
@@ -71,6 +72,22 @@ def job_state(job: JobRow) -> str:
 
 def job_detail(job: JobRow) -> str:
     return f"waits for {job['waits_for']}" if job["waits_for"] else job["message"]
+
+
+def job_progress(job: JobRow) -> str:
+    parts = [f"{job['done']}/{job['total']}"] if job["total"] else []
+    if total := job.get("total_bytes"):
+        parts.append(f"{format_size(job['copied_bytes'])} of {format_size(total)} copied")
+    return ", ".join(parts)
+
+
+def format_data_move(row: DataMoveRow) -> str:
+    names = format_list([f"{row['app']}.{name}" for name in row["volumes"]])
+    size, pause = row["bytes"], row["pause"]
+    cost = "its size is not known yet"
+    if size is not None and pause is not None:
+        cost = f"{format_size(size)}; expect a pause of a restart plus {format_duration(pause)}"
+    return f"the data of {names} is copied: {row['from']} -> {row['to']} ({cost})"
 
 
 def format_blocked(row: SlotWithReason) -> str:

@@ -19,6 +19,7 @@ from serviced_sched.cli.tables import (
     format_blocked,
     instance_name,
     job_detail,
+    job_progress,
     job_state,
     job_subject,
     service_name,
@@ -315,8 +316,8 @@ def _open_display() -> Iterator[Callable[[Sequence[ProgressLine]], None]]:
 def _job_lines(job: JobDetail) -> Iterator[ProgressLine]:
     title = " ".join(filter(None, (job["kind"], job_subject(job))))
     text = f"job {job['id']}, {title}: {job_state(job)}"
-    if job["total"]:
-        text += f", {job['done']}/{job['total']}"
+    if progress := job_progress(job):
+        text += f", {progress}"
     if detail := job_detail(job):
         text += f" ({detail})"
     if job["state"] in OPEN_JOB_STATES:

@@ -422,12 +422,14 @@ class Client(Connection):
         index: int,
         *,
         to: str = "",
+        move_data: bool = True,
+        bandwidth: int = 0,
         dry_run: bool = False,
         job: Mapping[str, Any] | None = None,
     ) -> api.MovePlan:
         path = f"/v1/services/{check_path_segment(service, 'service')}/reschedule"
         body = {"index": index, "to": to, "dry_run": dry_run} | without_none(job=job)
-        return self._call("POST", path, json=body)
+        return self._call("POST", path, json=body | _data_options(move_data, bandwidth))
 
     def cordon(self, host: str, *, dry_run: bool = False) -> api.CordonResult:
         return self._change(dry_run, f"/v1/hosts/{check_path_segment(host, 'host')}/cordon")
@@ -440,10 +442,13 @@ class Client(Connection):
         host: str,
         *,
         ignore_soft: bool = False,
+        move_data: bool = True,
+        bandwidth: int = 0,
         dry_run: bool = False,
         job: Mapping[str, Any] | None = None,
     ) -> api.MovePlan:
         body = {"ignore_soft": ignore_soft, "dry_run": dry_run} | without_none(job=job)
+        body |= _data_options(move_data, bandwidth)
         return self._call("POST", f"/v1/hosts/{check_path_segment(host, 'host')}/drain", json=body)
 
     def remove_host(
@@ -734,10 +739,11 @@ class Client(Connection):
         host: str | None = None,
         index: int | None = None,
         service: str | None = None,
+        old: bool = False,
         dry_run: bool = False,
     ) -> api.VolumesResult:
         selection = without_none(name=name, app=app, host=host, index=index, service=service)
-        return self._change(dry_run, "/v1/volumes/adopt", json=selection)
+        return self._change(dry_run, "/v1/volumes/adopt", json=selection | {"old": old})
 
     def remove_volume(
         self,
@@ -747,6 +753,7 @@ class Client(Connection):
         host: str | None = None,
         index: int | None = None,
         service: str | None = None,
+        old: bool = False,
         dry_run: bool = False,
     ) -> api.VolumesResult:
         """Deletes the volumes' data without asking.
@@ -754,7 +761,8 @@ class Client(Connection):
         They stay in `volumes()` until they are gone.
         """
         selection = without_none(name=name, app=app, host=host, index=index, service=service)
-        return self._call("POST", "/v1/volumes/remove", json=selection | {"dry_run": dry_run})
+        body = selection | {"old": old, "dry_run": dry_run}
+        return self._call("POST", "/v1/volumes/remove", json=body)
 
     # The cluster network
 
@@ -801,3 +809,8 @@ def _secret_body(value: str | bytes) -> dict[str, str]:
 
 def _secret_path(app: str, name: str) -> str:
     return f"/v1/secrets/{check_path_segment(app, 'app')}/{check_path_segment(name, 'secret')}"
+
+
+def _data_options(move_data: bool, bandwidth: int) -> dict[str, Any]:
+    """Leaves out the defaults, so that a host can be drained through an agent of an old version."""
+    return without_none(move_data=None if move_data else False, bandwidth=bandwidth or None)

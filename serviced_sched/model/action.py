@@ -6,6 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from serviced_sched.model.storage import VolumeId
 from serviced_sched.model.units import parse_duration
 from serviced_sched.model.value import Value
 
@@ -20,11 +21,15 @@ ActionKind = Literal[
     "inherit",  # Give a successor its predecessor's room, without starting it yet.
     "promote",  # Let a successor run.
     "forget",  # Drop an assignment that has stopped, never ran, or is on a lost host.
+    "copy",  # Begin to move data. The slot is one of those that use it.
+    "switch",  # Make the target's copy the data.
+    "cancel-copy",  # Give up a move, and keep the data where it was.
 ]
 # Operators are shown these actions. The others are only the steps that complete them.
 VISIBLE_ACTIONS: frozenset[ActionKind] = frozenset(
     {"start", "replace", "stop", "standby", "pause", "resume"}
 )
+DATA_ACTIONS: frozenset[ActionKind] = frozenset({"copy", "switch", "cancel-copy"})
 
 LIFETIME = 300.0  # A proposal is valid for this many seconds, so that it outlasts an election.
 DEFAULT_TIME_LIMIT = 10  # The solver's time limits are in seconds.
@@ -41,6 +46,7 @@ class Action(Struct, frozen=True, gc=False):
     job: str = ""  # The id of the job that asked for the move.
     warning: str = ""
     waivers: tuple[str, ...] = ()
+    volumes: tuple[VolumeId, ...] = ()  # For the `DATA_ACTIONS`.
 
 
 class Suggestion(Struct, frozen=True, array_like=True):

@@ -75,7 +75,18 @@ RepairBlocker = Literal[
 # A rotation waits until all trust the new CA, have a certificate from it, and have dropped the old.
 RotationStep = Literal["trust", "renew", "drop"]
 VolumeKind = Literal["volume", "anonymous", "image", "external", "bind", "disk", "remote"]
-VolumeState = Literal["in use", "unused", "new", "removing", "unrecorded", "foreign"]
+VolumeState = Literal[
+    "in use",
+    "unused",
+    "new",
+    "removing",
+    "unrecorded",
+    "foreign",
+    "moving",
+    "receiving",
+    "old",
+    "incomplete",
+]
 
 
 # Errors and probes
@@ -814,11 +825,22 @@ class AppRollbackPlan(Plan):
 # Maintenance of hosts
 
 
+class DataMoveRow(_FromHost):
+    """The move of some volumes and disks, which their instances need together."""
+
+    app: AppName
+    volumes: list[str]  # each as NAME, or as NAME/INDEX if each instance has its own
+    to: str
+    bytes: int | None  # None if the host did not measure them in time
+    pause: int | None  # the seconds by which the instances are expected to be down beyond a restart
+
+
 class MovePlan(TypedDict):
     """What draining a host, or rescheduling an instance, does."""
 
     job: str | None  # None for a dry run, and for a reschedule that is blocked
     moves: list[MoveRow]
+    data: list[DataMoveRow]
     stops: list[Slot]  # instances that stop and are not replaced
     blocked: list[SlotWithReason]
     waivers: list[SlotWithReason]  # the soft rules that are ignored
@@ -963,6 +985,8 @@ class JobRow(TypedDict):
     waits_for: Prose | None
     done: int  # instances, like `total`
     total: int
+    copied_bytes: int  # of the data that it moves, like `total_bytes`
+    total_bytes: int
     message: Prose
     stalled: bool
     cancelling: bool  # it was cancelled, and the leader has not ended it yet
@@ -1033,6 +1057,10 @@ class VolumeRow(TypedDict):
     cluster: str | None  # the id of the other cluster that it belongs to
     deleted_by_remove: bool  # whether removing it deletes its files
     problem: Prose  # why the last removal failed, or empty
+    # The other host of a move: the target if it is `moving` or `old`, the source if `receiving`.
+    peer: str | None
+    move: int | None  # for a copy that is not the data itself, the number of the move that made it
+    location: str  # its name on its host, which differs from `name` if that was taken there
 
 
 class VolumesResult(TypedDict):

@@ -114,6 +114,7 @@ class Job(Value, frozen=True):
     previous: str = ""  # The last revision that was known to work.
     move_data: bool = False  # Instances take their local data with them.
     bandwidth: int = 0  # The most bytes of data to copy in a second. 0 means no limit.
+    data_size: int = 0  # The bytes that its preview expected to move.
     repeated: float = 0.0  # When the job was last asked for again, which forgives its failures.
 
     def aims_at(self, service: Service) -> bool:
@@ -132,6 +133,11 @@ class Job(Value, frozen=True):
     @property
     def traits(self) -> JobTraits:
         return JOB_TRAITS[self.kind]
+
+    @property
+    def follows_slots(self) -> bool:
+        """A cancelled move of data gives its instance a new assignment, which must still move."""
+        return self.traits.follows_slots or (self.move_data and not self.traits.empties_host)
 
     @property
     def is_update(self) -> bool:
@@ -174,6 +180,7 @@ class JobStatus(Value, frozen=True):
     moved_bytes: int = 0  # The size of the data whose moves are complete.
     copied_bytes: int = 0  # This adds what has arrived of the moves that are under way.
     total_bytes: int = 0  # This adds all that is known to be left.
+    data_message: str = ""  # What its move of data is doing or waiting for.
     copy_failures: tuple[CopyFailure, ...] = ()
 
     @property

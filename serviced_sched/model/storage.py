@@ -70,14 +70,18 @@ class VolumeRecord(Value, frozen=True):
     mount_point: str = ""  # the file system that its folder was on, if that is not the root
     adopted: bool = False  # it may be used although another cluster created it
     remove_by: float = 0.0  # if not 0, its worker must delete it before this time
-    path: str = ""  # the path of a disk's datastore, which is needed to remove the disk
+    path: str = ""  # the path of a disk's datastore, for a removal or a move
     project: Project | None = None  # the project of its first user, which the record may outlive
     problem: str = ""  # why the last removal failed
     generation: int = 0  # the highest lock that it opens; see `transfer.py`
     transfer: Transfer | None = None
-    moved_to: str = ""  # for the copy that a move has left behind, the host that took over
-    # The leader has asked for the removal of an incomplete copy, which must still have its lock.
-    is_discarded: bool = False
+    moved_to: str = ""  # for an old copy, which a move has left behind: the host that took over
+    copy_of: tuple[Instance, ...] = ()  # for an old or incomplete copy: the users of its data
+
+    @property
+    def is_incomplete(self) -> bool:
+        """Whether it is a copy that a move is filling, or has given up."""
+        return bool(self.id.move) and not self.moved_to
 
     @property
     def place(self) -> tuple[str, VolumeKind, str]:
@@ -125,6 +129,11 @@ class Removal(Value, frozen=True):
     id: VolumeId
     remove_by: float  # copied from the record, so that this result is not used for a later request
     error: str = ""
+
+
+class VolumeToMeasure(NamedTuple):
+    id: VolumeId
+    path: str = ""  # of a disk's datastore
 
 
 class MeasuredVolume(Value, frozen=True):

@@ -3,7 +3,11 @@
 `planning/data_moves/steps.py` describes the stages, and why they are safe to interrupt.
 """
 
+from collections.abc import Iterable
+from hashlib import sha256
 from typing import Literal
+
+from msgspec.structs import astuple
 
 from serviced_sched.model.task import RuntimeName
 from serviced_sched.model.value import Value
@@ -21,13 +25,26 @@ SEALED = 1  # from the final copy on; a cancellation gives the source's record t
 REPLACED = 2  # once the source knows of the switch; no step of the move lifts this
 NUMBERS_PER_MOVE = 3
 
+_SPARE_BYTES, _SPARE_SHARE = 64 * 1024**2, 0.1
+
+
+def ticket_of(secret: str) -> str:
+    return sha256(secret.encode(errors="replace")).hexdigest()
+
+
+def room_needed(size: int) -> int:
+    """Returns the free space that a target needs, so that the data can grow while it is copied."""
+    return size + int(size * _SPARE_SHARE) + _SPARE_BYTES
+
 
 class Contact(Value, frozen=True):
     """What one side of a move must know about the other. The leader passes it on."""
 
-    # From the source: the SHA-256 of the secret that it will show. The store never has the secret.
+    # The SHA-256 of the secret that the source will show, so the store never has the secret. The
+    # target repeats it once it is ready for that caller.
     ticket: str = ""
-    url: str = ""  # from the target, once it is ready to receive
+    size: int = 0  # from the source: the bytes to make room for
+    url: str = ""  # from the target
     has_identity: bool = False  # whether that URL has a certificate from the cluster's CA
 
 
@@ -41,18 +58,26 @@ class Transfer(Value, frozen=True):
     source: str
     target: str
     job: str
-    stage: Stage = "copy"
-    since: float = 0.0  # when the stage began
+    stage: Stage = "copy"  # On the target it stays `copy` until the switch.
     runtime: RuntimeName = "docker"
     bandwidth: int = 0  # in bytes a second; 0 for no limit
     peer: Contact = NO_CONTACT
     labels: tuple[tuple[str, str], ...] = ()  # for the target's Docker volume
+
+    @property
+    def is_pausing(self) -> bool:
+        """Whether nothing may use the data."""
+        return self.stage in ("stop", "final")
 
 
 class DataSize(Value, frozen=True):
     size: int = 0  # the bytes that it takes on its disk
     files: int = 0
     changing: int = 0  # the bytes of the files that were changed in the last minute
+
+    @classmethod
+    def total(cls, parts: Iterable["DataSize"]) -> "DataSize":
+        return cls(*map(sum, zip(*map(astuple, parts), strict=True)))
 
 
 # The source's states are `measuring`, `copying`, `copied` (a final copy would now be short) and
@@ -68,6 +93,7 @@ class TransferReport(Value, frozen=True):
     state: TransferState
     contact: Contact = NO_CONTACT
     sent: int = 0  # how many of the data's bytes the target has
+    stage: Stage = "copy"  # the stage in which the source counted its failures
     failures: int = 0  # in a row
     error: str = ""  # of the last failure
     taken: tuple[str, ...] = ()  # the locations that already hold other data on the target

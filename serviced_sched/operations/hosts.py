@@ -20,7 +20,7 @@ from serviced_sched.operations.identity.removal import can_be_locked_out, end_ac
 from serviced_sched.operations.listings.query import ListRequest, Page
 from serviced_sched.operations.operation import Change, ClusterView, CommandRequest, command, query
 from serviced_sched.operations.plan import predict_consequences
-from serviced_sched.planning.replace.moves import is_finished
+from serviced_sched.planning.slots import is_finished
 from serviced_sched.planning.state import PlanState
 from serviced_sched.store import layout
 

@@ -18,7 +18,8 @@ from serviced_sched.model.host import Cordon
 from serviced_sched.model.job import NO_OPTIONS, Job, JobStatus, Move, Obstacle
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.operations.checks.data_warnings import pinned_by_data_notes
+from serviced_sched.operations.checks.data_warnings import idle_data_notes, pinned_by_data_notes
+from serviced_sched.operations.data_moves import can_move_data, data_move_row, with_measured_data
 from serviced_sched.operations.hosts import find_host, find_open_drain
 from serviced_sched.operations.jobs import obstacle_rows, submit_job
 from serviced_sched.operations.listings.rows import slot_row, slot_with_reason
@@ -42,18 +43,23 @@ class DryRun(NamedTuple):
     moves: list[Action]
     blocked: list[Obstacle]
     stops: list[Action]
-    notes: list[str]  # say which data keeps the blocked instances on their host
+    notes: list[str]  # say which data keeps the blocked instances on their host, or stays there
+    data: list[api.DataMoveRow]
 
 
 class DrainRequest(QueuedRequest, frozen=True):
     host: str
     ignore_soft: bool = False
+    move_data: bool = True
+    bandwidth: int = 0
 
 
 class RescheduleRequest(QueuedRequest, frozen=True):
     service: str
     index: int
     to: str = ""  # a host; by default, the strategy chooses
+    move_data: bool = True
+    bandwidth: int = 0
 
 
 @command("operator", viewer_dry_run=True, slow=True)
@@ -62,8 +68,11 @@ def drain(cluster: ClusterView, request: DrainRequest) -> Change[api.MovePlan]:
 
     If the host is already being drained, the request updates that job.
     """
-    name = request.host
-    planned = plan_drain(cluster.snapshot, name, cluster.now, ignore_soft=request.ignore_soft)
+    name = find_host(cluster.snapshot, request.host).name
+    move_data = request.move_data and can_move_data(cluster.snapshot)
+    snapshot = with_measured_data(cluster, [name] if move_data else [], lambda _: True)
+    asked = Job("drain", host=name, ignore_soft=request.ignore_soft, move_data=move_data)
+    planned = plan_drain(snapshot, _with_bandwidth(asked, request.bandwidth), cluster.now)
     report = _move_plan_report(planned)
 
     def store(latest: ClusterView) -> Change[api.MovePlan]:
@@ -71,7 +80,7 @@ def drain(cluster: ClusterView, request: DrainRequest) -> Change[api.MovePlan]:
         records: list[Record] = [] if is_cordoned else [Cordon(name, latest.now)]
         if not (earlier := find_open_drain(latest.snapshot, name)):
             return submit_job(latest, planned.job, request.job, report, records)
-        job = replace(earlier, ignore_soft=request.ignore_soft, moves=planned.job.moves)
+        job = _repeat(earlier, planned.job, latest.now)
         event = Event(latest.now, "drain", f"requested again, as job {job.id}", host=name)
         warnings = list(report["warnings"])
         if request.job != NO_OPTIONS:
@@ -87,7 +96,12 @@ def drain(cluster: ClusterView, request: DrainRequest) -> Change[api.MovePlan]:
 def reschedule(cluster: ClusterView, request: RescheduleRequest) -> Change[api.MovePlan]:
     """Queues a job that moves one instance. A blocked move is reported, and not stored."""
     service = find_service(cluster.snapshot, resolve_name(cluster, request.service))
-    planned = plan_reschedule(cluster.snapshot, service, request.index, request.to, cluster.now)
+    move = _find_move(cluster.snapshot, service, request.index, request.to)
+    move_data = request.move_data and can_move_data(cluster.snapshot)
+    hosts = [move.source] if move_data else []
+    snapshot = with_measured_data(cluster, hosts, lambda record: record.id.app == service.app)
+    asked = Job("reschedule", moves=(move,), service=service.key, move_data=move_data)
+    planned = _plan_reschedule(snapshot, _with_bandwidth(asked, request.bandwidth), cluster.now)
     report = _move_plan_report(planned)
     if planned.blocked:
         return Change(report)
@@ -96,12 +110,13 @@ def reschedule(cluster: ClusterView, request: RescheduleRequest) -> Change[api.M
     )
 
 
-def plan_drain(snapshot: Snapshot, name: str, now: float, *, ignore_soft: bool = False) -> DryRun:
+def plan_drain(snapshot: Snapshot, job: Job, now: float) -> DryRun:
+    name = job.host
     host, cordoned = find_host(snapshot, name), snapshot.fork()
     cordoned.hosts[name] = replace(host, cordon=host.cordon or Cordon(name, now))
     _allow_parallel_moves(cordoned, name)
-    job = find_open_drain(snapshot, name) or Job("drain", host=name)
-    job = replace(job, ignore_soft=ignore_soft)
+    if earlier := find_open_drain(snapshot, name):
+        job = _repeat(earlier, replace(job, moves=earlier.moves), now)
     one_by_one = _preview_job(cordoned, job, now)
     if one_by_one.blocked and (moves := _solve_moves(cordoned, name)):
         solved = _preview_job(cordoned, replace(job, moves=moves), now)
@@ -109,9 +124,24 @@ def plan_drain(snapshot: Snapshot, name: str, now: float, *, ignore_soft: bool =
     return one_by_one
 
 
-def plan_reschedule(
-    snapshot: Snapshot, service: Service, index: int, target: str, now: float
-) -> DryRun:
+def _with_bandwidth(job: Job, bandwidth: int) -> Job:
+    return replace(job, bandwidth=bandwidth) if job.move_data else job
+
+
+def _repeat(earlier: Job, asked: Job, now: float) -> Job:
+    """Returns an open drain with the options of a new request."""
+    return replace(
+        earlier,
+        moves=asked.moves,
+        ignore_soft=asked.ignore_soft,
+        move_data=asked.move_data,
+        bandwidth=asked.bandwidth,
+        data_size=max(earlier.data_size, asked.data_size),
+        repeated=now if asked.move_data else earlier.repeated,
+    )
+
+
+def _find_move(snapshot: Snapshot, service: Service, index: int, target: str) -> Move:
     slot = service.key, index
     old = next(
         (a for a in snapshot.assignments() if (a.service, a.index) == slot and a.is_active),
@@ -123,8 +153,15 @@ def plan_reschedule(
         )
     if target and find_host(snapshot, target).name == old.host:
         raise Blocked(f"{service.key}/{index} is on {target} already; name another host")
-    job = Job("reschedule", moves=(Move.of(old, target),), service=service.key)
-    return _preview_job(snapshot, job, now)._replace(job=job)
+    return Move.of(old, target)
+
+
+def _plan_reschedule(snapshot: Snapshot, job: Job, now: float) -> DryRun:
+    """The job also gets the moves of the instances that share data, so it locks their services."""
+    planned, (asked,) = _preview_job(snapshot, job, now), job.moves
+    others = (replace(each, target=asked.target) for each in planned.job.moves)
+    moves = tuple(dict.fromkeys((asked, *others))) if planned.data else job.moves
+    return planned._replace(job=replace(job, moves=moves, data_size=planned.job.data_size))
 
 
 def _allow_parallel_moves(snapshot: Snapshot, name: str) -> None:
@@ -197,8 +234,12 @@ def _summarise_preview(before: Snapshot, job: Job, result: Preview) -> DryRun:
         Move.of(old, a.host) for old, a in zip(old_assignments, moves, strict=True) if old
     )
     stops = [a for a in result.actions if a.kind == "stop" and a.host == job.host]
-    notes = pinned_by_data_notes(before, [(each.service, each.index) for each in blocked])
-    return DryRun(replace(job, moves=job_moves), moves, blocked, stops, notes)
+    data = [data_move_row(before, a, job.bandwidth) for a in result.copies if a.job == job.id]
+    notes = pinned_by_data_notes(before, [(each.service, each.index) for each in blocked], job)
+    if job.traits.empties_host and job.move_data:
+        notes += idle_data_notes(result.outcome, job.host)
+    job = replace(job, moves=job_moves, data_size=sum(row["bytes"] or 0 for row in data))
+    return DryRun(job, moves, blocked, stops, notes, data)
 
 
 def _move_plan_report(dry_run: DryRun) -> api.MovePlan:
@@ -210,6 +251,7 @@ def _move_plan_report(dry_run: DryRun) -> api.MovePlan:
             {**slot_row(a.service, a.index), "from": a.previous_host or "", "to": a.host}
             for a in moves
         ],
+        "data": dry_run.data,
         "stops": [slot_row(action.service, action.index) for action in dry_run.stops],
         "blocked": obstacle_rows(dry_run.blocked),
         "waivers": [slot_with_reason(a.service, a.index, w) for a in moves for w in a.waivers],

@@ -22,6 +22,7 @@ from serviced_sched.model.logs import KeptLog
 from serviced_sched.model.samples import HostSamples
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.storage import MeasuredVolume, VolumeToMeasure
 from serviced_sched.operations.builds.artifacts import SecuredArtifacts
 from serviced_sched.operations.builds.record import NO_BUILDS_FOUND, FoundBuilds
 from serviced_sched.operations.listings.query import Page
@@ -71,6 +72,10 @@ class AgentContext:
     find_kept_logs: Callable[
         [Sequence[str], list[str], str | None], tuple[dict[str, list[KeptLog]], dict[str, str]]
     ] = lambda *_: ({}, {})
+    # Takes volumes by host, and returns the sizes that the hosts find within a few seconds.
+    measure_volumes: Callable[
+        [Mapping[str, Sequence[VolumeToMeasure]]], Mapping[str, Sequence[MeasuredVolume]]
+    ] = lambda _: {}
     views_factory: ViewsFactory = field(default_factory=ViewsFactory)
     value_hider: ValueHider = field(default_factory=ValueHider)
 

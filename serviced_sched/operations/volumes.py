@@ -19,7 +19,7 @@ from serviced_sched.operations.operation import Change, ClusterView, CommandRequ
 from serviced_sched.operations.permissions import check_app
 from serviced_sched.placement.usage.volumes import StoredVolume
 from serviced_sched.planning.state import PlanState
-from serviced_sched.planning.volumes import is_deleted_by_remove, services_using
+from serviced_sched.planning.volumes import is_deleted_by_remove, replaced_by_copy, services_using
 
 _REQUEST_LIFETIME = 120.0  # how many seconds a leader has to act on a request
 _MAX_VOLUMES_PER_REQUEST = 2000  # keeps a request within one record
@@ -33,6 +33,7 @@ class VolumesRequest(CommandRequest, frozen=True):
     host: str | None = None
     slot: int | None = None
     service: str | None = None
+    old: bool = False  # only the old and incomplete copies that moves have left
 
 
 class _HostVolume(NamedTuple):
@@ -67,6 +68,8 @@ def remove_volume(cluster: ClusterView, request: VolumesRequest) -> Change[api.V
         check_app(cluster.token, request.app)
     state = build_data_state(cluster.snapshot)
     selected = _select_volumes(cluster.token, state, request)
+    # One command never deletes both the data and its copies.
+    selected = [entry for entry in selected if not entry.record.id.move] or selected
     for entry in selected:
         _check_removable(state, entry)
     answer: api.VolumesResult = {"volumes": [_volume_row(state, entry) for entry in selected]}
@@ -81,7 +84,20 @@ def remove_volume(cluster: ClusterView, request: VolumesRequest) -> Change[api.V
 def adopt_volume(cluster: ClusterView, request: VolumesRequest) -> Change[api.VolumesResult]:
     state = build_data_state(cluster.snapshot)
     selected = _select_volumes(cluster.token, state, replace(request, host=None))
-    if request.host:
+    for entry in selected:
+        _check_not_moving(entry)
+    copies = [
+        each for each in selected if each.record.id.move and request.host in (None, each.host)
+    ]
+    selected = [entry for entry in selected if not entry.record.id.move]
+    if request.old:
+        selected = _select_copies(state, request, copies)
+    elif copies and not any(request.host in (None, entry.host) for entry in selected):
+        raise Blocked(
+            f"{copies[0].host} has only an {copies[0].state} copy of {copies[0].record.id}, which "
+            "lacks later writes; add --old to go back to it"
+        )
+    elif request.host:
         selected = _select_on_host(state, selected, find_host(cluster.snapshot, request.host).name)
     else:
         selected = [entry for entry in selected if entry.cluster] or selected
@@ -142,7 +158,40 @@ def _is_selected(entry: _HostVolume, request: VolumesRequest) -> bool:
         request.host in (None, entry.host)
         and (request.slot is None or (volume.per_instance and volume.slot == request.slot))
         and request.service in (None, volume.service, *_service_names(entry.record))
+        and (bool(volume.move) or not request.old)
     )
+
+
+def _select_copies(
+    state: PlanState, request: VolumesRequest, copies: list[_HostVolume]
+) -> list[_HostVolume]:
+    """Returns the newest copy of each volume on one host, if its data may be replaced now."""
+    usable = [entry for entry in copies if entry.state != "removing"]
+    if not usable:
+        raise NotFound(f"{request.name} has no old copy there; see `volume list`")
+    if len(hosts := sorted({entry.host for entry in usable})) > 1:
+        raise BadInput(f"{request.name} has copies on {format_list(hosts)}; choose with --host")
+    usable.sort(key=lambda entry: (not entry.record.is_incomplete, entry.record.id.move))
+    newest = list({entry.record.id.live: entry for entry in usable}.values())
+    for entry in newest:
+        for host, record in replaced_by_copy(state.ledger.volumes, entry.host, entry.record.id):
+            if entry.record.is_incomplete:
+                raise Blocked(
+                    f"the copy of {record.id} on {entry.host} is incomplete, and {host} has the "
+                    "whole data"
+                )
+            replaced = _HostVolume(host, record, "in use")
+            _check_not_moving(replaced)
+            _check_not_in_use(state, replaced)
+    return newest
+
+
+def _check_not_moving(entry: _HostVolume) -> None:
+    if transfer := entry.record.transfer:
+        raise Blocked(
+            f"{entry.record.id} is moving from {transfer.source} to {transfer.target}; wait for "
+            f"job {transfer.job}, or cancel it"
+        )
 
 
 def _select_on_host(state: PlanState, selected: list[_HostVolume], host: str) -> list[_HostVolume]:
@@ -174,6 +223,7 @@ def _check_removable(state: PlanState, entry: _HostVolume) -> None:
             f"{volume} on {entry.host} belongs to cluster {entry.cluster}; remove it there, "
             "or adopt it first"
         )
+    _check_not_moving(entry)
     _check_not_in_use(state, entry)
     is_deleted = is_deleted_by_remove(state.ledger.volumes, StoredVolume(entry.host, entry.record))
     if is_deleted and not state.snapshot.hosts[entry.host].reachable:
@@ -194,7 +244,8 @@ def _check_not_in_use(state: PlanState, entry: _HostVolume) -> None:
 def _list_host_volumes(state: PlanState) -> list[_HostVolume]:
     index, found = state.ledger.volumes, []
     for host, record in index.all():
-        reported = None if record.adopted else index.reported_locations(record.id).get(host)
+        is_own = record.adopted or record.id.move
+        reported = None if is_own else index.reported_locations(record.id).get(host)
         cluster = reported.cluster if reported and not record.external else ""
         found.append(
             _HostVolume(
@@ -234,13 +285,17 @@ def _find_reported_volumes(state: PlanState) -> Iterator[tuple[str, VolumeId, Fo
 def _volume_state(state: PlanState, host: str, record: VolumeRecord) -> api.VolumeState:
     if record.remove_by:
         return "removing"
+    if record.id.move:
+        return "old" if record.moved_to else "receiving" if record.transfer else "incomplete"
+    if record.transfer and record.transfer.stage != "start":
+        return "moving"
     if not record.exists:
         return "new"
     return "in use" if services_using(state, StoredVolume(host, record)) else "unused"
 
 
 def _service_names(record: VolumeRecord) -> list[str]:
-    return sorted({split_key(key)[1] for key, _ in record.users})
+    return sorted({split_key(key)[1] for key, _ in (*record.users, *record.copy_of)})
 
 
 def _volume_row(state: PlanState, entry: _HostVolume) -> api.VolumeRow:
@@ -260,7 +315,16 @@ def _volume_row(state: PlanState, entry: _HostVolume) -> api.VolumeRow:
         "cluster": entry.cluster or None,
         "deleted_by_remove": is_deleted_by_remove(index, StoredVolume(entry.host, record)),
         "problem": record.problem,
+        "peer": _peer_of(record) or None,
+        "move": volume.move or None,
+        "location": record.place[2],
     }
+
+
+def _peer_of(record: VolumeRecord) -> str:
+    if not record.transfer or record.transfer.stage == "start":
+        return record.moved_to
+    return record.transfer.source if record.id.move else record.transfer.target
 
 
 def _volume_kind(record: VolumeRecord) -> api.VolumeKind:

@@ -19,7 +19,7 @@ from serviced_sched.model.names import parent_name
 from serviced_sched.model.report import HostReport
 from serviced_sched.model.service import BY_HOST, PER_HOST, Service
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.model.storage import claimed_disks
+from serviced_sched.model.storage import VolumeId, VolumeRecord, claimed_disks
 from serviced_sched.model.units import to_cores
 from serviced_sched.model.volumes_format_1 import volume_records
 from serviced_sched.placement.facts import Inventory
@@ -569,6 +569,16 @@ class Trial:
         self._set(ledger, "rules", [r for r in ledger.rules if not isinstance(r, Restriction)])
         self._set(ledger, "vacated", None)
         self.ignore_quotas()
+
+    def ignore_where_data_is(self) -> None:
+        """Suspends the rules that keep instances with their data, for data that is to move."""
+        self._set(self._ledger, "rules", [r for r in self._ledger.rules if not r.follows_data])
+
+    def put_volume(self, host: str, volume: VolumeId, record: VolumeRecord | None) -> None:
+        """Sets a volume's record on a host, or erases it if `record` is None."""
+        volumes = self._ledger.volumes
+        self._log(volumes.set_quietly, host, volume, volumes.locations(volume).get(host))
+        volumes.set_quietly(host, volume, record)
 
     def ignore_quotas(self) -> None:
         """Suspends quotas. Use it for questions about slots that the quotas count already."""

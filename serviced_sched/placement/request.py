@@ -31,6 +31,8 @@ class PlacementRequest(Struct, frozen=True, gc=False):
     # The assignment that the new one replaces, such as one on a lost host. Only a request that
     # replaces nothing adds to the pool, so only it must keep the pool's required redundancy.
     replaces: Assignment | None = None
+    # Set if the instance brings data with it: the bytes of that data, apart from its disks.
+    brings: int | None = None
 
     def on_host(self, host: str | None) -> "PlacementRequest":
         """Returns the same request for only this host, or with None for any host."""

@@ -1,6 +1,6 @@
 """Keeps track of the open jobs, and records the planner's changes to them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from msgspec.structs import replace
@@ -9,6 +9,9 @@ from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.job import AUTOMATIC, Job, JobState, JobStatus, job_number
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
+
+# A job's status lists at most this many obstacles or waivers. A preview lists them all.
+MAX_LISTED = 200
 
 
 class JobIndex:
@@ -97,10 +100,15 @@ class JobIndex:
             if (status.state, status.skipped) != (before.state, before.skipped):
                 self._moving = self._running = None
 
+    def add_waivers(self, job: Job, moved: Assignment, waivers: Iterable[str]) -> None:
+        waived = (f"{moved.service}/{moved.index}: {waiver}" for waiver in waivers)
+        self.revise(job, waivers=(*self.status(job).waivers, *waived)[:MAX_LISTED])
+
     def close(self, job: Job, state: JobState, message: str, now: float) -> None:
         self.revise(
             job, state=state, message=message, ended=now, stalled=False, idle=False, waits_for=""
         )
+        self.revise(job, data_message="")
         del self._open[job.id]
         if job.is_update:
             self._last_ended[job.service] = self._updates[job.service].pop(job.id)

@@ -16,6 +16,7 @@ from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.planning import bad_hosts, host_loss, repair, standbys, volumes
 from serviced_sched.planning.completed import changed_completions, free_completed
+from serviced_sched.planning.data_moves.steps import advance_data_moves
 from serviced_sched.planning.fallback_version import version_to_start
 from serviced_sched.planning.jobs.registry import step_jobs
 from serviced_sched.planning.preemption.make_room import SearchRound, make_room
@@ -104,7 +105,8 @@ class Planner:
     def is_settled(self) -> bool:
         """Whether none of the planner's steps is waiting for a worker's report."""
         state = self.state
-        return not state.jobs.running() and all(is_stuck(state, key) for key in self._unsettled)
+        is_busy = state.jobs.running() or state.ledger.volumes.moving
+        return not is_busy and all(is_stuck(state, key) for key in self._unsettled)
 
     def set_service(self, key: str, service: Service | None) -> None:
         self.state.set_service(key, service)
@@ -205,6 +207,8 @@ class Planner:
                 k for k in state.host_dependent if state.ledger.service(k).standby
             )
         handled = volumes.update_records(state)
+        if state.ledger.volumes.moving:
+            self._unsettled |= advance_data_moves(state) & state.snapshot.services.keys()
         self._advance_runs()
         gates = Gates(state)
         self._dispatch.begin_cycle()

@@ -38,10 +38,12 @@ from serviced_sched.planning.slots import (
 from serviced_sched.planning.start_order import Gates, level_rank
 from serviced_sched.planning.state import PlanState
 from serviced_sched.planning.volumes import (
+    is_paused_for_move,
     try_take_over_data,
+    waits_for_data,
     waits_for_renamed_service,
-    why_being_removed,
     why_data_is_in_use,
+    why_data_is_unavailable,
 )
 
 _REST_OF_GANG = Reason("gated", "waiting for the rest of its gang")
@@ -133,6 +135,8 @@ def clean_up_slots(state: PlanState, service: Service) -> None:
         _remove_extra_standbys(state, service, assignments)
         _remove_duplicates(state, service, assignments)
         for assignment in (assignment for assignment in assignments if assignment.goal == "stop"):
+            if is_paused_for_move(state, assignment):
+                continue
             if is_gone(state, assignment):
                 state.forget(assignment, f"{assignment.host} is lost")
             elif state.snapshot.report(assignment).phase == "stopped":
@@ -287,7 +291,7 @@ def _would_leave_data(state: PlanState, service: Service, new: Assignment) -> bo
     Its host may have been chosen before a worker reported that its predecessor has data.
     """
     volumes = state.ledger.volumes
-    if service.disposable_data or not volumes.may_have_data(service):
+    if service.disposable_data or not volumes.may_have_data(service) or waits_for_data(state, new):
         return False
     if any(stored.record.exists for stored in volumes.left_behind(service, new.index, new.host)):
         return True
@@ -467,7 +471,7 @@ def _find_due_vacancies(
             gates.expect_start(service)
         elif vacancy.not_before and is_backing_off(service, vacancy.not_before, state.now):
             reasons.add(_BACKING_OFF, [vacancy.slot])
-        elif may_have_data and (why := why_being_removed(state, service, vacancy.slot)):
+        elif may_have_data and (why := why_data_is_unavailable(state, service, vacancy.slot)):
             reasons.add(why, [vacancy.slot])
         else:
             due.append(vacancy)

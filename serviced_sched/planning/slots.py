@@ -109,6 +109,18 @@ def has_completed(state: PlanState, service: Service, assignment: Assignment) ->
     )
 
 
+def is_finished(state: PlanState, assignment: Assignment) -> bool:
+    """Whether the instance has finished its work, and so is not to be moved.
+
+    It stays on its host with its log, because a move would repeat its work.
+    """
+    report, task = state.snapshot.report(assignment), state.ledger.service(assignment.service).task
+    has_ended = task.one_shot and (report.ready or report.has_ended)
+    return assignment.is_active and (
+        has_ended or assignment.completed or report.phase == "completed"
+    )
+
+
 def compute_demand(state: PlanState, service: Service, slots: dict[int, Slot]) -> Demand:
     if service.run:
         return _run_demand(state, service, slots)

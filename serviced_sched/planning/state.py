@@ -307,6 +307,12 @@ class PlanState:
         self.changes += len(actions)
         self._actions += actions
 
+    def record(self, action: Action) -> None:
+        """Records an action, and marks its host's document as changed."""
+        self._edited.add(action.host)
+        self.changes += 1
+        self._actions.append(action)
+
     def set_goal(self, assignment: Assignment, goal: Goal, kind: ActionKind, reason: str) -> None:
         self.ledger.remove(assignment)
         has_run = self.snapshot.report(assignment).phase in ("running", "paused")
@@ -314,7 +320,7 @@ class PlanState:
             self.ledger.volumes.confirm(service, assignment)
         marks = () if kind == "promote" or has_run else assignment.marks
         self._add_to_ledger([replace(assignment, goal=goal, since=int(self.now), marks=marks)])
-        self._record(Action(kind, assignment.service, assignment.index, assignment.host, reason))
+        self.record(Action(kind, assignment.service, assignment.index, assignment.host, reason))
 
     def amend(self, assignment: Assignment) -> None:
         """Replaces the details of an assignment, without recording an action."""
@@ -341,9 +347,7 @@ class PlanState:
             if service.run:
                 self.ledger.volumes.release_task(service, assignment)
             self.note_volume_changes()
-        self._record(
-            Action("forget", assignment.service, assignment.index, assignment.host, reason)
-        )
+        self.record(Action("forget", assignment.service, assignment.index, assignment.host, reason))
 
     def stop(self, assignment: Assignment, reason: str) -> None:
         if assignment.is_dormant:
@@ -430,11 +434,6 @@ class PlanState:
         if not service or not self.ledger.volumes.may_have_data(service):
             return None
         return self.snapshot.version_with(service, assignment.revision)
-
-    def _record(self, action: Action) -> None:
-        self._edited.add(action.host)
-        self.changes += 1
-        self._actions.append(action)
 
 
 def _has_volume_changes(report: HostReport) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.mounts import anonymous_volume, volume_id
 from serviced_sched.model.names import service_key
 from serviced_sched.model.reasons import Reason
@@ -15,6 +16,7 @@ from serviced_sched.model.storage import (
     VolumeRecord,
     VolumeRequest,
 )
+from serviced_sched.model.transfer import NUMBERS_PER_MOVE
 from serviced_sched.placement.usage.volumes import StoredVolume, VolumeIndex
 from serviced_sched.planning.host_loss import is_gone, why_waiting_for_stop
 from serviced_sched.planning.state import PlanState
@@ -51,6 +53,8 @@ def _record_used_volumes(state: PlanState, host: str, used: Iterable[VolumeRecor
         elsewhere = (s for s in _locations(index, reported.id) if not index.is_local(s.record))
         known = by_place.get(reported.place)
         stored = StoredVolume(host, known) if known else next(elsewhere, None)
+        if stored and stored.record.id.move:  # The report is older than the move.
+            continue
         if stored:
             record = replace(stored.record, exists=True)
             if stored.host == host:
@@ -64,7 +68,9 @@ def _record_used_volumes(state: PlanState, host: str, used: Iterable[VolumeRecor
         elif not _holds_data(index.locations(reported.id).get(host)):
             free = (user for user in reported.users if user in placed or not _has_left(state, user))
             project = state.ledger.service(reported.users[0][0]).project if reported.users else None
-            index.put(host, replace(reported, users=tuple(free), project=project))
+            # Only the leader says that data is moving, or has moved.
+            new = replace(reported, generation=0, transfer=None, moved_to="", copy_of=())
+            index.put(host, replace(new, users=tuple(free), project=project))
         if reported.from_image:
             _release_old_hosts(state, reported)
 
@@ -114,8 +120,12 @@ def _apply_request(state: PlanState, request: VolumeRequest) -> None:
     for host, volume in request.volumes:
         if host not in state.snapshot.hosts:
             continue
-        if request.action == "adopt":
-            _adopt(state, host, volume)
+        index = state.ledger.volumes
+        if any(r.transfer for v in (volume, volume.live) for r in index.locations(v).values()):
+            if request.action == "remove" and (moving := index.locations(volume).get(host)):
+                index.put(host, replace(moving, problem="its data has begun to move"))
+        elif request.action == "adopt":
+            (_adopt_copy if volume.move else _adopt)(state, host, volume)
         elif record := state.ledger.volumes.locations(volume).get(host) or _find_unrecorded(
             state, host, volume
         ):
@@ -133,8 +143,7 @@ def _remove(state: PlanState, host: str, record: VolumeRecord) -> None:
     if users := services_using(state, StoredVolume(host, record)):
         index.put(host, replace(record, problem=f"{users[0]} has begun to use it"))
     elif is_deleted_by_remove(index, StoredVolume(host, record)):
-        store = state.snapshot.datastores.get(record.datastore)
-        record = replace(record, path=store.path if store else "", problem="")
+        record = replace(with_path(state, record), problem="")
         index.put(host, replace(record, remove_by=state.now + REMOVAL_TIME))
     else:
         index.erase(host, record.id)
@@ -160,7 +169,7 @@ def _adopt(state: PlanState, host: str, volume: VolumeId) -> None:
     ]
     record = index.locations(volume).get(host)
     if not record and others:
-        record = replace(others[0].record, users=(), docker_name="")
+        record = replace(others[0].record, users=(), docker_name="", path="")
     record = record or VolumeRecord(volume)
     users = set(record.users)
     if not users:
@@ -171,7 +180,82 @@ def _adopt(state: PlanState, host: str, volume: VolumeId) -> None:
             else:
                 index.erase(holder, volume)
     adopted = replace(record, exists=True, adopted=True, mount_point="", remove_by=0.0, problem="")
-    index.put(host, replace(adopted, users=tuple(sorted(users))))
+    # A restored record may be older than a lock that a move has left on the data.
+    generation = next_move_number(state, [host])
+    index.put(host, replace(adopted, users=tuple(sorted(users)), generation=generation))
+
+
+def _adopt_copy(state: PlanState, host: str, copy: VolumeId) -> None:
+    """Goes back to a copy that a move has left. The data that it replaces becomes an old copy."""
+    index = state.ledger.volumes
+    record, replaced = index.locations(copy).get(host), replaced_by_copy(index, host, copy)
+    if not record or record.remove_by or any(services_using(state, each) for each in replaced):
+        return
+    number = next_move_number(state, [host, *(each.host for each in replaced)])
+    users = {user for each in replaced for user in each.record.users} or set(record.copy_of)
+    for holder, live in replaced:
+        index.erase(holder, live.id)
+        index.put(holder, as_old_copy(with_path(state, live), number, host))
+    index.erase(host, copy)
+    index.put(host, replace(as_live(record, tuple(sorted(users)), number), adopted=True))
+
+
+def replaced_by_copy(index: VolumeIndex, host: str, copy: VolumeId) -> list[StoredVolume]:
+    """Returns the data that an old or incomplete copy would replace if it were adopted.
+
+    Instances that run once on each host have separate data of one name, which is left alone.
+    """
+    record = index.locations(copy).get(host)
+    users = set(record.copy_of if record else ())
+    return [
+        stored
+        for stored in _locations(index, copy.live)
+        if stored.host == host or users & set(stored.record.users)
+    ]
+
+
+def with_path(state: PlanState, record: VolumeRecord) -> VolumeRecord:
+    """Adds a disk's datastore's path, which a worker needs when no assignment claims the disk."""
+    store = state.snapshot.datastores.get(record.datastore)
+    return replace(record, path=store.path) if store else record
+
+
+def as_old_copy(record: VolumeRecord, number: int, moved_to: str) -> VolumeRecord:
+    """Its location is spelled out, so that no new volume is given that name."""
+    return replace(
+        record,
+        id=record.id._replace(move=number),
+        users=(),
+        copy_of=record.users,
+        moved_to=moved_to,
+        location=record.location or record.id.default_location,
+        transfer=None,
+    )
+
+
+def as_live(copy: VolumeRecord, users: tuple[Instance, ...], generation: int) -> VolumeRecord:
+    return replace(
+        copy,
+        id=copy.id.live,
+        users=users,
+        copy_of=(),
+        moved_to="",
+        location="" if copy.location == copy.id.default_location else copy.location,
+        exists=True,
+        generation=generation,
+        problem="",
+    )
+
+
+def next_move_number(state: PlanState, hosts: Iterable[str]) -> int:
+    """Returns a number above every lock on these hosts, and above the number of every open move.
+
+    The time covers the locks that a restored store no longer knows of.
+    """
+    index, numbers = state.ledger.volumes, [int(state.now), *state.ledger.volumes.moving]
+    for host in hosts:
+        numbers += (max(record.generation, record.id.move) for record in index.on_host(host))
+    return max(numbers) + NUMBERS_PER_MOVE
 
 
 def services_using(state: PlanState, stored: StoredVolume) -> list[str]:
@@ -224,8 +308,20 @@ def waits_for_renamed_service(state: PlanState, service: Service) -> bool:
     )
 
 
-def why_being_removed(state: PlanState, service: Service, index: int) -> Reason | None:
-    """Returns a reason not to place the slot, if a worker may still be deleting its data."""
+def waits_for_data(state: PlanState, new: Assignment) -> bool:
+    """Whether this successor is held until its data has been copied to its host."""
+    transfer = state.ledger.volumes.transfer_of(new.service, new.index)
+    return transfer is not None and transfer.stage != "start" and transfer.target == new.host
+
+
+def is_paused_for_move(state: PlanState, old: Assignment) -> bool:
+    """Whether this stopped assignment keeps its room, in case the move of its data is cancelled."""
+    transfer = state.ledger.volumes.transfer_of(old.service, old.index)
+    return transfer is not None and transfer.is_pausing and transfer.source == old.host
+
+
+def why_data_is_unavailable(state: PlanState, service: Service, index: int) -> Reason | None:
+    """Returns a reason not to place the slot, if its data is being deleted or must not change."""
     volumes = state.ledger.volumes
     if not volumes.may_have_data(service):
         return None
@@ -235,6 +331,8 @@ def why_being_removed(state: PlanState, service: Service, index: int) -> Reason 
         *(s for v in declared for s in _locations(volumes, v)),
     ]
     for host, record in stored:
+        if record.transfer and record.transfer.is_pausing:
+            return Reason("gated", f"waiting for {record.id} to move to {record.transfer.target}")
         if not record.remove_by or host not in state.snapshot.hosts:
             continue
         # A lost host can still reach shared storage, until an operator declares it dead.

@@ -43,8 +43,8 @@ def lose_the_data(sim, *names):
 )
 def test_a_blocked_move_names_the_data_and_the_ways_to_move_it(sim, kind, data):
     deploy(sim, kind)
-    moved = sim.operator.reschedule("db", 0, "", dry_run=True)
-    for answer in (sim.drain("a", dry_run=True), moved, check(sim)):
+    moved = sim.operator.reschedule("db", 0, "", dry_run=True, move_data=False)
+    for answer in (sim.drain("a", dry_run=True, move_data=kind == "bind"), moved, check(sim)):
         assert f"default.db keeps its data in {data}" in answer["warnings"]
         assert "volume adopt --host" in warning_text(answer)
         assert "leaves its data behind and starts empty" in warning_text(answer)

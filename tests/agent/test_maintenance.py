@@ -107,7 +107,7 @@ def test_a_drain_names_each_reason_to_stay_and_moves_the_rest(simulate):
     assert blocked_reasons(sim.drain("a", dry_run=True))["cache/0"] == "there is no other host"
     sim.operator.command("pause", ["frozen"])
     sim.add_host(host("b"))
-    assert blocked_reasons(sim.drain("a")) == {
+    assert blocked_reasons(sim.drain("a", move_data=False)) == {
         "pinned/0": "it is pinned to a",
         "db/0": "its data is on a",
         "frozen/0": "its service is paused",

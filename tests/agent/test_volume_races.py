@@ -50,7 +50,7 @@ def test_a_rename_keeps_an_image_volume_that_was_not_on_record_yet(sim):
 @pytest.mark.parametrize("order", ["stop-first", "start-first"])
 def test_a_move_is_cancelled_when_its_instance_turns_out_to_have_data(sim, order):
     mounts, connection = start_unreported(sim, update_config={"order": order})
-    sim.drain("b")
+    sim.drain("b", move_data=False)
     sim.run(3)
     connection.is_cut = False
     sim.run(20)
@@ -58,6 +58,20 @@ def test_a_move_is_cancelled_when_its_instance_turns_out_to_have_data(sim, order
     sim.operator.command("restart", ["db"])
     sim.run(20)
     assert (sim.placed("db"), sim.runtimes["b"].mounts("db")) == ([(0, "b")], mounts)
+
+
+@pytest.mark.parametrize("order", ["stop-first", "start-first"])
+def test_a_move_takes_along_the_data_that_its_instance_turns_out_to_have(sim, order):
+    [mounts], connection = start_unreported(sim, update_config={"order": order})
+    sim.runtimes["b"].data.rows["default", mounts["/data"]] = ["row"]
+    sim.drain("b")
+    sim.run(3)
+    connection.is_cut = False
+    sim.run(30)
+    [(_, target)] = sim.placed("db")
+    [mounted] = sim.runtimes[target].mounts("db")
+    assert target != "b"
+    assert sim.runtimes[target].data.rows["default", mounted["/data"]] == ["row"]
 
 
 def test_scaling_to_zero_and_back_gives_network_storage_no_second_writer(sim):

@@ -17,7 +17,10 @@ def hosts_of(plan):
 def test_a_database_stays_with_its_bind_mount_and_check_says_so(machine):
     assert machine.json("rebalance", "--dry-run", *BINDS)["moves"] == []
     drained = machine.json("drain", "a", "--dry-run", *BINDS, status=1)
-    assert [row["reason"] for row in drained["blocked"]] == ["its data is on a"] * 2
+    assert len(drained["blocked"]) == 2
+    assert drained["blocked"][0]["reason"].startswith(
+        "its data is on a, but path /srv/orders is a bind mount"
+    )
     assert "bind.orders/0  its data is on a" in machine.run("check", *BINDS, status=1).out
 
 

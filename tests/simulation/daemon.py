@@ -111,19 +111,19 @@ class Daemon(FakeRuntime):
                 self._world.container_changed("removes", self._machine, ref)
 
         self._simulate_call("remove", 0)
-        self._check_up()
+        self.check_up()
         self.stopping.add(ref)
         taken = self._kernel.draw.choice([0.05, 0.05, STOP_GRACE])
         self._kernel.after(taken, finish)
         self._machine.process.sleep(taken)
 
     def volumes(self):
-        self._check_up()
+        self.check_up()
         return self.storage.volumes()
 
     def remove_volume(self, _app, volume):
         self._simulate_call("remove a volume", 0.3)
-        self._check_up()
+        self.check_up()
         if not (data := self.storage.find(volume)):
             return
         if volume.type == "volume" and self._world.users_of(data):

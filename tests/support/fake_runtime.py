@@ -34,6 +34,7 @@ from serviced_sched.runtime.interface import (
     RuntimeFailure,
     TimedOutput,
 )
+from tests.support.fake_data import FakeVolumeStore, key_of
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,7 @@ class FakeRuntime:
         self.stored = {}  # volumes by (app, name), each with the cluster that created it
         self.folders = set()  # those of bind mounts and disks; several runtimes may share one set
         self.cluster = "own"
+        self.data = FakeVolumeStore(self)
         self._clock = clock
         self._copies = {}
         self._ids = itertools.count(1)
@@ -113,7 +115,7 @@ class FakeRuntime:
         return [copy for copy in own if self._settled(copy).seen.state == "running"]
 
     def observe(self):
-        self._check_up()
+        self.check_up()
         return [self._settled(copy).seen for copy in list(self._copies.values())]
 
     def measure(self, copies):
@@ -128,7 +130,7 @@ class FakeRuntime:
         return readings
 
     def prepare(self, task):
-        self._check_up()
+        self.check_up()
         if task.image in self.tags:
             return (self._build(task),)
         if task.image in self.images and task.pull_policy != "always":
@@ -150,7 +152,7 @@ class FakeRuntime:
         return build
 
     def start(self, ref, task):
-        self._check_up()
+        self.check_up()
         for volume in task.volumes:
             self._mount(split_key(ref.service)[0], volume)
         if ref not in self._copies:
@@ -211,7 +213,7 @@ class FakeRuntime:
             return
         if is_network_storage(volume):
             return
-        key = _volume_key(app, volume)
+        key = key_of(app, volume)
         if key not in self.stored and (volume.must_exist or volume.external):
             raise missing_data(key[1])
         creator = self.stored.setdefault(key, self.cluster)
@@ -222,18 +224,30 @@ class FakeRuntime:
         return list(self._behaviour(task).volumes)
 
     def volumes(self):
-        self._check_up()
+        self.check_up()
         return [
             FoundVolume(name, app, "" if creator == self.cluster else creator)
             for (app, name), creator in self.stored.items()
         ]
 
     def remove_volume(self, app, volume):
-        self._check_up()
+        self.check_up()
         if volume.type == "bind":
             self.folders.discard(volume.source)
         else:
-            self.stored.pop(_volume_key(app, volume), None)
+            self.stored.pop(key_of(app, volume), None)
+        self.data.rows.pop(key_of(app, volume), None)
+
+    def task_of(self, ref):
+        return self._copies[ref].task
+
+    def running_mounts(self):
+        """Returns the keys of what each running or paused container has mounted."""
+        return {
+            ref: [key_of(split_key(ref.service)[0], volume) for volume in copy.task.volumes]
+            for ref, copy in list(self._copies.items())
+            if self._settled(copy).seen.state in ("running", "paused")
+        }
 
     def mounts(self, name):
         """Returns what each running container of a service has mounted at each target."""
@@ -252,12 +266,12 @@ class FakeRuntime:
             copy.paused_for += self._clock() - copy.paused_at
 
     def stop(self, ref):
-        self._check_up()
+        self.check_up()
         if ref in self._copies and self._copy(ref).seen.state in ("running", "paused"):
             _end(self._copies[ref], self._clock(), 143, False)
 
     def remove(self, ref):
-        self._check_up()
+        self.check_up()
         if self._copies.pop(ref, None):
             self.removals.append((self._clock(), ref))
 
@@ -280,7 +294,7 @@ class FakeRuntime:
         return "127.0.0.1", 0
 
     def secrets(self, ref):
-        self._check_up()
+        self.check_up()
         return list(self._copies[ref].task.revealed.values()) if ref in self._copies else []
 
     def write_log(self, ref, output):
@@ -304,7 +318,7 @@ class FakeRuntime:
             sent += len(new)
             time.sleep(0.01)
 
-    def _check_up(self):
+    def check_up(self):
         if self.down:
             raise RuntimeDown("the runtime does not answer")
 
@@ -312,7 +326,7 @@ class FakeRuntime:
         return self.behaviours.get(task.image, Behaviour())
 
     def _copy(self, ref):
-        self._check_up()
+        self.check_up()
         if ref not in self._copies:
             raise no_such_copy(ref)
         return self._settled(self._copies[ref])
@@ -324,10 +338,6 @@ class FakeRuntime:
             if due <= self._clock():
                 _end(copy, due, behaviour.exit_code, behaviour.oom_killed)
         return copy
-
-
-def _volume_key(app, volume):
-    return ("", volume.name) if volume.name else (app, volume.source)
 
 
 def _end(copy, when, exit_code, oom_killed):

@@ -123,12 +123,14 @@ class Commands(Operations):
     def uncordon(self, host):
         return self._run(hosts.uncordon, hosts.HostRequest(host))
 
-    def drain(self, host, ignore_soft=False, dry_run=False):
-        request = moves.DrainRequest(host, ignore_soft, dry_run=dry_run, job=self._job)
+    def drain(self, host, ignore_soft=False, dry_run=False, **options):
+        request = moves.DrainRequest(host, ignore_soft, dry_run=dry_run, job=self._job, **options)
         return self._run(moves.drain, request)
 
-    def reschedule(self, service, index, to="", dry_run=False):
-        request = moves.RescheduleRequest(service, index, to, dry_run=dry_run, job=self._job)
+    def reschedule(self, service, index, to="", dry_run=False, **options):
+        request = moves.RescheduleRequest(
+            service, index, to, dry_run=dry_run, job=self._job, **options
+        )
         return self._run(moves.reschedule, request)
 
     def remove_host(self, host, force=False, dry_run=False):
@@ -185,11 +187,11 @@ class Commands(Operations):
     def remove_secret(self, app, name):
         return self._run(secrets.remove_secret, secrets.SecretRequest(app, name))
 
-    def adopt_volume(self, name, host=None):
-        return self._run(volumes.adopt_volume, volumes.VolumesRequest(name, host=host))
+    def adopt_volume(self, name, host=None, old=False):
+        return self._run(volumes.adopt_volume, volumes.VolumesRequest(name, host=host, old=old))
 
-    def remove_volume(self, name, host=None, slot=None, dry_run=False):
-        request = volumes.VolumesRequest(name, host=host, slot=slot, dry_run=dry_run)
+    def remove_volume(self, name, host=None, slot=None, dry_run=False, old=False):
+        request = volumes.VolumesRequest(name, host=host, slot=slot, old=old, dry_run=dry_run)
         return self._run(volumes.remove_volume, request)
 
     def _run(self, operation, request):

@@ -2,23 +2,29 @@
 
 from collections import defaultdict
 from concurrent.futures import Executor, Future
+from functools import partial
+from itertools import count
 
 from serviced_sched.agent.leader.campaign import Leader
 from serviced_sched.agent.membership import Membership
 from serviced_sched.agent.saved_state import SavedState
 from serviced_sched.agent.worker.session import Lease, WorkerSession
+from serviced_sched.agent.worker.transfers import TransferLink
 from serviced_sched.agent.worker.worker import Worker
 from serviced_sched.model.cluster import FORMAT_VERSION, Member
 from serviced_sched.model.job import JobOptions, parse_dependency
+from serviced_sched.model.transfer import Contact
 from serviced_sched.operations.jobs import jobs_report
 from serviced_sched.operations.listings.query import Selection
 from serviced_sched.operations.listings.views import ViewsFactory
+from serviced_sched.runtime.interface import RuntimeFailure
 from serviced_sched.store import event_log
 from serviced_sched.store.cache import StoreCache
 from serviced_sched.store.election import Election
 from serviced_sched.store.interface import Delete, StoreUnavailable
 from serviced_sched.store.sqlite import SqliteDatabase
 from tests.support.builders import definitions, host
+from tests.support.fake_data import FakeSender
 from tests.support.fake_runtime import FakeRuntime
 from tests.support.operations import Commands, job_report
 
@@ -79,6 +85,7 @@ class Simulation:
         self.folders = set()  # as if every path were on a share
         self.hosts, self.runtimes, self.workers = {}, {}, {}
         self.invariants = []
+        self.on_send = lambda source, target, final: None  # It may raise RuntimeFailure or Hang.
         self.disks = defaultdict(SavedState)  # by host; they outlive its agents
         self._views_factory = ViewsFactory()
         self._runs = 0
@@ -114,11 +121,25 @@ class Simulation:
         member = SimulatedAgent(self, name, "worker")
         link = WorkerSession(member.store, member.cluster, name, self._wake, self.disks[name])
         offered = {"docker": self.runtimes[name]} if "docker" in self.hosts[name].runtimes else {}
+        options.setdefault("transfer_link", self._transfer_link(name))
         worker = Worker(
             self.hosts[name], link, offered, Inline(), self._wake, Lease(self.steady, 10), **options
         )
         self.workers[name] = member, worker
         worker.step(self.now)
+
+    def _transfer_link(self, name):
+        def connect(destination, final):
+            self.on_send(name, destination.host, final)
+            if (
+                destination.host not in self.workers
+                or self.workers[destination.host][0].store.is_cut
+            ):
+                raise RuntimeFailure(f"{destination.host} does not answer")
+            return self.workers[destination.host][1].transfers
+
+        secrets = (f"secret {self.next_run()}" for _ in count())
+        return TransferLink(Contact(url=name), partial(FakeSender, connect), secrets.__next__)
 
     def kill_agent(self, name):
         """Ends the agent's session. Its containers keep running."""
@@ -208,8 +229,8 @@ class Simulation:
             JobOptions(priority, reason, tuple(map(parse_dependency, after)))
         )
 
-    def drain(self, name, *, ignore_soft=False, dry_run=False):
-        return self.operator.drain(name, ignore_soft, dry_run)
+    def drain(self, name, *, ignore_soft=False, dry_run=False, **options):
+        return self.operator.drain(name, ignore_soft, dry_run, **options)
 
     def job(self, job_id):
         return job_report(self.snapshot(), job_id)

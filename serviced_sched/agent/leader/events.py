@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping
 from itertools import groupby
 
-from serviced_sched.model.action import VISIBLE_ACTIONS
+from serviced_sched.model.action import DATA_ACTIONS, VISIBLE_ACTIONS
 from serviced_sched.model.assignment import Assignment, HostAssignments, HostBackoff
 from serviced_sched.model.brake import Brake
 from serviced_sched.model.events import Event
@@ -17,12 +17,13 @@ from serviced_sched.model.units import counted
 from serviced_sched.planning.planner import Plan
 
 _MAX_LISTED = 10  # If a service has more actions of one kind, they share one event.
+_LOGGED_ACTIONS = VISIBLE_ACTIONS | DATA_ACTIONS
 
 
 def of_plan(plan: Plan, now: float) -> Iterator[Event]:
     for host in plan.lost:
         yield Event(now, "lost", "its grace has ended", host=host)
-    visible = (action for action in plan.actions if action.kind in VISIBLE_ACTIONS)
+    visible = (action for action in plan.actions if action.kind in _LOGGED_ACTIONS)
     for (service, kind), group in groupby(visible, lambda action: (action.service, action.kind)):
         if is_run_key(service):  # Its tasks would crowd all else out of the log.
             continue

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Executor, Future, wait
 from typing import Generic, NamedTuple, TypeVar
 
@@ -45,6 +45,10 @@ class CopyExecutor(Generic[Kind]):
 
     def running(self, ref: CopyRef) -> Kind | None:
         return self._running[ref][0] if ref in self._running else None
+
+    def refs(self) -> Collection[CopyRef]:
+        """Returns the copies that have an operation running."""
+        return self._running.keys()
 
     def begin(self, ref: CopyRef, kind: Kind, work: Callable[[], None], lock: str = "") -> bool:
         """Returns False if the work must wait. Operations with the same `lock` run in turn."""

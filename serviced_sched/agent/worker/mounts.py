@@ -10,11 +10,12 @@ from serviced_sched.model.mounts import (
     docker_name,
     is_anonymous,
     is_data,
+    kind_of_mount,
     mounted_paths,
     volume_id,
 )
 from serviced_sched.model.names import is_run_key, parent_key, split_key
-from serviced_sched.model.placeholders import fill
+from serviced_sched.model.placeholders import HOST_NAME, fill
 from serviced_sched.model.storage import VolumeId, VolumeRecord, claimed_disks, free_location
 from serviced_sched.model.task import Task, Volume
 from serviced_sched.runtime.data_folders import disk_folder
@@ -62,9 +63,25 @@ def locate_mount(volume: Volume, record: VolumeRecord, datastore_path: str) -> V
     elif record.id.kind != "bind":
         volume = replace(volume, source=location, name=record.docker_name or volume.name)
     must_exist = record.exists and _is_local(record)
-    return replace(
-        volume, must_exist=must_exist, mount_point=record.mount_point, adopted=record.adopted
-    )
+    volume = replace(volume, adopted=record.adopted, generation=record.generation)
+    return replace(volume, must_exist=must_exist, mount_point=record.mount_point)
+
+
+def mount_for_record(record: VolumeRecord, host: str) -> Volume:
+    """Returns a mount that stands for the data itself, when no container is involved."""
+    labels = dict(record.transfer.labels) if record.transfer else {}
+    mount = locate_mount(Volume("volume", record.id.name, "/", labels=labels), record, record.path)
+    return with_host_name(mount, host)
+
+
+def with_host_name(mount: Volume, host: str) -> Volume:
+    names = {HOST_NAME: host}
+    return replace(mount, name=fill(mount.name, 0, names), source=fill(mount.source, 0, names))
+
+
+def may_be_locked(mount: Volume) -> bool:
+    """Whether a located mount is of a kind that moves, and so may have a lock."""
+    return kind_of_mount(mount) in ("volume", "docker", "disk") and not mount.external
 
 
 def records_in_use(

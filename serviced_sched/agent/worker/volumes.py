@@ -3,12 +3,17 @@
 import logging
 from collections.abc import Callable, Container, Iterable, Mapping
 from concurrent.futures import Executor, Future
+from functools import partial
 
 from msgspec.structs import replace
 
+from serviced_sched.agent.transfers.interface import LocalVolume
 from serviced_sched.agent.worker import mounts
 from serviced_sched.agent.worker.lifecycle import is_in_future
+from serviced_sched.agent.worker.transfers import NO_LINK, HostTransfers, TransferLink
+from serviced_sched.agent.worker.volume_locks import VolumeLocks
 from serviced_sched.model.assignment import Assignment
+from serviced_sched.model.names import split_key
 from serviced_sched.model.placeholders import HOST_NAME, fill
 from serviced_sched.model.storage import (
     FoundVolume,
@@ -17,7 +22,7 @@ from serviced_sched.model.storage import (
     VolumeId,
     VolumeRecord,
 )
-from serviced_sched.model.task import Task, Volume
+from serviced_sched.model.task import Task
 from serviced_sched.runtime.data_folders import mount_point_of
 from serviced_sched.runtime.interface import Observed, Runtime, RuntimeFailure
 
@@ -37,7 +42,10 @@ class HostVolumes:
         executor: Executor,
         wake: Callable[[], None],
         earlier: StorageReport | None,
+        link: TransferLink = NO_LINK,
     ) -> None:
+        self._locks = VolumeLocks()
+        self.transfers = HostTransfers(host, runtimes, self._locks, executor, wake, link, earlier)
         self._host, self._runtimes, self._executor, self._wake = host, runtimes, executor, wake
         self._stored: tuple[VolumeRecord, ...] = ()
         self._records: mounts.Records = {}  # the stored records, and those not stored yet
@@ -93,7 +101,7 @@ class HostVolumes:
             for request, removal in self._removals.items()
             if removal.done()
         )
-        if self._found is None and not (self._used or removals):
+        if self._found is None and not (self._used or removals or self.transfers.is_active):
             return None
         recorded = {(r.id.app, r.place[2]) for r in self._stored if r.id.kind == "volume"}
         found = [
@@ -101,7 +109,8 @@ class HostVolumes:
             for each in self._found or ()
             if each.cluster or (each.app, each.name) not in recorded
         ]
-        return StorageReport(self._used, tuple(found[:_MAX_FOUND]), removals)
+        report = StorageReport(self._used, tuple(found[:_MAX_FOUND]), removals)
+        return self.transfers.add_to(report)
 
     def has_user(self, service: str, index: int) -> bool:
         return any((service, index) in record.users for record in self._stored)
@@ -111,9 +120,12 @@ class HostVolumes:
     ) -> Task:
         paths = () if has_run else runtime.image_volumes(task)
         volumes = mounts.mounts_of(assignment, task, paths, self._records, has_run=has_run)
-        volumes = tuple(map(self._with_host_name, volumes))
+        volumes = tuple(mounts.with_host_name(mount, self._host) for mount in volumes)
+        app = split_key(assignment.service)[0]
         for mount in volumes:
             self._mount_points.pop(mount.source, None)
+            if mounts.may_be_locked(mount):
+                self._locks.open_for_use(LocalVolume(runtime.data, app, mount))
         return replace(task, volumes=volumes)
 
     def record_mount_points(self, task: Task) -> None:
@@ -128,16 +140,8 @@ class HostVolumes:
         return unrecorded | {r.id: r for r in stored if r.exists or r.id not in unrecorded}
 
     def _mount_point(self, assignment: Assignment, record: VolumeRecord) -> str:
-        folder = self._fill_host_name(mounts.folder_of(assignment, record))
+        folder = fill(mounts.folder_of(assignment, record), 0, {HOST_NAME: self._host})
         return self._mount_points.get(folder, record.mount_point)
-
-    def _with_host_name(self, mount: Volume) -> Volume:
-        return replace(
-            mount, name=self._fill_host_name(mount.name), source=self._fill_host_name(mount.source)
-        )
-
-    def _fill_host_name(self, text: str) -> str:
-        return fill(text, 0, {HOST_NAME: self._host})
 
     def _refresh_listing(self, now: float) -> None:
         # The first listing is synchronous, so that placement knows the volumes.
@@ -156,6 +160,7 @@ class HostVolumes:
                 self._found = listing.result()
 
     def _list_all(self) -> list[FoundVolume]:
+        self.transfers.look_at_disk()
         found = {each for runtime in self._runtimes.values() for each in runtime.volumes()}
         return sorted(found, key=lambda each: (not each.app, each.app, each.name, each.cluster))
 
@@ -173,11 +178,16 @@ class HostVolumes:
         }
 
     def _delete(self, record: VolumeRecord, now: float) -> None:
-        if now > record.remove_by:
+        # An incomplete copy is protected by its lock instead, as its host may have been away.
+        if now > record.remove_by and not record.is_incomplete:
             raise RuntimeFailure(f"{self._host} heard of the removal too late; repeat it")
-        volume = mounts.locate_mount(Volume("volume", record.id.name, "/"), record, record.path)
+        app, mount = record.id.app, mounts.mount_for_record(record, self._host)
         for runtime in self._runtimes.values():
-            runtime.remove_volume(record.id.app, self._with_host_name(volume))
+            self._locks.delete(
+                LocalVolume(runtime.data, app, mount),
+                partial(runtime.remove_volume, app, mount),
+                only_with=record.id.move if record.is_incomplete else None,
+            )
 
     def _forget(self, record: VolumeRecord) -> None:
         """Drops a deleted volume from the last listing, or the next instance would be sent here."""

@@ -21,6 +21,7 @@ from serviced_sched.agent.worker.secrets import CopySecrets, MaskedLogs
 from serviced_sched.agent.worker.session import Lease, WorkerSession
 from serviced_sched.agent.worker.start_order import Instance, StartOrder, may_have_to_wait
 from serviced_sched.agent.worker.task import task_of
+from serviced_sched.agent.worker.transfers import NO_LINK, TransferLink
 from serviced_sched.agent.worker.volumes import HostVolumes
 from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.endpoints import stop_delay_of
@@ -57,6 +58,7 @@ class Worker:
         network: WorkerNetwork | None = None,
         fetch_artifacts: Callable[[str, Task], None] = lambda _app, _task: None,
         log_keeper: LogKeeper | None = None,
+        transfer_link: TransferLink = NO_LINK,
     ) -> None:
         self.registered = False
         self._log_keeper = log_keeper
@@ -78,7 +80,10 @@ class Worker:
         last = session.read_last_report()
         self._earlier_reports = dict(last.assignments)
         self._load, self._revised_load = last.load, revised_load
-        self._volumes = HostVolumes(host.name, runtimes, executor, wake, last.storage)
+        self._volumes = HostVolumes(
+            host.name, runtimes, executor, wake, last.storage, transfer_link
+        )
+        self.transfers = self._volumes.transfers
         self._seen: dict[CopyRef, tuple[Runtime, Observed]] = {}
         self._probes_are_behind = self._has_starting_copy = False
         # The agent was frozen, and may have been marked as lost meanwhile.
@@ -464,12 +469,19 @@ class Worker:
             for ref, (_, seen) in self._seen.items()
             if ref in assignments and assignments[ref].revision in tasks
         )
-        adopting = self._volumes.step(self._session.document.volumes, containers, now)
+        records = self._session.document.volumes
+        self.transfers.step(records, partial(self._may_have_stray_writer, assignments), now)
+        adopting = self._volumes.step(records, containers, now)
         if not adopting:
             return
         for ref, progress in self._progress.items():
             if progress.report.phase == "failed" and split_key(ref.service)[0] in adopting:
                 self._progress[ref] = progress.with_report(next_try=now)
+
+    def _may_have_stray_writer(self, assignments: Mapping[CopyRef, Assignment], app: str) -> bool:
+        """Whether the app may have a container here, or be starting one, that is not assigned."""
+        stray = (ref for ref in (*self._seen, *self._operations.refs()) if ref not in assignments)
+        return any(split_key(ref.service)[0] == app for ref in stray)
 
     def _begin_probes(self, assignments: Mapping[CopyRef, Assignment], now: float) -> None:
         """Starts the most overdue probes first, so that none starves when threads run short."""

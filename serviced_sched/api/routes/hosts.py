@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from serviced_sched.api.parameters import DryRunBody, PagingQuery, QueuedBody, StatesQuery
+from serviced_sched.api.parameters import DryRunBody, MoveBody, PagingQuery, StatesQuery
 from serviced_sched.api.routing import operator_router, serves
 from serviced_sched.operations import brake, hosts, moves
 from serviced_sched.operations.listings.query import ListRequest, Selection
@@ -10,7 +10,7 @@ from serviced_sched.operations.listings.query import ListRequest, Selection
 router = operator_router()
 
 
-class DrainBody(QueuedBody):
+class DrainBody(MoveBody):
     ignore_soft: bool = Field(False, description="Ignore the CPU ratio and required redundancy")
 
 
@@ -49,7 +49,9 @@ def uncordon(host: str) -> hosts.HostRequest:
 @serves(moves.drain)
 def drain(host: str, body: DrainBody) -> moves.DrainRequest:
     """Cordons a host and moves everything off it."""
-    return moves.DrainRequest(host, body.ignore_soft, job=body.job_options())
+    return moves.DrainRequest(
+        host, body.ignore_soft, body.move_data, body.bandwidth, job=body.job_options()
+    )
 
 
 @router.post("/hosts/{host}/remove")

@@ -8,6 +8,7 @@ from pydantic import Field
 from serviced_sched.api.parameters import (
     Body,
     DryRunBody,
+    MoveBody,
     NamesQuery,
     PagingQuery,
     QueuedBody,
@@ -82,7 +83,7 @@ class CommandBody(ExpectingBody, QueuedBody):
     app: str | None = None
 
 
-class RescheduleBody(QueuedBody):
+class RescheduleBody(MoveBody):
     index: int = Field(ge=0)
     to: str = Field("", description="A host; by default its strategy's choice")
 
@@ -177,7 +178,9 @@ def explain_instance(
 @serves(moves.reschedule)
 def reschedule(service: str, body: RescheduleBody) -> moves.RescheduleRequest:
     """Moves one instance to another host."""
-    return moves.RescheduleRequest(service, body.index, body.to, job=body.job_options())
+    return moves.RescheduleRequest(
+        service, body.index, body.to, body.move_data, body.bandwidth, job=body.job_options()
+    )
 
 
 @router.get("/services/{service}/history")

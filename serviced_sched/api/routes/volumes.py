@@ -15,9 +15,11 @@ class VolumesBody(DryRunBody):
     host: str | None = None
     index: int | None = Field(None, description="The instance, for a per-instance volume")
     service: str | None = None
+    old: bool = Field(False, description="Only the old and incomplete copies that moves have left")
 
     def request(self) -> volumes.VolumesRequest:
-        return volumes.VolumesRequest(self.name, self.app, self.host, self.index, self.service)
+        selection = self.name, self.app, self.host, self.index, self.service
+        return volumes.VolumesRequest(*selection, self.old)
 
 
 @router.get("/volumes")

@@ -11,12 +11,14 @@ from serviced_sched.cli import tables
 from serviced_sched.cli.completion import host_names
 from serviced_sched.cli.decorators import command
 from serviced_sched.cli.options import (
+    Bandwidth,
     DryRun,
     Host,
     Hosts,
     Instances,
     JobOptions,
     WaitOptions,
+    parse_bandwidth,
     split_instance,
 )
 from serviced_sched.cli.output import print_line, print_warnings, would_be
@@ -42,6 +44,10 @@ if TYPE_CHECKING:
 
 _MAX_HOSTS_LISTED = 20
 
+_NoMoveData = Annotated[
+    bool, typer.Option("--no-move-data", help="Copy no data. An instance with local data stays.")
+]
+
 
 @command("cordon host-1 host-2")
 def cordon(hosts: Hosts, target: AgentTarget, dry_run: DryRun = False) -> None:
@@ -61,15 +67,24 @@ def drain(
     ignore_soft: Annotated[
         bool, typer.Option("--ignore-soft", help="Ignore the CPU ratio and required redundancy.")
     ] = False,
+    no_move_data: _NoMoveData = False,
+    bandwidth: Bandwidth = None,
     dry_run: DryRun = False,
     *,
     job: JobOptions,
     waiting: WaitOptions,
     target: Target,
 ) -> None:
-    """Cordon a host and move everything off it. Exits with 1 if something is blocked."""
-    source = target.open()
-    report = source.drain(host, ignore_soft=ignore_soft, dry_run=dry_run, job=job.request)
+    """Cordon a host and move everything off it, with its data. Exits with 1 if any is blocked."""
+    limit, source = parse_bandwidth(bandwidth), target.open()
+    report = source.drain(
+        host,
+        ignore_soft=ignore_soft,
+        move_data=not no_move_data,
+        bandwidth=limit,
+        dry_run=dry_run,
+        job=job.request,
+    )
     _report_moves_and_exit(source, report, waiting, target)
 
 
@@ -84,20 +99,30 @@ def reschedule(
             autocompletion=host_names,
         ),
     ] = None,
+    no_move_data: _NoMoveData = False,
+    bandwidth: Bandwidth = None,
     dry_run: DryRun = False,
     *,
     job: JobOptions,
     waiting: WaitOptions,
     target: Target,
 ) -> None:
-    """Move one instance to another host. Exits with 1 if it cannot move."""
+    """Move one instance to another host, with its data. Exits with 1 if it cannot move."""
     if to == "":  # This is probably a script's unset variable, and must not mean "anywhere".
         raise BadInput("--to is empty; name a host, or leave the option out")
     name, index = split_instance(instance)
-    source = target.open()
+    limit, source = parse_bandwidth(bandwidth), target.open()
     if index is None:
         index = _find_only_index(name, source.instances(name))
-    report = source.reschedule(name, index, to=to or "", dry_run=dry_run, job=job.request)
+    report = source.reschedule(
+        name,
+        index,
+        to=to or "",
+        move_data=not no_move_data,
+        bandwidth=limit,
+        dry_run=dry_run,
+        job=job.request,
+    )
     _report_moves_and_exit(source, report, waiting, target)
 
 
@@ -219,6 +244,8 @@ def _report_moves_and_exit(
 def _print_moves(report: MovePlan) -> None:
     for move in report["moves"]:
         print_line(f"{instance_name(move)} moves: {move['from']} -> {move['to']}")
+    for data in report.get("data", ()):
+        print_line(tables.format_data_move(data))
     for stop in report["stops"]:
         print_line(f"{instance_name(stop)} stops")
     for waiver in report["waivers"]:

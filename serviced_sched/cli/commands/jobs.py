@@ -24,6 +24,7 @@ from serviced_sched.cli.tables import (
     format_blocked,
     instance_name,
     job_detail,
+    job_progress,
     job_state,
     job_subject,
     local_time,
@@ -225,10 +226,6 @@ def _format_lock(lock: ServiceLock | ClusterLock) -> str:
     return " ".join(filter(None, (lock["level"], lock["name"], f"({mode})")))
 
 
-def _format_progress(job: JobRow) -> str:
-    return f"{job['done']}/{job['total']}" if job["total"] else ""
-
-
 def _print_jobs(jobs: Sequence[JobRow]) -> None:
     print_table(
         ("JOB", "KIND", "SUBJECT", "STATE", "PRIORITY", "DONE", "BY", "SUBMITTED", "DETAIL"),
@@ -239,7 +236,7 @@ def _print_jobs(jobs: Sequence[JobRow]) -> None:
                 job_subject(job) or "-",
                 job_state(job),
                 job["priority"] or None,
-                _format_progress(job) or "-",
+                job_progress(job) or "-",
                 job["by"],
                 local_time(job["submitted"]),
                 job_detail(job) or job["reason"],
@@ -262,7 +259,7 @@ def _print_job(job: JobDetail) -> None:
             "State": job_state(job),
             "Waits for": job["waits_for"],
             "Locks": ", ".join(map(_format_lock, job["locks"])),
-            "Done": _format_progress(job),
+            "Done": job_progress(job),
             "Detail": job["message"],
             "Submitted": local_time(job["submitted"]),
             "Started": local_time(job["started"]),

@@ -33,6 +33,9 @@ _Name = Annotated[
 ]
 _Index = Annotated[int | None, typer.Option(metavar="N", min=0, help="Only this instance's.")]
 _OfService = Annotated[str | None, typer.Option(metavar="NAME", help="Only this service's.")]
+_Old = Annotated[
+    bool, typer.Option("--old", help="The old or incomplete copy that a move has left.")
+]
 
 
 @command("volume list --app shop")
@@ -59,14 +62,15 @@ def adopt_volume(
     ] = None,
     index: _Index = None,
     service: _OfService = None,
+    old: _Old = False,
     *,
     target: AgentTarget,
     dry_run: DryRun = False,
 ) -> None:
-    """Use data that another cluster created, or that you have copied to another host."""
+    """Use data that another cluster created, that you have copied, or that a move has left."""
     client = target.connect()
     answer = client.adopt_volume(
-        name, app=app, host=host, index=index, service=service, dry_run=dry_run
+        name, app=app, host=host, index=index, service=service, old=old, dry_run=dry_run
     )
     if dry_run:
         _show_dry_run(answer, lambda row: f"This would adopt {_describe_volume(row)}.", target)
@@ -74,20 +78,23 @@ def adopt_volume(
 
     def progress(requested: VolumeRow, current: VolumeRow | None) -> ProgressLine:
         label = _describe_volume(requested)
-        if current and current["adopted"]:
+        # An adopted copy becomes the volume itself, and so leaves the list.
+        is_adopted = current is None if requested["move"] else current and current["adopted"]
+        if is_adopted:
             return ProgressLine(label, f"{label} is adopted", "done")
         return ProgressLine(label, f"{label} is being adopted", "waiting")
 
     _wait_and_report(client, answer, progress, target)
 
 
-@command("volume remove shop.pgdata", "volume remove state --index 2 --yes")
+@command("volume remove shop.pgdata", "volume remove pgdata --old --yes")
 def remove_volume(
     name: _Name,
     app: OfApp = None,
     host: OnHost = None,
     index: _Index = None,
     service: _OfService = None,
+    old: _Old = False,
     yes: Yes = False,
     *,
     target: AgentTarget,
@@ -95,7 +102,9 @@ def remove_volume(
 ) -> None:
     """Delete a volume that no instance is using, with its data. It asks first."""
     client = target.connect()
-    remove = partial(client.remove_volume, name, app=app, host=host, index=index, service=service)
+    remove = partial(
+        client.remove_volume, name, app=app, host=host, index=index, service=service, old=old
+    )
     if dry_run:
         _show_dry_run(remove(dry_run=True), partial(_describe_removal, verb="would"), target)
         return
@@ -141,11 +150,8 @@ def _wait_and_report(
     target: Target,
 ) -> None:
     def fetch_lines(client: Client) -> list[ProgressLine]:
-        present = {_describe_volume(row): row for row in client.volumes()}
-        return [
-            progress(requested, present.get(_describe_volume(requested)))
-            for requested in answer["volumes"]
-        ]
+        present = {_identity(row): row for row in client.volumes()}
+        return [progress(each, present.get(_identity(each))) for each in answer["volumes"]]
 
     lines = poll(client, fetch_lines, _TIMEOUT) or []
     if target.is_json:
@@ -156,11 +162,17 @@ def _wait_and_report(
         raise typer.Exit(1)
 
 
+def _identity(row: VolumeRow) -> tuple[str, int | None]:
+    return _describe_volume(row), row["move"]
+
+
 def _describe_volume(row: VolumeRow) -> str:
     index = "" if row["index"] is None else f"/{row['index']}"
     if row["kind"] == "bind":
         return f"path {row['name']} of app {row['app']} on {row['host']}"
     noun = "disk" if row["kind"] == "disk" else "volume"
+    if row["move"]:
+        noun = f"the {'old' if row['peer'] else 'incomplete'} copy of {noun}"
     return f"{noun} {row['app']}.{row['name']}{index} on {row['host']}"
 
 
@@ -180,6 +192,9 @@ def _print_volumes(rows: Sequence[VolumeRow]) -> None:
 
 def _format_note(row: VolumeRow) -> str:
     notes = [row["problem"]]
+    if row["peer"]:
+        verb = {"moving": "to", "receiving": "from"}.get(row["state"], "the data moved to")
+        notes.append(f"{verb} {row['peer']}")
     if row["cluster"]:
         notes.append(f"created by cluster {row['cluster']}")
     if row["target"]:

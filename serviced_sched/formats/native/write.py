@@ -546,7 +546,9 @@ def _write_port(port: Port) -> str | Keys:
 def _write_volume(volume: Volume) -> str | Keys:
     is_plain = volume == Volume(volume.type, volume.source, volume.target, volume.read_only)
     if not is_plain or ":" in volume.source + volume.target:
-        return _without(non_default_fields(volume), "must_exist", "mount_point", "adopted")
+        return _without(
+            non_default_fields(volume), "must_exist", "mount_point", "adopted", "generation"
+        )
     return f"{volume.source}:{volume.target}{':ro' if volume.read_only else ''}"
 
 

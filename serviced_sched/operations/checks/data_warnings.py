@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
+from serviced_sched.model.job import Job
 from serviced_sched.model.mounts import (
     mounted_paths,
 )
@@ -22,17 +23,23 @@ from serviced_sched.operations.checks.stored_data import (
 )
 from serviced_sched.placement.usage.shared_mounts import common_mounts
 from serviced_sched.placement.usage.volumes import StoredVolume
+from serviced_sched.planning.data_moves.groups import idle_groups, why_group_stays, why_record_stays
 
 _MAX_SERVICES = 10
 _HOW_TO_MOVE_DATA = (
-    "to move data, stop its service, copy the files and run `volume adopt --host`. A path needs "
-    "no move if it is mounted read-only, or marked `shared: true` because every host has it. "
+    "to move data by hand, stop its service, copy the files and run `volume adopt --host`. A path "
+    "needs no move if it is mounted read-only, or marked `shared: true` because every host has it. "
     "`disposable_data: true` lets an instance move, but it leaves its data behind and starts empty"
 )
 
 
-def pinned_by_data_notes(snapshot: Snapshot, instances: Collection[Instance]) -> list[str]:
-    """Says which mounts keep these instances from moving, and what an operator can do about it."""
+def pinned_by_data_notes(
+    snapshot: Snapshot, instances: Collection[Instance], job: Job | None = None
+) -> list[str]:
+    """Says which mounts keep these instances from moving, and what an operator can do about it.
+
+    If the `job` moves data, only the mounts that it cannot carry are named.
+    """
     if not instances:
         return []
     state = build_data_state(snapshot, {split_key(key)[0] for key, _ in instances})
@@ -40,14 +47,25 @@ def pinned_by_data_notes(snapshot: Snapshot, instances: Collection[Instance]) ->
     for key, index in instances:
         service = state.snapshot.services.get(key)
         if service and not service.disposable_data:
-            for _, record in volumes.mounted_by(service, index):
-                if volumes.is_local(record):
+            for host, record in volumes.mounted_by(service, index):
+                is_carried = job and job.move_data and not why_record_stays(state, host, record)
+                if volumes.is_local(record) and not is_carried:
                     mounts[key].add(_describe_volume(record))
     notes = [
         f"{key} keeps its data in {format_list(sorted(mounts[key]))}"
         for key in sorted(mounts)[:_MAX_SERVICES]
     ]
     return [*notes, _HOW_TO_MOVE_DATA] if notes else []
+
+
+def idle_data_notes(after: Snapshot, host: str) -> list[str]:
+    """Names the data of stopped and scheduled services that a drain leaves on the host."""
+    state, notes = build_data_state(after), []
+    for group in idle_groups(state, host):
+        why = why_group_stays(state, group, user := group.users[0])
+        if why and why.kind == "tied":
+            notes.append(f"{user[0]} does not run now, and keeps {group} on {host}: {why}")
+    return notes[:_MAX_SERVICES]
 
 
 def disposable_data_notes(snapshot: Snapshot) -> list[str]:
@@ -73,7 +91,7 @@ def removed_host_warnings(snapshot: Snapshot, host: str) -> list[str]:
     volumes = build_data_state(snapshot).ledger.volumes
     by_app = defaultdict[str, set[str]](set)
     for record in volumes.on_host(host):
-        if record.exists and volumes.is_local(record):
+        if record.exists and volumes.is_local(record) and not record.id.move:
             by_app[record.id.app].add(str(record.id))
     return [
         f"app {app} leaves the data of {format_list(sorted(names))} behind on {host}; "

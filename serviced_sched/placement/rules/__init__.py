@@ -24,6 +24,7 @@ _IN_ORDER = (
     "network:AddressRule",
     "devices:DeviceRule",
     "storage:StorageRule",
+    "moved_data:MovedDataRule",
     "capacity:MemoryRule",
     "capacity:CpuRule",
     "capacity:InstanceCeilingRule",

@@ -117,6 +117,8 @@ class Rule(ABC):
     ignores_neighbours: ClassVar[bool] = False
     # Set it to True if the rule keeps instances on the host that holds their shared data.
     follows_data: ClassVar[bool] = False
+    # Set it to True if the rule limits where data may be moved even while nothing runs on it.
+    limits_data: ClassVar[bool] = False
     # Set it to True if an instance of a per-host service must stop as soon as this rule puts its
     # host out of scope. Otherwise it runs until it is replaced.
     stops_per_host_instances: ClassVar[bool] = False

@@ -25,6 +25,7 @@ _MAX_COMBINATIONS = 1024
 
 class StorageRule(ClaimingRule):
     name, stage = "storage", "room"
+    limits_data = True
 
     def room(self, request: PlacementRequest) -> Vector | None:
         if not request.service.task.volumes or not (volumes := request.service.sized_volumes):

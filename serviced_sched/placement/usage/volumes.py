@@ -1,7 +1,7 @@
 """Where each piece of data is, and which instances use it."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -27,6 +27,7 @@ from serviced_sched.model.storage import (
     free_location,
 )
 from serviced_sched.model.task import Volume
+from serviced_sched.model.transfer import DataSize, Transfer
 from serviced_sched.placement.usage.disks import DiskUsage
 from serviced_sched.placement.usage.interface import AssignmentView
 
@@ -59,6 +60,8 @@ class VolumeIndex:
         self._by_path: dict[str, set[VolumeId]] = defaultdict(set)  # bind mounts, of any app
         # Counts the records at each place that is not a volume's default location.
         self._custom_locations: dict[tuple[str, VolumeKind, str], int] = {}
+        # The hosts and ids of the records that are part of a move, by the move's number.
+        self.moving: dict[int, set[tuple[str, VolumeId]]] = {}
         self._found: dict[tuple[str, str], dict[str, FoundVolume]] = {}
         self._found_on: dict[str, tuple[FoundVolume, ...]] = {}
 
@@ -109,12 +112,12 @@ class VolumeIndex:
         before = self.locations(record.id).get(host)
         if before != record:
             self.changes.append(VolumeChange(host, record.id, before))
-            self._set(host, record.id, record)
+            self.set_quietly(host, record.id, record)
 
     def erase(self, host: str, volume: VolumeId) -> None:
         if before := self.locations(volume).get(host):
             self.changes.append(VolumeChange(host, volume, before))
-            self._set(host, volume, None)
+            self.set_quietly(host, volume, None)
 
     def take_changes(self) -> list[VolumeChange]:
         changes, self.changes = self.changes, []
@@ -122,9 +125,10 @@ class VolumeIndex:
 
     def undo(self, changes: Iterable[VolumeChange]) -> None:
         for host, volume, before in reversed(list(changes)):
-            self._set(host, volume, before)
+            self.set_quietly(host, volume, before)
 
-    def _set(self, host: str, volume: VolumeId, record: VolumeRecord | None) -> None:
+    def set_quietly(self, host: str, volume: VolumeId, record: VolumeRecord | None) -> None:
+        """Changes a record without adding to `changes`, so that nothing is stored."""
         if before := self._by_host[host].pop(volume, None):
             self._index(host, before, -1)
             del self._by_id[volume][host]
@@ -155,6 +159,36 @@ class VolumeIndex:
                 del self._custom_locations[record.place]
         if record.id.kind == "disk":
             self._disks.hold(record.disk, host, sign)
+        if record.transfer:
+            places = self.moving.setdefault(record.transfer.number, set())
+            (places.add if sign > 0 else places.discard)((host, record.id))
+            if not places:
+                del self.moving[record.transfer.number]
+
+    # Data that is moving.
+
+    def in_move(self, number: int) -> list[StoredVolume]:
+        places = sorted(self.moving.get(number, ()))
+        return [StoredVolume(host, self._by_id[volume][host]) for host, volume in places]
+
+    def transfer_of(self, service: str, index: int) -> Transfer | None:
+        """Returns the move that this instance's data is part of, if any."""
+        used = self.used_by(service, index) if self.moving else ()
+        return next((record.transfer for _, record in used if record.transfer), None)
+
+    def transfers(self) -> list[Transfer]:
+        """Returns each move once, as its source has it if possible, since that has the stage."""
+        chosen = (
+            min(self.in_move(number), key=lambda each: each.record.id.move).record.transfer
+            for number in sorted(self.moving)
+        )
+        return list(filter(None, chosen))
+
+    def size_of(self, host: str, volumes: Collection[VolumeId]) -> DataSize:
+        """Returns the total size as last measured. Data that was never measured counts as empty."""
+        report = self._ledger.snapshot.reports.get(host)
+        sizes = report.storage.sizes if report and report.storage else ()
+        return DataSize.total(each.data for each in sizes if each.id in volumes)
 
     # Volumes that the workers have found on their hosts, which may have no record.
 

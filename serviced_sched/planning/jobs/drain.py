@@ -8,6 +8,9 @@ from serviced_sched.model.reasons import Reason
 from serviced_sched.model.service import PER_HOST
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import format_list
+from serviced_sched.planning.data_moves.groups import idle_groups
+from serviced_sched.planning.data_moves.steps import begin_data_move, transfer_of_job
+from serviced_sched.planning.job_index import MAX_LISTED
 from serviced_sched.planning.jobs.handler import JobHandler, build_locks
 from serviced_sched.planning.queue.locks import Locks
 from serviced_sched.planning.replace.budget import (
@@ -15,13 +18,13 @@ from serviced_sched.planning.replace.budget import (
     describe_failure,
     has_failed,
 )
-from serviced_sched.planning.replace.moves import MAX_LISTED, Mover, is_finished
+from serviced_sched.planning.replace.moves import Mover
 from serviced_sched.planning.replace.successors import (
     successor_for_move,
     why_tied,
     why_unreachable,
 )
-from serviced_sched.planning.slots import is_current, slots_of
+from serviced_sched.planning.slots import is_current, is_finished, slots_of
 from serviced_sched.planning.state import PlanState
 
 _MAX_HOSTS_TRIED = 3  # If a service fails on this many hosts, the fault is taken to be its own.
@@ -76,6 +79,9 @@ class DrainHandler(JobHandler):
                 hint = hints.get((assignment.service, assignment.index), (0, ""))[1]
                 if why := _move_off(state, mover, job, assignment, hint):
                     blocked.append(Obstacle(assignment.service, assignment.index, why.text))
+            unmoved = _move_idle_data(state, job) if job.move_data else []
+        blocked += unmoved
+        is_copying = transfer_of_job(state, job) is not None
         if not to_move:  # Per-host instances stop last, because the others may rely on them.
             for assignment in per_host:
                 state.stop(assignment, _describe_move(job))
@@ -88,11 +94,11 @@ class DrainHandler(JobHandler):
         )
         total = max(status.total, left)
         waiting = len(blocked) + len(one_shots)
-        state.jobs.revise(
-            job, idle=waiting >= max(len(to_move), 1), message=_describe_wait(state, one_shots)
-        )
+        is_idle = waiting >= max(len(to_move) + len(unmoved), 1) and not is_copying
+        state.jobs.revise(job, idle=is_idle, message=_describe_wait(state, one_shots))
         state.jobs.revise(job, done=total - left, total=total, blocked=tuple(blocked[:MAX_LISTED]))
-        if not assignments and all(map(mover.is_move_done, job.moves)):
+        is_empty = not (assignments or unmoved or is_copying)
+        if is_empty and all(map(mover.is_move_done, job.moves)):
             moved = filter(
                 None, (mover.slot(move.service, move.index).active for move in job.moves)
             )
@@ -106,6 +112,20 @@ class DrainHandler(JobHandler):
 
 def _describe_move(job: Job) -> str:
     return f"{job.host} is being drained"
+
+
+def _move_idle_data(state: PlanState, job: Job) -> list[Obstacle]:
+    """Moves the data of stopped and scheduled services. Returns what should move, but cannot.
+
+    Data that is tied to the host, such as a bind mount, stays and does not keep the job open,
+    because nothing there runs.
+    """
+    blocked = []
+    for group in list(idle_groups(state, job.host)):
+        why = begin_data_move(state, job, group, group.users[0], [""], _describe_move(job))
+        if why and why.kind not in ("tied", "paced", "gated"):
+            blocked.append(Obstacle(*group.users[0], f"{group} cannot move: {why}"))
+    return blocked
 
 
 def _is_running_one_shot(state: PlanState, mover: Mover, assignment: Assignment) -> bool:
@@ -139,7 +159,7 @@ def _move_off(
         if state.ledger.service(assignment.service).held:
             return why_tied(state, assignment)
         return Reason("no_room", "no other host can take its standby")
-    if not assignment.is_active:
+    if not assignment.is_active or mover.is_moving_data(assignment.service, assignment.index):
         return why_unreachable(state, assignment)
     ledger, targets = state.ledger, [hint, ""] if hint else [""]
     if new := mover.slot(assignment.service, assignment.index).successor:

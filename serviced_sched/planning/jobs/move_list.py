@@ -5,10 +5,12 @@ from collections.abc import Collection
 from serviced_sched.model.job import Job
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import counted
+from serviced_sched.planning.data_moves.steps import transfer_of_job
 from serviced_sched.planning.jobs.handler import JobHandler
 from serviced_sched.planning.queue.locks import Lock, Locks
 from serviced_sched.planning.replace.budget import (
     has_failed,
+    is_overdue,
 )
 from serviced_sched.planning.replace.moves import Mover
 from serviced_sched.planning.state import PlanState
@@ -30,21 +32,20 @@ class MoveListHandler(JobHandler):
         for position, move in enumerate(job.moves):
             if position in skipped:
                 continue
+            involved = {f"host {move.source}", f"host {move.target}", move.service}
+            if mover.is_moving_data(move.service, move.index):
+                busy |= involved
+                continue
             old = state.ledger.find_assignment(move.source, move.serial)
             if not old or (old.goal == "stop" and not state.in_contact(old)):
-                # An update or a repair may have replaced it first, perhaps on the wrong host.
-                old = (
-                    mover.slot(move.service, move.index).active
-                    if job.traits.follows_slots
-                    else None
-                )
+                # An update, a repair or a cancelled move of its data may have replaced it first.
+                old = mover.slot(move.service, move.index).active if job.follows_slots else None
                 if not old or (old.host != move.source and move.target in ("", old.host)):
                     if old and has_failed(state, old) and (failure := mover.find_failure(old)):
                         skipped[position] = failure.text
                     else:
                         done += mover.is_move_done(move)
                     continue
-            involved = {f"host {move.source}", f"host {move.target}", move.service}
             if old.goal == "stop":
                 pass
             elif new := mover.slot(move.service, move.index).successor:
@@ -62,8 +63,8 @@ class MoveListHandler(JobHandler):
                     map(state.in_grace, (move.source, move.target))
                 )
                 is_temporary = why.kind == "paced" or is_host_in_grace
-                waits = busy or (is_temporary and not mover.is_overdue(move.service, since))
-                if not waits:
+                is_in_time = is_temporary and not is_overdue(state, move.service, since)
+                if not (busy or is_in_time or transfer_of_job(state, job)):
                     skipped[position] = why.text
                     continue
                 message = message or f"{move.service}/{move.index}: {why.text}"

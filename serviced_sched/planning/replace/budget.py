@@ -179,6 +179,13 @@ def is_stable(state: PlanState, assignment: Assignment, wait: float) -> bool:
     return report.ready and lasted >= wait
 
 
+def is_overdue(state: PlanState, key: str, since: float) -> bool:
+    """Whether the service's deadline for a step that began at this time has passed."""
+    policy = state.ledger.service(key).update_config
+    since = max(since, state.snapshot.watched_since)
+    return 0 < policy.deadline <= state.now - since - policy.monitor
+
+
 def has_failed(state: PlanState, assignment: Assignment) -> bool:
     report = state.snapshot.report(assignment)
     if not report.failures:

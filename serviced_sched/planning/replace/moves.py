@@ -5,12 +5,15 @@ from msgspec.structs import replace
 from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.job import Job, Move
 from serviced_sched.model.reasons import Reason
+from serviced_sched.planning.data_moves.groups import group_to_move
+from serviced_sched.planning.data_moves.steps import begin_data_move
 from serviced_sched.planning.replace import steps
 from serviced_sched.planning.replace.budget import (
     Budget,
     describe_failure,
     has_failed,
     is_out_of_service,
+    is_overdue,
     is_serving,
 )
 from serviced_sched.planning.replace.successors import (
@@ -20,9 +23,6 @@ from serviced_sched.planning.replace.successors import (
 )
 from serviced_sched.planning.slots import Slot, is_current, slots_of
 from serviced_sched.planning.state import PlanState
-
-# A job's status lists at most this many obstacles or waivers. A preview lists them all.
-MAX_LISTED = 200
 
 
 class Mover:
@@ -44,6 +44,12 @@ class Mover:
         The targets are tried in turn, and an empty target means any host.
         """
         state, slot = self._state, self.slot(old.service, old.index)
+        if job.move_data and (group := group_to_move(state, old)):
+            why = begin_data_move(state, job, group, (old.service, old.index), targets, purpose)
+            for key, _ in () if why else group.users:  # Their slots have changed.
+                self._slots.pop(key, None)
+                self._budgets.pop(key, None)
+            return why
         if why := why_tied(state, old):
             return why
         service = state.ledger.service(old.service)
@@ -79,9 +85,8 @@ class Mover:
         if why := steps.assign_successor(state, budget, old, found, purpose, job.id):
             return why
         slot.successor = found.assignment
-        waived = (f"{old.service}/{old.index}: {waiver}" for waiver in found.waivers)
-        waivers = (*state.jobs.status(job).waivers, *waived)[:MAX_LISTED]
-        state.jobs.revise(job, progressed=state.now, waivers=waivers)
+        state.jobs.add_waivers(job, old, found.waivers)
+        state.jobs.revise(job, progressed=state.now)
         return None
 
     def find_failure(self, new: Assignment) -> Reason | None:
@@ -113,12 +118,11 @@ class Mover:
 
         A successor on an absent host is not late, because it may have been ready for a long time.
         """
-        return self._state.in_contact(new) and self.is_overdue(new.service, new.since)
+        return self._state.in_contact(new) and is_overdue(self._state, new.service, new.since)
 
-    def is_overdue(self, key: str, since: float) -> bool:
-        policy = self._state.ledger.service(key).update_config
-        since = max(since, self._state.snapshot.watched_since)
-        return 0 < policy.deadline <= self._state.now - since - policy.monitor
+    def is_moving_data(self, key: str, index: int) -> bool:
+        """Whether the slot's data is on its way, so that `data_moves` takes its next steps."""
+        return self._state.ledger.volumes.transfer_of(key, index) is not None
 
     def is_move_done(self, move: Move) -> bool:
         """Whether a move whose old assignment is gone has nothing left to wait for."""
@@ -130,15 +134,3 @@ class Mover:
         if is_one_shot and state.snapshot.report(new).has_started:  # It may run for hours.
             return True
         return is_serving(state, new) or has_failed(state, new)
-
-
-def is_finished(state: PlanState, assignment: Assignment) -> bool:
-    """Whether the instance has finished its work, and so is not to be moved.
-
-    It stays on its host with its log, because a move would repeat its work.
-    """
-    report, task = state.snapshot.report(assignment), state.ledger.service(assignment.service).task
-    has_ended = task.one_shot and (report.ready or report.has_ended)
-    return assignment.is_active and (
-        has_ended or assignment.completed or report.phase == "completed"
-    )

@@ -26,6 +26,7 @@ from serviced_sched.planning.replace.budget import (
 from serviced_sched.planning.replace.successors import Successor, may_overlap, successor_for_update
 from serviced_sched.planning.slots import Slot, SlotReasons, is_current
 from serviced_sched.planning.state import PlanState
+from serviced_sched.planning.volumes import waits_for_data
 
 
 def advance_replacements(
@@ -42,7 +43,9 @@ def advance_replacements(
         old = slot.active
         if "together" in new.marks:
             continue
-        if not old:
+        if waits_for_data(state, new):
+            reasons.add(Reason("gated", f"its data is being copied to {new.host}"), [slot.index])
+        elif not old:
             if not slot.stopping:
                 _start(state, service, new, reasons)
             elif slot.stopping[0].host in state.lost:
@@ -64,7 +67,7 @@ def _is_to_move(state: PlanState, old: Assignment) -> bool:
 
     A reschedule applies to the slot, whichever assignment it has by now.
     """
-    moves = (move for job in state.jobs.running() if job.traits.follows_slots for move in job.moves)
+    moves = (move for job in state.jobs.running() if job.follows_slots for move in job.moves)
     slot = old.service, old.index
     return state.jobs.wants_moved(old) or any((m.service, m.index) == slot for m in moves)
 

@@ -76,8 +76,13 @@ def stop_first_successor(state: PlanState, service: Service, old: Assignment) ->
     return _prefer_same_host(state, service, old, overlap=False)
 
 
-def why_tied(state: PlanState, old: Assignment, version: Service | None = None) -> Reason | None:
-    """Returns why an instance cannot leave its host, even if other hosts have room."""
+def why_tied(
+    state: PlanState, old: Assignment, version: Service | None = None, *, with_data: bool = False
+) -> Reason | None:
+    """Returns why an instance cannot leave its host, even if other hosts have room.
+
+    `with_data` says that its data would go with it.
+    """
     service = version or state.snapshot.services.get(old.service)
     if not service:
         return Reason("tied", "its service's record cannot be read")
@@ -91,7 +96,7 @@ def why_tied(state: PlanState, old: Assignment, version: Service | None = None) 
         return Reason("tied", "its service is per-host")
     if service.host == old.host:
         return Reason("tied", describe_pin(old.host))
-    if state.tied_host(service, old.index) == old.host:
+    if not with_data and state.tied_host(service, old.index) == old.host:
         return Reason("tied", describe_data_host(old.host))
     if service.state != "running":
         return Reason("tied", f"its service is {service.state}")
@@ -206,13 +211,13 @@ def _on_other_host(
             if not choice.hosts:
                 why = why_no_host(state, lenient, choice)
                 continue
-            waivers = _find_waivers(state, request, old, choice.hosts[0], guarded)
+            waivers = find_waivers(state, request, old, choice.hosts[0], guarded)
         warning = left_data_warning(state, service, old.index, choice.hosts[0])
         return Successor(_new_assignment(state, request, old, choice, overlap), warning, waivers)
     return why
 
 
-def _find_waivers(
+def find_waivers(
     state: PlanState, request: PlacementRequest, old: Assignment, host: str, guarded: bool
 ) -> tuple[str, ...]:
     """Returns the soft limits that a move breaks. CPU is the only load that it may ignore."""

@@ -50,9 +50,8 @@ def most_at_once(sim, *names):
 @pytest.mark.parametrize("kind", MOUNTS)
 def test_an_instance_stays_with_its_data(sim, kind):
     deploy(sim, kind)
-    assert [row["reason"] for row in sim.drain("a", dry_run=True)["blocked"]] == [
-        "its data is on a"
-    ]
+    blocked = sim.drain("a", dry_run=True, move_data=False)["blocked"]
+    assert [row["reason"] for row in blocked] == ["its data is on a"]
     sim.apply({"name": "filler", "host": "a", "memory": "2G"})
     command(sim, "stop")
     command(sim, "start")

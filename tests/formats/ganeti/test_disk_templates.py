@@ -8,6 +8,7 @@ import pytest
 
 from serviced_sched.analysis.redundancy_check import check
 from serviced_sched.formats.load import load_snapshot
+from serviced_sched.model.job import Job
 from serviced_sched.operations.moves import plan_drain
 from serviced_sched.operations.plan import edits_report
 
@@ -25,12 +26,14 @@ def unplaced_by_lost_host(snapshot):
 def test_an_instance_neither_restarts_nor_drains_to_a_node_without_its_disk(name, node):
     snapshot = load_snapshot(FAULTS / name)[0]
     assert unplaced_by_lost_host(snapshot) == {node: 1}
-    drain = plan_drain(snapshot, node, 0)
+    drain = plan_drain(snapshot, Job("drain", host=node), 0)
     assert (drain.moves, len(drain.blocked)) == ([], 1)
 
 
 def test_a_drbd_instance_drains_to_its_secondary():
-    [move] = plan_drain(load_snapshot(FAULTS / "ganeti-full-secondary.data")[0], "beta", 0).moves
+    [move] = plan_drain(
+        load_snapshot(FAULTS / "ganeti-full-secondary.data")[0], Job("drain", host="beta"), 0
+    ).moves
     assert (move.service, move.host) == ("default.vm2", "gamma")
 
 

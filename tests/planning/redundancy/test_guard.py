@@ -11,6 +11,7 @@ from serviced_sched.analysis.redundancy_check import check
 from serviced_sched.model.action import Proposal, Suggestion
 from serviced_sched.model.cluster import Settings
 from serviced_sched.model.host import Pool
+from serviced_sched.model.job import Job
 from serviced_sched.operations import moves
 from tests.support.builders import G, cluster, host, reasons, service, spread, where
 from tests.support.losses import STUCK, ganeti, sized
@@ -86,9 +87,9 @@ def test_pack_finds_the_one_harmless_host_among_many_fuller_ones():
 
 def test_a_move_that_would_lose_redundancy_is_refused_unless_that_is_waived():
     snapshot = require_redundancy(sized({"a": 8, "b": 8, "c": 8}, {"a": [5], "b": [5]}))
-    [blocked] = moves.plan_drain(snapshot, "a", 0).blocked
+    [blocked] = moves.plan_drain(snapshot, Job("drain", host="a"), 0).blocked
     assert "requires redundancy" in blocked.reason
-    [move] = moves.plan_drain(snapshot, "a", 0, ignore_soft=True).moves
+    [move] = moves.plan_drain(snapshot, Job("drain", host="a", ignore_soft=True), 0).moves
     assert (move.host, len(move.waivers)) == ("c", 1)
 
 
@@ -126,4 +127,6 @@ def test_the_guard_refuses_exactly_what_check_would_fail():
 def test_a_host_that_can_be_lost_can_be_drained(name):
     snapshot = ganeti(name)
     for each in (each for each in snapshot.hosts.values() if each.reachable):
-        assert bool(moves.plan_drain(snapshot, each.name, 0).blocked) == (each.name in STUCK[name])
+        assert bool(moves.plan_drain(snapshot, Job("drain", host=each.name), 0).blocked) == (
+            each.name in STUCK[name]
+        )

@@ -1,0 +1,98 @@
+"""Measures the data that a command may move, and describes the moves of data in its preview."""
+
+from collections.abc import Callable, Iterable
+from math import ceil, inf
+
+from msgspec.structs import replace
+
+from serviced_sched.model import api
+from serviced_sched.model.action import Action
+from serviced_sched.model.cluster import FORMAT_VERSION
+from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.storage import VolumeId, VolumeRecord, VolumeToMeasure
+from serviced_sched.model.transfer import DataSize
+from serviced_sched.operations.operation import ClusterView
+
+# The model of the last copy's duration. `docs/moving-data.md` says how well it fits.
+_FIXED_SECONDS, _FILES_PER_SECOND, _BYTES_PER_SECOND = 1.0, 20_000, 200 * 1024**2
+
+
+def can_move_data(snapshot: Snapshot) -> bool:
+    """During an upgrade, some agents do not know how to."""
+    return snapshot.format >= FORMAT_VERSION
+
+
+def with_measured_data(
+    cluster: ClusterView, hosts: Iterable[str], is_wanted: Callable[[VolumeRecord], bool]
+) -> Snapshot:
+    """Returns the snapshot with fresh sizes of the wanted data on these hosts.
+
+    A host that is slow to answer keeps its earlier sizes, if it has any.
+    """
+    snapshot = cluster.snapshot
+    wanted = {
+        host: volumes
+        for host in hosts
+        if host in snapshot.reports and snapshot.hosts[host].reachable
+        if (volumes := _movable_volumes(snapshot, host, is_wanted))
+    }
+    if not wanted:
+        return snapshot
+    snapshot = snapshot.fork()
+    for host, measured in cluster.agent.measure_volumes(wanted).items():
+        report = snapshot.reports[host]
+        if report.storage:
+            sizes = {each.id: each for each in (*report.storage.sizes, *measured)}
+            storage = replace(report.storage, sizes=tuple(sizes.values()))
+            snapshot.reports[host] = replace(report, storage=storage)
+    return snapshot
+
+
+def data_move_row(snapshot: Snapshot, copy: Action, bandwidth: int) -> api.DataMoveRow:
+    """Describes a `copy` action. `snapshot` is from before the move."""
+    source = copy.previous_host or ""
+    data = _measured_size(snapshot, source, copy.volumes)
+    return {
+        "app": copy.volumes[0].app,
+        "volumes": [_name_with_index(volume) for volume in copy.volumes],
+        "from": source,
+        "to": copy.host,
+        "bytes": data.size if data else None,
+        "pause": expected_pause(data, bandwidth) if data else None,
+    }
+
+
+def expected_pause(data: DataSize, bandwidth: int) -> int:
+    """Returns the seconds that the last copy adds to a restart.
+
+    Every file is listed, and each one that is changing is read again. Only its changed parts are
+    sent, for which a tenth is assumed.
+    """
+    reading = data.files / _FILES_PER_SECOND + data.changing / _BYTES_PER_SECOND
+    return ceil(_FIXED_SECONDS + reading + data.changing / 10 / (bandwidth or inf))
+
+
+def _movable_volumes(
+    snapshot: Snapshot, host: str, is_wanted: Callable[[VolumeRecord], bool]
+) -> list[VolumeToMeasure]:
+    document, volumes = snapshot.host_assignments.get(host), []
+    for record in document.volumes if document else ():
+        store = snapshot.datastores.get(record.datastore)
+        is_local = record.id.kind in ("volume", "docker") or (store and not store.shared)
+        if is_local and record.users and not record.external and is_wanted(record):
+            volumes.append(VolumeToMeasure(record.id, store.path if store else ""))
+    return volumes
+
+
+def _measured_size(snapshot: Snapshot, host: str, volumes: Iterable[VolumeId]) -> DataSize | None:
+    report = snapshot.reports.get(host)
+    sizes = (
+        {each.id: each.data for each in report.storage.sizes} if report and report.storage else {}
+    )
+    if not sizes.keys() >= set(volumes):
+        return None
+    return DataSize.total(sizes[volume] for volume in volumes)
+
+
+def _name_with_index(volume: VolumeId) -> str:
+    return f"{volume.name}/{volume.slot}" if volume.per_instance else volume.name

@@ -76,7 +76,7 @@ def job_detail(job: JobRow) -> str:
 
 def job_progress(job: JobRow) -> str:
     parts = [f"{job['done']}/{job['total']}"] if job["total"] else []
-    if total := job.get("total_bytes"):
+    if total := job["total_bytes"]:
         parts.append(f"{format_size(job['copied_bytes'])} of {format_size(total)} copied")
     return ", ".join(parts)
 

@@ -429,7 +429,9 @@ class Client(Connection):
     ) -> api.MovePlan:
         path = f"/v1/services/{check_path_segment(service, 'service')}/reschedule"
         body = {"index": index, "to": to, "dry_run": dry_run} | without_none(job=job)
-        return self._call("POST", path, json=body | _data_options(move_data, bandwidth))
+        return self._call(
+            "POST", path, json=body | {"move_data": move_data, "bandwidth": bandwidth}
+        )
 
     def cordon(self, host: str, *, dry_run: bool = False) -> api.CordonResult:
         return self._change(dry_run, f"/v1/hosts/{check_path_segment(host, 'host')}/cordon")
@@ -448,7 +450,7 @@ class Client(Connection):
         job: Mapping[str, Any] | None = None,
     ) -> api.MovePlan:
         body = {"ignore_soft": ignore_soft, "dry_run": dry_run} | without_none(job=job)
-        body |= _data_options(move_data, bandwidth)
+        body |= {"move_data": move_data, "bandwidth": bandwidth}
         return self._call("POST", f"/v1/hosts/{check_path_segment(host, 'host')}/drain", json=body)
 
     def remove_host(
@@ -809,8 +811,3 @@ def _secret_body(value: str | bytes) -> dict[str, str]:
 
 def _secret_path(app: str, name: str) -> str:
     return f"/v1/secrets/{check_path_segment(app, 'app')}/{check_path_segment(name, 'secret')}"
-
-
-def _data_options(move_data: bool, bandwidth: int) -> dict[str, Any]:
-    """Leaves out the defaults, so that a host can be drained through an agent of an old version."""
-    return without_none(move_data=None if move_data else False, bandwidth=bandwidth or None)

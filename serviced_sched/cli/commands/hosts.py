@@ -244,7 +244,7 @@ def _report_moves_and_exit(
 def _print_moves(report: MovePlan) -> None:
     for move in report["moves"]:
         print_line(f"{instance_name(move)} moves: {move['from']} -> {move['to']}")
-    for data in report.get("data", ()):
+    for data in report["data"]:
         print_line(tables.format_data_move(data))
     for stop in report["stops"]:
         print_line(f"{instance_name(stop)} stops")

@@ -107,7 +107,9 @@ def make_images() -> ImageSource:
 
 
 def make_sender(volume: LocalVolume, verifier: AgentVerifier) -> Sender:
-    raise NotImplementedError
+    from serviced_sched.agent.transfers.sender import VolumeSender
+
+    return VolumeSender(volume, verifier)
 
 
 @dataclass(frozen=True)

@@ -97,12 +97,19 @@ def require_agent(request: HTTPConnection, agent: ThisAgent, bearer: Bearer) -> 
 
 def check_caller(agent: Agent, request: HTTPConnection) -> None:
     """Raises Denied for a scheduler that was removed, which may still know this agent's secret."""
-    if not (folder := agent.config.identity):
+    if not (callers := known_callers(agent)):
         return
-    directory, certificate = None, peer_of(request).certificate
+    certificate = peer_of(request).certificate
+    caller = certificate and read_holder(x509.load_der_x509_certificate(certificate)).identity
+    if caller not in callers:
+        raise Denied("this route is for the cluster's schedulers")
+
+
+def known_callers(agent: Agent) -> tuple[str, ...]:
+    """Returns the schedulers' identities, or nothing if an agent may have no identity."""
+    if not (folder := agent.config.identity):
+        return ()
+    directory = None
     with suppress(SchedulerError):  # The host may be moving to another gateway.
         directory = layout.fetch(agent.store, records.DIRECTORY.path, Directory, "")
-    callers = (directory or folder.enrolment()).callers
-    caller = certificate and read_holder(x509.load_der_x509_certificate(certificate)).identity
-    if callers and caller not in callers:
-        raise Denied("this route is for the cluster's schedulers")
+    return (directory or folder.enrolment()).callers

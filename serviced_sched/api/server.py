@@ -54,6 +54,7 @@ from serviced_sched.api.routes import (
     services,
     stats,
     tokens,
+    transfers,
     volumes,
 )
 from serviced_sched.api.web_sockets import DebugLimits
@@ -131,6 +132,7 @@ def make_app(agent: Agent) -> FastAPI:
     app.include_router(dashboard.pages)
     app.include_router(gateway.router)
     app.include_router(debug.router)
+    app.include_router(transfers.router)
     app.add_api_route("/healthz", healthz, responses=_probe_answers(api.Liveness))
     app.add_api_route("/readyz", readyz, responses=_probe_answers(api.Readiness))
     errors.install(app)

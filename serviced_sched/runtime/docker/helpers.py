@@ -4,6 +4,7 @@ import secrets
 import socket
 import threading
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from http import HTTPStatus
 from io import BufferedReader
@@ -58,7 +59,7 @@ class HelperContainers:
             api.start(name)
             if not is_ready(output.read):
                 raise RuntimeFailure(f"the helper container did not start: {output.last_error}")
-            read = output.read
+            read: Callable[[int], bytes] = output.read
             if direct := _connect_directly(api, name):
                 connection = streams.enter_context(direct)
                 read = streams.enter_context(direct.makefile("rb")).read

@@ -39,7 +39,7 @@ _CHANGED = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENXIO,
 class _Request(NamedTuple):
     what: bytes
     path: bytes
-    inode: bytes  # as it was listed
+    inode: bytes  # as it was listed; if empty, any regular file will do
     size: int
     digests: bytes  # of the target's blocks; a missing one stands for zeros
 
@@ -93,6 +93,8 @@ def _unless_changed(path: bytes) -> Iterator[None]:
 
 
 def _is_listed(found: os.stat_result, request: _Request) -> bool:
+    if not request.inode:
+        return stat.S_ISREG(found.st_mode)
     return b"%d %d" % (found.st_dev, found.st_ino) == request.inode
 
 

@@ -57,9 +57,9 @@ def _wait_for_agent(path: str) -> tuple[int, int]:
         listener.bind(path)
         listener.listen()
         _send(1, wire.READY)
-        ready = select.select([0, listener], [], [], wire.IDLE_SECONDS)[0]
+        ready = select.select([0, listener.fileno()], [], [], wire.IDLE_SECONDS)[0]
         Path(path).unlink()
-        if listener not in ready:
+        if listener.fileno() not in ready:
             return 0, 1
         descriptor = listener.accept()[0].detach()
     return descriptor, descriptor

@@ -14,6 +14,7 @@ from serviced_sched.model.job import (
     parse_dependency,
     parse_priority,
 )
+from serviced_sched.model.units import MAX_BYTES
 from serviced_sched.operations.listings.query import Paging
 
 # These keep a job, a schedule, a grant and a token well within one ZooKeeper node.
@@ -62,7 +63,10 @@ class QueuedBody(DryRunBody):
 class MoveBody(QueuedBody):
     move_data: bool = Field(True, description="Instances take their local volumes and disks along")
     bandwidth: int = Field(
-        0, ge=0, lt=2**53, description="The most bytes of data to copy in a second; 0 for no limit"
+        0,
+        ge=0,
+        le=MAX_BYTES,
+        description="The most bytes of data to copy in a second; 0 for no limit",
     )
 
 

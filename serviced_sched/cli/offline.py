@@ -35,6 +35,7 @@ from serviced_sched.operations import (
     volumes,
 )
 from serviced_sched.operations.builds.record import with_named_builds
+from serviced_sched.operations.data_moves import with_declared_sizes
 from serviced_sched.operations.listings.query import ListRequest, Paging, Selection
 from serviced_sched.operations.listings.views import Views
 from serviced_sched.operations.operation import (
@@ -73,6 +74,11 @@ class SnapshotFile:
         """Strategies run in this process, so whatever they print is kept away from the data."""
         with redirect_stdout(sys.stderr):
             return run_without_storing(operation, self._cluster, request)
+
+    def _run_with_sizes(self, operation: Operation[Request, Answer], request: Request) -> Answer:
+        sized = _FileView(with_declared_sizes(self._snapshot), self.now, agent=self._cluster.agent)
+        with redirect_stdout(sys.stderr):
+            return run_without_storing(operation, sized, request)
 
     def status(self) -> api.BasicStatus:
         """Leaves out the fields that describe an agent."""
@@ -195,13 +201,13 @@ class SnapshotFile:
         self, host: str, *, ignore_soft: bool, move_data: bool, bandwidth: int, **_: object
     ) -> api.MovePlan:
         request = moves.DrainRequest(host, ignore_soft, move_data, bandwidth, dry_run=True)
-        return self.run(moves.drain, request)
+        return self._run_with_sizes(moves.drain, request)
 
     def reschedule(
         self, service: str, index: int, *, to: str, move_data: bool, bandwidth: int, **_: object
     ) -> api.MovePlan:
         request = moves.RescheduleRequest(service, index, to, move_data, bandwidth, dry_run=True)
-        return self.run(moves.reschedule, request)
+        return self._run_with_sizes(moves.reschedule, request)
 
     def remove_host(self, host: str, *, force: bool, **_: object) -> api.RemovedHostResult:
         return self.run(hosts.remove_host, hosts.RemoveHostRequest(host, force, dry_run=True))

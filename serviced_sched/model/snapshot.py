@@ -20,8 +20,9 @@ from serviced_sched.model.report import NOT_REPORTED, AssignmentReport, HostRepo
 from serviced_sched.model.run import RunStatus
 from serviced_sched.model.schedule import Schedule
 from serviced_sched.model.service import KEPT_VERSIONS, Service
-from serviced_sched.model.storage import Datastore, VolumeRequest
+from serviced_sched.model.storage import Datastore, VolumeId, VolumeRequest
 from serviced_sched.model.task import Task
+from serviced_sched.model.transfer import DataSize
 from serviced_sched.model.usage import Usage
 
 _MIN_LEASE = 1.0  # a lease of 0 would mean no lease
@@ -153,6 +154,11 @@ class Snapshot:
     def report(self, assignment: Assignment) -> AssignmentReport:
         report = self.reports.get(assignment.host)
         return report.assignments.get(assignment.serial, NOT_REPORTED) if report else NOT_REPORTED
+
+    def measured_sizes(self, host: str) -> dict[VolumeId, DataSize]:
+        report = self.reports.get(host)
+        sizes = report.storage.sizes if report and report.storage else ()
+        return {each.id: each.data for each in sizes}
 
     def status(self, job: Job) -> JobStatus:
         return self.progress.get(job.id, QUEUED)

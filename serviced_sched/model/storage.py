@@ -151,6 +151,7 @@ class StorageReport(Value, frozen=True):
     sizes: tuple[MeasuredVolume, ...] = ()  # as last measured, for a move or its preview
     free: int | None = None  # the bytes left for new volumes, rounded down, if that is known
     copy_problem: str = ""  # why the host can neither send nor receive data
+    omits_found: bool = False  # it comes from a file that does not list the host's volumes
 
 
 class VolumeRequest(Value, frozen=True):

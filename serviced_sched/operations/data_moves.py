@@ -1,6 +1,7 @@
 """Measures the data that a command may move, and describes the moves of data in its preview."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import starmap
 from math import ceil, inf
 
 from msgspec.structs import replace
@@ -8,8 +9,16 @@ from msgspec.structs import replace
 from serviced_sched.model import api
 from serviced_sched.model.action import Action
 from serviced_sched.model.cluster import FORMAT_VERSION
+from serviced_sched.model.mounts import volume_id
+from serviced_sched.model.report import HostReport
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.model.storage import VolumeId, VolumeRecord, VolumeToMeasure
+from serviced_sched.model.storage import (
+    MeasuredVolume,
+    StorageReport,
+    VolumeId,
+    VolumeRecord,
+    VolumeToMeasure,
+)
 from serviced_sched.model.transfer import DataSize
 from serviced_sched.operations.operation import ClusterView
 
@@ -48,6 +57,22 @@ def with_measured_data(
     return snapshot
 
 
+def with_declared_sizes(snapshot: Snapshot) -> Snapshot:
+    """Counts each disk that has no measured size as full. A file has no host to ask."""
+    filled = snapshot.fork()
+    for host in snapshot.host_assignments:
+        measured = snapshot.measured_sizes(host)
+        sizes = dict(_declared_sizes(snapshot, host)) | measured
+        if len(sizes) > len(measured):
+            report = snapshot.reports.get(host, HostReport())
+            storage = replace(
+                report.storage or StorageReport(omits_found=True),
+                sizes=tuple(starmap(MeasuredVolume, sizes.items())),
+            )
+            filled.reports[host] = replace(report, storage=storage)
+    return filled
+
+
 def data_move_row(snapshot: Snapshot, copy: Action, bandwidth: int) -> api.DataMoveRow:
     """Describes a `copy` action. `snapshot` is from before the move."""
     source = copy.previous_host or ""
@@ -84,11 +109,19 @@ def _movable_volumes(
     return volumes
 
 
+def _declared_sizes(snapshot: Snapshot, host: str) -> Iterator[tuple[VolumeId, DataSize]]:
+    """An instance that runs needs no record in a file, so the assignments count too."""
+    document = snapshot.host_assignments[host]
+    users = {(each.service, each.index) for each in document.assignments}
+    users.update(user for record in document.volumes for user in record.users)
+    for key, index in sorted(user for user in users if user[0] in snapshot.services):
+        for mount in snapshot.services[key].sized_volumes:
+            if volume := volume_id(key, index, mount):
+                yield volume, DataSize(mount.size)
+
+
 def _measured_size(snapshot: Snapshot, host: str, volumes: Iterable[VolumeId]) -> DataSize | None:
-    report = snapshot.reports.get(host)
-    sizes = (
-        {each.id: each.data for each in report.storage.sizes} if report and report.storage else {}
-    )
+    sizes = snapshot.measured_sizes(host)
     if not sizes.keys() >= set(volumes):
         return None
     return DataSize.total(sizes[volume] for volume in volumes)

@@ -9,30 +9,10 @@ from serviced_sched.runtime.interface import RuntimeFailure
 from tests.support.builders import G, host
 from tests.support.fake_data import ROW_BYTES
 from tests.support.fake_runtime import Behaviour
-from tests.support.operations import volumes_report
+from tests.support.moving_data import STAGES, Writers, deploy, run_to, stage, volumes
 from tests.support.simulation import Hang
 
 DB = {"name": "db", "volumes": ["data:/data"]}
-STAGES = ["copy", "stop", "final", "start"]
-
-
-class Writers:
-    """Every running container writes a row at each step, and must find all the earlier ones."""
-
-    def __init__(self, sim):
-        self._sim, self.written = sim, {}
-        sim.invariants.append(self._write)
-
-    def _write(self):
-        for runtime in self._sim.runtimes.values():
-            for ref, keys in runtime.running_mounts().items():
-                for volume, key in zip(runtime.task_of(ref).volumes, keys, strict=True):
-                    is_shared = volume.target in ("/data", "/more")
-                    owner = volume.target if is_shared else (volume.target, ref.slot)
-                    rows, written = runtime.data.rows.setdefault(key, []), self.written
-                    assert rows == written.setdefault(owner, []), f"{ref} lacks rows in {key}"
-                    rows.append(len(rows))
-                    written[owner].append(rows[-1])
 
 
 @pytest.fixture
@@ -41,36 +21,6 @@ def sim(simulate):
     sim = simulate([host("a")])
     sim.writers = Writers(sim)
     return sim
-
-
-def deploy(sim, *services, others="bc", **top):
-    sim.apply(*services, **top)
-    sim.run()
-    for each in others:
-        sim.add_host(host(each) if isinstance(each, str) else each)
-    sim.run()
-
-
-def volumes(sim):
-    return [(row["name"], row["host"], row["state"]) for row in volumes_report(sim.snapshot())]
-
-
-def stage(sim):
-    documents = sim.snapshot().host_assignments.values()
-    live = (r for document in documents for r in document.volumes if not r.id.move)
-    return next((record.transfer.stage for record in live if record.transfer), None)
-
-
-def run_to(sim, wanted):
-    """Stops just after the leader has stored that stage, before any worker has seen it."""
-    for _ in range(100):
-        sim.leader.step(sim.scheduler.cluster)
-        if stage(sim) == wanted:
-            return
-        for _, worker in sim.workers.values():
-            worker.step(sim.now)
-        sim.now += 0.2
-    raise AssertionError(f"the move never reached {wanted}")
 
 
 def fail_sending(sim, *, only_final=False, to="bc"):

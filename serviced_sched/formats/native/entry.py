@@ -100,6 +100,8 @@ def _adjust_json_schema(schema: dict[str, Any], entry: type["Entry"]) -> None:
 
 
 def _allow_blank(key_schema: dict[str, Any]) -> None:
+    if "$ref" in key_schema:
+        key_schema["anyOf"] = [{"$ref": key_schema.pop("$ref")}]
     if "const" in key_schema:
         key_schema["enum"] = [key_schema.pop("const")]
     if "enum" in key_schema:

@@ -31,7 +31,7 @@ from serviced_sched.formats.native.values import (
     scalar,
     whole_number,
 )
-from serviced_sched.formats.native.volume_records import FoundVolumeEntry
+from serviced_sched.formats.native.volume_records import FoundVolumeEntry, TransferReportEntry
 from serviced_sched.model.assignment import Goal, HostBackoff, Mark
 from serviced_sched.model.devices import WHOLE, claimed_devices, device_claim
 from serviced_sched.model.errors import did_you_mean
@@ -45,7 +45,13 @@ from serviced_sched.model.run import MAX_COMPLETIONS
 from serviced_sched.model.service import (
     Service,
 )
-from serviced_sched.model.storage import Datastore, disk_claim
+from serviced_sched.model.storage import (
+    Datastore,
+    MeasuredVolume,
+    StorageReport,
+    VolumeId,
+    disk_claim,
+)
 from serviced_sched.model.supervision import Permit, PermitKind
 from serviced_sched.model.task import Protocol, RuntimeName
 
@@ -53,6 +59,7 @@ _HostState = Literal["ready", "cordoned", "degraded", "unreachable", "lost"]
 _Ruling = Literal["released", "dead"]
 _Runtime = Annotated[RuntimeName, one_of(RuntimeName)]
 _FaultSource = Literal["docker", "process", "network"]
+_NO_STORAGE_KEYS = StorageReport(omits_found=True)
 
 
 def default_ready(phase: Phase, health: Health) -> bool:
@@ -108,6 +115,11 @@ class HostEntry(Entry):
     volumes: tuple[FoundVolumeEntry, ...] | None = Field(
         None, description="Its Docker volumes, for `external`. If absent, any volume may exist."
     )
+    free_disk: Size | None = Field(
+        None, description="The room for volumes that move to it. If absent, any data fits."
+    )
+    copy_problem: Text = Field("", description="Why it can neither send nor receive data.")
+    transfers: tuple[TransferReportEntry, ...] = Field((), description="Its part in moves of data.")
     load: Fraction = Field(0.0, description="The measured share of its CPU that is busy.")
     state: Annotated[_HostState, one_of(_HostState)] | None = Field(
         None, description="`lost` means unreachable for longer than the pool's `grace`."
@@ -153,6 +165,17 @@ class HostEntry(Entry):
         """A file holds neither the key nor the port, because no decision depends on them."""
         kind = self.network or default_network(self.runtimes)
         return None if kind == "local" else HostNetwork(kind, "", DEFAULT_PORT)
+
+    def to_storage_report(self, sizes: Mapping[VolumeId, MeasuredVolume]) -> StorageReport | None:
+        report = StorageReport(
+            found=tuple(volume.to_found_volume() for volume in self.volumes or ()),
+            transfers=tuple(transfer.to_struct() for transfer in self.transfers),
+            sizes=tuple(sizes[volume] for volume in sorted(sizes)),
+            free=self.free_disk,
+            copy_problem=self.copy_problem,
+            omits_found=self.volumes is None,
+        )
+        return None if report == _NO_STORAGE_KEYS else report
 
     def to_host(self, now: float, draining: bool = False) -> Host:
         since = self.unreachable_since

@@ -257,6 +257,8 @@ class JobEntry(_Job):
     restart_due: Flag = Field(
         False, description="A restart was requested after the job was submitted."
     )
+    move_data: Flag = Field(False, description="Instances take their local data with them.")
+    bandwidth: Size = Field(0, description="The most data to copy in a second; 0 for no limit.")
     status: JobStatusEntry | None = None
 
     if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from serviced_sched.formats.native.inventory import PlacementEntry, resolve_clai
 from serviced_sched.formats.native.records import resolve_service_key
 from serviced_sched.formats.native.schema import Document
 from serviced_sched.formats.native.source import MAX_PROBLEMS, Fault, KeyPath, Source
-from serviced_sched.formats.native.volume_records import merge_volume_records
+from serviced_sched.formats.native.volume_records import DataEntry, DiskEntry, merge_volume_records
 from serviced_sched.model.assignment import Assignment, HostAssignments
 from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.errors import did_you_mean
@@ -21,7 +21,7 @@ from serviced_sched.model.names import service_key, split_key
 from serviced_sched.model.report import NOT_REPORTED, SETTLED, AssignmentReport, HostReport
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot, version_key
-from serviced_sched.model.storage import Datastore, StorageReport, VolumeRecord
+from serviced_sched.model.storage import Datastore, MeasuredVolume, VolumeId, VolumeRecord
 
 
 def snapshot_without_hosts(definitions: Definitions) -> Snapshot:
@@ -120,16 +120,18 @@ def build_snapshot(document: Document, definitions: Definitions, source: Source)
     draining = find_draining_hosts(snapshot)
     snapshot.hosts = {e.name: e.to_host(document.time, e.name in draining) for e in document.hosts}
     volumes: dict[str, list[VolumeRecord]] = defaultdict(list)
-    for disk in document.disks:
-        volumes[disk.host].append(disk.to_record(document.app))
+    sizes: dict[str, dict[VolumeId, MeasuredVolume]] = defaultdict(dict)
+    with_volume: list[DataEntry | DiskEntry] = [*document.disks, *document.data]
+    for stored in (each for each in with_volume if each.volume):
+        volumes[stored.host].append(record := stored.to_record(document.app))
+        if measured := stored.measured(record.id):
+            sizes[stored.host].setdefault(record.id, measured)
     placed: dict[str, list[PlacementEntry]] = defaultdict(list)
     for placement in _resolve_device_claims(document, snapshot, source):
         placed[placement.host].append(placement)
     homes: dict[str, set[tuple[str, int]]] = defaultdict(set)
     for home in document.data:
-        if home.volume:
-            volumes[home.host].append(home.to_record(document.app))
-        elif home.service:
+        if home.service and not home.volume:
             homes[home.host].add((service_key(home.app or document.app, home.service), home.index))
 
     for entry in document.hosts:
@@ -158,11 +160,7 @@ def build_snapshot(document: Document, definitions: Definitions, source: Source)
         )
         if host_assignments != HostAssignments():
             snapshot.host_assignments[name] = host_assignments
-        storage = None
-        if entry.volumes is not None:
-            storage = StorageReport(
-                found=tuple(volume.to_found_volume() for volume in entry.volumes)
-            )
+        storage = entry.to_storage_report(sizes[name])
         if reports or entry.load or storage is not None:
             snapshot.reports[name] = HostReport(reports, entry.load, storage=storage)
     return snapshot

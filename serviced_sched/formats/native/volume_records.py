@@ -1,25 +1,52 @@
 """A snapshot's `data` and `disks`: volume records, with one entry for each slot that uses one."""
 
 from collections.abc import Iterable
-from typing import Annotated, ClassVar, Self
+from typing import TYPE_CHECKING, Annotated, ClassVar, Self
 
 from msgspec.structs import replace
 from pydantic import Field, model_validator
 
 from serviced_sched.formats.native.entry import Entry
+from serviced_sched.formats.native.records import DerivedEntry, derive_entry
 from serviced_sched.formats.native.values import (
     Flag,
     HostName,
     Name,
+    Size,
     StoredName,
     Text,
     Time,
+    Whole,
     one_of,
     whole_number,
 )
 from serviced_sched.model.names import service_key
 from serviced_sched.model.run import MAX_COMPLETIONS
-from serviced_sched.model.storage import FoundVolume, VolumeId, VolumeKind, VolumeRecord
+from serviced_sched.model.storage import (
+    FoundVolume,
+    MeasuredVolume,
+    VolumeId,
+    VolumeKind,
+    VolumeRecord,
+)
+from serviced_sched.model.transfer import DataSize, Transfer, TransferReport
+
+if TYPE_CHECKING:  # a type checker cannot follow a computed base class
+    _Transfer = DerivedEntry
+    _TransferReport = DerivedEntry
+else:
+    _Transfer, _TransferReport = map(derive_entry, (Transfer, TransferReport))
+
+
+class TransferEntry(_Transfer):
+    """The move that a volume is part of. Its entries on both hosts have the same `number`."""
+
+    source: HostName
+    target: HostName
+
+
+class TransferReportEntry(_TransferReport):
+    """How far a host has come with its part of the move of this `number`."""
 
 
 class _RecordEntry(Entry):
@@ -32,11 +59,43 @@ class _RecordEntry(Entry):
     adopted: Flag = Field(False, description="It may be used although another cluster created it.")
     remove_by: Time = Field(0.0, description="The worker must delete it before this time.")
     problem: Text = Field("", description="Why the last removal failed.")
+    size: Size | None = Field(None, description="How much data it holds, which a move copies.")
+    files: Whole = Field(0, description="How many files it holds.")
+    changing: Size = Field(0, description="The size of the files changed in the last minute.")
+    generation: Whole = Field(0, description="The highest lock of a move that it opens.")
+    move: Whole = Field(0, description="If set, it is only a copy, made or left by that move.")
+    moved_to: HostName = Field("", description="For an old copy, the host that took over.")
+    transfer: TransferEntry | None = None
+
+    @model_validator(mode="after")
+    def _check_size_and_move(self) -> Self:
+        if self.size is None and (self.files or self.changing):
+            raise ValueError("with `files` or `changing`, give its `size` too")
+        if self.moved_to and not self.move:
+            raise ValueError("only an old copy has `moved_to`; add its number, like `move: 1`")
+        if transfer := self.transfer:
+            if transfer.source == transfer.target:
+                raise ValueError("its `transfer` goes nowhere; give it another `target`")
+            if self.host != transfer.target and (self.move or self.host != transfer.source):
+                where = "its `target`" if self.move else "its `source` or `target`"
+                raise ValueError(f"{self.host} has no part in its `transfer`; it must be {where}")
+        return self
+
+    def measured(self, volume: VolumeId) -> MeasuredVolume | None:
+        if self.size is None:
+            return None
+        return MeasuredVolume(volume, DataSize(self.size, self.files, self.changing))
 
     def _build_record(self, volume: VolumeId, user: str | None) -> VolumeRecord:
+        """Nothing mounts a copy, so its entries name the users of the data itself."""
+        users = ((service_key(volume.app, user), self.index),) if user else ()
         return VolumeRecord(
-            volume,
-            users=((service_key(volume.app, user), self.index),) if user else (),
+            volume._replace(move=self.move) if self.move else volume,
+            users=() if self.move else users,
+            copy_of=users if self.move else (),
+            generation=self.generation,
+            transfer=self.transfer.to_struct() if self.transfer else None,
+            moved_to=self.moved_to,
             location=self.location,
             exists=self.exists,
             mount_point=self.mount_point,
@@ -66,6 +125,8 @@ class DataEntry(_RecordEntry):
             raise ValueError("give `service`, `volume` or both")
         if self.kind == "disk":
             raise ValueError("a disk belongs in `disks`; move it there")
+        if not self.volume and (self.size is not None or self.move or self.transfer):
+            raise ValueError("a size or a move belongs to one volume; add `volume`")
         return self
 
     def to_record(self, file_app: str) -> VolumeRecord:
@@ -86,7 +147,7 @@ class DiskEntry(_RecordEntry):
     service: Name
     volume: Name
     datastore: Name
-    path: Text = Field("", description="The datastore's path, during removal.")
+    path: Text = Field("", description="The datastore's path, for a removal or a move.")
     unused: Flag = Field(False, description="Its instance no longer uses it.")
 
     def to_record(self, file_app: str) -> VolumeRecord:
@@ -117,5 +178,9 @@ def merge_volume_records(records: Iterable[VolumeRecord]) -> tuple[VolumeRecord,
     by_id: dict[VolumeId, VolumeRecord] = {}
     for record in records:
         first = by_id.setdefault(record.id, record)
-        by_id[record.id] = replace(first, users=tuple(sorted({*first.users, *record.users})))
+        by_id[record.id] = replace(
+            first,
+            users=tuple(sorted({*first.users, *record.users})),
+            copy_of=tuple(sorted({*first.copy_of, *record.copy_of})),
+        )
     return tuple(by_id[volume] for volume in sorted(by_id))

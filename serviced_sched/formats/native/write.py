@@ -31,9 +31,10 @@ from serviced_sched.model.network import DEFAULT_NETWORK, NetworkUse
 from serviced_sched.model.report import SETTLED, AssignmentReport
 from serviced_sched.model.service import FILE_UPDATE, Service, UpdatePolicy
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.model.storage import Disk, VolumeRecord
+from serviced_sched.model.storage import Disk, StorageReport, VolumeRecord
 from serviced_sched.model.task import HealthCheck, Port, Task, Ulimit, Volume
-from serviced_sched.model.units import to_cores
+from serviced_sched.model.transfer import DataSize
+from serviced_sched.model.units import MAX_BYTES, to_cores
 from serviced_sched.model.value import Value, defaults_of
 
 # In a file these keys of a pool are maps. Each inner key stands for one field of `Pool`.
@@ -216,8 +217,10 @@ def _write_inventory(snapshot: Snapshot, now: float) -> Keys:
     ]
     disks = [_write_disk(disk, name) for name, on_host in assigned for disk in on_host.disks]
     for name, on_host in assigned:
+        sizes = snapshot.measured_sizes(name)
         for record in on_host.volumes:
-            (disks if record.id.kind == "disk" else data).extend(_write_volume_record(record, name))
+            entries = _write_volume_record(record, name, sizes.get(record.id))
+            (disks if record.id.kind == "disk" else data).extend(entries)
     document |= {key: entries for key, entries in (("data", data), ("disks", disks)) if entries}
     return document
 
@@ -235,10 +238,7 @@ def _write_host(host: Host, snapshot: Snapshot, now: float, draining: bool) -> K
     if (report := snapshot.reports.get(host.name)) and report.load:
         keys["load"] = report.load
     if report and report.storage:
-        keys["volumes"] = [
-            non_default_fields(each) if each.app or each.cluster else each.name
-            for each in report.storage.found
-        ]
+        keys |= _write_storage_report(report.storage)
     if (document := snapshot.host_assignments.get(host.name)) and document.suspicion:
         keys["suspicion"] = non_default_fields(document.suspicion)
     if host.state not in ("ready", "cordoned"):
@@ -256,6 +256,23 @@ def _write_host(host: Host, snapshot: Snapshot, now: float, draining: bool) -> K
     return keys
 
 
+def _write_storage_report(report: StorageReport) -> Keys:
+    """Leaves out the sizes, which go with their volumes."""
+    keys: Keys = {}
+    if not report.omits_found:
+        keys["volumes"] = [
+            non_default_fields(each) if each.app or each.cluster else each.name
+            for each in report.found
+        ]
+    if report.free is not None:  # Some network file systems claim more than any size in a file.
+        keys["free_disk"] = min(report.free, MAX_BYTES)
+    if report.copy_problem:
+        keys["copy_problem"] = report.copy_problem
+    if report.transfers:
+        keys["transfers"] = _write_value(report.transfers)
+    return keys
+
+
 def _write_devices(devices: tuple[Device, ...]) -> list[Keys]:
     """Writes identical devices as one entry with a count, if all devices have default ids."""
     numbers: dict[str, Iterator[int]] = defaultdict(count)
@@ -265,24 +282,28 @@ def _write_devices(devices: tuple[Device, ...]) -> list[Keys]:
     return [keys | {"count": len(list(run))} for keys, run in runs]
 
 
-def _write_volume_record(record: VolumeRecord, host: str) -> Iterator[Keys]:
-    """Yields one entry of `data` or `disks` for each slot that uses the volume."""
-    volume = record.id
-    keys = _without(non_default_fields(record), "id", "users", "exists", "project")
+def _write_volume_record(record: VolumeRecord, host: str, size: DataSize | None) -> Iterator[Keys]:
+    """Yields one entry of `data` or `disks` for each slot that uses the volume, or its original."""
+    volume, users = record.id, record.users or record.copy_of
+    keys = _without(non_default_fields(record), "id", "users", "copy_of", "exists", "project")
     rest = {"volume": volume.name, "host": host} | keys
     if not record.exists:
         rest["exists"] = False
+    if volume.move:
+        rest["move"] = volume.move
+    if size is not None:
+        rest |= {"size": size.size} | non_default_fields(size)
     if volume.kind == "disk":
-        unused = {} if record.users else {"unused": True}
+        unused = {} if users else {"unused": True}
         yield {"app": volume.app, "service": volume.service, "index": volume.slot} | rest | unused
         return
     if volume.kind != "volume":
         rest["kind"] = volume.kind
     if volume.per_instance:
         rest |= {"per_instance": True, "index": volume.slot}
-    for key, index in record.users:
+    for key, index in users:
         yield {"app": volume.app, "service": split_key(key)[1], "index": index} | rest
-    if not record.users:
+    if not users:
         yield {"app": volume.app} | rest
 
 

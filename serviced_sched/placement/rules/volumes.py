@@ -193,7 +193,8 @@ class VolumeRule(Rule):
             if volume.external and not volume.per_instance:
                 wanted = VolumeId(service.app, "docker", volume.name)
                 reports = map(self.ledger.snapshot.reports.get, self.table.names)
-                unknown = np.array([not (report and report.storage) for report in reports], bool)
+                storages = (report.storage if report else None for report in reports)
+                unknown = np.array([not each or each.omits_found for each in storages], bool)
                 hosts = unknown | self._mask(self.ledger.volumes.reported_locations(wanted))
                 fix = f"create it with `docker volume create {volume.name}`"
                 yield _HostLimit(wanted, hosts, f"has no external volume {volume.name} ({fix})")

@@ -21,13 +21,14 @@ ENV PATH=/opt/serviced-sched/bin:$PATH \
     SERVICED_SCHED_DATA_DIR=/var/lib/serviced-sched
 ENTRYPOINT ["serviced-sched"]
 CMD ["agent"]
-# The cluster network's tools. Without --no-install-recommends, wireguard-tools brings a kernel.
-# A build with no network, or on a base with no apt, takes them from the base.
+# The cluster network's tools, and rsync for moving volumes. Without --no-install-recommends,
+# wireguard-tools brings a kernel. A build with no network, or on a base with no apt, takes them
+# from the base.
 COPY --from=build /build-mode /usr/share/serviced-sched/build-mode
 RUN if [ ! -s /usr/share/serviced-sched/build-mode ] && command -v apt-get; then \
         apt-get update \
         && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-            conntrack iproute2 iptables nftables util-linux wireguard-go wireguard-tools \
+            conntrack iproute2 iptables nftables rsync util-linux wireguard-go wireguard-tools \
         && rm -r /var/lib/apt/lists/*; \
     fi
 # The official images ship the standard library without bytecode, and a read-only root would have

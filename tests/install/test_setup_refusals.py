@@ -57,7 +57,7 @@ def test_a_missing_program_is_named_with_the_command_that_installs_it(refusal, m
     assert "start Docker, or check DOCKER_HOST" in error
     command, _, packages = error.splitlines()[-1].partition(" --no-install-recommends ")
     assert command.endswith("apt-get install -y")
-    assert {"default-jre-headless", "nftables", "wireguard-tools"} <= set(packages.split())
+    assert {"default-jre-headless", "nftables", "wireguard-tools", "rsync"} <= set(packages.split())
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
 import json
+import os
 import secrets
 import shutil
 from contextlib import ExitStack
+from pathlib import Path
 
 import httpx
 import pytest
@@ -22,6 +24,30 @@ LOAD_THE_AGENT = (
     "import serviced_sched.cli.main, serviced_sched.api.server, "
     "serviced_sched.store.zookeeper.store"
 )
+FILL_A_DISK = """
+import subprocess, sys
+from serviced_sched.model.task import Volume
+from serviced_sched.runtime.docker.engine import Engine
+from serviced_sched.runtime.docker.helper_image import ensure_image
+from serviced_sched.runtime.docker.runtime import DockerRuntime
+
+data, disk = DockerRuntime("c", "h", "").data, Volume("bind", sys.argv[1], "/", size=1)
+assert (data.copy_problem(), data.exists("shop", disk)) == ("", False)
+data.write_lock("shop", disk, 5)
+assert data.read_lock("shop", disk) == 5
+data.write_lock("shop", disk, 0)
+data.create("shop", disk)
+access = data.open("shop", disk, writable=True)
+assert access.run(["rsync", "--version"]).wait().code == 0
+tar = access.run(["tar", "-xf-"])
+tar.write(subprocess.check_output(["tar", "-cf-", "-C", sys.prefix, "pyvenv.cfg"]))
+tar.close_input()
+assert tar.wait() == (0, "")
+access.close()
+assert data.measure("shop", disk).files == 1
+with Engine().session("") as api:
+    print(ensure_image(api).name)
+"""
 
 
 @pytest.fixture
@@ -92,6 +118,19 @@ def test_the_image_serves_no_plain_http_beyond_loopback_unless_asked(start):
     flags = ["--role=scheduler", "--zookeeper=127.0.0.1:2181", "--listen=0.0.0.0:4980"]
     agent = start(["agent", *flags], environment={"SERVICED_SCHED_TOKEN": secrets.token_hex(16)})
     assert "--insecure" in output_of(agent, status=2)
+
+
+def test_the_images_user_can_fill_a_disk_that_only_docker_sees(docker_client, start, tmp_path):
+    address = os.environ.get("DOCKER_HOST", "/var/run/docker.sock").removeprefix("unix://")
+    container = start(
+        ["-c", FILL_A_DISK, f"{tmp_path}/shop/db.0.data"],
+        entrypoint=["python3"],
+        mounts=[Mount("/var/run/docker.sock", address, "bind")],
+        group_add=[Path(address).stat().st_gid],
+    )
+    image = output_of(container).strip()
+    docker_client.api.remove_image(image)
+    assert (tmp_path / "shop/db.0.data/pyvenv.cfg").stat().st_uid == 0
 
 
 def test_the_demo_runs_without_root(start):

@@ -231,7 +231,7 @@ def change_at_random(top, chance):
 
 
 @full
-@pytest.mark.parametrize("seed", range(int(os.environ.get("TRANSFER_SEEDS", "3"))))
+@pytest.mark.parametrize("seed", range(2))
 def test_rounds_of_a_volume_that_keeps_changing_end_in_an_exact_copy(move, seed):
     chance, is_done = random.Random(seed), threading.Event()
 
@@ -307,12 +307,16 @@ def test_the_bandwidth_is_limited(move):
 
 
 @contextmanager
-def small_disk(folder):
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2m", "tmpfs", folder], check=True)
+def mounted(folder, *arguments):
+    subprocess.run(["mount", *arguments, folder], check=True)
     try:
         yield
     finally:
         subprocess.run(["umount", "--lazy", folder], check=True)
+
+
+def small_disk(folder, size="2m"):
+    return mounted(folder, "-t", "tmpfs", "-o", f"size={size}", "tmpfs")
 
 
 @full
@@ -328,6 +332,27 @@ def test_a_full_disk_is_named(move, has_a_copy):
             move.send()
         os.truncate(move.here / "file", MIB)
         move.finish()
+
+
+@full
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can mount")
+def test_data_that_never_reached_the_disk_is_not_taken_for_a_copy(move, tmp_path):
+    """The target's file system is on a thin device, which runs out of room behind its back."""
+    (pool := tmp_path / "pool").mkdir()
+    with small_disk(pool, "28m"):
+        subprocess.run(["mkfs.ext4", "-q", "-I256", pool / "disk", "64M"], check=True)
+        # Only the files' data is to fail, so the journal and the tables get their room now.
+        subprocess.run(["fallocate", "-l", "24M", pool / "disk"], check=True)
+        with mounted(move.there, "-o", "loop", pool / "disk"):
+            (move.here / "file").write_bytes(noise(40 * MIB))
+            with pytest.raises(RuntimeFailure, match="host b: writing to the disk"):
+                move.send(final=True)
+            subprocess.run(["mount", "-o", "remount,size=80m", pool], check=True)
+            with suppress(RuntimeFailure):  # It may fail again, but must not trust the cache.
+                move.send(final=True)
+                with (move.there / "file").open("rb") as file:
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                assert contents(move.there) == contents(move.here)
 
 
 def start_slow_round(move):

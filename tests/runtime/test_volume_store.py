@@ -2,20 +2,24 @@
 
 import io
 import random
+import subprocess
+import sys
 import tarfile
 from contextlib import closing
 
+import psutil
 import pytest
 
 from serviced_sched.model.storage import FoundVolume
 from serviced_sched.model.task import Volume
 from serviced_sched.runtime.interface import RuntimeFailure
 from tests.runtime.benches import WEB
+from tests.support.waiting import until
 
 DATA = Volume("volume", "data", "/data")
 
 
-@pytest.fixture(params=["in_docker", "as_process"])
+@pytest.fixture(params=["in_docker", "as_process", "in_memory"])
 def bench(request):
     if request.param == "in_docker":
         request.getfixturevalue("docker_client")
@@ -66,6 +70,9 @@ def test_a_created_volume_is_the_one_that_an_instance_mounts(bench, volume):
     assert not data.exists("shop", volume)
 
 
+real_only = pytest.mark.parametrize("bench", ["in_docker", "as_process"], indirect=True)
+
+
 def run(access, *command, stdin=b""):
     tool = access.run(command)
     tool.write(stdin)
@@ -88,6 +95,7 @@ def unpack(access, *arguments, **fields):
 
 
 @pytest.mark.full
+@real_only
 def test_tools_read_and_write_what_an_instance_mounts(bench, volume):
     data, content = bench.runtime.data, random.Random(1).randbytes(3_000_000)
     with pytest.raises(RuntimeFailure, match="its data is missing"):
@@ -118,6 +126,7 @@ def test_tools_read_and_write_what_an_instance_mounts(bench, volume):
 
 
 @pytest.mark.full
+@real_only
 def test_a_tool_reaches_nothing_outside_its_volume(bench, tmp_path):
     (tmp_path / "secret").write_text("secret")
     bench.runtime.data.create("shop", DATA)
@@ -132,6 +141,7 @@ def test_a_tool_reaches_nothing_outside_its_volume(bench, tmp_path):
 
 
 @pytest.mark.full
+@real_only
 def test_another_agent_ends_an_access(bench, volume):
     bench.runtime.data.create("shop", volume)
     with closing(bench.runtime.data.open("shop", volume, writable=True)) as access:
@@ -143,7 +153,47 @@ def test_another_agent_ends_an_access(bench, volume):
 
 
 @pytest.mark.full
+@real_only
 def test_another_clusters_volume_cannot_be_opened(bench, volume):
     bench.runtime.data.create("shop", volume)
     with pytest.raises(RuntimeFailure, match="belongs to another cluster"):
         bench.new_runtime(cluster="other").data.open("shop", volume, writable=False)
+
+
+OPEN_AND_WAIT = """
+import sys
+from pathlib import Path
+from serviced_sched.runtime.docker.runtime import DockerRuntime
+from serviced_sched.runtime.process.runtime import ProcessRuntime
+from serviced_sched.model.task import Volume
+
+kind, cluster, path = sys.argv[1:]
+runtime = DockerRuntime(cluster, "h", "") if kind == "in_docker" else ProcessRuntime(
+    cluster, "h", "", Path(path).parent
+)
+access = runtime.data.open("shop", Volume("bind", path, "/", size=1), writable=True)
+tool = access.run(["tar", "-xf-", f"--exclude={path}"])
+print("open", flush=True)
+tool.wait()
+"""
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind", ["in_docker", "as_process"])
+def test_a_killed_agent_leaves_no_helper(request, kind, tmp_path, docker_client):
+    cluster = request.getfixturevalue(kind).cluster
+
+    def leftovers():
+        commands = (each.info["cmdline"] or () for each in psutil.process_iter(["cmdline"]))
+        label = f"serviced-sched.helper={tmp_path}"
+        containers = docker_client.api.containers(all=True, filters={"label": label})
+        return [each for each in commands if f"--exclude={tmp_path}" in each] + containers
+
+    command = [sys.executable, "-c", OPEN_AND_WAIT, kind, cluster, tmp_path]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as agent:
+        try:
+            assert agent.stdout.readline() == b"open\n"
+            until(lambda: len(leftovers()) == (2 if kind == "in_docker" else 1))
+        finally:
+            agent.kill()
+    until(lambda: not leftovers(), 30)

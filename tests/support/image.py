@@ -163,6 +163,19 @@ class RootFilesystem:
 def _fill_base(root):
     _add_python(root)
     _add_network_tools(root)
+    _add_copying_tools(root)
+
+
+def _add_copying_tools(root):
+    """Adds rsync, which the Dockerfile installs, and the tar and ldd of the official base."""
+    tools = {n: shutil.which(n) or programs.missing(n, "make install") for n in ("rsync", "tar")}
+    for name, path in tools.items():
+        root.copy(path, f"/usr/local/bin/{name}")
+    root.copy_libraries_of(*tools.values())
+    # The real one is a script for bash, which this base lacks.
+    listing = subprocess.check_output(["ldd", tools["rsync"]], text=True)
+    (loader,) = re.findall(r"^\t(/\S+) \(", listing, re.MULTILINE)
+    root.write("/usr/local/bin/ldd", f'#!/bin/sh\nexec {loader} --list "$1"\n', 0o755)
 
 
 def _add_network_tools(root):

@@ -46,21 +46,24 @@ class Entry(NamedTuple):
 class Listing(NamedTuple):
     descriptions: dict[bytes, bytes]  # by path
     used: list[int]  # each entry's bytes on disk, in the same order
+    may_have_links: bool
     settled: int  # A change to an entry whose ctime is below this would have changed that ctime.
 
     @classmethod
     def parse(cls, output: bytes) -> "Listing":
         fields = output.split(b"\0")
-        descriptions = dict(zip(fields[1:-1:3], fields[2::3], strict=True))
-        used = dict(zip(fields[1:-1:3], map(int, fields[3::3]), strict=True))
-        return cls(descriptions, list(used.values()), int(fields[0]))
+        paths, used = fields[1:-1:3], list(map(int, fields[3::3]))
+        descriptions = dict(zip(paths, fields[2::3], strict=True))
+        if len(descriptions) < len(paths):  # A folder that is changing may list a name twice.
+            used = list(dict(zip(paths, used, strict=True)).values())
+        return cls(descriptions, used, b"\x001 " in output, int(fields[0]))
 
     def entry(self, path: bytes) -> Entry:
         return Entry._make(map(int, self.descriptions[path].split()))
 
     def link_groups(self) -> set[frozenset[bytes]]:
         groups = defaultdict(list)
-        for path, description in self.descriptions.items():
+        for path, description in self.descriptions.items() if self.may_have_links else ():
             if description.startswith(b"1"):
                 groups[self.entry(path).inode].append(path)
         return {frozenset(paths) for paths in groups.values() if len(paths) > 1}
@@ -83,7 +86,7 @@ class Changes(NamedTuple):
 
 
 def find_changes(source: Listing, target: Listing, matches: Matches) -> Changes:
-    relinked = {path for group in source.link_groups() ^ target.link_groups() for path in group}
+    relinked = _relinked(source, target)
     remove = list(target.descriptions.keys() - source.descriptions.keys())
     copy, fill, folders = list[bytes](), list[bytes](), set[bytes]()
     update, kept, kept_bytes = {}, {}, 0
@@ -169,8 +172,14 @@ def new_matches(sent: Collection[bytes], source: Listing, target: Listing) -> di
 
 
 def differences(source: Listing, target: Listing, matches: Matches) -> list[bytes]:
-    """Returns each path in which the listings differ, including its hard links."""
-    theirs = target.descriptions
-    unsure = (p for p, ours in source.descriptions.items() if matches.get(ours, 0) != theirs.get(p))
-    relinked = (path for group in source.link_groups() ^ target.link_groups() for path in group)
-    return [*unlike(unsure, source, target), *theirs.keys() - source.descriptions.keys(), *relinked]
+    """Returns each path in which the listings differ, or whose match no longer holds."""
+    ours, theirs = source.descriptions, target.descriptions
+    unsure = [path for path, each in ours.items() if matches.get(each, 0) != theirs.get(path)]
+    # rsync may set the attributes of the folders above a new file again.
+    touched = (p for p in unsure if ours[p] in matches and not stat.S_ISDIR(source.entry(p).mode))
+    extra = theirs.keys() - ours.keys()
+    return [*unlike(unsure, source, target), *touched, *extra, *_relinked(source, target)]
+
+
+def _relinked(source: Listing, target: Listing) -> set[bytes]:
+    return {path for group in source.link_groups() ^ target.link_groups() for path in group}

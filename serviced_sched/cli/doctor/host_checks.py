@@ -37,6 +37,14 @@ def check_docker(daemon: Daemon) -> Finding:
     return ok("docker", found)
 
 
+def check_rsync(problem: str) -> Finding:
+    if not problem:
+        return ok("rsync", "volumes can move to and from this host")
+    reason, _, fix = problem.partition("; ")
+    message = f"no volume can move to or from this host: {reason}"
+    return warning("rsync", message, fix or "drain it with --no-move-data")
+
+
 def find_data_dir_problem(folder: Path, name: str) -> tuple[Path, str] | None:
     """Returns the path that keeps an agent from creating its folder or lock file, and why."""
     lock = folder / f"{name}.lock"

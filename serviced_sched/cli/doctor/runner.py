@@ -20,6 +20,7 @@ from serviced_sched.cli.doctor.probes import (
     ask_store,
 )
 from serviced_sched.runtime.docker.engine import Daemon, probe_daemon
+from serviced_sched.runtime.helper_files import rsync_problem
 from serviced_sched.store.zookeeper.diagnostics import EnsembleMember, probe_member
 
 _NO_SETTINGS = "needs an agent's settings: run doctor on a host, or pass --config or --zookeeper"
@@ -45,7 +46,7 @@ def run_checks(scope: CheckScope, timeout: float, path_hosts: Sequence[str] = ()
     if scope.host:
         findings, members, store = _check_local_host(scope.host, timeout)
     else:
-        checks = ("settings", "listen", "data-dir", "docker", "zookeeper")
+        checks = ("settings", "listen", "data-dir", "docker", "rsync", "zookeeper")
         findings, members, store = [skipped(check, _NO_SETTINGS) for check in checks], [], None
     answer = agent_call.result(if_late=AgentAnswer("silent")) if agent_call else None
     # A host's own certificate renews itself, and has a check of its own.
@@ -78,6 +79,7 @@ def _check_local_host(
     data_dir = BackgroundCall(
         partial(host_checks.find_data_dir_problem, folder, settings.name), timeout
     )
+    rsync = BackgroundCall(rsync_problem, timeout) if "worker" in settings.roles else None
     members, store = _probe_zookeeper(host, timeout)
     late = f"does not answer in {timeout:g} s"
     findings = [
@@ -87,6 +89,9 @@ def _check_local_host(
         host_checks.check_docker(docker.result(if_late=Daemon(problem=f"Docker {late}")))
         if docker
         else skipped("docker", "this host is not a worker that offers it"),
+        host_checks.check_rsync(rsync.result(if_late=f"rsync {late}; check its installation"))
+        if rsync
+        else skipped("rsync", "this host is not a worker"),
         *_check_zookeeper(host, members, store),
     ]
     return findings, members, store

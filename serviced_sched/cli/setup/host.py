@@ -42,7 +42,11 @@ from serviced_sched.cli.output import print_line, print_message
 from serviced_sched.cli.setup import service, units
 from serviced_sched.cli.setup.access import grant_access
 from serviced_sched.cli.setup.options import SetupOptions
-from serviced_sched.cli.setup.prerequisites import find_problems, find_systemd_problem
+from serviced_sched.cli.setup.prerequisites import (
+    find_problems,
+    find_rsync_problem,
+    find_systemd_problem,
+)
 from serviced_sched.client import Client
 from serviced_sched.client.config import DEFAULT_PORT, read_token
 from serviced_sched.model.cluster import Role
@@ -84,6 +88,8 @@ class HostSetup:
         problems = [] if self.options.foreground else [*find_systemd_problem()]
         if problems := [*problems, *find_problems(self.settings, network, home)]:
             raise BadInput(*problems)
+        if problem := find_rsync_problem(self.settings):
+            print_message("warning", f"no volume can move to or from this host yet: {problem}")
         if not self._check_no_other_agent():
             self._listener = self._listen(port)
             port = self._listener.getsockname()[1]

@@ -35,6 +35,8 @@ from serviced_sched.model.errors import BadInput, Blocked, SchedulerError
 from serviced_sched.model.task import RuntimeName
 from serviced_sched.model.units import format_list
 from serviced_sched.runtime.blob_folder import BlobFolder
+from serviced_sched.runtime.docker.helper_image import remove_unused_images
+from serviced_sched.runtime.docker.runtime import DockerRuntime
 from serviced_sched.runtime.interface import Runtime, RuntimeFailure
 from serviced_sched.security.identity_folder import IdentityFolder
 from serviced_sched.security.keyring import Keyring
@@ -175,6 +177,9 @@ def _remove_instances(runtimes: list[Runtime], force: bool) -> list[str]:
         try:
             with ThreadPoolExecutor(_REMOVALS_AT_ONCE) as pool:
                 list(pool.map(runtime.remove, [each.ref for each in runtime.observe()]))
+            if isinstance(runtime, DockerRuntime):
+                remove_unused_images()
+            # The locks of old and incomplete copies stay with their data.
             volumes += (f"{v.app}.{v.name}" for v in runtime.volumes() if v.app)
         except RuntimeFailure as error:
             if not force:

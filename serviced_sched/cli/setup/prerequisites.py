@@ -18,6 +18,7 @@ from serviced_sched.model.endpoints import is_loopback
 from serviced_sched.model.network_view import NetworkSettings
 from serviced_sched.model.units import format_list
 from serviced_sched.runtime.docker.engine import probe_daemon
+from serviced_sched.runtime.helper_files import rsync_problem
 from serviced_sched.runtime.network.tools import find_tool, missing_packages
 
 _DOCKER_TIMEOUT = 30.0
@@ -63,7 +64,13 @@ def find_problems(
     yield from _find_address_problem(settings.address)
     yield from _find_clock_problem()
     if lacking := {what: names for what, names in packages.items() if names}:
+        if find_rsync_problem(settings):  # Alone it is no obstacle, but one command installs both.
+            lacking["rsync"] = ["rsync"]
         yield describe_install(lacking, [name for names in lacking.values() for name in names])
+
+
+def find_rsync_problem(settings: AgentConfig) -> str:
+    return rsync_problem() if "worker" in settings.roles else ""
 
 
 def describe_install(needs: Iterable[str], packages: list[str]) -> str:

@@ -1,6 +1,7 @@
 """Makes the helpers' image from this host's own files, since no image can be assumed or pulled."""
 
 import io
+import math
 import tarfile
 import threading
 import time
@@ -14,6 +15,7 @@ from docker import APIClient
 from docker.errors import APIError
 
 from serviced_sched.runtime.docker.container import PREFIX
+from serviced_sched.runtime.docker.engine import Engine
 from serviced_sched.runtime.docker.images import find_image
 from serviced_sched.runtime.helper.wire import FOLDER
 from serviced_sched.runtime.helper_files import PACKAGE_PARENT, helper_files
@@ -39,7 +41,7 @@ def ensure_image(api: APIClient) -> HelperImage:
             versions = tuple((path, Path(path).stat().st_mtime_ns) for path in files.paths)
             tag = _tag_of(versions)
             if not find_image(api, f"{REPOSITORY}:{tag}"):
-                remove_images(api, time.time() - _KEEP_SECONDS)
+                _remove_images(api, time.time() - _KEEP_SECONDS)
                 api.import_image_from_data(_archive(files.paths), REPOSITORY, tag)
     except (FileNotFoundError, PermissionError) as error:
         raise RuntimeFailure(f"cannot read {error.filename}: {error.strerror}") from error
@@ -47,7 +49,12 @@ def ensure_image(api: APIClient) -> HelperImage:
     return HelperImage(f"{REPOSITORY}:{tag}", environment)
 
 
-def remove_images(api: APIClient, made_before: float) -> None:
+def remove_unused_images() -> None:
+    with Engine().session("remove the helpers' images") as api:
+        _remove_images(api, math.inf)
+
+
+def _remove_images(api: APIClient, made_before: float) -> None:
     for image in api.images(REPOSITORY):
         if image["Created"] < made_before:
             with suppress(APIError):  # A helper is using it.

@@ -18,13 +18,9 @@ def call(function: str, *arguments: object) -> None:
         raise OSError(number, os.strerror(number), function)
 
 
-def sync_file_system() -> None:
-    """Writes the current folder's file system to disk."""
-    descriptor = os.open(".", os.O_RDONLY)
-    try:
-        call("syncfs", descriptor)
-    finally:
-        os.close(descriptor)
+def sync_file_system(descriptor: int) -> None:
+    """Raises OSError for any write that has failed since the descriptor was opened or last used."""
+    call("syncfs", descriptor)
 
 
 def file_system_type() -> int:

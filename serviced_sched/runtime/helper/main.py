@@ -6,6 +6,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -24,6 +25,7 @@ _BUILT_IN: dict[str, Callable[..., None]] = {
 }
 _ERROR_BYTES = 4096
 _LAST_DESCRIPTOR = 1024
+_WRITE_BACK_BYTES, _WRITE_BACK_SECONDS = 64 * 1024**2, 0.5
 
 
 def main(action: str, *arguments: str) -> None:
@@ -70,8 +72,11 @@ class _Server:
         self._source, self._sink, self._writable = source, sink, writable
         self._input: int | None = None
         self._pump: threading.Thread | None = None
+        self._top, self._received = os.open(".", os.O_RDONLY), 0
 
     def serve(self) -> NoReturn:
+        if self._writable:
+            threading.Thread(target=self._write_back, daemon=True).start()
         while True:
             kind, size = wire.FRAME.unpack(self._read(wire.FRAME.size))
             if kind == wire.RUN:
@@ -80,6 +85,17 @@ class _Server:
                 self._close_input()
             elif kind == wire.DATA:
                 self._pass_on(size)
+
+    def _write_back(self) -> None:
+        """Keeps the disk busy while data arrives, so that little is left to write afterwards."""
+        # This descriptor must not be the one on which a tool learns of failed writes.
+        folder, written = os.open(".", os.O_RDONLY), 0
+        while True:
+            time.sleep(_WRITE_BACK_SECONDS)
+            if self._received - written >= _WRITE_BACK_BYTES:
+                written = self._received
+                with suppress(OSError):
+                    kernel.sync_file_system(folder)
 
     def _read_some(self, size: int) -> bytes:
         is_ready = select.select([self._source], [], [], wire.IDLE_SECONDS)[0]
@@ -96,7 +112,7 @@ class _Server:
     def _pass_on(self, size: int) -> None:
         while size:
             data = self._read_some(min(size, wire.CHUNK_BYTES))
-            size -= len(data)
+            size, self._received = size - len(data), self._received + len(data)
             if self._input is not None:
                 try:
                     wire.write_all(self._input, data)
@@ -118,7 +134,8 @@ class _Server:
         if not (tool := os.fork()):
             for number, stream in enumerate((stdin, stdout, stderr)):
                 os.dup2(stream, number)
-            os.closerange(3, _LAST_DESCRIPTOR)
+            os.dup2(self._top, tree.TOP_DESCRIPTOR)
+            os.closerange(tree.TOP_DESCRIPTOR + 1, _LAST_DESCRIPTOR)
             _become(command, self._writable)
         for stream in (stdin, stdout, stderr):
             os.close(stream)
@@ -157,6 +174,7 @@ def _become(command: list[str], writable: bool) -> NoReturn:
             os.chroot(".")
             built_in(*command[1:])
             os._exit(0)
+        os.close(tree.TOP_DESCRIPTOR)
         if command[0] == "rsync-client":
             command = rsync_client.prepare(command[1:])
         confinement.keep_only(confinement.program_capabilities(writable))

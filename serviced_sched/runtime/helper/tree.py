@@ -10,6 +10,7 @@ from contextlib import suppress
 from serviced_sched.runtime.helper import kernel
 from serviced_sched.runtime.helper.wire import pack, unpack, write_all
 
+TOP_DESCRIPTOR = 3  # The top folder, which the helper opened before any of its tools wrote.
 _SECOND = 10**9
 _SETTLE_TIME = 2 * _SECOND  # A later change gets a later ctime, even from a coarse clock.
 _CHANGING_TIME = 60 * _SECOND
@@ -30,7 +31,7 @@ def list_tree(*options: str) -> None:
     """
     started, settled = time.time_ns(), 0
     if "sync" in options:
-        kernel.sync_file_system()
+        _sync()
         if kernel.file_system_type() in (_EXT4, _XFS, _BTRFS, _F2FS):
             settled = started - _SETTLE_TIME
     lines = [b"%d\0" % settled]
@@ -99,6 +100,18 @@ def remove() -> None:
 def open_file(path: bytes, flags: int) -> int:
     """Opens a path that may have become a link or a FIFO since it was listed."""
     return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
+
+
+def _sync() -> None:
+    try:
+        kernel.sync_file_system(TOP_DESCRIPTOR)
+    except OSError as error:
+        # Linux keeps the pages that it could not write, so a comparison would find them correct.
+        for path, found in _walk():
+            if stat.S_ISREG(found.st_mode):
+                with suppress(OSError), open(open_file(path, os.O_RDONLY), "rb") as file:
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        raise OSError(error.errno, error.strerror, "writing to the disk") from None
 
 
 def _walk() -> Iterator[tuple[bytes, os.stat_result]]:

@@ -1,9 +1,9 @@
 """Runs a helper in namespaces of its own, with one folder as its volume."""
 
-import os
 import socket
 import subprocess
 import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from serviced_sched.runtime.interface import RuntimeFailure
 from serviced_sched.runtime.volume_access import START_SECONDS, HelperAccess, is_ready
 
 _END_SECONDS = 20
-_STILL_RUNNING = "a tool that has the volume open does not end; check the disk"
+_POLL_SECONDS = 0.01
 
 
 def open_folder(folder: Path, *, writable: bool) -> HelperAccess:
@@ -46,8 +46,10 @@ def open_folder(folder: Path, *, writable: bool) -> HelperAccess:
         end()
         errors.seek(0)
         reason = errors.read().decode(errors="replace").strip().rpartition("\n")[2]
-    advice = "run the agent as root, or allow user namespaces" if os.geteuid() else "check dmesg"
-    raise RuntimeFailure(f"cannot confine a helper to {folder} ({reason}); {advice}")
+    raise RuntimeFailure(
+        f"cannot confine a helper to {folder} ({reason}); that needs Linux 5.8, and root or "
+        "permission to create user namespaces"
+    )
 
 
 def end_helpers(folder: Path) -> None:
@@ -60,22 +62,17 @@ def end_helpers(folder: Path) -> None:
         if (process.info["cmdline"] or [])[start : start + 4] in wanted
     ]
     # A helper's outer process kills the inner one on SIGTERM, and exits after the last tool.
-    outer = [each for each in helpers if _parent_of(each) not in helpers]
-    for process in outer:
+    for process in helpers:
         with suppress(psutil.Error):
             process.terminate()
-    still_there = psutil.wait_procs(outer, _END_SECONDS)[1]
-    if any(map(_is_alive, still_there)):
-        raise RuntimeFailure(_STILL_RUNNING)
-
-
-def _parent_of(process: psutil.Process) -> psutil.Process | None:
-    with suppress(psutil.Error):
-        return process.parent()
-    return None
+    deadline = time.monotonic() + _END_SECONDS
+    while any(map(_is_alive, helpers)):
+        if time.monotonic() > deadline:
+            raise RuntimeFailure("a tool that has the volume open does not end; check the disk")
+        time.sleep(_POLL_SECONDS)
 
 
 def _is_alive(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
-        return bool(process.status() != psutil.STATUS_ZOMBIE)
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False

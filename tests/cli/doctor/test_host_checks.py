@@ -34,6 +34,7 @@ def test_a_host_that_is_ready_for_its_first_agent_passes_with_warnings(doctor, d
     report = doctor(role=["scheduler", "worker"], env={"DOCKER_HOST": os.getenv("DOCKER_HOST")})
     assert report.having("warning") == {"quorum", "format", "agent"}
     assert docker_client.version()["Version"] in report.says("docker", "ok")
+    assert "volumes can move" in report.says("rsync", "ok")
     assert "systemctl enable --now serviced-sched" in report.says("agent", "warning")
     assert "no cluster yet" in report.says("leader", "skipped")
     assert not (doctor.machine.folder / "agent-data").exists()
@@ -52,6 +53,17 @@ def test_the_table_gives_each_fix_under_its_failure(doctor, machine):
 )
 def test_docker_is_skipped_where_it_is_not_offered(doctor, settings):
     assert "not a worker that offers it" in doctor(**settings).says("docker", "skipped")
+
+
+def test_a_missing_or_old_rsync_is_a_warning(doctor, tmp_path):
+    def says():
+        report = doctor(role="worker", runtime="process", env={"PATH": str(tmp_path)})
+        return report.says("rsync", "warning")
+
+    assert "rsync is not installed" in says()
+    (tmp_path / "rsync").write_text("#!/bin/sh\necho rsync  version 3.1.3  protocol version 31\n")
+    (tmp_path / "rsync").chmod(0o755)
+    assert "rsync is too old" in says()
 
 
 def test_an_old_docker_is_a_warning(doctor, tmp_path):

@@ -6,8 +6,12 @@ import sys
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
+from tests.simulation.moves import run_kill_seed, run_move_seed
 from tests.simulation.seeds import run_seed
+
+SCENARIOS = {"general": run_seed, "kills": run_kill_seed, "moves": run_move_seed}
 
 
 def parse_seed_range(text):
@@ -17,15 +21,16 @@ def parse_seed_range(text):
     return range(int(first), int(end))
 
 
-def run_and_summarize(seed):
-    violation, injected, _ = run_seed(seed)
+def run_and_summarize(run, seed):
+    violation, injected, _ = run(seed)
     return seed, violation and (violation.invariant, str(violation)), injected
 
 
-def run_many(seeds, jobs):
+def run_many(run, seeds, jobs):
     began, failures, injected = time.monotonic(), defaultdict(list), Counter()
     with ProcessPoolExecutor(jobs, initializer=gc.freeze) as pool:
-        for seed, violation, faults in pool.map(run_and_summarize, seeds, chunksize=4):
+        outcomes = pool.map(partial(run_and_summarize, run), seeds, chunksize=4)
+        for seed, violation, faults in outcomes:
             injected += faults
             if violation:
                 print(f"seed {seed}: {violation[1]}", file=sys.stderr)
@@ -39,8 +44,8 @@ def run_many(seeds, jobs):
     return bool(failed)
 
 
-def run_one(seed, trace):
-    outcome = run_seed(seed)
+def run_one(run, seed, trace):
+    outcome = run(seed)
     for line in outcome.kernel.lines() if trace else ():
         print(line)
     print(f"seed {seed}, digest {outcome.digest}: {outcome.violation or 'every invariant held'}")
@@ -54,6 +59,13 @@ def main():
         "--seeds", type=parse_seed_range, metavar="A:B", help="run from A up to B, without B"
     )
     which.add_argument("--seed", type=int, help="replay one")
+    parser.add_argument(
+        "--scenario",
+        choices=SCENARIOS,
+        default="general",
+        help="`kills` kills one host at one step of a move of data; `moves` aims faults and "
+        "commands at such moves",
+    )
     parser.add_argument("--jobs", type=int, default=1, help="processes to run them in")
     parser.add_argument("--trace", action="store_true", help="print the seed's history")
     options = parser.parse_args()
@@ -61,10 +73,11 @@ def main():
         parser.error("--jobs must be at least 1")
     if options.seeds and options.trace:
         parser.error("--trace shows one history; use it with --seed")
+    run = SCENARIOS[options.scenario]
     return (
-        run_many(options.seeds, options.jobs)
+        run_many(run, options.seeds, options.jobs)
         if options.seeds
-        else run_one(options.seed, options.trace)
+        else run_one(run, options.seed, options.trace)
     )
 
 

@@ -26,6 +26,12 @@ def _format_change(key, record):
 def _format_volume(record):
     state = "removing" if record.remove_by else "exists" if record.exists else "new"
     users = "".join(f" {key}/{index}" for key, index in record.users)
+    if record.id.move:
+        state = ("old" if record.moved_to else "incomplete") + ", removing" * bool(record.remove_by)
+    if move := record.transfer:
+        state += f", {move.stage} of {move.number} to {move.target}"
+    if record.generation:
+        state += f", opens {record.generation}"
     return f"[{record.place[2]} {state}{users}]"
 
 
@@ -39,14 +45,17 @@ def _format_record(folder, data):
             contents = ", ".join([*assignments, *map(_format_volume, document.volumes)])
             return f"LOST {contents}" if document.lost else contents
         case layout.STATUS:
-            assignments = layout.decode(data, HostReport).assignments.items()
-            return ", ".join(f"#{n} {'ready' if c.ready else c.phase}" for n, c in assignments)
+            report = layout.decode(data, HostReport)
+            own = (f"#{n} {'ready' if c.ready else c.phase}" for n, c in report.assignments.items())
+            moves = report.storage.transfers if report.storage else ()
+            return ", ".join([*own, *(f"[{m.number} {m.state} {m.error}]" for m in moves)])
         case layout.SERVICES:
             service = layout.decode(data, Service)
             return f"v{service.version} x{service.instances} {service.state} {service.revision}"
         case layout.PROGRESS:
             status = layout.decode(data, JobStatus)
-            return f"{status.state} {status.done}/{status.total} {status.message}"
+            message = status.data_message or status.message
+            return f"{status.state} {status.done}/{status.total} {message}"
         case layout.WAITING | layout.META | layout.HOSTS | "leader":
             return data.decode(errors="replace")
     return ""

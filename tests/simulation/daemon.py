@@ -2,6 +2,7 @@
 
 from serviced_sched.model.names import split_key
 from serviced_sched.runtime.interface import RuntimeFailure
+from tests.simulation.copying import VolumeStore
 from tests.simulation.kinds import BEHAVIOURS, kind_of
 from tests.simulation.storage import Storage, name_of
 from tests.support.fake_runtime import FakeRuntime
@@ -20,6 +21,7 @@ class Daemon(FakeRuntime):
         self.is_broken = False  # every start fails
         self.stopping = set()
         self.storage = Storage(machine.name, self._world.shared_storage)
+        self.data = VolumeStore(machine, self)
         self.mounted = {}  # for each container, the data at each target as of its last start
         self._mounting = {}
         self._missing = set()  # the names of the data whose absence has failed a start
@@ -54,6 +56,20 @@ class Daemon(FakeRuntime):
         """Returns every container that has exited with 0, even if it was removed."""
         return self._succeeded | {ref for ref, code in self.ended().items() if code == 0}
 
+    def writers_of(self, data):
+        running = self.running()
+        return [ref for ref, own in self.mounted.items() if ref in running and data in own.values()]
+
+    def write(self, ref):
+        """Makes a running container write a row to each of its mounts, and sync it.
+
+        It stands for constant writes, so call it wherever one more write could make a difference.
+        """
+        for data in self.mounted.get(ref, {}).values():
+            row = {next(self._world.row_numbers)}
+            data.synced = data.rows = data.rows | row
+            data.family.acknowledged |= row
+
     def take_missing(self):
         missing, self._missing = self._missing, set()
         return missing
@@ -68,16 +84,17 @@ class Daemon(FakeRuntime):
 
     def lose_power(self):
         self.shut_down(255)
+        self.storage.lose_power()
 
     def observe(self):
         return [self._with_machine_time(seen) for seen in super().observe()]
 
     def prepare(self, task):
-        self._simulate_call("pull", 0 if task.image in self.images else 1.5)
+        self.simulate_call("pull", 0 if task.image in self.images else 1.5)
         super().prepare(task)
 
     def start(self, ref, task):
-        self._simulate_call("start", 0.3)
+        self.simulate_call("start", 0.3)
         running = self.running()
         if self.is_broken:
             self._world.count("start on a broken host", self._machine.name)
@@ -100,17 +117,20 @@ class Daemon(FakeRuntime):
             self.hang(ref, False)
             self._clock_offsets[ref] = self._machine.clock() - self._kernel.now
             self._world.container_changed("starts", self._machine, ref)
+            self.write(ref)
 
     def remove(self, ref):
         """Removes a container after a delay. The daemon finishes even if the agent dies."""
 
         def finish():
             self.stopping.discard(ref)
+            if ref in self.running():
+                self.write(ref)
             if self.discard(ref):
                 self.removals.append((self._kernel.now, ref))
                 self._world.container_changed("removes", self._machine, ref)
 
-        self._simulate_call("remove", 0)
+        self.simulate_call("remove", 0)
         self.check_up()
         self.stopping.add(ref)
         taken = self._kernel.draw.choice([0.05, 0.05, STOP_GRACE])
@@ -122,7 +142,7 @@ class Daemon(FakeRuntime):
         return self.storage.volumes()
 
     def remove_volume(self, _app, volume):
-        self._simulate_call("remove a volume", 0.3)
+        self.simulate_call("remove a volume", 0.3)
         self.check_up()
         if not (data := self.storage.find(volume)):
             return
@@ -141,7 +161,7 @@ class Daemon(FakeRuntime):
             self._world.count_case("start refused for missing data")
             raise
 
-    def _simulate_call(self, what, longest):
+    def simulate_call(self, what, longest):
         """Takes up to `longest` seconds for one call, which may hang or fail."""
         world, machine, draw = self._world, self._machine, self._kernel.draw
         if world.fault_happens("hanging daemon call"):

@@ -58,10 +58,10 @@ class Faults:
         self._world.rates |= {kind: most for kind, most in rates if kind in self._favoured}
         favoured = [kind for kind in self._favoured if kind in self._events]
         for turn, kind in enumerate(favoured):
-            self._kernel.after(turn * self._world.grace / 2, partial(self._inject, kind))
+            self._kernel.after(turn * self._world.grace / 2, partial(self.inject, kind))
         for _ in range(0 if favoured else draw.randint(2, 7)):
             self._kernel.after(
-                draw.triangular(0, seconds, 0), partial(self._inject, draw.choice(kinds))
+                draw.triangular(0, seconds, 0), partial(self.inject, draw.choice(kinds))
             )
 
     def end(self):
@@ -73,15 +73,16 @@ class Faults:
         for machine in world.machines.values():
             machine.skew = 0.0
             machine.daemon.down = machine.daemon.is_broken = False
+            machine.daemon.storage.is_full = False
             machine.daemon.storage.has_share = True
             machine.set_cut(False)
             machine.start_agent()
 
-    def _inject(self, kind):
+    def inject(self, kind, victim=None):
         world, draw = self._world, self._draw
         among = world.hosts if kind in RUNTIME_EVENTS else world.machines.values()
         living = [machine for machine in among if not machine.is_dead]
-        machine = (kind.startswith("leader") and world.leader) or draw.choice(living)
+        machine = victim or (kind.startswith("leader") and world.leader) or draw.choice(living)
         seconds, daemon = world.fault_duration(), machine.daemon
         later = partial(self._kernel.after, seconds)
         who, detail = machine.name, f"for {seconds:.1f} s"
@@ -117,6 +118,9 @@ class Faults:
                 daemon.down = machine.has_failed = True
                 machine.impair(seconds)
                 later(partial(setattr, daemon, "down", False))
+            case "full disk":
+                daemon.storage.is_full = True
+                later(partial(setattr, daemon.storage, "is_full", False))
             case "broken host":
                 detail = ""
                 daemon.is_broken = machine.has_failed = True
@@ -173,6 +177,8 @@ class Faults:
             machine.has_failed = True
             machine.daemon.discard(ref)
         data.exists = False
+        if data.host:
+            self._world.machines[data.host].has_lost_data = True
 
     def _can_spare(self, machine, living):
         others = [m for m in self._world.machines.values() if not m.is_dead and m is not machine]

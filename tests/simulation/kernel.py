@@ -74,7 +74,7 @@ class Process:
     def spawn(self, work, delay=0.0):
         def begin():
             thread = greenlet(work)
-            self._threads[thread] = None
+            thread.process, self._threads[thread] = self, None
             thread.switch()
             if thread.dead:
                 del self._threads[thread]

@@ -46,10 +46,18 @@ WITH_DATA = {
     "node": _mount("node") | {"instances": "per-host"},
     "cache": _mount("scratch") | {"disposable_data": True},
 }
+USUAL_KINDS = [*PLAIN, *WITH_DATA]
+# Only the seeds that aim at moves of data choose these.
+WITH_DATA |= {
+    "quorum": _mount("quorum", per_instance=True) | {"instances": 3, "min_available": 2},
+    "twins": _mount("twins") | {"instances": 2, "min_available": 1},  # They can never move.
+    "apart": _mount("apart") | {"instances": 2, "max_per_host": 1},
+    "multi": {"volumes": ["data:/data", "more:/more"]},
+}
 KINDS = PLAIN | WITH_DATA
 COMPANIONS = {"app": "db", "backup": "db", "site": "migrate"}
-OWN_TARGETS = {"/shard", "/pg", "/vm", "/san"}  # each instance has its own
-COMMON_TARGETS = {"/data", "/files", "/nfs"}  # there is one in the cluster
+OWN_TARGETS = {"/shard", "/pg", "/vm", "/san", "/quorum", "/apart"}  # each instance has its own
+COMMON_TARGETS = {"/data", "/files", "/nfs", "/twins", "/more"}  # there is one in the cluster
 HOST_TARGETS = {"/node"}  # there is one on each host
 ON_SHARED_STORAGE = {"san", "nfs"}
 FINITE = {"migrate", "batch"}  # these exit when their work is done

@@ -12,6 +12,7 @@ from serviced_sched.agent.saved_state import SavedState
 from serviced_sched.agent.system import System
 from serviced_sched.store import layout
 from serviced_sched.store.remote.store import RemoteStore
+from tests.simulation.copying import Sender
 from tests.simulation.daemon import Daemon
 from tests.simulation.gateway_link import GatewayLink, VirtualLock
 from tests.simulation.kernel import suspend
@@ -40,6 +41,7 @@ class Machine:
         self.skew = 0.0
         self.is_cut = self.is_dead = False
         self.has_failed = False  # whether its daemon or a container was ever made to fail
+        self.has_lost_data = False  # whether some of its data was deleted by hand
         self.impaired_until = -inf  # see `impair`
         self.before_commit = None  # a function that is called with each commit before it is sent
         self._kernel = world.kernel
@@ -97,12 +99,15 @@ class Machine:
             loop=self._loop,
             executor=lambda _threads, name: VirtualExecutor(process, name),
             runtime=lambda *_: self.daemon,
+            sender=Sender,
             random_hex=lambda size: kernel.draw.randbytes(size).hex(),
             cpu_seconds=lambda: (0.0, 0.0),
             saved_state=lambda _path: self.disk,
         )
         self.agent = Agent(settings, store, "memory", system)
         self.agent.membership._member = replace(self.agent.member, has_identity=self.is_joined)
+        # Only moves of data are given this address. The stored one is empty, so no agent calls it.
+        self.agent.member = replace(self.agent.member, url=f"simulated:{self.name}")
         if world.has_gateways and "scheduler" in self.roles:
             self._add_gateway(system)
         self.agent.start()

@@ -1,5 +1,7 @@
 """An operator, who sends the real commands over a connection as unreliable as an agent's."""
 
+from functools import partial
+
 from serviced_sched.model.errors import SchedulerError, Unreachable
 from serviced_sched.model.names import DEFAULT_APP, parent_key, service_key
 from serviced_sched.store.cache import StoreCache
@@ -57,12 +59,11 @@ class Operator:
         self._world.run_until(lambda: not self.is_busy, within=600, every=0.01)
         return answers[0]
 
-    def call(self, function, *arguments):
+    def call(self, function, *arguments, **options):
         """Sends a command that changes no service. `function` is a method of `Commands`."""
-        description = " ".join(map(str, [function.__name__, *arguments]))
-        return self._send(
-            description, lambda: function(self.operations, *arguments), [], lambda _: True
-        )
+        description = " ".join(map(str, [function.__name__, *arguments, *options.items()]))
+        send = partial(function, self.operations, *arguments, **options)
+        return self._send(description, send, [], lambda _: True)
 
     def apply(self, *entries, prune=False):
         """Applies services, with a tag that distinguishes this apply from every other."""

@@ -59,21 +59,21 @@ def _run_phases(world, favoured, *, control_plane_only):
     if control_plane_only or draw.random() < 0.7:
         world.run(1)
         world.operator.do(workload.deploy)
-        _converge(world, workload)
+        converge(world, workload)
     if control_plane_only:
         world.containers.protect()
     world.kernel.after(draw.uniform(2, FAULT_TIME), damage.back_up)
     act = workload.rule_on_hosts if control_plane_only else workload.act
     faults = Faults(world, control_plane_only=control_plane_only, favoured=favoured)
     run_faults(world, faults, act, draw.randint(2, 9))
-    _converge(world, workload)
+    converge(world, workload)
     if draw.random() < 0.15:
         world.containers.protect()
         damage.inflict(draw.choice(DAMAGES))
         run_faults(world, Faults(world, control_plane_only=True), act, 0)
         world.containers.unprotect()
         damage.repair()
-        _converge(world, workload)
+        converge(world, workload)
     world.may_idle_long = True
     world.addresses.check_at_rest()
     check_stays_quiet(world)
@@ -95,7 +95,7 @@ def run_faults(world, faults, act, commands):
     world.run_until(lambda: not operator.is_busy and world.is_calm, within=RECOVERY)
 
 
-def _converge(world, workload):
+def converge(world, workload):
     end = world.now + RECOVERY
     while world.now < end:
         world.operator.do(workload.repair)

@@ -1,6 +1,6 @@
 """The data that really exists on a machine, and on the storage that all machines share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from posixpath import basename
 
 from serviced_sched.model.storage import FoundVolume
@@ -16,9 +16,25 @@ class Data:
     host: str  # empty on shared storage
     app: str = ""  # of a Docker volume
     exists: bool = True
+    rows: frozenset = frozenset()  # its contents; each write adds a row
+    synced: frozenset = frozenset()  # the rows that a power cut would leave
+    is_unfinished: bool = False  # a move has created it, and has not made it the data yet
+    # The same for the data and all its copies. A copy joins it when it receives its first bytes.
+    family: "Family" = field(init=False)
+
+    def __post_init__(self):
+        self.family = Family(self)
 
     def __str__(self):
         return f"{self.name} on {self.host or 'shared storage'}"
+
+
+@dataclass(eq=False)
+class Family:
+    """A volume as its users see it, wherever it has moved to."""
+
+    current: Data  # the authoritative location
+    acknowledged: frozenset = frozenset()  # the rows that its users have written
 
 
 class Storage:
@@ -29,7 +45,9 @@ class Storage:
 
     def __init__(self, host, shared):
         self.has_share = True  # while it is unmounted, the share's path is an empty local folder
+        self.is_full = False  # copies fail, though the containers' few writes still fit
         self.local, self.shared = {}, shared  # by name
+        self.locks = {}  # by name
         self._host = host
 
     def mount(self, app, volume):
@@ -40,6 +58,10 @@ class Storage:
             return data
         if volume.must_exist:
             raise missing_data(name)
+        return self.create(app, volume)
+
+    def create(self, app, volume):
+        name = name_of(volume)
         if self._is_shared(volume):
             self.shared[name] = data = Data(name, "")
         else:
@@ -49,6 +71,15 @@ class Storage:
     def find(self, volume):
         data = (self.shared if self._is_shared(volume) else self.local).get(name_of(volume))
         return data if data and data.exists else None
+
+    def find_record(self, record):
+        """Returns the local data that a record names, if it exists."""
+        data = self.local.get(basename(record.place[2]))
+        return data if data and data.exists else None
+
+    def lose_power(self):
+        for data in self.local.values():
+            data.rows = data.synced
 
     def volumes(self):
         return [FoundVolume(d.name, d.app) for d in self.local.values() if d.exists and d.app]

@@ -9,6 +9,7 @@ import pytest
 
 from tests.simulation import faults
 from tests.simulation.damage import DAMAGES
+from tests.simulation.moves import MOVE_CASES
 from tests.simulation.mutations import MUTATIONS
 from tests.simulation.seeds import run_seed
 
@@ -63,7 +64,7 @@ def test_every_invariant_holds_while_every_kind_of_fault_strikes(first, end):
             outcome = run_seed(seed, favoured)
             injected += outcome.injected
             assert not outcome.violation, f"seed {seed}, favouring {favoured}"
-    assert set(injected) == KINDS | CASES
+    assert set(injected) - MOVE_CASES == KINDS | CASES
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ class Workload:
     def __init__(self, world, *, bad_images, favoured=()):
         self._world, self._operator = world, world.operator
         self._draw = draw = world.kernel.draw
-        chosen = draw.sample(list(KINDS), draw.choice([2, 2, 3, 3, 4]))
+        chosen = draw.sample(kinds.USUAL_KINDS, draw.choice([2, 2, 3, 3, 4]))
         chosen = [kind for kind in favoured if kind in KINDS] or chosen
         chosen += [kinds.COMPANIONS[kind] for kind in chosen if kind in kinds.COMPANIONS]
         self._names = {kind: kind for kind in chosen}  # a rename changes the name
@@ -83,7 +83,8 @@ class Workload:
         world, operator = self._world, self._operator
         self.repair_hosts()
         snapshot = world.intents.snapshot()
-        is_behind = any(s.name not in self._names.values() for s in self._stored().values())
+        defined = (s for s in world.intents.services.values() if s.state != "removed")
+        is_behind = any(service.name not in self._names.values() for service in defined)
         if is_behind or any(
             c.service not in snapshot.services for c in world.documents.assignments()
         ):

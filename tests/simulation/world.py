@@ -5,13 +5,15 @@ import sys
 from collections import Counter
 from contextlib import ExitStack
 from functools import partial
+from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 
 import pytest
+from greenlet import getcurrent
 
-from serviced_sched.agent.worker import volumes
+from serviced_sched.agent.worker import volume_locks, volumes
 from serviced_sched.model import address_range
 from serviced_sched.model.identity import HostIdentity
 from serviced_sched.operations import commit
@@ -20,12 +22,14 @@ from serviced_sched.store import event_log, layout, staging, transactions
 from serviced_sched.store.interface import Put
 from serviced_sched.store.records import IDENTITIES
 from tests.simulation.commit_text import format_commit
+from tests.simulation.gateway_link import VirtualLock
 from tests.simulation.invariants.addresses import Addresses
 from tests.simulation.invariants.containers import Containers
 from tests.simulation.invariants.data import DataSafety
 from tests.simulation.invariants.documents import Documents
 from tests.simulation.invariants.intents import Intents
 from tests.simulation.invariants.losses import Losses
+from tests.simulation.invariants.moves import Moves
 from tests.simulation.invariants.restarts import Restarts
 from tests.simulation.invariants.tasks import Tasks
 from tests.simulation.kernel import Kernel, Process
@@ -68,6 +72,8 @@ class World(ExitStack):
         self.links = []
         self.shared_storage = {}  # by name: the data that every machine can mount
         self.last_starter = None  # the daemon that last started a container
+        self.row_numbers = count()
+        self.on_step = lambda step: None  # see `reach`
         self.database = MemoryDatabase()
         self.folder = Path(self.enter_context(TemporaryDirectory(prefix="simulation-")))
         self.machines = {name: Machine(self, name, own) for name, own in roles.items()}
@@ -81,12 +87,14 @@ class World(ExitStack):
         self.losses, self.containers = Losses(self), Containers(self)
         self.data_safety, self.restarts = DataSafety(self), Restarts(self)
         self.addresses, self.tasks = Addresses(self), Tasks(self)
+        self.moves = Moves(self)
         self.database.observers += [
             self._note_commit,
             self.intents.on_commit,
             self.losses.on_commit,  # it must see the documents before `documents` updates them
             self.documents.on_commit,
             self.data_safety.on_commit,
+            self.moves.on_commit,
             self.restarts.on_commit,
             self.addresses.on_commit,
             self.tasks.on_commit,
@@ -147,6 +155,10 @@ class World(ExitStack):
         """Counts a situation that is not a fault, but that the invariants are meant to check."""
         self.injected[case] += 1
 
+    def reach(self, step):
+        """Says that a move of data has just come to this step, so that a fault can aim at it."""
+        self.on_step(step)
+
     def users_of(self, data):
         """Returns each machine and container that mounts the data, even if it is not running."""
         return [
@@ -194,9 +206,12 @@ class World(ExitStack):
         self.kernel.note(machine.name, f"{verb} {ref.service}/{ref.slot} #{ref.serial}")
         self.containers.on_change(verb, machine, ref)
         if verb == "starts":
+            self.moves.on_start(machine, ref)
             self.data_safety.on_start(machine, ref)
             self.restarts.on_start(machine, ref)
             self.tasks.on_start(machine, ref)
+        else:
+            self.moves.on_stop(machine, ref)
 
     def _note_commit(self, changes, sender):
         if layout.INTENT_HEAD in changes and any(
@@ -214,6 +229,7 @@ class World(ExitStack):
             (address_range, "crc32", lambda _: 0),
             # A worker asks this just after a start, with no wait in between.
             (volumes, "mount_point_of", lambda p: self.last_starter.storage.mount_point_of(p)),
+            (volume_locks, "threading", SimpleNamespace(Lock=_lock_of_this_process)),
         ]
         if tiny_commits:
             product = (m for name, m in sys.modules.items() if name.startswith("serviced_sched"))
@@ -234,3 +250,7 @@ class World(ExitStack):
             patcher.setattr(*patch)
         self.callback(logging.disable, logging.root.manager.disable)
         logging.disable()
+
+
+def _lock_of_this_process():
+    return VirtualLock(getcurrent().process)

@@ -16,6 +16,7 @@ from serviced_sched.operations import (
     plan,
     rebalance,
     redundancy,
+    runs,
     schedules,
     secrets,
     services,
@@ -186,6 +187,13 @@ class Commands(Operations):
 
     def remove_secret(self, app, name):
         return self._run(secrets.remove_secret, secrets.SecretRequest(app, name))
+
+    def start_run(self, service):
+        return self._run(runs.start_run, runs.StartRunRequest(service))
+
+    def start_one_off(self, service, **overrides):
+        request = runs.OneOffRequest(service, runs.Overrides(**overrides), detach=True)
+        return self._run(runs.start_one_off, request)
 
     def adopt_volume(self, name, host=None, old=False):
         return self._run(volumes.adopt_volume, volumes.VolumesRequest(name, host=host, old=old))

@@ -21,6 +21,8 @@ def unsettled(world):
     for machine in world.hosts:
         if why := _host_unsettled(world, snapshot, machine):
             return why
+    if why := world.moves.unsettled():
+        return why
     for service in snapshot.services.values():
         if why := _service_unsettled(world, service, assignments, live):
             return f"{service.key} {why}"

@@ -6,6 +6,7 @@ record, and what an operator has asked to remove.
 
 from posixpath import basename
 
+from serviced_sched.model.names import is_run_key
 from serviced_sched.model.storage import VolumeRequest
 from serviced_sched.store import layout
 from tests.simulation.invariants.documents import documents_in
@@ -52,13 +53,15 @@ class DataSafety:
 
     def on_delete(self, machine, data):
         asked = self._requests.get(_place(machine.name, data.name))
-        if asked is None or self._world.now - asked > _REMOVAL_TIME:
+        if not data.is_unfinished and (asked is None or self._world.now - asked > _REMOVAL_TIME):
             self._fail("only `volume remove` deletes data", f"{data} was deleted unasked")
         for other, ref in self._world.users_of(data):
             if ref in other.daemon.running():
                 self._fail("only `volume remove` deletes data", f"{data} was deleted in use")
         self._removed.add(data)
-        self._world.count_case("deleted volume")
+        self._world.count_case(
+            "deleted incomplete copy" if data.is_unfinished else "deleted volume"
+        )
 
     def is_on_record(self, data):
         return data in self._known_to_exist
@@ -100,6 +103,8 @@ class DataSafety:
             is_itself = kind_of(rival.service) == kind_of(ref.service) and (
                 is_renamed or rival.slot == ref.slot
             )
+            if is_renamed and is_run_key(ref.service):  # Two runs are not one renamed service.
+                is_itself = False
             if not (is_itself or target in OWN_TARGETS or not data.host):
                 world.count_case("shared mount")
             elif not world.containers.may_overlap(machine, ref, other):
@@ -117,6 +122,11 @@ class DataSafety:
             # to exist.
             self._removed.update((before, data))
         self._latest[owner] = data, ref.service, machine.name
+        if before and before is not data and before.family is data.family:
+            world.count_case("start on moved data")  # `Moves` checks that it is the right copy.
+            world.reach("start")
+            return
+        before = before and before.family.current
         if before is data:
             world.count_case("start on earlier data")
             if writer != ref.service and kind_of(writer) == kind_of(ref.service):

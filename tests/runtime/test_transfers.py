@@ -6,12 +6,14 @@ import random
 import shutil
 import signal
 import socket
+import ssl
 import stat
 import struct
 import subprocess
 import threading
 import time
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -19,9 +21,16 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from serviced_sched.agent.transfers import protocol, rounds, sender, target_link
+from serviced_sched.agent.transfers.interface import Incoming
 from serviced_sched.agent.transfers.threads import start_thread
+from serviced_sched.api.peers import Peer
+from serviced_sched.api.routes import transfers
+from serviced_sched.model.errors import Denied
+from serviced_sched.model.identity import HostIdentity
 from serviced_sched.runtime.docker import helpers
 from serviced_sched.runtime.interface import RuntimeFailure
+from serviced_sched.security import certificates
+from serviced_sched.security.keyring import Keyring
 from tests.runtime.transfer_bench import contents, moving
 from tests.support.waiting import until
 
@@ -437,6 +446,37 @@ def test_a_wrong_or_missing_target_is_named(move):
         move.destination = usual._replace(contact=type(usual.contact)(url=url))
         with pytest.raises(RuntimeFailure, match=f"agent b does not answer at {url}"):
             move.send()
+
+
+@pytest.mark.parametrize(
+    ("caller", "known_callers", "is_admitted"),
+    [
+        ("a", ("id",), True),
+        ("c", ("id",), False),
+        ("", ("id",), False),
+        ("c", (), False),
+        ("", (), True),
+    ],
+)
+def test_a_host_with_an_identity_needs_the_sources_certificate(
+    monkeypatch, caller, known_callers, is_admitted
+):
+    """With no known callers, the ensemble is external, and the source may have no identity."""
+    keyring, now, certificate = Keyring(("k" * 64,), "b"), time.time(), None
+    if caller:
+        request = certificates.signing_request(certificates.new_private_key())
+        ca, host = certificates.new_ca("hosts", keyring, now), HostIdentity(caller, "1", "worker")
+        issued = certificates.issue_host_certificate(ca, keyring, request, host, now, 60)
+        certificate = ssl.PEM_cert_to_DER_cert(issued)
+    connection = SimpleNamespace(
+        state=SimpleNamespace(peer=Peer(certificate)),
+        query_params={"move": "7", "volume": '["shop", "volume", "data"]'},
+    )
+    worker = SimpleNamespace(transfers=SimpleNamespace(admit=lambda *_: Incoming(None, "a", bool)))
+    agent = SimpleNamespace(config=SimpleNamespace(name="b", identity=True), worker=worker)
+    monkeypatch.setattr(transfers, "known_callers", lambda _: known_callers)
+    with nullcontext() if is_admitted else pytest.raises(Denied):
+        transfers._admit(agent, connection, "s")
 
 
 def test_a_caller_cannot_choose_the_targets_command(move):

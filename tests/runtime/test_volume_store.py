@@ -6,12 +6,16 @@ import subprocess
 import sys
 import tarfile
 from contextlib import closing
+from pathlib import Path
 
 import psutil
 import pytest
 
 from serviced_sched.model.storage import FoundVolume
 from serviced_sched.model.task import Volume
+from serviced_sched.runtime.docker import helpers
+from serviced_sched.runtime.docker.helper_image import remove_unused_images
+from serviced_sched.runtime.docker.runtime import clusters_with_containers
 from serviced_sched.runtime.interface import RuntimeFailure
 from tests.runtime.benches import WEB
 from tests.support.waiting import until
@@ -160,6 +164,37 @@ def test_another_clusters_volume_cannot_be_opened(bench, volume):
         bench.new_runtime(cluster="other").data.open("shop", volume, writable=False)
 
 
+@pytest.mark.full
+def test_a_volume_that_is_removed_as_it_is_opened_stays_removed(in_docker, monkeypatch):
+    def remove_first(api, ensure_image=helpers.ensure_image):
+        in_docker.runtime.remove_volume("shop", DATA)
+        return ensure_image(api)
+
+    in_docker.runtime.data.create("shop", DATA)
+    monkeypatch.setattr(helpers, "ensure_image", remove_first)
+    with pytest.raises(RuntimeFailure, match="its data is missing"):
+        in_docker.runtime.data.open("shop", DATA, writable=True)
+    assert not in_docker.runtime.data.exists("shop", DATA)
+
+
+@pytest.mark.full
+def test_a_helper_is_confined_and_leaves_nothing_on_its_daemon(on_own_host):
+    data, api, images = on_own_host.runtime.data, on_own_host.api, on_own_host.api.images()
+    data.create("shop", DATA)
+    data.write_lock("shop", DATA, 4)
+    with closing(data.open("shop", DATA, writable=True)) as access:
+        assert unpack(access, "file", b"text", uid=70_000) == (0, "")
+        (helper,) = api.containers()
+        assert [mount["Destination"] for mount in helper["Mounts"]] == ["/volume/data"]
+        assert helper["HostConfig"]["NetworkMode"] == "none"
+        assert clusters_with_containers(on_own_host.host) == []
+    assert (data.measure("shop", DATA).files, data.read_lock("shop", DATA)) == (1, 4)
+    data.write_lock("shop", DATA, 0)
+    remove_unused_images()
+    assert api.containers(all=True) == []
+    assert [image["Id"] for image in api.images()] == [image["Id"] for image in images]
+
+
 OPEN_AND_WAIT = """
 import sys
 from pathlib import Path
@@ -184,16 +219,20 @@ def test_a_killed_agent_leaves_no_helper(request, kind, tmp_path, docker_client)
     cluster = request.getfixturevalue(kind).cluster
 
     def leftovers():
-        commands = (each.info["cmdline"] or () for each in psutil.process_iter(["cmdline"]))
+        processes, mark = psutil.process_iter(["cmdline"]), f"--exclude={tmp_path}"
         label = f"serviced-sched.helper={tmp_path}"
         containers = docker_client.api.containers(all=True, filters={"label": label})
-        return [each for each in commands if f"--exclude={tmp_path}" in each] + containers
+        return [each for each in processes if mark in (each.info["cmdline"] or ())] + containers
 
     command = [sys.executable, "-c", OPEN_AND_WAIT, kind, cluster, tmp_path]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as agent:
         try:
             assert agent.stdout.readline() == b"open\n"
             until(lambda: len(leftovers()) == (2 if kind == "in_docker" else 1))
+            status = Path(f"/proc/{leftovers()[0].pid}/status").read_text()
+            # CHOWN, DAC_OVERRIDE, FOWNER, FSETID, MKNOD and SETFCAP, with no way to gain more
+            assert "CapBnd:\t000000008800001b" in status
+            assert "CapEff:\t000000008800001b" in status
         finally:
             agent.kill()
     until(lambda: not leftovers(), 30)

@@ -13,6 +13,7 @@ from typing import Any
 from docker import APIClient
 from docker.errors import APIError, NotFound
 
+from serviced_sched.runtime.common import missing_data
 from serviced_sched.runtime.docker.console import FRAME_HEADER, STDERR, UPGRADE, post_stream
 from serviced_sched.runtime.docker.container import PREFIX, Document, Owner
 from serviced_sched.runtime.docker.engine import Engine
@@ -48,6 +49,7 @@ class HelperContainers:
             api.create_container_from_config(config, name)  # type: ignore[no-untyped-call, unused-ignore]
             streams = cleanup.enter_context(ExitStack())
             cleanup.callback(self._remove_quietly, name)
+            _refuse_stand_in(api, name, place)
             wanted = dict.fromkeys(("stream", "stdin", "stdout", "stderr"), 1)
             attached = post_stream(
                 api, f"/containers/{name}/attach", params=wanted, headers=UPGRADE
@@ -91,8 +93,10 @@ def _config(api: APIClient, name: str, place: str, *, writable: bool, create: bo
     image = ensure_image(api)
     mount: Document = {"Type": "bind", "Source": place, "Target": FOLDER, "ReadOnly": not writable}
     if not place.startswith("/"):
-        # Docker would give an empty volume the owner and mode of the image's folder.
-        mount |= {"Type": "volume", "VolumeOptions": {"NoCopy": True}}
+        # Docker would give an empty volume the owner and mode of the image's folder. It sets the
+        # label only on a volume that it creates.
+        options = {"NoCopy": True, "Labels": {HELPER_LABEL: name}}
+        mount |= {"Type": "volume", "VolumeOptions": options}
     return {
         "Image": image.name,
         "Entrypoint": [*COMMAND, "container", "write" if writable else "read", _socket_of(name)],
@@ -114,6 +118,16 @@ def _config(api: APIClient, name: str, place: str, *, writable: bool, create: bo
             "Init": False,
         },
     }
+
+
+def _refuse_stand_in(api: APIClient, name: str, place: str) -> None:
+    """If the volume has just been removed, Docker has created an empty one for the container."""
+    if place.startswith("/"):
+        return
+    if (api.inspect_volume(place)["Labels"] or {}).get(HELPER_LABEL) == name:
+        _remove(api, name)
+        api.remove_volume(place)
+        raise missing_data(f"Docker volume {place}")
 
 
 def _socket_of(name: str) -> str:

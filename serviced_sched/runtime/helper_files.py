@@ -35,10 +35,15 @@ def rsync_problem() -> str:
     if not (path := shutil.which("rsync")):
         return f"rsync is not installed; install the package rsync, version {least} or later"
     try:
-        version = _rsync_version(path, Path(path).stat().st_mtime_ns)
+        features = _describe_rsync(path, Path(path).stat().st_mtime_ns)
     except (OSError, RuntimeFailure) as error:
         return f"rsync does not work ({error}); install the package rsync again"
-    return "" if version >= _LEAST_RSYNC else f"rsync is too old; install version {least} or later"
+    version = re.search(r"version v?(\d+)\.(\d+)\.(\d+)", features)
+    if not version or tuple(map(int, version.groups())) < _LEAST_RSYNC:
+        return f"rsync is too old; install version {least} or later"
+    if "no ACLs" in features:
+        return f"{path} was built without ACLs; use your distribution's package rsync"
+    return ""
 
 
 def helper_files() -> HelperFiles:
@@ -62,9 +67,8 @@ def _environment() -> dict[str, str]:
 
 
 @cache
-def _rsync_version(path: str, _mtime: int) -> tuple[int, ...]:
-    found = re.search(r"version v?(\d+)\.(\d+)\.(\d+)", _output_of(path, "--version"))
-    return tuple(map(int, found.groups())) if found else ()
+def _describe_rsync(path: str, _mtime: int) -> str:
+    return _output_of(path, "--version")
 
 
 @cache

@@ -55,6 +55,7 @@ def test_docker_is_skipped_where_it_is_not_offered(doctor, settings):
     assert "not a worker that offers it" in doctor(**settings).says("docker", "skipped")
 
 
+@pytest.mark.full
 def test_a_missing_or_old_rsync_is_a_warning(doctor, tmp_path):
     def says():
         report = doctor(role="worker", runtime="process", env={"PATH": str(tmp_path)})
@@ -64,6 +65,8 @@ def test_a_missing_or_old_rsync_is_a_warning(doctor, tmp_path):
     (tmp_path / "rsync").write_text("#!/bin/sh\necho rsync  version 3.1.3  protocol version 31\n")
     (tmp_path / "rsync").chmod(0o755)
     assert "rsync is too old" in says()
+    (tmp_path / "rsync").write_text("#!/bin/sh\necho rsync  version 3.2.3 no ACLs, xattrs\n")
+    assert "built without ACLs" in says()
 
 
 def test_an_old_docker_is_a_warning(doctor, tmp_path):

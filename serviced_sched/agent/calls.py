@@ -7,7 +7,7 @@ import socket
 import ssl
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from math import inf
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Self, TypeVar
@@ -41,7 +41,8 @@ _NO_QUERY: Query = {}
 _CONNECT_TIMEOUT = 5.0
 _MAX_CALLS_AT_ONCE = 64
 # A stream may be silent for hours, so TCP itself must notice a host that is gone.
-_KEEPALIVE = (
+# TCP_USER_TIMEOUT does not suit this, as it also ends a connection whose reader is only slow.
+KEEPALIVE = (
     (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
     (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 5),
     (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 2),
@@ -136,7 +137,7 @@ class RemoteAgent(NamedTuple):
         `timeout` limits each silence, and not the whole call.
         """
         with self._explaining_failures():
-            transport = httpx.HTTPTransport(verify=self._verify(), socket_options=_KEEPALIVE)
+            transport = httpx.HTTPTransport(verify=self._verify(), socket_options=KEEPALIVE)
             with (
                 httpx.Client(transport=transport, trust_env=False) as client,
                 client.stream(**self._request(path, query, content, timeout)) as response,
@@ -157,7 +158,7 @@ class RemoteAgent(NamedTuple):
         with self._explaining_failures():
             # Loading the certificates is slow, and would hold up every other request.
             verify = await anyio.to_thread.run_sync(self._verify)
-            transport = httpx.AsyncHTTPTransport(verify=verify, socket_options=_KEEPALIVE)
+            transport = httpx.AsyncHTTPTransport(verify=verify, socket_options=KEEPALIVE)
             async with (
                 httpx.AsyncClient(transport=transport, trust_env=False) as client,
                 client.stream(**self._request(path, query, content, timeout)) as response,
@@ -172,7 +173,10 @@ class RemoteAgent(NamedTuple):
     async def websocket(
         self, path: str, *, query: Query = _NO_QUERY
     ) -> AsyncIterator[ClientConnection]:
-        """Opens a WebSocket. The caller handles the library's errors once it is open."""
+        """Opens a WebSocket. The caller handles the library's errors once it is open.
+
+        Sending waits for a slow reader, however long that takes. A message may have 1 MiB at most.
+        """
         with self._explaining_failures():
             verify = await anyio.to_thread.run_sync(self._verify)
             url = httpx.URL("ws" + self.member.url.removeprefix("http") + path)
@@ -192,6 +196,9 @@ class RemoteAgent(NamedTuple):
             except (OSError, WebSocketException) as error:
                 raise self._no_answer(error) from error
         async with connection:
+            for option in KEEPALIVE:
+                with suppress(OSError, AttributeError):  # The other agent may have closed it.
+                    connection.transport.get_extra_info("socket").setsockopt(*option)
             yield connection
 
     @property

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import socket
 import ssl
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -15,6 +14,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from websockets.exceptions import InvalidStatus, WebSocketException
 
 from serviced_sched.agent.agent import Agent
+from serviced_sched.agent.artifacts.holders import STALL_SECONDS
+from serviced_sched.agent.calls import KEEPALIVE
 from serviced_sched.api.auth import read_bearer
 from serviced_sched.api.errors import handle_error
 from serviced_sched.api.web_sockets import AcceptedSocket, refuse, relay
@@ -37,15 +38,9 @@ _OWN_PATHS = ("/healthz", "/readyz", "/metrics")
 _HOP_HEADERS = frozenset(
     b"connection date expect host keep-alive server te trailer transfer-encoding upgrade".split()
 )
-# A followed log may be silent for hours, so TCP itself must notice a scheduler that is gone.
-_TIMEOUT = httpx.Timeout(None, connect=3.0)
+# An answer has no time limit, since a followed log may be silent for hours.
+_TIMEOUT = httpx.Timeout(None, connect=3.0, write=STALL_SECONDS)
 _DIAL_TIMEOUT = 10.0
-_KEEPALIVE = (
-    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
-    (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 5),
-    (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 2),
-    (socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 15_000),
-)
 
 
 class Schedulers:
@@ -65,7 +60,7 @@ class Schedulers:
         """
         urls = self._urls()
         # Each request has a new connection, since an idle one may lead to a dead scheduler.
-        transport = httpx.AsyncHTTPTransport(verify=self._context(), socket_options=_KEEPALIVE)
+        transport = httpx.AsyncHTTPTransport(verify=self._context(), socket_options=KEEPALIVE)
         options = {"timeout": _TIMEOUT.as_dict()}
         may_repeat, failures = method in ("GET", "HEAD") and body is None, []
         async with transport:

@@ -33,6 +33,7 @@ from serviced_sched.agent.worker.session import Lease, WorkerSession
 from serviced_sched.agent.worker.worker import REPORT_EVERY, REPORTS_AT_ONCE, Worker
 from serviced_sched.model.cluster import FORMAT_VERSION, Member
 from serviced_sched.model.ensemble import ZooKeeperAccess
+from serviced_sched.model.identity import Directory
 from serviced_sched.operations.token_store import store_admin_token
 from serviced_sched.runtime.interface import CopyRef, ImageSource, NameService, Runtime
 from serviced_sched.security.identity_folder import IdentityFolder
@@ -227,6 +228,10 @@ class Agent:
                 if container.ref.serial == serial:
                     return MaskedLogs(runtime, secrets), container.ref
         return None
+
+    def last_seen_directory(self) -> Directory | None:
+        """Returns what a host that has joined last heard of the schedulers. It may lag a little."""
+        return self._renewer.last_seen_directory() if self._renewal else None
 
     @property
     def _is_worker(self) -> bool:

@@ -2,9 +2,13 @@
 
 Users send a token. A host that calls a scheduler shows its certificate. An agent that calls a
 worker sends that worker's own secret, and shows its certificate if both have one.
+
+Each check that admits a caller also leaves an `AccessCheck` in the connection's `state.has_access`,
+which `streaming.py` repeats for as long as a stream is open.
 """
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Annotated
@@ -16,7 +20,7 @@ from starlette.requests import HTTPConnection
 
 from serviced_sched.agent.agent import Agent
 from serviced_sched.api.peers import peer_of
-from serviced_sched.model.access import ADMINISTRATOR, Token
+from serviced_sched.model.access import ADMIN, ADMINISTRATOR, Token
 from serviced_sched.model.errors import Denied, SchedulerError, Unreachable
 from serviced_sched.model.identity import Directory
 from serviced_sched.operations.operation import Access
@@ -25,6 +29,8 @@ from serviced_sched.operations.token_store import find_token
 from serviced_sched.security import tokens
 from serviced_sched.security.certificates import Holder, read_holder
 from serviced_sched.store import layout, records
+
+AccessCheck = Callable[[], bool]  # says whether the caller still has access; it may block
 
 read_bearer = HTTPBearer(auto_error=False)
 Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(read_bearer)]
@@ -66,6 +72,23 @@ def authenticate(agent: Agent, bearer: HTTPAuthorizationCredentials | None) -> T
     return token
 
 
+def require_token(connection: HTTPConnection, agent: Agent, bearer: Bearer) -> Token:
+    """Admits a user, whose token may later be revoked or expire."""
+    token = authenticate(agent, bearer)
+
+    def is_still_valid() -> bool:
+        try:
+            authenticate(agent, bearer)
+        except Denied:
+            return False
+        except SchedulerError:  # Any token except the schedulers' own may have been revoked by now.
+            return token.name == ADMIN
+        return True
+
+    connection.state.has_access = is_still_valid
+    return token
+
+
 def presented_certificate(connection: HTTPConnection) -> Holder:
     """Returns what the caller's certificate says. Raises Denied if it has none that is in date."""
     if not (certificate := peer_of(connection).certificate):
@@ -90,19 +113,35 @@ def require_monitor(request: Request, agent: ThisAgent, bearer: Bearer) -> None:
 
 
 def require_agent(request: HTTPConnection, agent: ThisAgent, bearer: Bearer) -> None:
+    """Admits another agent, but no scheduler that was removed, which may still know the secret."""
     if not bearer or not tokens.same_secret(bearer.credentials, agent.member.secret):
         raise Denied("this route is for other agents")
-    check_caller(agent, request)
+    certificate = peer_of(request).certificate
+    if not _may_call(agent, certificate):
+        raise Denied("this route is for the cluster's schedulers")
+    request.state.has_access = partial(_may_still_call, agent, certificate)
 
 
-def check_caller(agent: Agent, request: HTTPConnection) -> None:
-    """Raises Denied for a scheduler that was removed, which may still know this agent's secret."""
+def _may_call(agent: Agent, certificate: bytes | None) -> bool:
     if not (folder := agent.config.identity):
-        return
-    directory, certificate = None, peer_of(request).certificate
+        return True
+    directory = None
     with suppress(SchedulerError):  # The host may be moving to another gateway.
         directory = layout.fetch(agent.store, records.DIRECTORY.path, Directory, "")
-    callers = (directory or folder.enrolment()).callers
+    return _is_among((directory or folder.enrolment()).callers, certificate)
+
+
+def _may_still_call(agent: Agent, certificate: bytes | None) -> bool:
+    """Reads the store only before it says no, since every worker keeps a stream of samples open."""
+    directory = agent.last_seen_directory()
+    if directory and _is_among(directory.callers, certificate):
+        return True
+    try:
+        return _may_call(agent, certificate)
+    except SchedulerError:
+        return False
+
+
+def _is_among(callers: tuple[str, ...], certificate: bytes | None) -> bool:
     caller = certificate and read_holder(x509.load_der_x509_certificate(certificate)).identity
-    if callers and caller not in callers:
-        raise Denied("this route is for the cluster's schedulers")
+    return not callers or caller in callers

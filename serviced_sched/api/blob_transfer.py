@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import AsyncIterator, Generator
+from functools import partial
 from typing import Annotated, TypeVar
 
 import anyio
@@ -15,12 +16,13 @@ from serviced_sched.agent.gateway.policy import certificate_problem
 from serviced_sched.api.auth import Bearer, ThisAgent, presented_certificate, require_agent
 from serviced_sched.api.json_body import read_limited_body
 from serviced_sched.api.peers import peer_of
-from serviced_sched.api.streaming import read_in_thread, start_stream
+from serviced_sched.api.streaming import read_in_thread, run_while_allowed, start_stream
 from serviced_sched.model import limits
 from serviced_sched.model.artifacts import Blob
 from serviced_sched.model.errors import BadInput, Denied, Forbidden, NotFound, Problem, Unreachable
 from serviced_sched.model.gzip_stream import CHUNK_BYTES
 from serviced_sched.operations.builds import artifacts
+from serviced_sched.security.certificates import Holder
 from serviced_sched.store import records
 
 T = TypeVar("T")
@@ -35,12 +37,16 @@ async def receive_blob(request: Request, agent: Agent, blob: Blob, *, dry_run: b
     """Stores the request's body, and returns its size. A failure leaves nothing behind."""
     limits.BLOB_SIZE.check(int(request.headers.get("content-length", 0)), "body")
     threads, chunks, pending = request.app.state.transfer_threads, request.stream(), bytearray()
-    with agent.artifacts.folder.receiving(blob) as incoming:
+
+    async def receive() -> None:
         while chunk := await _next_chunk(chunks):
-            pending += chunk
+            pending.extend(chunk)
             if len(pending) >= CHUNK_BYTES:
                 await anyio.to_thread.run_sync(incoming.write, bytes(pending), limiter=threads)
                 pending.clear()
+
+    with agent.artifacts.folder.receiving(blob) as incoming:
+        await run_while_allowed(request, receive)
         await anyio.to_thread.run_sync(incoming.write, bytes(pending), limiter=threads)
         finish = incoming.verified if dry_run else incoming.store
         await anyio.to_thread.run_sync(finish, limiter=threads)
@@ -59,12 +65,12 @@ def json_response(answer: object) -> Response:
     return Response(msgspec.json.encode(answer), media_type="application/json")
 
 
-async def _send_blob(agent: Agent, blob: Blob) -> Response:
+async def _send_blob(request: Request, agent: Agent, blob: Blob) -> Response:
     def read() -> Generator[bytes, None, None]:
         with agent.artifacts.folder.read(blob) as chunks:
             yield from chunks
 
-    return await start_stream(read_in_thread(read()), lambda: True)
+    return await start_stream(request, read_in_thread(read()))
 
 
 async def _verify(request: Request, agent: Agent, blob: Blob) -> Response:
@@ -91,8 +97,8 @@ async def blob_sizes(request: Request, agent: ThisAgent) -> Response:
 
 
 @router.get(holders.ROUTE + "/{app}/{digest}", dependencies=_FROM_AN_AGENT)
-async def read_blob(app: str, digest: str, agent: ThisAgent) -> Response:
-    return await _send_blob(agent, Blob(app, digest))
+async def read_blob(app: str, digest: str, request: Request, agent: ThisAgent) -> Response:
+    return await _send_blob(request, agent, Blob(app, digest))
 
 
 @router.post(holders.ROUTE + "/{app}/{digest}", dependencies=_FROM_AN_AGENT)
@@ -122,13 +128,25 @@ def _calling_host(request: Request, agent: ThisAgent, bearer: Bearer, host: str 
         )
     if not holder:
         return host
-    with agent.cache.current() as cache:
+    if not _is_member(agent, holder):
+        raise Denied(f"the certificate of {holder.name} is no longer valid in this cluster")
+    request.state.has_access = partial(_is_still_member, agent, holder)
+    return holder.name
+
+
+def _is_member(agent: Agent, holder: Holder, *, fresh: bool = True) -> bool:
+    with agent.cache.current(fresh=fresh) as cache:
         identity = cache.table(records.IDENTITIES).get(holder.name)
         authority = cache.table(records.AUTHORITIES).get("hosts")
-    is_member = identity is not None and identity.id == holder.identity
-    if not is_member or certificate_problem(holder, authority, time.time()):
-        raise Denied(f"the certificate of {holder.name} is no longer valid in this cluster")
-    return holder.name
+    is_known = identity is not None and identity.id == holder.identity
+    return is_known and not certificate_problem(holder, authority, time.time())
+
+
+def _is_still_member(agent: Agent, holder: Holder) -> bool:
+    try:
+        return _is_member(agent, holder, fresh=False)
+    except Unreachable:  # No host can be removed while the store is down.
+        return True
 
 
 _CallingHost = Annotated[str, Depends(_calling_host)]
@@ -152,8 +170,8 @@ _AssignedBlob = Annotated[Blob, Depends(_assigned_blob)]
 
 
 @router.get(schedulers.ROUTE + "/{name}/{digest}")
-async def read_assigned_blob(blob: _AssignedBlob, agent: ThisAgent) -> Response:
-    return await _send_blob(agent, blob)
+async def read_assigned_blob(blob: _AssignedBlob, request: Request, agent: ThisAgent) -> Response:
+    return await _send_blob(request, agent, blob)
 
 
 @router.post(schedulers.ROUTE + "/{name}/{digest}/verify")

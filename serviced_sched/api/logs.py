@@ -13,17 +13,11 @@ from msgspec.structs import replace
 from serviced_sched.agent.agent import Agent
 from serviced_sched.agent.calls import AgentVerifier, RemoteAgent, ask_all
 from serviced_sched.agent.worker.logs import LogOptions, read_live, select_kept_lines
-from serviced_sched.api.auth import Bearer, CallerToken, ThisAgent, require_agent
+from serviced_sched.api.auth import CallerToken, ThisAgent, require_agent
 from serviced_sched.api.openapi import text_answer
 from serviced_sched.api.parameters import NamesQuery
 from serviced_sched.api.routing import allow, operator_router, serves
-from serviced_sched.api.streaming import (
-    caller_check,
-    find_agent,
-    read_in_thread,
-    start_stream,
-    token_check,
-)
+from serviced_sched.api.streaming import find_agent, read_in_thread, start_stream
 from serviced_sched.model.errors import Forbidden, NotFound, Unreachable
 from serviced_sched.model.logs import KeptLog, KeptLogList
 from serviced_sched.model.names import is_run_key, split_key
@@ -87,7 +81,6 @@ async def logs(
     request: Request,
     agent: ThisAgent,
     token: CallerToken,
-    bearer: Bearer,
     id: _AssignmentId,
     wanted: _Wanted,
 ) -> StreamingResponse:
@@ -112,7 +105,7 @@ async def logs(
                 query=query | {"app": list(token.apps)},
                 timeout=None if wanted.options.follow else _SILENCE_SECONDS,
             )
-        return await start_stream(chunks, token_check(agent, token, bearer))
+        return await start_stream(request, chunks)
     except NotFound:
         if not is_known:  # The token must not learn whether another app has this id.
             check_app(token, None)
@@ -126,7 +119,7 @@ async def own_log(
     request: Request, agent: ThisAgent, serial: int, wanted: _Wanted, app: _Names
 ) -> StreamingResponse:
     chunks = read_in_thread(_read_own_log(agent, serial, wanted, app))
-    return await start_stream(chunks, caller_check(agent, request))
+    return await start_stream(request, chunks)
 
 
 @_for_agents.get("/kept-logs")

@@ -15,7 +15,7 @@ from fastapi import APIRouter, Depends, Request, Response
 from fastapi.routing import APIRoute
 from pydantic_core import to_json
 
-from serviced_sched.api.auth import authenticate, is_agents_own_token, read_bearer
+from serviced_sched.api.auth import is_agents_own_token, read_bearer, require_token
 from serviced_sched.api.json_body import JsonRequest, run_inline_if_quick
 from serviced_sched.api.openapi import json_answer
 from serviced_sched.api.parameters import DryRunBody
@@ -114,8 +114,9 @@ class OperatorRoute(APIRoute):
         async def check_and_handle(request: Request) -> Response:
             agent, bearer = request.app.state.agent, await read_bearer(request)
             try:
+                is_quick = is_agents_own_token(agent, bearer)
                 token = await run_inline_if_quick(
-                    authenticate, agent, bearer, is_quick=is_agents_own_token(agent, bearer)
+                    require_token, request, agent, bearer, is_quick=is_quick
                 )
             except Unreachable as error:
                 raise NotStarted(str(error)) from error

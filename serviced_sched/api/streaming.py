@@ -14,15 +14,13 @@ from starlette.types import Receive, Scope, Send
 
 from serviced_sched.agent.agent import Agent
 from serviced_sched.agent.calls import RemoteAgent
-from serviced_sched.api.auth import Bearer, authenticate, check_caller
-from serviced_sched.model.access import ADMIN, Token
+from serviced_sched.api.auth import AccessCheck
 from serviced_sched.model.errors import Denied, SchedulerError
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Chunks = AsyncGenerator[bytes, None]
-AccessCheck = Callable[[], bool]  # says whether the caller still has access; it may block
 
 _ACCESS_CHECK_INTERVAL = 2.0
 
@@ -33,36 +31,9 @@ async def find_agent(agent: Agent, host: str) -> RemoteAgent:
     return await anyio.to_thread.run_sync(agent.patience.retry, find)
 
 
-def token_check(agent: Agent, token: Token, bearer: Bearer) -> AccessCheck:
-    """Returns the check for a user, whose token may be revoked or expire."""
-
-    def is_valid() -> bool:
-        try:
-            authenticate(agent, bearer)
-        except Denied:
-            return False
-        except SchedulerError:  # Any token except the schedulers' own may have been revoked by now.
-            return token.name == ADMIN
-        return True
-
-    return is_valid
-
-
-def caller_check(agent: Agent, connection: HTTPConnection) -> AccessCheck:
-    """Returns the check for an `/internal` route, whose caller may be removed from the cluster."""
-
-    def is_allowed() -> bool:
-        try:
-            check_caller(agent, connection)
-        except SchedulerError:
-            return False
-        return True
-
-    return is_allowed
-
-
-async def run_while_allowed(has_access: AccessCheck, work: Callable[[], Awaitable[T]]) -> T:
+async def run_while_allowed(caller: HTTPConnection, work: Callable[[], Awaitable[T]]) -> T:
     """Runs `work`. Cancels it and raises Denied as soon as the caller has lost access."""
+    has_access: AccessCheck = caller.state.has_access
 
     async def watch() -> None:
         thread = anyio.CapacityLimiter(1)
@@ -95,15 +66,15 @@ async def read_in_thread(chunks: Generator[bytes, None, None]) -> Chunks:
 
 
 async def start_stream(
-    chunks: Chunks, has_access: AccessCheck, media_type: str = "application/octet-stream"
+    caller: HTTPConnection, chunks: Chunks, media_type: str = "application/octet-stream"
 ) -> StreamingResponse:
     """Reads the first chunk before responding, while an error can still set the status."""
-    return _GuardedResponse(await anext(chunks, b""), chunks, has_access, media_type)
+    return _GuardedResponse(caller, await anext(chunks, b""), chunks, media_type)
 
 
 class _GuardedResponse(StreamingResponse):
-    def __init__(self, first: bytes, rest: Chunks, has_access: AccessCheck, kind: str) -> None:
-        self._first, self._rest, self._has_access = first, rest, has_access
+    def __init__(self, caller: HTTPConnection, first: bytes, rest: Chunks, kind: str) -> None:
+        self._caller, self._first, self._rest = caller, first, rest
         super().__init__(self._all_chunks(), media_type=kind)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -119,7 +90,7 @@ class _GuardedResponse(StreamingResponse):
         The status has already been sent, so that is the only way to tell the reader.
         """
         try:
-            await run_while_allowed(self._has_access, partial(super().stream_response, send))
+            await run_while_allowed(self._caller, partial(super().stream_response, send))
         except SchedulerError as error:
             log.warning("a stream was cut short: %s", error)
 

@@ -3,11 +3,12 @@
 import gzip
 import io
 import socket
+from contextlib import nullcontext
 
 import httpx
 import pytest
 
-from serviced_sched.agent.artifacts import copies, host
+from serviced_sched.agent.artifacts import copies, host, schedulers
 from serviced_sched.agent.artifacts.schedulers import Schedulers
 from serviced_sched.agent.leader import maintenance
 from serviced_sched.model import limits
@@ -46,9 +47,9 @@ def plain(tmp_path):
 
 
 def download(agent, image, blob):
-    schedulers = Schedulers(agent.config, agent.store, agent.cache)
+    source = Schedulers(agent.config, agent.store, agent.cache)
     with agent.artifacts.folder.receiving(blob) as incoming:
-        schedulers.download(image.ref, blob, incoming)
+        source.download(image.ref, blob, incoming)
         return gzip.decompress(incoming.verified().read())
 
 
@@ -272,6 +273,41 @@ def test_nothing_is_stored_unless_the_second_copy_is_made(plain):
     worker.artifacts.folder.path.unlink()
     plain.lose("w1")
     assert any("on only one live host" in each for each in FIRST.apply(client)["warnings"])
+
+
+@pytest.mark.full
+def test_a_download_ends_once_its_host_is_removed(tmp_path, monkeypatch):
+    with ArtifactCluster(tmp_path, has_identities=True) as cluster:
+        folder = cluster.start("s1", "scheduler").artifacts.folder
+        worker, client = cluster.start("w1"), cluster.client("s1")
+        FIRST.send(client).apply(client, host="w1")
+        until(lambda: client.instances("web", state="running"))
+        key = records.IDENTITIES.key("w1")
+
+        def endless_chunks():
+            cluster.store.commit([Delete(key, cluster.store.read([key])[key].version)])
+            while True:
+                yield b""
+
+        monkeypatch.setattr(schedulers, "STALL_SECONDS", None)
+        monkeypatch.setattr(folder, "read", lambda blob: nullcontext(endless_chunks()))
+        with pytest.raises(Unreachable):
+            download(worker, FIRST, FIRST.blobs[0])
+
+
+@pytest.mark.full
+def test_an_upload_ends_once_its_token_is_revoked(plain):
+    admin, folder = plain.client("s1"), plain.agents["s1"].artifacts.folder
+    url, secret = httpx.URL(plain.agents["s1"].config.url), admin.create_token("ci", "operator")
+    with socket.create_connection((url.host, url.port), timeout=30) as connection:
+        connection.sendall(
+            f"POST /v1/apps/shop/blobs/{digest(b'')} HTTP/1.1\r\nHost: s1\r\n"
+            f"Authorization: Bearer {secret['token']}\r\nContent-Length: 9999\r\n\r\n".encode()
+        )
+        until(lambda: stored_blobs(folder) == {None})
+        admin.revoke_token("ci")
+        assert connection.recv(12) == b"HTTP/1.1 401"
+    assert stored_blobs(folder) == set()
 
 
 def test_a_refused_or_interrupted_upload_leaves_nothing(plain, monkeypatch):

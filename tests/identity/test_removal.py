@@ -6,6 +6,7 @@ import httpx
 import pytest
 
 from serviced_sched.agent.membership import Refused
+from serviced_sched.agent.stats import collector
 from serviced_sched.model.ensemble import Ensemble, ZooKeeperMember
 from serviced_sched.model.errors import Blocked, Denied, Forbidden, NotFound, Unreachable
 from serviced_sched.model.identity import tls_name
@@ -149,14 +150,18 @@ def test_a_removed_scheduler_cannot_call_a_worker_with_the_secret_that_it_knows(
     http = client_with(gone.folder.key_pair)
     gone.stop()
     until(lambda: gone.folder.holder().identity in worker.folder.enrolment().callers)
-    with http.stream("GET", url, params={"follow": True}) as followed:
-        assert followed.status_code == 200
+    with (
+        http.stream("GET", url, params={"follow": True}) as followed,
+        http.stream("GET", worker.url + collector.ROUTE) as samples,
+    ):
+        assert (followed.status_code, samples.status_code) == (200, 200)
         cluster.admin.remove_host("s2")
         until(lambda: http.get(url).status_code == 401, 5)
         for each in client_with(None), client_with(worker.folder.key_pair):
             assert each.get(url).status_code == 401
-        with pytest.raises(httpx.RemoteProtocolError):
-            followed.read()
+        for stream in followed, samples:
+            with pytest.raises(httpx.RemoteProtocolError):
+                stream.read()
     assert b"".join(cluster.admin.logs(instance)) == b"hello from a\n"
 
     until(lambda: worker.folder.enrolment().callers == (cluster.first.identity.id,))

@@ -14,7 +14,7 @@ from serviced_sched.agent.identity import schedulers
 from serviced_sched.agent.identity.enrol import SelfEnrolment
 from serviced_sched.agent.membership import Refused
 from serviced_sched.model.errors import Denied, SchedulerError, Unreachable
-from serviced_sched.model.identity import SCHEDULER_NAME, renewal_time, way_back
+from serviced_sched.model.identity import SCHEDULER_NAME, Directory, renewal_time, way_back
 from serviced_sched.model.joining import RENEWAL_ROUTE, Renewal, RenewalRequest
 from serviced_sched.security import certificates
 from serviced_sched.security.identity_folder import IdentityFolder
@@ -58,6 +58,13 @@ class Renewer(ABC):
                 self._retry = min(2 * self._retry, _LONGEST_RETRY)
             self._due, self.has_tried = due, True
         return min(max(self._due - self._clock(), _FIRST_RETRY), _LONGEST_SLEEP)
+
+    def last_seen_directory(self) -> Directory | None:
+        """Returns the directory without reading the store. Any thread may call it."""
+        record = self._seen.get(records.DIRECTORY.path)
+        with suppress(layout.CorruptRecord):
+            return layout.decode(record.data, Directory) if record else None
+        return None
 
     def _has_news(self) -> bool:
         try:

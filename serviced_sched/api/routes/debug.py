@@ -12,11 +12,11 @@ from fastapi import APIRouter, WebSocket
 
 from serviced_sched.agent.agent import Agent
 from serviced_sched.agent.calls import AgentVerifier, RemoteAgent
-from serviced_sched.api.auth import authenticate, presented_certificate, read_bearer, require_agent
+from serviced_sched.api.auth import presented_certificate, read_bearer, require_agent, require_token
 from serviced_sched.api.debug_runs import AttachedRun
 from serviced_sched.api.debug_worker import carry_out
 from serviced_sched.api.peers import peer_of
-from serviced_sched.api.streaming import AccessCheck, caller_check, run_while_allowed, token_check
+from serviced_sched.api.streaming import run_while_allowed
 from serviced_sched.api.web_sockets import AcceptedSocket, DebugLimits, refuse, relay
 from serviced_sched.client.debug_link import DialledSocket, Link, receive_in_time
 from serviced_sched.model import debug
@@ -34,11 +34,11 @@ async def serve_user(socket: WebSocket) -> None:
     agent: Agent = socket.app.state.agent
     bearer = await read_bearer(socket)
     try:
-        token = await anyio.to_thread.run_sync(authenticate, agent, bearer)
+        token = await anyio.to_thread.run_sync(require_token, socket, agent, bearer)
         enter_instance.access.check(token)
         with socket.app.state.debug_limits.session_of(token.name):
             session = partial(_serve_request, socket.app.state, token)
-            await _accept(socket, token_check(agent, token, bearer), session)
+            await _accept(socket, session)
     except SchedulerError as error:
         await refuse(socket, error)
 
@@ -53,17 +53,15 @@ async def serve_scheduler(socket: WebSocket) -> None:
     except SchedulerError as error:
         return await refuse(socket, error)
     session = partial(_serve_order, agent, socket.app.state.debug_limits)
-    return await _accept(socket, caller_check(agent, socket), session)
+    return await _accept(socket, session)
 
 
 async def _accept(
-    socket: WebSocket,
-    has_access: AccessCheck,
-    session: Callable[[Link], Coroutine[Any, Any, debug.Exited]],
+    socket: WebSocket, session: Callable[[Link], Coroutine[Any, Any, debug.Exited]]
 ) -> None:
     await socket.accept()
     accepted = AcceptedSocket(socket)
-    await accepted.finish(run_while_allowed(has_access, partial(session, Link(accepted))))
+    await accepted.finish(run_while_allowed(socket, partial(session, Link(accepted))))
 
 
 async def _serve_request(state: Any, token: Token, link: Link) -> debug.Exited:

@@ -1,6 +1,5 @@
 """The routes that show measured use, and the one on which a worker sends its samples."""
 
-from collections.abc import AsyncIterator
 from math import inf
 from threading import Event
 from typing import Annotated
@@ -15,6 +14,7 @@ from serviced_sched.agent.stats.sampler import Sampler
 from serviced_sched.api.auth import ThisAgent, require_agent
 from serviced_sched.api.parameters import NamesQuery
 from serviced_sched.api.routing import operator_router, serves
+from serviced_sched.api.streaming import Chunks, start_stream
 from serviced_sched.model.samples import SAMPLE_INTERVAL
 from serviced_sched.operations import stats
 from serviced_sched.operations.listings.query import Selection
@@ -22,7 +22,7 @@ from serviced_sched.operations.listings.query import Selection
 router = APIRouter()
 _for_operators = operator_router()
 
-_STREAM_SECONDS = 600.0  # The caller then connects again, so both sides are verified again.
+_STREAM_SECONDS = 600.0  # The caller then connects again, and verifies this worker again.
 _POLL_SECONDS = 0.5
 
 
@@ -64,10 +64,10 @@ async def own_samples(
     request: Request, agent: ThisAgent, spacing: Annotated[float, Query(ge=0, le=3600)] = 1.0
 ) -> StreamingResponse:
     reports = _reports(agent.sampler, spacing, request.app.state.stopping)
-    return StreamingResponse(reports, media_type="application/x-ndjson")
+    return await start_stream(request, reports, "application/x-ndjson")
 
 
-async def _reports(sampler: Sampler, spacing: float, stopping: Event) -> AsyncIterator[bytes]:
+async def _reports(sampler: Sampler, spacing: float, stopping: Event) -> Chunks:
     """Yields each new round of samples. It repeats the last one rather than fall silent."""
     began, sent_at, sent_round = anyio.current_time(), -inf, None
     while not stopping.is_set() and (now := anyio.current_time()) < began + _STREAM_SECONDS:

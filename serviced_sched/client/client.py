@@ -473,11 +473,13 @@ class Client(Connection):
         max_moves: int | None = None,
         consolidate: bool = False,
         pool: str | None = None,
+        moves: Sequence[api.MoveRow] | None = None,
         dry_run: bool = False,
         job: Mapping[str, Any] | None = None,
     ) -> api.RebalanceResult:
+        """With a dry run's `moves`, it makes exactly those, or raises Stale."""
         body = {"max_moves": max_moves, "consolidate": consolidate, "pool": pool} | without_none(
-            job=job
+            moves=moves, job=job
         )
         return self._call(
             "POST", "/v1/rebalance", json=body | {"dry_run": dry_run}, no_read_timeout=True

@@ -97,7 +97,13 @@ CHOICES = {
 # were refused, an operator could not remove a filter or stop a service during an upgrade. The
 # network range has no effect in format 1, but must be right before the format is raised.
 _DROPPABLE = frozenset(
-    {"Service.actions", "Schedule.overridden", "Settings.last_filter", "Settings.network_range"}
+    {
+        "Job.has_fixed_moves",
+        "Service.actions",
+        "Schedule.overridden",
+        "Settings.last_filter",
+        "Settings.network_range",
+    }
 )
 
 

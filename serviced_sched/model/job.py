@@ -112,13 +112,14 @@ class Job(Value, frozen=True):
     revision: str = ""  # This and `restarts` are what the service is updated to.
     restarts: int = 0
     previous: str = ""  # The last revision that was known to work.
+    has_fixed_moves: bool = False  # A rebalance was given its moves, and never chooses others.
 
     def aims_at(self, service: Service) -> bool:
         return (self.revision, self.restarts) == (service.revision, service.restarts)
 
     def needs_plan(self, status: "JobStatus") -> bool:
         """Whether this is a rebalance that needs new moves, having none or having waited."""
-        if not self.traits.rebalances or status.started is None:
+        if not self.traits.rebalances or self.has_fixed_moves or status.started is None:
             return False
         return self.planned is None or status.started - self.planned > _PLAN_LIFETIME
 

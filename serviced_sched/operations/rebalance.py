@@ -1,10 +1,13 @@
 """The operations that show the cluster score, and that move instances to lower it."""
 
+from collections.abc import Sequence
+
 from serviced_sched.analysis.preview import preview
 from serviced_sched.analysis.rebalance import rebalance as search
-from serviced_sched.analysis.rebalance.rebalance import Rebalance, find_moving_job
+from serviced_sched.analysis.rebalance.rebalance import Rebalance, WantedMove, find_moving_job
 from serviced_sched.analysis.rebalance.score import Scorecard, Term, total_score
 from serviced_sched.model import api
+from serviced_sched.model.errors import BadInput, Stale
 from serviced_sched.model.job import Job
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.operations.jobs import submit_job
@@ -21,6 +24,7 @@ class RebalanceRequest(QueuedRequest, frozen=True):
     pool: str | None = None
     # Only queues the job, and leaves the search to the leader's background thread.
     plan_later: bool = False
+    moves: Sequence[WantedMove] | None = None  # taken from a dry run, in place of a search
 
 
 @query("viewer")
@@ -34,11 +38,12 @@ def rebalance(cluster: ClusterView, request: RebalanceRequest) -> Change[api.Reb
 
     If it finds no moves it stores no job, unless an earlier job may make some necessary.
     """
-    snapshot = cluster.snapshot
+    snapshot, has_fixed_moves = cluster.snapshot, request.moves is not None
     plan = _NOT_PLANNED if request.plan_later else _find_moves(cluster, request)
     report = _rebalance_report(snapshot, plan, request)
     needs_planning = request.plan_later or bool(snapshot.open_jobs())
-    if not (plan.moves or needs_planning or request.job.after):
+    may_move_later = not has_fixed_moves and (needs_planning or request.job.after)
+    if not (plan.moves or may_move_later):
         return Change(report)
 
     def store(latest: ClusterView) -> Change[api.RebalanceResult]:
@@ -50,6 +55,7 @@ def rebalance(cluster: ClusterView, request: RebalanceRequest) -> Change[api.Reb
             max_moves=request.max_moves,
             consolidate=request.consolidate,
             planned=None if needs_planning else latest.now,
+            has_fixed_moves=has_fixed_moves,
         )
         return submit_job(latest, job, request.job, report)
 
@@ -71,6 +77,12 @@ def score_report(snapshot: Snapshot) -> api.Score:
 def _find_moves(cluster: ClusterView, request: RebalanceRequest) -> Rebalance:
     """Searches the cluster as it will be once the moves in progress have finished."""
     snapshot, now = cluster.snapshot, cluster.now
+    if request.moves is not None:
+        if request.max_moves is not None or request.consolidate or request.pool is not None:
+            raise BadInput("with `moves` nothing is searched, so leave out the search's options")
+        if earlier := find_moving_job(snapshot):
+            raise Stale(f"job {earlier.id} is still open, so these moves are only a forecast")
+        return search.check_moves(snapshot, now, request.moves)
     settled = preview(snapshot, now).outcome if find_moving_job(snapshot) else snapshot
     return search.rebalance(
         settled, now, request.max_moves, consolidate=request.consolidate, pool=request.pool

@@ -5,7 +5,8 @@ from math import inf
 import pytest
 
 from serviced_sched.agent.leader.maintenance import KEPT_JOBS
-from serviced_sched.model.errors import BadInput, Blocked, NotFound
+from serviced_sched.analysis.rebalance.rebalance import WantedMove
+from serviced_sched.model.errors import BadInput, Blocked, NotFound, Stale
 from serviced_sched.model.job import Filter
 from tests.support.builders import definitions, host
 
@@ -185,6 +186,27 @@ def test_a_rebalance_that_had_to_wait_is_planned_again(simulate):
     sim.run(5)
     assert (len(report["moves"]), job_state(sim, report["job"])) == (2, "done")
     assert sorted(name for _, name in sim.placed("web")) == list("abcd")
+
+
+def test_a_rebalance_that_was_given_its_moves_makes_no_others_after_a_wait(simulate):
+    sim = simulate("a")
+    sim.apply(service("web", instances=4))
+    sim.run(5)
+    sim.add_host(host("b"))
+    sim.run()
+    moves = [WantedMove(key, 1, "a", "b") for key in sim.snapshot().services]
+    for wrong in (moves * 2, [moves[0]._replace(source="b")], [moves[0]._replace(target="x")]):
+        with pytest.raises(Stale, match="web/1 cannot move from"):
+            sim.operator.rebalance(moves=wrong)
+    sim.operator.add_filter(Filter("", "pause"))
+    job = sim.operator.rebalance(moves=moves)["job"]
+    with pytest.raises(Stale, match=f"job {job} is still open"):
+        sim.operator.rebalance(moves=moves)
+    sim.add_host(host("c"))
+    sim.run(60, tick=30)
+    sim.operator.remove_filter("1")
+    sim.run(5)
+    assert (job_state(sim, job), [name for _, name in sim.placed("web")]) == ("done", list("abaa"))
 
 
 def test_a_reschedule_waits_for_an_update_and_then_moves(shop):

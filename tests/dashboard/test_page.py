@@ -151,6 +151,26 @@ def test_a_rebalance_ends_as_its_preview_showed(visit, stage):
 
 
 @pytest.mark.full
+def test_a_rebalance_makes_no_move_that_its_preview_did_not_show(visit, stage):
+    unbalance(stage)
+    page = visit()
+    button(page, "Preview rebalance").click()
+    expect(page.locator("#rebalance-moves")).to_contain_text("→ c1")
+
+    stage.client.cordon("c1")
+    button(page, "Run rebalance").click()
+    outcome = page.locator("#rebalance-outcome")
+    expect(outcome).to_contain_text(re.compile(r"Nothing was moved: .* to c1 now.*2 moves would"))
+    assert stage.client.jobs() == []
+
+    stage.client.uncordon("c1")  # A new search would now use both hosts.
+    button(page, "Run rebalance").click()
+    expect(page.locator("#jobs")).to_contain_text(re.compile("rebalance.*2/2done"))
+    hosts = [row["host"] for row in stage.client.instances()]
+    assert (hosts.count("c1"), hosts.count("c2")) == (0, 2)
+
+
+@pytest.mark.full
 def test_a_loss_preview_shows_per_host_and_preempted_instances(visit, stage):
     stage.client.apply({"pools": [{"name": "default", "preempt": True}]})
     stage.apply("shop", {"name": "db", "memory": "13G", "priority": 5})

@@ -140,8 +140,9 @@ class Commands(Operations):
     def release_brake(self, pool=None, dry_run=False):
         return self._run(brake.release_brake, brake.ReleaseBrakeRequest(pool, dry_run=dry_run))
 
-    def rebalance(self, max_moves=None):
-        return self._run(rebalance.rebalance, rebalance.RebalanceRequest(max_moves, job=self._job))
+    def rebalance(self, max_moves=None, moves=None):
+        request = rebalance.RebalanceRequest(max_moves, moves=moves, job=self._job)
+        return self._run(rebalance.rebalance, request)
 
     def cancel(self, job):
         return self._run(jobs.cancel, jobs.JobRequest(job))

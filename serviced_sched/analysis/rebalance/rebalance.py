@@ -5,7 +5,7 @@ annealing, and finishes with greedy moves and swaps. If that plan fails, it trie
 alone, and keeps the best plan. `consolidate.py` has the search that empties hosts.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from serviced_sched.analysis.rebalance import work_units
@@ -16,9 +16,10 @@ from serviced_sched.analysis.rebalance.greedy import GreedySearch
 from serviced_sched.analysis.rebalance.move_matrix import MoveMatrix
 from serviced_sched.analysis.rebalance.score import SlotId, Term, total_score
 from serviced_sched.analysis.rebalance.trial_plan import Step, TrialPlan
-from serviced_sched.model.errors import NotFound, did_you_mean
+from serviced_sched.model.errors import NotFound, Stale, did_you_mean
 from serviced_sched.model.job import MAX_MOVES, Job, Move
 from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.placement.table import Mask
 
 _ROUNDING = 1e-7
 _MAX_REPLAYS = 3
@@ -35,6 +36,15 @@ class Rebalance(NamedTuple):
     @property
     def gain(self) -> float:
         return total_score(self.before) - total_score(self.after)
+
+
+class WantedMove(NamedTuple):
+    """A move as a dry run shows it."""
+
+    service: str  # The service's key.
+    slot: int
+    source: str
+    target: str
 
 
 class _Candidate(NamedTuple):
@@ -81,6 +91,23 @@ def rebalance(
     if move_limit and plan.assignments:
         search = empty_hosts if consolidate else _lower_score
         search(plan, move_limit, work_units.work_limit_for(len(plan.assignments)))
+    return _result_of(plan, before, used)
+
+
+def check_moves(snapshot: Snapshot, now: float, moves: Iterable[WantedMove]) -> Rebalance:
+    """Returns the rebalance that makes exactly these moves. Raises Stale if one is not allowed."""
+    plan = TrialPlan(snapshot, now, None, ())
+    before, used = plan.scorecard.terms(), find_used_hosts(plan)
+    for service, index, source, target in moves:
+        slot = service, index
+        is_there = slot in plan.original and plan.original[slot].host == source
+        can_try = is_there and slot not in plan.moved and target in plan.table.row
+        if not (can_try and plan.move(slot, target)):
+            raise Stale(f"{service}/{index} cannot move from {source} to {target} now")
+    return _result_of(plan, before, used)
+
+
+def _result_of(plan: TrialPlan, before: list[Term], used: Mask) -> Rebalance:
     moves = (Move.of(step.removed[0], step.added[0].host) for step in plan.steps)
     unused = used & ~find_used_hosts(plan)
     emptied = [name for name, is_empty in zip(plan.table.names, unused, strict=True) if is_empty]

@@ -20,6 +20,8 @@ export function takeTokenFromLink() {
   return true;
 }
 
+export const STALE = 409; // The cluster has changed since a preview.
+
 export class ApiError extends Error {
   /** `status` is 0 if the agent itself gave no answer. */
   constructor(status, message) {

@@ -4,13 +4,12 @@
 // plan's `expect`, so the agent refuses it if the service has changed since. And just before, it
 // previews once more, and asks again if that has another outcome.
 
-import { LatestRequest, call } from "./api.js";
+import { LatestRequest, STALE, call } from "./api.js";
 import { byId, el, fill, set } from "./dom.js";
 import { keyOf, pluralise, slotName, time } from "./format.js";
 import { pollNow } from "./live.js";
 import { badge, firstRows, instanceRow, notice, withCodeSpans } from "./parts.js";
 
-const STALE = 409;
 const CHANGED = "The cluster has changed since the last preview, so nothing was done. This is what would happen now.";
 const OUTCOMES = {
   start: "start",

@@ -1,6 +1,6 @@
-// The dialog that previews a rebalance, and then runs it.
+// The dialog that previews a rebalance, and then makes exactly its moves.
 
-import { LatestRequest, call } from "./api.js";
+import { LatestRequest, STALE, call } from "./api.js";
 import { afterMoves, placementFingerprint } from "./cluster.js";
 import { byId, el, fill, set } from "./dom.js";
 import { pluralise, percent, score } from "./format.js";
@@ -26,7 +26,7 @@ function profile({ hosts }, measure, title) {
 export class RebalanceDialog {
   #request = new LatestRequest();
   #live; // the latest cluster, identity and measure
-  #previewed = null; // the options and the placements of the displayed plan, if it has moves
+  #previewed = null; // the moves of the displayed plan, if it has any, and the placements before them
 
   constructor() {
     byId("open-rebalance").addEventListener("click", () => {
@@ -37,9 +37,9 @@ export class RebalanceDialog {
       event.preventDefault();
       this.#preview();
     });
-    // The rebalance that runs must have the options of the preview.
+    // The displayed plan no longer answers what the form asks.
     byId("max-moves").addEventListener("input", () => this.#updateRunButton(null));
-    byId("run-rebalance").addEventListener("click", () => this.#run());
+    byId("run-rebalance").addEventListener("click", ({ detail }) => detail > 1 || this.#run());
     byId("rebalance").addEventListener("close", () => this.#request.cancel());
   }
 
@@ -58,7 +58,7 @@ export class RebalanceDialog {
     byId("run-rebalance").disabled = !previewed;
     fill(
       byId("rebalance-note"),
-      isViewer ? "Running it needs an operator's token." : isStale && "The cluster has changed since, so the moves may differ.",
+      isViewer ? "Running it needs an operator's token." : isStale && "The cluster has changed since, so another preview may find other moves.",
     );
   }
 
@@ -66,7 +66,7 @@ export class RebalanceDialog {
     fill(byId("rebalance-outcome"), content);
   }
 
-  #preview() {
+  #preview(preface) {
     const options = { max_moves: byId("max-moves").valueAsNumber || null };
     let { cluster } = this.#live;
     const after = pollNow().then(() => ({ cluster } = this.#live));
@@ -77,17 +77,18 @@ export class RebalanceDialog {
       "rebalance",
       { body: { ...options, dry_run: true }, after },
       (plan) => {
-        this.#show(plan, cluster);
+        this.#show(plan, cluster, preface);
         const isAsAsked = options.max_moves === (byId("max-moves").valueAsNumber || null);
-        this.#updateRunButton(plan.moves.length && isAsAsked ? { options, placements: placementFingerprint(cluster) } : null);
+        this.#updateRunButton(plan.moves.length && isAsAsked ? { moves: plan.moves, placements: placementFingerprint(cluster) } : null);
       },
       (error) => this.#showMessage(notice("bad", withCodeSpans(error.message))),
     );
   }
 
-  #show({ moves, warnings, score_before: scoreBefore, score_after: scoreAfter }, before) {
+  #show({ moves, warnings, score_before: scoreBefore, score_after: scoreAfter }, before, preface) {
     const more = warnings.length - MAX_WARNINGS;
     this.#showMessage(
+      preface && notice("warn", withCodeSpans(preface)),
       moves.length
         ? notice("info", el("b", pluralise(moves.length, "move")), ` would take the score from ${score(scoreBefore)} to ${score(scoreAfter)}.`)
         : notice("good", `No move is worth making. The score is ${score(scoreBefore)}.`),
@@ -108,18 +109,18 @@ export class RebalanceDialog {
   }
 
   async #run() {
-    const { options } = this.#previewed;
+    const { moves } = this.#previewed;
     this.#updateRunButton(null);
     this.#showMessage(notice("idle", "Submitting…"));
     try {
-      const { job } = await call("rebalance", { body: options, changes: true });
+      await call("rebalance", { body: { moves }, changes: true });
       pollNow();
-      if (job) byId("rebalance").close();
-      else this.#showMessage(notice("good", "No move is worth making any more."));
+      byId("rebalance").close();
     } catch (error) {
+      if (!byId("rebalance").open) byId("rebalance").showModal();
+      if (error.status === STALE) return this.#preview(`Nothing was moved: ${error.message}. This is a new preview.`);
       const caution = [0, 503].includes(error.status) && " It may have been stored; look under Jobs before you try again.";
       this.#showMessage(notice("bad", withCodeSpans(`${error.message}.`), caution));
-      if (!byId("rebalance").open) byId("rebalance").showModal();
     }
   }
 }

@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from serviced_sched.analysis.preview import preview
-from serviced_sched.analysis.rebalance.rebalance import rebalance
+from serviced_sched.analysis.rebalance.rebalance import WantedMove, check_moves, rebalance
 from serviced_sched.analysis.rebalance.score import Scorecard, total_score
 from serviced_sched.analysis.rebalance.trial_plan import TrialPlan
 from serviced_sched.model.job import Job
@@ -96,6 +96,9 @@ def find_problems(before, **options):
     plan = rebalance(before, 0, **options)
     if not plan.moves:
         return
+    shown = [WantedMove(move.service, move.index, move.source, move.target) for move in plan.moves]
+    if check_moves(before, 0, shown).moves != plan.moves:
+        yield "its own moves are not accepted as they are"
     after, status = carry_out(before, plan)
     if status.state != "done":
         yield "not carried out", status.message

@@ -145,6 +145,12 @@ def test_with_only_a_token_of_ones_own_every_port_has_tls_and_the_store_has_pass
         release.connect(leader).get_children("/serviced-sched")
 
 
+READ_MEMORY = """python -c '
+from serviced_sched.runtime.docker.cgroups import Cgroups
+[found] = (cgroups := Cgroups()).locate([("{}", None)])
+print(cgroups.memory(found))'"""
+
+
 def test_a_dind_worker_has_its_own_identity_and_capacity_and_runs_a_service_with_a_secret(
     release, docker_client, busybox_image
 ):
@@ -179,6 +185,8 @@ def test_a_dind_worker_has_its_own_identity_and_capacity_and_runs_a_service_with
     assert (
         release.the_container(docker_client).exec_run("cat /run/secrets/word").output == b"hidden"
     )
+    # The agent's user can read the instance's cgroup, so it need not ask Docker for samples.
+    assert int(worker.output(READ_MEMORY.format(release.the_container(docker_client).id))) > 0
     # The scheduler fetches this from the address that the worker advertises.
     assert b"checked" in b"".join(release.client.logs(instance["id"]))
     assert (test := release.run("Pod", "test")).exit_status() == 0

@@ -68,6 +68,8 @@ ln -sT /var/lib/serviced-sched-network "$link" 2>/dev/null || [ -L "$link" ]
 {{- define "serviced-sched.workerMounts" -}}
 {{ include "serviced-sched.agentMounts" (dict "root" . "name" "worker") }}
 {{ include "serviced-sched.accountMount" . }}
+# A container sees only its own cgroup. Without the node's, measuring use would be slow and costly.
+- {name: cgroups, mountPath: /sys/fs/cgroup, readOnly: true}
 {{- if .Values.workers.registrySecret }}
 - {name: registry, mountPath: /etc/serviced-sched/registry, readOnly: true}
 {{- end }}
@@ -76,6 +78,8 @@ ln -sT /var/lib/serviced-sched-network "$link" 2>/dev/null || [ -L "$link" ]
 {{- define "serviced-sched.workerVolumes" -}}
 {{ include "serviced-sched.agentVolumes" (dict "root" . "name" "worker") }}
 {{ include "serviced-sched.accountVolume" true }}
+- name: cgroups
+  hostPath: {path: /sys/fs/cgroup, type: Directory}
 {{- if include "serviced-sched.hasNetwork" . }}
 {{ include "serviced-sched.networkVolumes" . }}
 {{- end }}

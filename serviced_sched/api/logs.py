@@ -66,9 +66,15 @@ _Wanted = Annotated[_LogRequest, Depends(_log_request)]
 
 @_for_operators.get("/logs", name="log_list")
 @serves(list_logs)
-def log_list(service: NamesQuery, app: str | None = None) -> LogListRequest:
+def log_list(
+    service: NamesQuery,
+    app: str | None = None,
+    max_hosts: Annotated[
+        int | None, Query(ge=1, le=10**9, description="Ask only the N likeliest hosts")
+    ] = None,
+) -> LogListRequest:
     """Lists the containers whose output can be read, both present and removed ones."""
-    return LogListRequest(service, app)
+    return LogListRequest(service, app, max_hosts)
 
 
 @_for_operators.get(

@@ -20,6 +20,7 @@ _LINES = 20
 _MAX_LINE_LENGTH = 1000
 _MAX_SERVICES = 3
 _MAX_LOOKED_AT = 100
+_MAX_HOSTS = 200  # The error must not wait for every host of a large cluster.
 _TIMEOUT = 15.0
 
 
@@ -37,12 +38,15 @@ def print_failure_logs(client: Client, failures: Sequence[Failure]) -> None:
         return
     client = copy(client)
     client.timeout = _TIMEOUT
+    keys = [failure.key for failure in failures[:_MAX_LOOKED_AT]]
     try:
-        rows = client.log_list(*(failure.key for failure in failures[:_MAX_LOOKED_AT]))["logs"]
+        listed = client.log_list(*keys, max_hosts=_MAX_HOSTS)
     except SchedulerError as error:
         print_message("note", f"the failing container's output cannot be shown: {error}")
         return
-    chosen = [row for failure in failures if (row := choose_failing(rows, failure))]
+    chosen = [row for failure in failures if (row := choose_failing(listed["logs"], failure))]
+    if not chosen and (listed["not_asked"] or listed["unreachable"]):
+        print_message("note", f"`logs {keys[0]} --previous` may find the failing container")
     for row in chosen[:_MAX_SERVICES]:
         print_last_lines(client, LogSource.of_log(row), previous=row["previous"])
 

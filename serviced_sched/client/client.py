@@ -351,9 +351,12 @@ class Client(Connection):
         path = f"/v1/apps/{check_path_segment(app, 'app')}/rollback"
         return self._change(dry_run, path, json=without_none(to=to, expect=expect, job=job))
 
-    def log_list(self, *services: str, app: str | None = None) -> api.LogList:
+    def log_list(
+        self, *services: str, app: str | None = None, max_hosts: int | None = None
+    ) -> api.LogList:
         """Lists the containers whose output can be read, including those that were replaced."""
-        return self._call("GET", "/v1/logs", params=without_none(service=services, app=app))
+        params = without_none(service=services, app=app, max_hosts=max_hosts)
+        return self._call("GET", "/v1/logs", params=params, no_read_timeout=max_hosts is None)
 
     def logs(
         self,

@@ -527,6 +527,7 @@ class LogList(TypedDict):
 
     logs: list[LogRow]
     unreachable: dict[str, Prose]  # why each of these hosts could not list its kept logs
+    not_asked: int  # how many hosts were left out because of `max_hosts`
 
 
 # Explanations

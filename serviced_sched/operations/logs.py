@@ -10,6 +10,7 @@ from serviced_sched.model import api
 from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.errors import BadInput, NotFound, parsed_field
 from serviced_sched.model.events import EventPage
+from serviced_sched.model.host import Host
 from serviced_sched.model.logs import KeptLog, has_failed
 from serviced_sched.model.names import check_name, is_run_key, split_key
 from serviced_sched.model.snapshot import Snapshot
@@ -19,12 +20,13 @@ from serviced_sched.operations.permissions import check_app
 from serviced_sched.operations.service_lookup import find_service
 from serviced_sched.operations.visibility import resolve_names
 
-MAX_HOSTS_ASKED = 200
+_HOSTS_AT_ONCE = 200  # as many as can answer within the time that one round of calls has
 
 
 class LogListRequest(Struct, frozen=True):
     services: Sequence[str] = ()  # empty means all the services of `app`
     app: str | None = None
+    max_hosts: int | None = None  # By default every host is asked.
 
 
 @query("viewer", per_app=True)
@@ -44,11 +46,19 @@ def list_logs(cluster: ClusterView, request: LogListRequest) -> api.LogList:
         snapshot, pages = cache.snapshot.fork(), list(cache.event_pages.values())
     live = [each for each in snapshot.assignments() if is_wanted(each.service)]
     hosts = _hosts_to_ask(snapshot, live, pages, is_wanted)
-    found, failures = cluster.agent.find_kept_logs(hosts, sorted(keys), app)
-    kept = {
-        host: [each for each in logs if is_wanted(each.service)] for host, logs in found.items()
+    asked = hosts[: request.max_hosts]
+    kept: dict[str, list[KeptLog]] = {}
+    unreachable: dict[str, str] = {}
+    for start in range(0, len(asked), _HOSTS_AT_ONCE):
+        some = asked[start : start + _HOSTS_AT_ONCE]
+        found, failures = cluster.agent.find_kept_logs(some, sorted(keys), app)
+        kept |= {host: [e for e in logs if is_wanted(e.service)] for host, logs in found.items()}
+        unreachable |= failures
+    return {
+        "logs": log_rows(snapshot, live, kept),
+        "unreachable": unreachable,
+        "not_asked": len(hosts) - len(asked),
     }
-    return {"logs": log_rows(snapshot, live, kept), "unreachable": failures}
 
 
 def _find_key(cluster: ClusterView, name: str, app: str | None) -> str:
@@ -69,17 +79,20 @@ def _hosts_to_ask(
     pages: Iterable[EventPage],
     is_wanted: Callable[[str], bool],
 ) -> list[str]:
-    """No record says where a log is kept. In a large cluster, the likeliest hosts are asked."""
+    """No record says where a log is kept, so this returns all hosts, the likeliest first."""
     events = (event for page in pages for event in page.events if is_wanted(event.service))
     pools = {service.pool for key, service in snapshot.services.items() if is_wanted(key)}
     likely = dict.fromkeys(event.host for event in sorted(events, key=lambda event: -event.time))
     likely |= dict.fromkeys(assignment.host for assignment in live)
     others = sorted(snapshot.hosts, key=lambda name: snapshot.hosts[name].pool not in pools)
     hosts = (snapshot.hosts.get(name) for name in likely | dict.fromkeys(others))
-    # A host that is down is worth a warning only if it is known to have run the service.
-    return [host.name for host in hosts if host and (host.reachable or host.name in likely)][
-        :MAX_HOSTS_ASKED
-    ]
+
+    def may_have_run_it(host: Host) -> bool:
+        """Old events are dropped, and those of a large change name no host."""
+        return host.name in likely or host.pool in pools or not pools
+
+    # A host that is down gives only a warning, which another pool's host is not worth.
+    return [host.name for host in hosts if host and (host.reachable or may_have_run_it(host))]
 
 
 def log_rows(

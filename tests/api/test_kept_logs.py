@@ -1,13 +1,18 @@
 """Kept logs on hosts that have joined, and that call each other over TLS."""
 
 import math
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 
 from serviced_sched.client import Forbidden, NotFound
+from serviced_sched.model.access import ADMINISTRATOR
 from serviced_sched.model.logs import KeptLog
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.operations.logs import log_rows
+from serviced_sched.operations.logs import LogListRequest, list_logs, log_rows
+from tests.support import builders
+from tests.support.builders import host
 from tests.support.joining import Cluster
 from tests.support.waiting import until
 
@@ -94,9 +99,9 @@ def test_the_previous_log_comes_from_another_host_after_its_agent_has_restarted(
 @pytest.mark.full
 @pytest.mark.parametrize("order", ["stop-first", "start-first"])
 def test_after_a_rollback_the_previous_container_is_the_one_that_crashed(cluster, order):
-    for host in cluster.workers.values():
+    for worker in cluster.workers.values():
         crash = {"exits_after": 0.2, "exit_code": 3, "healthy_after": math.inf}
-        host.runtime.behave("web:2", output=b"Traceback\n", **crash)
+        worker.runtime.behave("web:2", output=b"Traceback\n", **crash)
     policy = {"update_config": {"order": order, "failure_action": "rollback"}}
     deploy(cluster, "web:1", **policy)
     bad = deploy(cluster, "web:2", **policy)
@@ -106,3 +111,29 @@ def test_after_a_rollback_the_previous_container_is_the_one_that_crashed(cluster
     assert set(output.splitlines()) == {b"Traceback"}
     deploy(cluster, "web:1", environment={"V": "4"}, **policy)
     assert previous(cluster.admin)[1].startswith(b"hello from")
+
+
+def test_every_host_is_asked_unless_the_answer_says_otherwise():
+    hosts = [host(f"h{n:03}") for n in range(450)]
+    hosts += [host(name, pool=name, unreachable_since=1) for name in ("default", "other")]
+    logs = {"h000": [life(1, 1, 10)], "h449": [life(1, 11, 20)]}
+
+    def find_kept_logs(names, *_):
+        down = {name: "it is down" for name in names if not name.startswith("h")}
+        return {name: logs.get(name, []) for name in names if name not in down}, down
+
+    def listed(**options):
+        snapshot = builders.cluster(hosts, [builders.service("web", app="shop")])
+        cache = SimpleNamespace(snapshot=snapshot, event_pages={})
+        view = SimpleNamespace(
+            token=ADMINISTRATOR,
+            snapshot=snapshot,
+            cache=SimpleNamespace(current=lambda: nullcontext(cache)),
+            agent=SimpleNamespace(find_kept_logs=find_kept_logs),
+        )
+        answer = list_logs(view, LogListRequest(app="shop", **options))
+        [row] = (row for row in answer["logs"] if row["previous"])
+        return row["host"], list(answer["unreachable"]), answer["not_asked"]
+
+    assert listed() == ("h449", ["default"], 0)
+    assert listed(max_hosts=200) == ("h000", [], 251)

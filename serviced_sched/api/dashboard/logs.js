@@ -2,12 +2,13 @@
 
 import { LatestRequest, call, callForText } from "./api.js";
 import { byId, el, fill, printable, reconcile, set } from "./dom.js";
-import { slotName, time } from "./format.js";
+import { pluralise, slotName, time } from "./format.js";
 import { MAX_ROWS, withCodeSpans } from "./parts.js";
 import { Poller } from "./poller.js";
 
 const INTERVAL = 2000;
 const LINES = 500;
+const MAX_HOSTS = 200; // An open page must not keep a large cluster busy.
 const MAX_CHARACTERS = 500_000;
 const COLOUR_CODE = /\x1b\[[0-9;]*m/g;
 
@@ -60,8 +61,11 @@ export class LogPanel {
     };
     showKept([], []);
     // This asks many hosts, so it is repeated only when a container has come or gone.
-    const load = (signal) => call("logs", { query: { service: key }, signal });
-    const onAnswer = ({ logs, unreachable }) => showKept(logs, Object.values(unreachable));
+    const load = (signal) => call("logs", { query: { service: key, max_hosts: MAX_HOSTS }, signal });
+    const onAnswer = ({ logs, unreachable, not_asked: notAsked }) => {
+      const skipped = `${pluralise(notAsked, "host")} not asked; \`logs ${key} --previous\` asks them all`;
+      showKept(logs, notAsked ? [skipped] : Object.values(unreachable));
+    };
     if (key) this.#keptPoller = new Poller(null, load, onAnswer, (error) => showKept([], [error.message]));
   }
 

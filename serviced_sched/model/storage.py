@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from serviced_sched.model.names import service_key
+from serviced_sched.model.names import parent_key, service_key
 from serviced_sched.model.project import Project
 from serviced_sched.model.value import Value
 
@@ -70,6 +70,11 @@ class VolumeRecord(Value, frozen=True):
         """Identifies the data on its host, even if its id has changed."""
         name = self.docker_name or self.location or self.id.default_location
         return self.id.app, self.id.kind, name
+
+    @property
+    def services(self) -> set[str]:
+        """The keys of the services that use it. A run's task counts for the run's service."""
+        return {parent_key(key) for key, _ in self.users}
 
     @property
     def disk(self) -> "Disk":

@@ -13,6 +13,7 @@ from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.placement.rules.interface import Rule
 from serviced_sched.planning.runs.order import (
     unmet_batch_condition,
+    why_instances_wait,
     why_run_waits,
     why_storage_is_in_use,
 )
@@ -49,7 +50,7 @@ class Gates:
         """Returns why the service may not start any instance yet, or None if it may."""
         if service.held:
             return Reason("gated", f"waiting for `release {service.key}`, as it is held")
-        if service.run and (why := why_run_waits(self._state, service)):
+        if why := (why_run_waits if service.run else why_instances_wait)(self._state, service):
             return why
         if why := why_storage_is_in_use(self._state, service):
             return why

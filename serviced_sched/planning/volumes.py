@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.mounts import anonymous_volume, volume_id
 from serviced_sched.model.names import service_key
 from serviced_sched.model.reasons import Reason
@@ -190,8 +191,10 @@ def services_using(state: PlanState, stored: StoredVolume) -> list[str]:
 def try_take_over_data(state: PlanState, service: Service) -> Reason | None:
     """Gives a renamed service the data of its old name, or returns why the service must wait.
 
-    A service waits for any removed service whose data it is to take over.
+    A service waits for any removed service whose data it is to take over. A run uses the data of
+    its service, so it waits for the same.
     """
+    service = _owner_of_data(state, service)
     reason = why_data_is_in_use(state, service)
     if service.renamed_from and not reason:
         _transfer_records(state, service, service_key(service.app, service.renamed_from))
@@ -200,10 +203,11 @@ def try_take_over_data(state: PlanState, service: Service) -> Reason | None:
 
 def why_data_is_in_use(state: PlanState, service: Service) -> Reason | None:
     """Returns a reason if a removed service may still use this service's data. Edits nothing."""
+    service = _owner_of_data(state, service)
     if not (service.task.volumes or service.renamed_from):
         return None
     for key in _predecessors(state, service):
-        for assignment in state.ledger.unordered_assignments(key):
+        for assignment in _assignments_with_tasks(state, key):
             if not (assignment.is_dormant or is_gone(state, assignment)):
                 if assignment.host in state.lost:
                     return Reason(
@@ -220,7 +224,7 @@ def waits_for_renamed_service(state: PlanState, service: Service) -> bool:
         return False
     former = service_key(service.app, service.renamed_from)
     return former in state.removed.get(service.app, ()) and bool(
-        state.ledger.unordered_assignments(former)
+        _assignments_with_tasks(state, former)
     )
 
 
@@ -242,6 +246,16 @@ def why_being_removed(state: PlanState, service: Service, index: int) -> Reason 
         if not (is_out_of_reach or state.snapshot.hosts[host].is_dead):
             return Reason("gated", f"waiting for {host} to remove {record.id}")
     return None
+
+
+def _owner_of_data(state: PlanState, service: Service) -> Service:
+    return state.snapshot.services.get(service.parent, service) if service.run else service
+
+
+def _assignments_with_tasks(state: PlanState, key: str) -> list[Assignment]:
+    """Returns the assignments of a service and of its runs."""
+    keys = key, *(run.key for run in state.runs.live(key))
+    return [each for key in keys for each in state.ledger.unordered_assignments(key)]
 
 
 def _predecessors(state: PlanState, service: Service) -> list[str]:

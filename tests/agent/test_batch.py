@@ -270,6 +270,36 @@ def test_a_swarm_job_that_completed_as_a_one_shot_does_not_run_again(sim, tmp_pa
     assert (sim.services()["job"]["settled"], sim.containers(state="exited")) == (True, [])
 
 
+@pytest.mark.parametrize("earlier_runs", [0, 1])
+def test_a_rename_during_a_run_waits_for_its_task_and_keeps_its_disk(sim, earlier_runs):
+    old = work(1, {"image": "job", "volumes": [{"source": "out", "target": "/o", "size": "1G"}]})
+    sim.apply(old, datastores=[{"name": "ssd", "path": "/ssd", "size": "9G"}])
+    sim.run(1)
+    if earlier_runs:
+        end_task(sim, 0, 0)
+        sim.operator.run(runs.start_run, runs.StartRunRequest("work"))
+        sim.run(1)
+    most = []
+    sim.invariants.append(lambda: most.append(len(sim.containers())))
+    result = sim.operator.apply(definitions(old | {"name": "new"}), prune=True)
+    sim.run(3)
+    assert result["warnings"] == ["default.new takes over the data of work, which is removed"]
+    [disk] = [r for each in sim.snapshot().host_assignments.values() for r in each.volumes]
+    assert (disk.location, disk.services) == ("work.0.out", {"default.new"})
+    assert (started(sim, "default.new.run-1"), max(most)) == ([0], 1)
+
+
+def test_a_service_that_is_no_longer_a_batch_starts_after_its_run_has_stopped(sim):
+    sim.apply(work())
+    sim.run(1)
+    most = []
+    sim.invariants.append(lambda: most.append(len(sim.containers())))
+    sim.apply({"name": "work"})
+    sim.run(2)
+    assert show_run(sim, RUN)["reason"] == "its service is no longer a batch"
+    assert (tasks_running(sim), len(sim.containers()), max(most)) == ({}, 1, 1)
+
+
 def test_commands_that_make_no_sense_are_refused(sim):
     sim.apply(work(), {"name": "web"})
     sim.run(0)

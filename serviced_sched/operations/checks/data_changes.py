@@ -105,7 +105,7 @@ def _storage_settings(volume: Volume) -> tuple[object, ...]:
 def _is_own_or_unused(snapshot: Snapshot, service: Service, record: VolumeRecord) -> bool:
     if record.id.app != service.app:
         return False
-    users = {key for key, _ in record.users}
+    users = record.services
     live = (snapshot.services[key].state != "removed" for key in users & snapshot.services.keys())
     former = service_key(service.app, service.renamed_from)
     return service.key in users or former in users or not any(live)

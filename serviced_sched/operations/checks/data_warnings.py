@@ -61,7 +61,7 @@ def disposable_data_notes(snapshot: Snapshot) -> list[str]:
         return []
     volumes = build_data_state(snapshot, {split_key(key)[0] for key in keys}).ledger.volumes
     local_records = (record for _, record in volumes.all() if volumes.is_local(record))
-    if not (affected := keys & {key for record in local_records for key, _ in record.users}):
+    if not (affected := keys & {key for record in local_records for key in record.services}):
         return []
     return [
         f"a host's loss leaves the data of {format_list(sorted(affected))} behind, "
@@ -96,7 +96,7 @@ def orphaned_data_warnings(after: Snapshot, created: Sequence[Service]) -> Itera
     keys_with_data, hosts_by_orphan = set[str](), defaultdict[str, set[str]](set)
     for host, document in after.host_assignments.items():
         for record in (r for r in document.volumes if r.id.app in created_by_app):
-            users = {key for key, _ in record.users}
+            users = record.services
             keys_with_data |= users
             if (record.target or record.datastore) and record.exists and not users & live:
                 for key in users:
@@ -154,7 +154,7 @@ def data_change_warnings(after: Snapshot, changes: Sequence[ServiceChange]) -> I
 def _former_name_has_data(snapshot: Snapshot, renamed: Service) -> bool:
     former = service_key(renamed.app, renamed.renamed_from)
     records = (record for _, record in find_stored_data(snapshot, {renamed.app}))
-    return any(key == former for record in records for key, _ in record.users)
+    return any(former in record.services for record in records)
 
 
 def _is_ordinary_volume(volume: Volume) -> bool:
@@ -164,7 +164,7 @@ def _is_ordinary_volume(volume: Volume) -> bool:
 def _unmounted_data_warnings(service: Service, stored: list[StoredVolume]) -> Iterator[str]:
     paths = mounted_paths(service.task)
     for host, record in stored:
-        if not any(key == service.key for key, _ in record.users):
+        if service.key not in record.services:
             continue
         mounts = (replace(volume, shared=False) for volume in service.task.volumes)
         if any(is_mount_of(service, volume, record) for volume in mounts):

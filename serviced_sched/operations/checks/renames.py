@@ -37,7 +37,7 @@ def find_renames(
         return {}
     records_by_service: dict[str, list[VolumeRecord]] = defaultdict(list)
     for _, record in find_stored_data(snapshot, {new.app for new in created}):
-        for key in {key for key, _ in record.users}:
+        for key in record.services:
             records_by_service[key].append(record)
     live = {
         key for key, s in snapshot.services.items() if s.state != "removed"
@@ -93,7 +93,7 @@ def find_possibly_renamed(snapshot: Snapshot, services: Sequence[Service]) -> fr
     """
     defined_keys = {service.key for service in services}
     new_signatures = {_program_signature(s) for s in services if s.key not in snapshot.services}
-    left_out = (s for s in snapshot.services.values() if s.parent not in defined_keys)
+    left_out = (s for s in snapshot.services.values() if not s.run and s.key not in defined_keys)
     return frozenset(
         s.key for s in left_out if s.state != "removed" and _program_signature(s) in new_signatures
     )
@@ -149,8 +149,8 @@ def _find_lookalikes_with_data(
     """
     documents = snapshot.host_assignments.values() if left_out else ()
     records = [record for document in documents for record in document.volumes]
-    owners = {key for r in records if r.target or r.datastore for key, _ in r.users}
-    users = {key for record in records for key, _ in record.users}
+    owners = {key for r in records if r.target or r.datastore for key in r.services}
+    users = {key for record in records for key in record.services}
     old_by_signature = {_full_signature(old): old for old in left_out if old.key in owners}
     if not old_by_signature:
         return

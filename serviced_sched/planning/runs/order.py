@@ -29,6 +29,14 @@ def why_run_waits(state: PlanState, service: Service) -> Reason | None:
     return None
 
 
+def why_instances_wait(state: PlanState, service: Service) -> Reason | None:
+    """Returns a reason while a service that was a batch service still has a task."""
+    for run in () if service.batch else state.runs.live(service.key):
+        if run.run and _is_active(state, run):
+            return Reason("gated", f"waiting for run {run.run.number} to end")
+    return None
+
+
 def why_storage_is_in_use(state: PlanState, service: Service) -> Reason | None:
     """Returns why the service may not start or move, if that could give its storage two writers.
 

@@ -227,6 +227,8 @@ def _find_ending(
         return run.ending, run.why
     if parent and parent.state == "removed":
         return "cancelled", "its service was removed"
+    if parent and not parent.batch and not service.is_one_off:
+        return "cancelled", "its service is no longer a batch"
     # A service's own run is only suspended, so that `start` does not repeat its finished tasks.
     if parent and parent.state == "stopped" and run.follows_service and run.trigger != "apply":
         return "cancelled", "its service was stopped"

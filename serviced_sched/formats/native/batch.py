@@ -31,7 +31,7 @@ from serviced_sched.model.run import (
     Timetable,
 )
 from serviced_sched.model.schedule import DEFAULT_ZONE
-from serviced_sched.model.service import PER_HOST, Count, Service
+from serviced_sched.model.service import DEFAULT_UPDATE, FILE_UPDATE, PER_HOST, Count, Service
 from serviced_sched.model.task import RestartPolicy
 
 DEFAULT_RETRIES = 6  # With the back-off, they take about two minutes.
@@ -143,6 +143,16 @@ def find_batch_conflicts(service: Service) -> Iterator[Fault]:
     }
     for key in (key for key, value in unusable.items() if value):
         yield (key,), "has no meaning for work that ends; remove it, or `batch` and `schedule`"
+    for key, policy in (
+        ("update_config", service.update_config),
+        ("rollback_config", service.rollback_config),
+    ):
+        if policy not in (None, FILE_UPDATE, DEFAULT_UPDATE):
+            message = (
+                "has no meaning for work that ends, whose runs are not updated or rolled back; "
+                "remove it. `batch` takes `parallelism`, `retries` and `deadline`"
+            )
+            yield (key,), message
     if any(port.ingress for port in service.task.ports):
         yield ("ports",), "a task is sent no traffic from other hosts; remove mode: ingress"
     if isinstance(count := batch.completions, str):

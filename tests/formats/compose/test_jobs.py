@@ -30,6 +30,11 @@ def test_max_concurrent_is_only_for_jobs(shop):
     assert "is only for jobs" in shop.refusal()
 
 
+def test_a_job_that_asks_to_be_rolled_back_is_refused(shop):
+    shop.write_web("deploy: {mode: replicated-job, update_config: {failure_action: rollback}}")
+    assert "deploy.update_config: has no meaning for work that ends" in shop.refusal()
+
+
 @pytest.mark.parametrize(("time", "names"), [("0 3 * * *", {"web", "dump"}), ("", {"web"})])
 def test_a_schedule_applies_whatever_the_profile(shop, monkeypatch, time, names):
     monkeypatch.setenv("WHEN", time)

@@ -54,6 +54,8 @@ def test_schedules(service, text, timetable):
         ("batch: 3, instances: 3", "takes the place of `instances`"),
         ("batch: {completions: 4, parallelism: 2}, gang: true", "starts all 4 tasks at once"),
         ("batch: 1, healthcheck: {test: x}", "has no meaning for work that ends"),
+        ("batch: 1, update_config: {failure_action: rollback}", "not updated or rolled back"),
+        ("schedule: '@daily', rollback_config: {delay: 1s}", "not updated or rolled back"),
         ("batch: 1, ports: [{target: 80, published: 80, mode: ingress}]", "remove mode: ingress"),
         (
             "batch: 2000, volumes: [{source: a, target: /a, per_instance: true}]",

@@ -18,6 +18,7 @@ from serviced_sched.model.host import Cordon
 from serviced_sched.model.job import NO_OPTIONS, Job, JobStatus, Move, Obstacle
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.operations.checks.batch_warnings import stranded_schedule_warnings
 from serviced_sched.operations.checks.data_warnings import pinned_by_data_notes
 from serviced_sched.operations.hosts import find_host, find_open_drain
 from serviced_sched.operations.jobs import obstacle_rows, submit_job
@@ -65,6 +66,7 @@ def drain(cluster: ClusterView, request: DrainRequest) -> Change[api.MovePlan]:
     name = request.host
     planned = plan_drain(cluster.snapshot, name, cluster.now, ignore_soft=request.ignore_soft)
     report = _move_plan_report(planned)
+    report["warnings"] += stranded_schedule_warnings(cluster.snapshot, name)
 
     def store(latest: ClusterView) -> Change[api.MovePlan]:
         is_cordoned = find_host(latest.snapshot, name).cordon

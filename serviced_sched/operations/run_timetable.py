@@ -17,6 +17,8 @@ from serviced_sched.planning.runs.derive import batch_run
 
 # An occurrence that is later than this has been missed. A change of leader takes much less.
 MISSED_AFTER = 300.0
+# A run whose retry has been due for this long, and has found no host, gives way to the next run.
+_RETRY_PATIENCE = 300.0
 
 
 def next_run_time(service: Service) -> float:
@@ -36,8 +38,8 @@ def start_scheduled_run(
     """Returns the records that start the service's run as `number`, or none if none is due.
 
     They must be stored in one commit, so that each occurrence starts once. `runs` are the
-    service's live runs. An occurrence that is skipped gets a run
-    too, which starts no task, so that the history shows it.
+    service's live runs. An occurrence that is skipped gets a run too, which starts no task, so
+    that the history shows it.
     """
     schedule, timetable = _as_schedule(service), service.schedule
     if not (schedule and timetable and service.batch):
@@ -50,20 +52,20 @@ def start_scheduled_run(
     if any(key in snapshot.runs and snapshot.runs[key].run.occurrence == time for key in recent):
         return [handled]
     earlier = open_runs(snapshot, runs)
-    # A run that has placed nothing since the last occurrence must not block this one.
+    # A run that cannot place its task, or the retry of one, must not block this one.
     has_tasks = {each.service for each in snapshot.assignments()} if earlier else set()
-    begun = [each for each in earlier if _has_begun(snapshot, each, has_tasks)]
-    is_queued = bool(begun) and timetable.overlap == "queue"  # They wait as they are meant to.
+    under_way = [each for each in earlier if each.key in has_tasks or _goes_on(snapshot, each, now)]
+    is_queued = bool(under_way) and timetable.overlap == "queue"  # They wait as they are meant to.
     ended = [
         cancelled(each, f"run {number} takes its place", "skipped")
         if is_queued
-        else _never_begun(snapshot, each)
+        else _given_way(snapshot, each)
         for each in earlier
-        if each not in begun
+        if each not in under_way
     ]
-    skipped = _why_skipped(service, timetable, begun, now - time)
+    skipped = _why_skipped(service, timetable, under_way, now - time)
     if timetable.overlap == "replace":
-        ended += (cancelled(each, f"run {number} replaces it") for each in begun)
+        ended += (cancelled(each, f"run {number} replaces it") for each in under_way)
     run = Run(
         number,
         "schedule",
@@ -92,13 +94,18 @@ def _as_schedule(service: Service) -> Schedule | None:
     )
 
 
-def _has_begun(snapshot: Snapshot, run: Service, has_tasks: set[str]) -> bool:
-    return run.key in has_tasks or snapshot.run_status(run).started is not None
+def _goes_on(snapshot: Snapshot, run: Service, now: float) -> bool:
+    """Whether a run that has no task on any host is only between tasks."""
+    status = snapshot.run_status(run)
+    last_end = max((each.ended for each in status.attempts), default=now)
+    retry_times = (max(r.not_before, last_end) for r in status.retrying.values() if r.failures)
+    return status.started is not None and now - max(retry_times, default=now) <= _RETRY_PATIENCE
 
 
-def _never_begun(snapshot: Snapshot, run: Service) -> Service:
+def _given_way(snapshot: Snapshot, run: Service) -> Service:
     reasons = [waiting.reason for waiting in snapshot.waiting.get(run.key, ())]
-    why = ": ".join(["it had not started when the next run was due", *reasons[:1]])
+    what = "it" if snapshot.run_status(run).started is None else "its retry"
+    why = ": ".join([f"{what} had not started when the next run was due", *reasons[:1]])
     return cancelled(run, why, "failed")
 
 

@@ -9,10 +9,9 @@ from serviced_sched.formats.load import load_definitions
 from serviced_sched.operations import runs
 from serviced_sched.planning.runs.progress import KEPT_RUNS
 from serviced_sched.store.backup import Copier
-from serviced_sched.store.restore import restore
 from tests.support.builders import definitions
 from tests.support.operations import explanation, plan_report, schedules_report
-from tests.support.runs import list_runs, task_starts
+from tests.support.runs import list_runs, roll_store_back, task_starts
 
 HOUR, DAY = 3600, 86400
 FAULTS = Path(__file__).parents[1] / "data/faults"
@@ -76,6 +75,40 @@ def test_a_run_that_never_found_a_host_fails_when_the_next_is_due(sim):
     first, second = list_runs(sim)
     assert (first["state"], second["state"]) == ("failed", "pending")
     assert first["reason"] == f"it had not started when the next run was due: {second['reason']}"
+
+
+def test_a_retry_that_finds_no_host_does_not_block_the_next_run(sim):
+    sim.behave("dump")
+    pinned = dump({"host": "a", "batch": {"retries": 3}})
+    sim.apply(pinned, pools=[{"name": "default", "grace": 10}])
+    go_to(sim, 1)
+    sim.kill_agent("a")
+    sim.runtimes["a"].shut_down()
+    sim.run(20, tick=5)
+    sim.behave("new", exits_after=1)
+    sim.apply(pinned | {"host": "b", "image": "new"})
+    go_to(sim, 2)
+    assert states(sim) == ["failed", "succeeded"]
+    why = "its retry had not started when the next run was due: a is unreachable"
+    assert list_runs(sim)[0]["reason"] == why
+
+
+def test_a_run_that_waits_to_retry_is_still_under_way(sim):
+    sim.behave("dump", exits_after=1, exit_code=1)
+    sim.apply(dump({"restart_policy": {"delay": "90m"}}))
+    go_to(sim, 1)
+    go_to(sim, 2)
+    assert states(sim) == ["running", "skipped"]
+
+
+def test_a_drain_warns_of_a_schedule_whose_data_stays_on_the_host(sim):
+    sim.apply(dump({"volumes": ["out:/out"]}))
+    go_to(sim, 1)
+    [(*_, home)] = task_starts(sim)
+    warnings = {name: sim.drain(name, dry_run=True)["warnings"] for name in sim.hosts}
+    [warning] = warnings.pop(home)
+    assert warning.startswith(f"default.dump keeps data on {home}, so its scheduled runs wait")
+    assert not any(warnings.values())
 
 
 def test_each_occurrence_starts_once_whenever_the_leader_changes(sim):
@@ -240,9 +273,6 @@ def test_a_rollback_of_the_store_repeats_no_run(sim):
     backup = Copier(sim.store).take()
     go_to(sim, 1)
     go_to(sim, 2)
-    restore(sim.store, backup, replace=True)
-    sim.change_leader()
-    sim.run(3)
-    sim.operator.release_brake()
+    roll_store_back(sim, backup)
     sim.run(5)
     assert (states(sim), len(task_starts(sim))) == (["succeeded"] * 2, 2)

@@ -3,6 +3,7 @@
 from serviced_sched.model.names import is_run_key
 from serviced_sched.operations import runs
 from serviced_sched.operations.listings.query import ListRequest, Selection
+from serviced_sched.store.restore import restore
 
 
 def show_run(sim, key):
@@ -12,6 +13,15 @@ def show_run(sim, key):
 def list_runs(sim, *names):
     """Returns the rows, oldest first."""
     return sim.operator.run(runs.list_runs, ListRequest(Selection(names)))[::-1]
+
+
+def roll_store_back(sim, backup):
+    restore(sim.store, backup, replace=True)
+    sim.change_leader()
+    for name in list(sim.workers):  # A restore signs agents out, and simulated ones do not notice.
+        sim.start_agent(name)
+    sim.run(3)
+    sim.operator.release_brake()
 
 
 def task_starts(sim):

@@ -148,8 +148,10 @@ class _ServiceWatcher:
             self._rolled_back[name] = f"version {version} was rolled back: {row['rolled_back']}"
         if row["failure"]:
             self._failed[name] = row["failure"]
-            if (batch := row.get("batch")) and batch["last_run"]:
-                self._failed_runs.add(batch["last_run"]["id"])
+            if (batch := row.get("batch")) and (run := batch["last_run"]):
+                self._failed_runs.add(run["id"])
+                if run["ended"] is not None:  # Applying the same file again would start nothing.
+                    self._failed[name] += f"; `restart {name}` runs it again"
 
     def _describe(self, name: str, row: ServiceRow) -> tuple[str, str, bool]:
         """Returns the service's progress, a detail, and whether the wait for it is over."""

@@ -33,6 +33,7 @@ RunResult = Literal["succeeded", "failed", "cancelled", "skipped"]
 # A `lost` attempt was on a host that was marked as lost. A `stopped` one was stopped by the
 # cluster, so it does not use up a retry.
 AttemptResult = Literal["succeeded", "failed", "lost", "stopped"]
+Work = tuple[str, int | None]  # what a run does: a revision, and a number of completions
 Spans = tuple[tuple[int, int], ...]  # sorted ranges of indexes, each without its end
 
 
@@ -90,6 +91,13 @@ class Run(Value, frozen=True):
     # These two ask the leader to end it with this result, and say why.
     ending: RunResult | None = None
     why: str = ""
+    # These two are its service's when it started. `completions` is None if that was per-host.
+    revision: str = ""
+    completions: int | None = None
+
+    @property
+    def work(self) -> Work:
+        return self.revision, self.completions
 
 
 class Attempt(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):

@@ -10,7 +10,7 @@ from serviced_sched.model.builds import has_digest
 from serviced_sched.model.mounts import is_data, kind_of_mount
 from serviced_sched.model.names import DEFAULT_APP, DEFAULT_POOL, parent_key, run_name, service_key
 from serviced_sched.model.project import Project
-from serviced_sched.model.run import NO_RUNS, Batch, Run, RunCursor, Timetable
+from serviced_sched.model.run import NO_RUNS, Batch, Run, RunCursor, Timetable, Work
 from serviced_sched.model.supervision import NO_SUPERVISION, ImageCheck, Supervision
 from serviced_sched.model.task import Command, Task, Volume
 from serviced_sched.model.value import Value
@@ -177,6 +177,12 @@ class Service(Value, frozen=True, dict=True):
     @property
     def is_one_off(self) -> bool:
         return self.run is not None and self.run.trigger == "one-off"
+
+    @property
+    def work(self) -> Work:
+        """What the runs of a batch service do. A change of it calls for a new run."""
+        count = self.batch.completions if self.batch else 0
+        return self.revision, count if isinstance(count, int) else None
 
     @property
     def has_applied_run(self) -> bool:

@@ -33,6 +33,7 @@ from serviced_sched.operations.service_lookup import check_not_run, find_app, fi
 from serviced_sched.operations.validation import check_changes, check_quota_growth
 from serviced_sched.planning import version_history
 from serviced_sched.planning.network.address_checks import check_stable_addresses
+from serviced_sched.planning.runs.applied import with_recovered_cursor
 
 Verb = Literal["start", "stop", "pause", "restart", "remove", "hold", "release"]
 Outcome = Literal["created", "changed", "unchanged", "removed"]
@@ -166,6 +167,7 @@ def edits_for_apply(
             ):
                 service = replace(service, instances=old.instances)
             new = version_history.apply_definition(old, service, now)
+            new = with_recovered_cursor(snapshot, new, old)
         if uncounted:
             new = replace(new, instances=clamped_instances(new))
         edits.append(Edit(old, new))
@@ -335,7 +337,8 @@ def recover_from_assignments(
 ) -> Service:
     """Restores the state of a service that is applied again because its record was unreadable.
 
-    Its assignments and its history hold enough information that no instance restarts or stops.
+    Its assignments and its history hold enough information that no instance restarts or stops,
+    and that no batch runs again.
     """
     assignments = [
         assignment
@@ -349,7 +352,7 @@ def recover_from_assignments(
             replace(service.task, image_build=task.image_build) == task
         ):  # It keeps the running build.
             service = replace(service, task=task, revision=revision, reported_build="")
-    return replace(
+    service = replace(
         service,
         version=1 + max(old_versions, default=0),
         restarts=max((assignment.restarts for assignment in assignments), default=0),
@@ -357,6 +360,7 @@ def recover_from_assignments(
         if uncounted and assignments and not service.batch
         else service.instances,
     )
+    return with_recovered_cursor(snapshot, service, None)
 
 
 def _changed_task_fields(before: Service, after: Service) -> list[str]:

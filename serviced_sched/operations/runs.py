@@ -18,7 +18,12 @@ from serviced_sched.operations.operation import Change, ClusterView, CommandRequ
 from serviced_sched.operations.permissions import check_app
 from serviced_sched.operations.service_lookup import find_definition
 from serviced_sched.operations.visibility import resolve_name, restrict_selection
-from serviced_sched.planning.runs.applied import cancelled, open_hosts, open_runs
+from serviced_sched.planning.runs.applied import (
+    cancelled,
+    open_hosts,
+    open_runs,
+    with_covered_hosts,
+)
 from serviced_sched.planning.runs.derive import (
     Overrides,
     batch_run,
@@ -80,7 +85,9 @@ def start_run(cluster: ClusterView, request: StartRunRequest) -> Change[api.RunR
         is_exclusive=overlap != "allow",
         follows_service=service.state == "running",
     )
-    return _store_run(cluster, batch_run(service, run), "was requested")
+    has_new_hosts = service.has_applied_run and not set(run.hosts) <= set(service.cursor.hosts)
+    covered = [with_covered_hosts(snapshot, service, run.hosts)] if has_new_hosts else []
+    return _store_run(cluster, batch_run(service, run), "was requested", covered)
 
 
 @command("operator", per_app=True)
@@ -151,8 +158,10 @@ def _next_run(cluster: ClusterView, service: Service) -> Run:
     return Run(number, "manual", cluster.now, by=cluster.token.name)
 
 
-def _store_run(cluster: ClusterView, service: Service, text: str) -> Change[api.RunRow]:
-    return Change(listing.new_run_row(service), [service], [run_event(service, text, cluster.now)])
+def _store_run(
+    cluster: ClusterView, run: Service, text: str, others: Sequence[Service] = ()
+) -> Change[api.RunRow]:
+    return Change(listing.new_run_row(run), [*others, run], [run_event(run, text, cluster.now)])
 
 
 def _check_overrides(overrides: Overrides) -> None:

@@ -17,6 +17,7 @@ from serviced_sched.model.hidden_values import placeholder, substitute_values
 from serviced_sched.model.job import Job
 from serviced_sched.model.names import split_key
 from serviced_sched.model.report import HostReport
+from serviced_sched.model.run import Run, RunStatus
 from serviced_sched.model.service import NO_TASK, Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.task import Command, Task, revision_of
@@ -53,14 +54,20 @@ class ValueHider:
             hidden.jobs = self._table("jobs", snapshot.jobs, self._job)
             hidden.host_assignments = self._table("work", snapshot.host_assignments, self._document)
             hidden.reports = self._table("reports", snapshot.reports, self._report)
+            hidden.runs = self._keyed_table("runs", snapshot.runs, self._run_status)
             hidden.tasks = self._tasks
         return hidden
 
     def _table(self, name: str, stored: dict[str, T], hide: Callable[[T], T]) -> dict[str, T]:
+        return self._keyed_table(name, stored, lambda _, record: hide(record))
+
+    def _keyed_table(
+        self, name: str, stored: dict[str, T], hide: Callable[[str, T], T]
+    ) -> dict[str, T]:
         before, hidden = self._tables.get(name, ({}, {}))
         if stored != before:  # Records are shared between snapshots, so this is mostly by identity.
             hidden = {
-                key: hidden[key] if before.get(key) is record else hide(record)
+                key: hidden[key] if before.get(key) is record else hide(key, record)
                 for key, record in stored.items()
             }
         self._tables[name] = stored.copy(), hidden
@@ -73,7 +80,14 @@ class ValueHider:
             for name, command in service.actions.items()
         }
         task = self._tasks.get(revision, NO_TASK)
-        return replace(service, task=task, revision=revision, actions=actions)
+        run = service.run and self._run(service.key, service.run)
+        return replace(service, task=task, revision=revision, actions=actions, run=run)
+
+    def _run_status(self, key: str, status: RunStatus) -> RunStatus:
+        return replace(status, run=self._run(key, status.run))
+
+    def _run(self, key: str, run: Run) -> Run:
+        return replace(run, revision=self._revision(key, run.revision))
 
     def _applies(self, history: AppHistory) -> AppHistory:
         def hide(change: AppliedChange) -> AppliedChange:

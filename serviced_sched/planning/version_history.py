@@ -50,7 +50,7 @@ def as_next_version(old: Service, new: Service, now: float) -> Service:
 def _with_batch_state(old: Service, new: Service, now: float) -> Service:
     """Returns `new` with the cursor and the state that follow from a change of its runs."""
     cursor = old.cursor
-    work = [(s.revision, s.batch and s.batch.completions, bool(s.schedule)) for s in (old, new)]
+    work = [(s.work, bool(s.batch), bool(s.schedule)) for s in (old, new)]
     if work[0] != work[1]:
         cursor = RunCursor(cursor.handled)
     times = [s.schedule and (s.schedule.cron, s.schedule.timezone) for s in (old, new)]

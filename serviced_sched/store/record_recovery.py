@@ -86,8 +86,14 @@ def repair_run(name: str, snapshot: Snapshot) -> RunStatus:
 
 
 def choose_service(record: Rollback[Service]) -> RollbackChoice:
-    """A run that has ended since the backup does not come back, or it would run again."""
-    return "delete" if is_run_key(record.name) else "backup"
+    """A run goes on only if it was under way at the time of the backup, and still is.
+
+    One that has ended since would run again, and the backup may lack the task of a newer one.
+    """
+    if not is_run_key(record.name):
+        return "backup"
+    old, current = record.backed_up, record.current
+    return "current" if old and current and old.revision == current.revision else "delete"
 
 
 def choose_run(record: Rollback[RunStatus]) -> RollbackChoice:

@@ -17,10 +17,11 @@ from serviced_sched.operations.listings.query import ListRequest
 from serviced_sched.operations.listings.views import Views
 from serviced_sched.planning.runs import progress
 from serviced_sched.store import layout
+from serviced_sched.store.backup import Copier
 from serviced_sched.store.interface import Put
 from tests.support.builders import G, definitions, host
 from tests.support.operations import ask, explanation, plan_report, rebalance_report
-from tests.support.runs import list_runs, show_run, task_starts
+from tests.support.runs import list_runs, roll_store_back, show_run, task_starts
 
 RUN = "default.work.run-1"
 
@@ -46,6 +47,16 @@ def end_task(sim, index, exit_code):
     name, ref = tasks_running(sim)[index]
     sim.runtimes[name].crash(ref, exit_code)
     sim.run(0)
+
+
+def damage(sim, key):
+    sim.store.commit([Put(key, b"{", sim.store.read([key])[key].version)])
+    sim.cache = type(sim.cache)(sim.store, sim.clock, lambda: None)
+    sim.change_leader()
+
+
+def results(sim):
+    return [row["state"] for row in list_runs(sim)]
 
 
 def reserved(sim):
@@ -243,6 +254,22 @@ def test_a_per_host_batch_runs_once_on_each_host_and_on_a_later_one(sim):
     ]
 
 
+def test_a_per_host_batch_covers_later_hosts_once_a_repeat_has_succeeded(sim):
+    sim.apply(work("per-host", retries=0))
+    sim.run(0)
+    for index in range(3):
+        end_task(sim, index, 1)
+    sim.add_host(host("d"))
+    sim.run(2)
+    assert results(sim) == ["failed"]
+    sim.behave("work", exits_after=1)
+    sim.operator.run(runs.start_run, runs.StartRunRequest("work"))
+    sim.run(3)
+    sim.add_host(host("e"))
+    sim.run(3)
+    assert Counter(name for *_, name in task_starts(sim)) == Counter("abc" + "abcd" + "e")
+
+
 def test_a_per_host_task_fails_when_its_host_is_lost(sim):
     sim.apply(work("per-host", retries=5), pools=[{"name": "default", "grace": 10}])
     sim.run(0)
@@ -319,13 +346,59 @@ def test_an_unreadable_record_of_a_run_repeats_nothing(sim, folder):
     sim.behave("work", exits_after=3)
     sim.apply(work(9, parallelism=3))
     sim.run(4)
-    key = f"{folder}/{RUN}"
-    sim.store.commit([Put(key, b"{", sim.store.read([key])[key].version)])
-    sim.cache = type(sim.cache)(sim.store, sim.clock, lambda: None)
-    sim.change_leader()
+    damage(sim, f"{folder}/{RUN}")
     sim.run(400, tick=20)
     assert (started(sim), sim.snapshot().runs[RUN].result) == (list(range(6)), "failed")
     assert (list(sim.snapshot().assignments()), sim.cache.corrupt) == ([], {})
+
+
+@pytest.mark.parametrize(
+    ("completions", "seconds", "command", "count"),
+    [(3, 5, "old", 1), (3, 1, "old", 1), ("per-host", 5, "old", 1), (3, 5, "new", 2)],
+)
+def test_applying_an_unreadable_service_runs_only_new_work(
+    sim, completions, seconds, command, count
+):
+    sim.behave("work", exits_after=1)
+    sim.apply(work(completions, {"command": "old"}))
+    sim.run(seconds)
+    damage(sim, "services/default.work")
+    sim.apply(work(completions, {"command": command}))
+    sim.run(5)
+    assert (results(sim), len(task_starts(sim))) == (["succeeded"] * count, 3 * count)
+    assert sim.services()["work"]["settled"]
+
+
+def test_a_run_goes_on_through_a_rollback_of_the_store(sim):
+    sim.behave("work", exits_after=2)
+    sim.apply(work(14, parallelism=2))
+    sim.run(1)
+    backup = Copier(sim.store).take()
+    sim.apply(work(14, parallelism=3))
+    sim.run(4)
+    roll_store_back(sim, backup)
+    sim.run(12)
+    assert (results(sim), started(sim)) == (["succeeded"], list(range(14)))
+    assert show_run(sim, RUN)["retries"] == 0
+
+
+@pytest.mark.parametrize(("first", "second"), [(0, 1), (1, 0)])
+def test_each_version_keeps_its_result_after_a_rollback_of_the_store(sim, first, second):
+    def apply(image, exit_code):
+        sim.behave(image, exits_after=1, exit_code=exit_code)
+        sim.apply(work(1, {"image": image}, retries=0))
+        sim.run(3)
+
+    apply("v1", first)
+    backup = Copier(sim.store).take()
+    apply("v2", second)
+    roll_store_back(sim, backup)
+    assert sim.services()["work"]["settled"] == (first == 0)
+    apply("v2", second)
+    assert (sim.services()["work"]["settled"], len(task_starts(sim))) == (second == 0, 2)
+    sim.operator.command("restart", ["work"])
+    sim.run(1)
+    assert len(task_starts(sim)) == 3
 
 
 @pytest.mark.full

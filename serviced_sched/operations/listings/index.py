@@ -13,10 +13,11 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from serviced_sched.model.assignment import Assignment, HostAssignments
-from serviced_sched.model.names import is_run_key, parent_key, run_number
+from serviced_sched.model.names import is_run_key, parent_key, run_name, run_number
 from serviced_sched.model.run import RunStatus
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.planning.runs.order import current_runs
 from serviced_sched.planning.slots import Vacancy, compute_demand, slots_of
 from serviced_sched.planning.state import PlanState
 
@@ -143,10 +144,8 @@ class ListingIndex:
 
     def decisive_run(self, service: Service) -> str | None:
         """Returns the latest run of a batch service's current task. A scheduled one has none."""
-        if service.schedule or not service.has_applied_run:
-            return None
-        keys = self.runs_of(service)
-        return keys[-1] if keys and run_number(keys[-1]) >= service.cursor.applied_run else None
+        runs = current_runs(service, map(self.run_status, self.runs.get(service.key, ())))
+        return run_name(service.key, runs[-1].run.number) if runs else None
 
     def task_counts(self, service: Service) -> tuple[int, int]:
         """Returns how many tasks a batch service wants, and how many of them have succeeded."""

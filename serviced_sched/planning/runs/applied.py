@@ -5,16 +5,17 @@ that these functions return, and a preview adds them to its snapshot.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import compress
+from itertools import compress, takewhile
 
 from msgspec.structs import replace
 
-from serviced_sched.model.names import run_name
-from serviced_sched.model.run import Run, RunCursor, RunResult, Spans, with_indexes
+from serviced_sched.model.names import parent_key
+from serviced_sched.model.run import Run, RunCursor, RunResult, RunStatus, Spans, with_indexes
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.planning.runs.derive import batch_run
+from serviced_sched.planning.runs.order import current_runs
 
 HostFinder = Callable[[Service], tuple[str, ...]]
 
@@ -87,19 +88,52 @@ def revise_open_runs(
             yield replace(revised, reported_build=each.reported_build)
 
 
+def with_recovered_cursor(snapshot: Snapshot, service: Service, old: Service | None) -> Service:
+    """Returns the applied service, with the run that has already started for the same work.
+
+    Its stored record, `old`, does not know of that run if it comes from a backup that is older than
+    the run. `old` is None if the record was unreadable.
+    """
+    if not service.batch or service.schedule or service.cursor.applied_run:
+        return service
+
+    def is_forgotten(run: Run) -> bool:
+        is_newer = not old or (run.version > old.version and run.created >= old.state_since)
+        return is_newer and run.work == service.work
+
+    runs = (each.run for each in _history(snapshot, service) if each.run.trigger != "one-off")
+    latest = takewhile(is_forgotten, sorted(runs, key=lambda run: run.number, reverse=True))
+    if not (run := next((each for each in latest if each.trigger == "apply"), None)):
+        return service
+    # The history does not name every host, so each one that is here now counts as covered.
+    hosts = tuple(sorted(snapshot.hosts)) if service.batch.completions == PER_HOST else ()
+    cursor = RunCursor(service.cursor.handled, run.number, service.restarts, hosts)
+    return replace(service, cursor=cursor)
+
+
+def with_covered_hosts(snapshot: Snapshot, service: Service, hosts: Sequence[str]) -> Service:
+    """Returns a per-host batch service that does not count these hosts as new any more."""
+    covered = (snapshot.hosts.keys() & service.cursor.hosts).union(hosts)
+    return replace(service, cursor=replace(service.cursor, hosts=tuple(sorted(covered))))
+
+
+def _history(snapshot: Snapshot, service: Service) -> list[RunStatus]:
+    return [each for key, each in snapshot.runs.items() if parent_key(key) == service.key]
+
+
 def _cover_new_hosts(
     snapshot: Snapshot, service: Service, runs: Sequence[Service], run: Run, find_hosts: HostFinder
 ) -> list[Service]:
     """As in Swarm, a host that joins later runs the task too."""
     covered = set(service.cursor.hosts)
     new = tuple(host for host in find_hosts(service) if host not in covered)
-    first = snapshot.runs.get(run_name(service.key, service.cursor.applied_run))
-    # After a failure, this run's success would release the service's dependents.
-    if not new or open_runs(snapshot, runs) or (first and first.result != "succeeded"):
+    if not new or open_runs(snapshot, runs):
         return []
-    known = sorted((covered & snapshot.hosts.keys()).union(new))
-    cursor = replace(service.cursor, hosts=tuple(known))
-    return [replace(service, cursor=cursor), batch_run(service, replace(run, hosts=new))]
+    # Until a run has succeeded, this one's success would release the service's dependents.
+    results = {each.result for each in current_runs(service, _history(snapshot, service))}
+    if "succeeded" not in results:
+        return []
+    return [with_covered_hosts(snapshot, service, new), batch_run(service, replace(run, hosts=new))]
 
 
 def _done_as_one_shot(snapshot: Snapshot, service: Service, hosts: tuple[str, ...]) -> Spans:

@@ -99,8 +99,10 @@ def _derive(service: Service, run: Run, batch: Batch, task: Task) -> Service:
         aliases=(),
         networks=tuple(replace(use, aliases=()) for use in task.networks),
     )
+    revision, completions = service.work
+    run = replace(run, version=service.version, revision=revision, completions=completions)
     return replace(
-        as_run(replace(service, batch=batch), replace(run, version=service.version)),
+        as_run(replace(service, batch=batch), run),
         task=task,
         revision=revision_of(task),
         schedule=None,

@@ -79,8 +79,12 @@ def current_runs(service: Service, history: Iterable[RunStatus]) -> list[RunStat
     if not service.has_applied_run:
         return []
     first = service.cursor.applied_run
-    runs = (each for each in history if each.run.trigger != "one-off" and each.run.number >= first)
-    return sorted(runs, key=lambda each: each.run.number)
+    later = (each for each in history if each.run.trigger != "one-off" and each.run.number >= first)
+    runs = sorted(later, key=lambda each: each.run.number)
+    if not (runs and runs[0].run.number == first and runs[0].run.revision):
+        return runs  # The status of the first one has been dropped, or was unreadable.
+    # A rollback of the store keeps the runs of later versions, whose results say nothing of this.
+    return [each for each in runs if each.run.work == runs[0].run.work]
 
 
 def _is_active(state: PlanState, service: Service) -> bool:

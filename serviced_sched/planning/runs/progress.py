@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from serviced_sched.model.assignment import Assignment
+from serviced_sched.model.assignment import NO_REVISIONS, Assignment
 from serviced_sched.model.run import (
     LEASE,
     MAX_FAILED_TASKS,
@@ -66,6 +66,8 @@ def advance_run(state: PlanState, service: Service) -> None:
             continue
         elif is_recorded or not status.is_open:
             state.stop(assignment, "its task has ended" if is_recorded else "its run has ended")
+        elif _is_idle_without_definition(state, assignment):
+            state.stop(assignment, "its host does not have its definition")
         elif wanted == "stopped":
             state.stop(assignment, "stopped")
         elif wanted == "paused" and assignment.goal == "run":
@@ -167,6 +169,15 @@ def _find_attempt(state: PlanState, status: RunStatus, assignment: Assignment) -
     exit_code = 0 if result == "succeeded" else report.exit_code
     place = assignment.index, assignment.host, assignment.serial
     return Attempt(*place, result, state.now, report.started_at, exit_code, message)
+
+
+def _is_idle_without_definition(state: PlanState, assignment: Assignment) -> bool:
+    """Whether a task that its worker found after a restore has no running container any more.
+
+    The worker reports how such a container has exited only when it is told to stop it.
+    """
+    is_idle = state.snapshot.report(assignment).phase == "failed"
+    return is_idle and assignment.revision in NO_REVISIONS
 
 
 def _is_recorded(status: RunStatus, assignment: Assignment) -> bool:

@@ -173,6 +173,16 @@ def test_one_off_runs_share_a_disk_only_on_the_host_of_its_instance(sim):
     assert sorted(show_run(sim, key)["state"] for key in alone) == ["pending", "running"]
 
 
+def test_a_one_off_run_starts_beside_instances_that_all_write_one_share(sim):
+    options = {"type": "nfs", "o": "addr=nas", "device": ":/files"}
+    share = {"source": "files", "target": "/files", "driver_opts": options}
+    sim.apply({"name": "db", "instances": 2, "volumes": [share]})
+    sim.run()
+    key = start(sim)
+    sim.run()
+    assert show_run(sim, key)["state"] == "running"
+
+
 def test_a_drain_does_not_move_a_shared_disks_writer_away_from_its_one_off_run(sim):
     sim.apply(ON_NAS, datastores=NAS)
     sim.run()

@@ -43,12 +43,15 @@ def why_storage_is_in_use(state: PlanState, service: Service) -> Reason | None:
     A one-off run uses the storage of its service's first instance, or of the first task of a run.
     A service that is pinned to the other writer's host need not wait, since one host writes.
     """
-    if not service.task.volumes or not service.has_single_writer_storage:
+    parent = state.snapshot.services.get(service.parent)
+    # A one-off run has one instance, so its own record would count any share as one writer's.
+    owner = parent if parent and service.is_one_off else service
+    if not service.task.volumes or not owner.has_single_writer_storage:
         return None
     others = [each for each in state.runs.live(service.parent) if each.key != service.key]
     if not service.is_one_off:
         others = [each for each in others if each.is_one_off]
-    elif parent := state.snapshot.services.get(service.parent):
+    elif parent:
         others.append(parent)
     for other in others:
         for each in state.ledger.unordered_assignments(other.key):

@@ -1,8 +1,10 @@
 """Runs health checks, and works out from their results whether a copy is healthy."""
 
 import socket
+import time
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException
 from string import punctuation
 from urllib.parse import quote
@@ -16,6 +18,22 @@ from serviced_sched.model.task import HealthCheck
 from serviced_sched.runtime.interface import CopyRef, Runtime, RuntimeFailure
 
 STARTING_PROBE_INTERVAL = 0.5
+
+
+@dataclass
+class Attempt:
+    """One run of a check. It is timed on its own thread, as the worker may see its end late."""
+
+    started_at: float | None  # of the container that it checks
+    check: HealthCheck
+    seconds: float = 0.0
+
+    def run(self, runtime: Runtime, ref: CopyRef, hide: Callable[[str], str]) -> None:
+        began = time.monotonic()
+        try:
+            probe(runtime, ref, self.check, hide)
+        finally:
+            self.seconds = time.monotonic() - began
 
 
 def probe(
@@ -48,15 +66,16 @@ def is_probe_due(progress: Progress, check: HealthCheck, now: float) -> bool:
     return progress.report.phase == "running" and not is_early
 
 
-def after_probe(progress: Progress, check: HealthCheck, error: str | None, now: float) -> Progress:
-    report = progress.report
+def after_probe(progress: Progress, attempt: Attempt, error: str | None, now: float) -> Progress:
+    report, check = progress.report, attempt.check
     failures = 0 if error is None else progress.failed_probes + 1
     health: Health = report.health
     if error is None:
         health = "healthy"
     elif health == "starting" and not report.ready:
         # Probes are frequent at first, so a starting copy is allowed a time, not a number of tries.
-        allowance = check.start_period + check.retries * check.interval
+        # That is the time that Docker's tries would take, each as slow as this one.
+        allowance = check.start_period + check.retries * (check.interval + attempt.seconds)
         health = "unhealthy" if now - (report.started_at or now) > allowance else health
     elif failures >= check.retries:
         health = "unhealthy"

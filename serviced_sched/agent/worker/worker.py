@@ -30,7 +30,7 @@ from serviced_sched.model.network import NETWORK_FAULT
 from serviced_sched.model.placeholders import for_instance
 from serviced_sched.model.report import COMPLETED, NOT_REPORTED, AssignmentReport, HostReport
 from serviced_sched.model.service import NO_TASK
-from serviced_sched.model.task import HealthCheck, Task
+from serviced_sched.model.task import Task
 from serviced_sched.runtime.interface import CopyRef, Observed, Runtime, RuntimeFailure
 from serviced_sched.security.keyring import Keyring
 from serviced_sched.store.interface import Conflict, StoreUnavailable
@@ -71,7 +71,7 @@ class Worker:
         self._builds = CopyBuilds(fetch_artifacts)
         # The document's next serial when each pull began.
         self._fetching_for: dict[CopyRef, int] = {}
-        self._probed_run: dict[CopyRef, tuple[float | None, HealthCheck]] = {}
+        self._attempts: dict[CopyRef, health.Attempt] = {}  # of the probes that are running
         # Lower serials were assigned before this agent began.
         self._first_new_serial: int | None = None
         self._progress: dict[CopyRef, Progress] = {}
@@ -276,9 +276,10 @@ class Worker:
                     self._progress[ref], operation, error, now
                 )
         for ref, _, error in self._probes.collect_finished():
-            (run, check), progress = self._probed_run.pop(ref), self._progress.get(ref)
+            attempt, progress = self._attempts.pop(ref), self._progress.get(ref)
+            run = attempt.started_at
             if progress and (progress.report.phase, progress.report.started_at) == ("running", run):
-                self._progress[ref] = health.after_probe(progress, check, error, now)
+                self._progress[ref] = health.after_probe(progress, attempt, error, now)
 
     def _share_fetch(
         self, assignments: Mapping[CopyRef, Assignment], revision: str, before: int
@@ -484,11 +485,11 @@ class Worker:
                 continue
             check = for_instance(task, ref.slot).healthcheck or check
             hide = partial(self.secrets.hide, runtime, ref)
-            probe = partial(health.probe, runtime, ref, check, hide)
-            if not self._probes.begin(ref, "probe", probe):
+            attempt = health.Attempt(progress.report.started_at, check)
+            if not self._probes.begin(ref, "probe", partial(attempt.run, runtime, ref, hide)):
                 self._probes_are_behind = True
                 return
-            self._probed_run[ref] = progress.report.started_at, check
+            self._attempts[ref] = attempt
 
     def _fault_that_hides(self, task: Task | None, progress: Progress) -> str | None:
         """Returns why a copy that is not seen may still exist, or None."""

@@ -8,8 +8,11 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from serviced_sched.agent.worker.health import Attempt, after_probe
+from serviced_sched.agent.worker.lifecycle import Progress
 from serviced_sched.formats.load import load_definitions
 from serviced_sched.model.errors import BadInput
+from serviced_sched.model.report import AssignmentReport
 from serviced_sched.model.task import HealthCheck
 from serviced_sched.operations.listings.views import Views
 from tests.support.builders import definitions
@@ -32,6 +35,23 @@ def hang(sim, *indexes, hangs=True):
 
 def column(sim, key, *names):
     return [row[key] for row in sim.ps(*names)]
+
+
+@pytest.mark.parametrize(
+    ("began", "ended", "health"),
+    [
+        (5.9, 5.9, "starting"),
+        (6.1, 6.1, "unhealthy"),
+        (4.5, 6.5, "starting"),
+        (8.1, 10.1, "unhealthy"),
+    ],
+)
+def test_a_slow_check_gives_a_new_instance_as_long_as_docker_would(began, ended, health):
+    """Docker's two tries would run from 3 s to 5 s and from 8 s to 10 s, if each timed out."""
+    check = HealthCheck(test=("check",), interval=3, timeout=2, retries=2)
+    progress = Progress(AssignmentReport("running", "starting", started_at=100))
+    attempt = Attempt(100, check, seconds=ended - began)
+    assert after_probe(progress, attempt, "no", 100 + ended).report.health == health
 
 
 def test_a_dependent_waits_for_the_images_own_check(sim):

@@ -8,7 +8,7 @@ import pytest
 
 from serviced_sched.api import worker_images
 from serviced_sched.model.access import Grant, Token
-from serviced_sched.model.builds import RegistryAnswer
+from serviced_sched.model.builds import RegistryAnswer, built_name
 from serviced_sched.model.cluster import Member
 from serviced_sched.model.errors import Blocked, Forbidden
 from serviced_sched.operations.builds import lookup
@@ -89,6 +89,25 @@ def test_a_registry_that_is_down_changes_no_build(on_hosts):
     build, _, (warning,) = find_build(on_hosts, recorded=NEW)
     assert build is None
     assert warning.startswith(f"default.web keeps build bbbbbbbbbbbb, as {IMAGE} could not be")
+
+
+@pytest.mark.parametrize(
+    ("image", "on_hosts", "policy", "build", "asks_registry"),
+    [
+        ("acme/web", [(), ()], "missing", None, False),
+        ("acme/web", [(), NO_ANSWER], "missing", None, False),
+        ("acme/web", [(f"acme/web@{ID_1}", ID_2)], "missing", None, False),
+        ("acme/web", [BUILT], "missing", ID_1, False),
+        ("acme/web", [()], "always", f"acme/web@{ID_2}", True),
+        (IMAGE, [()], "missing", NEW, True),
+    ],
+)
+def test_docker_hub_does_not_replace_an_image_that_was_sent_to_the_cluster(
+    image, on_hosts, policy, build, asks_registry
+):
+    registry, sent = {IMAGE: NEW, "acme/web": f"acme/web@{ID_2}"}, built_name("default", ID_1)
+    found = find_build(on_hosts, registry, sent, image=image, pull_policy=policy)
+    assert found == (build, asks_registry, [])
 
 
 def test_a_new_service_uses_the_hosts_image_while_the_registry_is_down():

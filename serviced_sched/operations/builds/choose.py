@@ -10,6 +10,7 @@ from serviced_sched.model.builds import (
     RegistryAnswer,
     has_digest,
     includes_registry,
+    is_built,
     short_digest,
 )
 from serviced_sched.model.errors import Blocked
@@ -46,10 +47,22 @@ class Choice(NamedTuple):
 
 
 def needs_registry(evidence: Evidence) -> bool:
-    """Returns whether to ask the registry about the tag.
+    """Returns whether to ask the registry about the tag."""
+    return _prefers_registry_to_hosts(evidence) and not _runs_sent_image(evidence)
 
-    An image that was built or loaded on the hosts is preferred to a registry's image of that name.
+
+def _runs_sent_image(evidence: Evidence) -> bool:
+    """Returns whether the tag stands for an image that the app has sent to the cluster.
+
+    A name without a registry could match an unrelated image on Docker Hub.
     """
+    task = evidence.service.task
+    is_published = task.pull_policy == "always" or includes_registry(task.image)
+    return is_built(evidence.recorded) and not is_published
+
+
+def _prefers_registry_to_hosts(evidence: Evidence) -> bool:
+    """An image that was built or loaded on the hosts is preferred to a registry's of that name."""
     task = evidence.service.task
     if task.pull_policy != "missing":
         return task.pull_policy == "always"
@@ -89,6 +102,8 @@ def digest_to_verify(evidence: Evidence) -> str:
 def choose_build(evidence: Evidence) -> Choice:
     """Chooses the build. Raises Blocked if the hosts have different images and nothing decides."""
     service, recorded, answer = evidence.service, evidence.recorded, evidence.registry
+    if _runs_sent_image(evidence) and _prefers_registry_to_hosts(evidence):
+        return Choice()
     if answer.build:
         matching = (
             host_names

@@ -1,6 +1,7 @@
 """What `bootstrap`, `join` and `leave` refuse. Each refusal names its fix, and changes nothing."""
 
 import socket
+import tempfile
 import time
 
 import pytest
@@ -140,6 +141,16 @@ def test_a_damaged_host_can_leave(machine):
         file.write_bytes(b"\xff")
     machine.run("leave", "--data-dir", "data", "--force")
     assert [path.name for path in (machine.folder / "data").iterdir()] == ["a.lock"]
+
+
+def test_a_scheduler_whose_images_are_on_another_disk_can_leave(machine):
+    Issuer().enrol(data := machine.folder / "data", "a", "scheduler")[0].secret_key_file.touch()
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as disk:
+        (data / "blobs").symlink_to(disk)
+        (data / "blobs/a/shop").mkdir(parents=True)
+        machine.run("leave", "--data-dir", "data", "--name", "a", "--force")
+        assert len(list(data.glob("blobs/a.left-*/a/shop"))) == 1
+    assert len(list(data.glob("a.left-*/a.identity"))) == 1
 
 
 def test_a_token_for_commands_does_not_become_the_administrators(tmp_path, monkeypatch):

@@ -84,8 +84,10 @@ def run_leave(sources: SettingSources, *, force: bool, dry_run: bool = False) ->
         shutil.rmtree(kept_logs_folder(data_dir, name), ignore_errors=True)
         revoke_access(data_dir, name)
         state_file.unlink(missing_ok=True)
-        blobs = BlobFolder.of_agent(data_dir, name).path
-        _remove_folders([zookeeper.path, blobs, folder.path], keep_copy=is_scheduler)
+        blobs = BlobFolder.of_agent(data_dir, name).path  # It may be on a disk of its own.
+        _remove_folders([blobs], "the cluster's images and files", keep_copy=is_scheduler)
+        contents = "the cluster's keys, and any ZooKeeper data,"
+        _remove_folders([zookeeper.path, folder.path], contents, keep_copy=is_scheduler)
         if has_units:
             INSTALLED_CONFIG.rename(old := INSTALLED_CONFIG.with_suffix(".yaml.old"))
             print_message("note", f"its settings are kept in {old}")
@@ -183,7 +185,7 @@ def _remove_instances(runtimes: list[Runtime], force: bool) -> list[str]:
     return volumes
 
 
-def _remove_folders(folders: list[Path], *, keep_copy: bool) -> None:
+def _remove_folders(folders: list[Path], contents: str, *, keep_copy: bool) -> None:
     """They may be all that is left of a cluster, and then they are only moved out of the way."""
     present = [each for each in folders if each.exists()]
     if not keep_copy:
@@ -196,6 +198,5 @@ def _remove_folders(folders: list[Path], *, keep_copy: bool) -> None:
             each.rename(aside / each.name)
         print_message(
             "warning",
-            f"the cluster's keys, and any ZooKeeper data and images, are kept in {aside}; delete "
-            "that folder once you no longer need them",
+            f"{contents} are kept in {aside}; delete that folder once you no longer need them",
         )

@@ -65,7 +65,7 @@ def choose_unneeded(
 class ImageCleaner:
     def __init__(self, fetched: FetchedImages, find_needed: FindNeeded) -> None:
         self._engine, self._fetched, self._find_needed = Engine(), fetched, find_needed
-        self._folder = ""
+        self._folder, self._has_warned = "", False
 
     def is_disk_low(self) -> bool:
         return bool(self._fetched.read()) and self._free_share() < LOW_SHARE
@@ -135,7 +135,16 @@ class ImageCleaner:
             is_shared = (info.get("Containerd") or {}).get("Address") == _SYSTEM_CONTAINERD
             is_elsewhere = is_shared and uses_containerd_store(info)
             self._folder = _SYSTEM_CONTAINERD_ROOT if is_elsewhere else info["DockerRootDir"]
-        with suppress(OSError, ZeroDivisionError):
+        try:
             disk = shutil.disk_usage(self._folder)
-            return disk.free / (disk.used + disk.free)
-        return 1.0
+        except OSError as error:
+            if not self._has_warned:
+                self._has_warned = True
+                log.warning(
+                    "cannot measure Docker's disk at %s (%s), so no image is removed when it runs "
+                    "low; if this agent is in a container, mount that folder there read-only",
+                    self._folder,
+                    error.strerror,
+                )
+            return 1.0
+        return disk.free / (disk.used + disk.free) if disk.used else 1.0

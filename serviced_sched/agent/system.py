@@ -19,7 +19,7 @@ from serviced_sched.agent.saved_state import SavedState
 from serviced_sched.agent.worker.load import cpu_seconds
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.task import RuntimeName
-from serviced_sched.runtime.blob_folder import BlobFolder
+from serviced_sched.runtime.blob_folder import UP_FOLDER, BlobFolder
 from serviced_sched.runtime.interface import ImageSource, NameService, Runtime
 from serviced_sched.store.interface import StoreUnavailable
 from serviced_sched.store.liveness import steady_time
@@ -72,7 +72,7 @@ class Loop:
 
 
 def blob_folder_of(config: AgentConfig) -> BlobFolder:
-    return BlobFolder.of_agent(config.data_dir, config.machine or config.name)
+    return BlobFolder.of_agent(config.data_dir, UP_FOLDER if config.machine else config.name)
 
 
 def make_runtime(

@@ -142,6 +142,8 @@ def _context_of(agent: Agent) -> AgentContext:
         cluster_id=lambda: joined.id if (joined := agent.membership.cluster) else None,
         find_builds=finder.find,
         secure_artifacts=agent.artifacts.copies.secure,
+        find_lost_artifacts=agent.artifacts.copies.find_lost,
+        find_hosts_with_image=finder.find_hosts_with_image,
         collect_samples=agent.samples.collect,
         find_kept_logs=partial(logs.find_kept_logs, agent),
         value_hider=ValueHider(*agent.config.secret_keys[:1]),

@@ -1,6 +1,6 @@
 """Lets an agent ask a worker about its images. This holds the client and the routes it calls."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Annotated, TypeVar
 
@@ -41,6 +41,9 @@ class _RemoteImages:
     def on_host(self, images: Sequence[str]) -> dict[str, Names]:
         return self._post("on-host", images, dict[str, Names])
 
+    def has(self, images: Sequence[str]) -> dict[str, bool]:
+        return self._post("has", images, dict[str, bool])
+
     def in_registry(self, images: Sequence[str]) -> dict[str, RegistryAnswer]:
         return self._post("in-registry", images, dict[str, RegistryAnswer])
 
@@ -74,16 +77,21 @@ _Source = Annotated[ImageSource, Depends(_image_source)]
 
 @router.post("/on-host")
 def on_host(source: _Source, images: _ImageNames) -> Response:
-    try:
-        return _json(source.on_host(images))
-    except RuntimeFailure as error:
-        raise Unreachable(str(error)) from error
+    return _answer(source.on_host, images)
+
+
+@router.post("/has")
+def has(source: _Source, images: _ImageNames) -> Response:
+    return _answer(source.has, images)
 
 
 @router.post("/in-registry")
 def in_registry(source: _Source, images: _ImageNames) -> Response:
-    return _json(source.in_registry(images))
+    return _answer(source.in_registry, images)
 
 
-def _json(answer: object) -> Response:
-    return Response(msgspec.json.encode(answer), media_type="application/json")
+def _answer(ask: Callable[[Sequence[str]], object], images: Sequence[str]) -> Response:
+    try:
+        return Response(msgspec.json.encode(ask(images)), media_type="application/json")
+    except RuntimeFailure as error:
+        raise Unreachable(str(error)) from error

@@ -1,5 +1,7 @@
 """Takes, saves, loads and restores backups. The file name `-` means a standard stream."""
 
+from __future__ import annotations
+
 import io
 import os
 import sys
@@ -9,12 +11,13 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, closing
 from functools import partial
 from pathlib import Path
-from typing import TypedDict
+from typing import TYPE_CHECKING, TypedDict
 
 import typer
 
 from serviced_sched.agent.saved_state import SavedState
 from serviced_sched.cli.direct_store import (
+    Access,
     database_file,
     open_folder_or_ask_up,
     open_folder_store,
@@ -23,17 +26,23 @@ from serviced_sched.cli.direct_store import (
 from serviced_sched.cli.key_files import HOW_TO_GET_KEY, KeyPlace, fit_keys, save_keys
 from serviced_sched.cli.launch.config import SettingSources, read_data_dir, read_name
 from serviced_sched.cli.passphrases import HOW_TO_GIVE, ask_for_new_passphrase, passphrase_to_open
+from serviced_sched.cli.store_options import StoreOptions
 from serviced_sched.client import Client
 from serviced_sched.model.errors import BadInput, Blocked, Unreachable
 from serviced_sched.model.units import format_list
+from serviced_sched.operations.builds import backup_files
 from serviced_sched.security.private_files import replace_private
 from serviced_sched.store import backup as backup_file
 from serviced_sched.store import layout
 from serviced_sched.store.backup import Backup, Copier, decode_cluster, find_missing_records
 from serviced_sched.store.backup_keys import has_ca, missing_key_ids
 from serviced_sched.store.interface import Store, StoreUnavailable, folder_of
+from serviced_sched.store.records import ARTIFACTS
 from serviced_sched.store.restore import restorable_records, restore
 from serviced_sched.store.zookeeper.config import StoreDenied
+
+if TYPE_CHECKING:
+    from serviced_sched.runtime.blob_folder import BlobFolder
 
 STREAM = "-"
 
@@ -86,8 +95,38 @@ def save_backup(name: str, data: bytes, summary: BackupSummary) -> None:
         raise BadInput(f"{name}: cannot be written: {error.strerror}") from None
 
 
+def find_blob_folder(access: Access, options: StoreOptions) -> BlobFolder | None:
+    """Returns the folder of the agent whose settings lead to the store, if it runs here."""
+    if not (access.settings or access.kind == "folder"):
+        return None
+    from serviced_sched.runtime.blob_folder import UP_FOLDER, BlobFolder
+
+    if not access.settings:
+        return BlobFolder.of_agent(options.folder, UP_FOLDER)
+    data_dir, name = read_data_dir(access.settings), read_name(access.settings)
+    has_agent = access.settings.identity or os.path.exists(data_dir / f"{name}.state")  # noqa: PTH110 (it never raises)
+    return BlobFolder.of_agent(data_dir, name) if has_agent else None
+
+
+def restore_files(backup: Backup, folder: BlobFolder | None) -> list[str]:
+    """Gives the backup's mounted files to this machine's agent. Returns warnings."""
+    if not backup.files:
+        return []
+    if folder and not folder.belongs_to_another_user():
+        return backup_files.restore_files(backup, folder)
+    return [
+        "projects' mounted files are restored only on a scheduler, and as its agent's user; "
+        "`status` will name any that no host has"
+    ]
+
+
 def take_backup(
-    source: Store | Client, key_place: KeyPlace, passphrase: str | None, *, may_ask: bool
+    source: Store | Client,
+    key_place: KeyPlace,
+    blobs: BlobFolder | None,
+    passphrase: str | None,
+    *,
+    may_ask: bool,
 ) -> tuple[bytes, Backup]:
     """Returns the bytes of the backup file, and its decoded contents.
 
@@ -97,12 +136,13 @@ def take_backup(
         data, backup = _fetch_backup(source, passphrase)
     else:
         backup = retry_until_available(Copier(source).take)
+        backup = backup_files.with_files(backup, blobs) if blobs else backup
         if passphrase:
             keys = key_place.read()
             return backup_file.encrypt(backup, keys, passphrase), backup._replace(keys=keys)
         data = backup_file.encode(backup)
     if may_ask and not passphrase and has_ca(backup.records):
-        return take_backup(source, key_place, ask_for_new_passphrase(), may_ask=False)
+        return take_backup(source, key_place, blobs, ask_for_new_passphrase(), may_ask=False)
     return data, backup
 
 
@@ -167,7 +207,7 @@ def summarize(backup: Backup) -> BackupSummary:
     records = restorable_records(backup)
     cluster = decode_cluster(records[layout.CLUSTER])
     counts = Counter(map(folder_of, records))
-    warnings = []
+    warnings = backup_files.warnings_of_backup(backup)
     if not cluster:
         warnings.append(f"{layout.CLUSTER} is unreadable; once restored, restart every agent")
     if missing_keys := {key for keys in find_missing_records(records).values() for key in keys}:
@@ -187,6 +227,15 @@ def summarize(backup: Backup) -> BackupSummary:
         "complete": not missing_key_ids(records, backup.keys or ()),
         "warnings": warnings,
     }
+
+
+def steps_for_images(summary: BackupSummary) -> list[str]:
+    """Returns what is left to do after a restore, for apps that were deployed from source."""
+    step = (
+        "A backup holds no built images. Once the hosts are back, `status` names the apps that "
+        "have lost theirs; run `apply` in each one's project folder."
+    )
+    return [step] if ARTIFACTS.folder in summary["records"] else []
 
 
 def _fetch_backup(client: Client, passphrase: str | None) -> tuple[bytes, Backup]:

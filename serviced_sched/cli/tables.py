@@ -204,11 +204,23 @@ def print_status(status: BasicStatus, rolled_back: Sequence[ServiceRow]) -> None
         "Jobs": _format_counts(status["jobs"].items()) if status["jobs"] else None,
         "Queue": ", ".join(f"{name} {format_setting(settings[name])}" for name in queue_settings),
         "Rolled back": ", ".join(map(service_name, rolled_back)),
+        "Lost images": _describe_lost_images(live) if live else None,
     }
     print_fields(lines)
     if live:
         for key, problem in sorted(live["corrupt"].items()):
             print_fields({"Corrupt": f"{key}: {problem}"})
+
+
+def _describe_lost_images(status: Status) -> str | None:
+    if not (rows := status.get("lost_images")):
+        return None
+    names = format_list([f"{row['app']}.{row['service']}" for row in rows])
+    apps = ", ".join(sorted({row["app"] for row in rows}))
+    return (
+        f"no live host keeps the images or files of {names}, so new instances may not start; "
+        f"run `apply` in the project folder of {apps}"
+    )
 
 
 def _describe_zookeeper(status: Status) -> str | None:

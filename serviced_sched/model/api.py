@@ -238,6 +238,13 @@ class ZooKeeperStatus(TypedDict):
     members: list[ZooKeeperMemberRow]
 
 
+class LostImageRow(TypedDict):
+    """A service whose built image or sent files are on no live host."""
+
+    app: str
+    service: str
+
+
 class Status(BasicStatus):
     """The leader, the store, the live agents, and counts by state."""
 
@@ -247,6 +254,7 @@ class Status(BasicStatus):
     format: int  # the store's format
     to_upgrade: list[str]  # the agents that must be upgraded before the format can rise
     corrupt: dict[str, Prose]  # what is wrong with each unreadable record, by its store key
+    lost_images: list[LostImageRow]  # an `apply` from each app's folder sends them again
     zookeeper: ZooKeeperStatus | None  # None unless the cluster manages it
 
 

@@ -18,6 +18,7 @@ from serviced_sched.operations.app_history import (
     position_of,
     record_rollback,
 )
+from serviced_sched.operations.builds.availability import check_restorable
 from serviced_sched.operations.builds.record import unknown_build_warnings
 from serviced_sched.operations.edits import Edit, snapshot_after
 from serviced_sched.operations.operation import Change, ClusterView, QueuedRequest, command, query
@@ -57,19 +58,44 @@ def app_history(cluster: ClusterView, request: AppHistoryRequest) -> list[api.Ap
     ]
 
 
-@command("operator", per_app=True, viewer_dry_run=True)
+@command("operator", per_app=True, viewer_dry_run=True, slow=True)
 def rollback_app(
     cluster: ClusterView, request: AppRollbackRequest
 ) -> Change[api.AppRollbackResult | api.AppRollbackPlan]:
     """Undoes an app's last apply, or all those after `to`, in one change."""
-    app, snapshot, now = request.app, cluster.snapshot, cluster.now
-    history = _find_history(cluster, app)
+    _, target, undone = _find_applies_to_undo(cluster, request)
+    edits, _ = edits_to_undo(cluster.snapshot, request.app, undone, cluster.now)
+    warnings = check_restorable(cluster, edits)
+    if request.dry_run:
+        return _roll_back(cluster, request, warnings)
+    unchanged: api.AppRollbackResult = {
+        "changes": [],
+        "jobs": [],
+        "warnings": [],
+        "restores": target,
+    }
+    return Change(unchanged, next_step=lambda latest: _roll_back(latest, request, warnings))
+
+
+def _find_applies_to_undo(
+    cluster: ClusterView, request: AppRollbackRequest
+) -> tuple[AppHistory, int, Sequence[Apply]]:
+    """Returns the app's history, the number of the apply to return to, and the later applies."""
+    history = _find_history(cluster, request.app)
     if not history.applies:
         raise BadInput(
-            f"no apply of app {app} is recorded; `rollback SERVICE` restores one service"
+            f"no apply of app {request.app} is recorded; `rollback SERVICE` restores one service"
         )
-    target, undone = applies_to_undo(history, request.to)
+    return history, *applies_to_undo(history, request.to)
+
+
+def _roll_back(
+    cluster: ClusterView, request: AppRollbackRequest, image_warnings: Sequence[str]
+) -> Change[api.AppRollbackResult | api.AppRollbackPlan]:
+    app, snapshot, now = request.app, cluster.snapshot, cluster.now
+    history, target, undone = _find_applies_to_undo(cluster, request)
     edits, warnings = edits_to_undo(snapshot, app, undone, now)
+    warnings += image_warnings
     if request.to is None:
         _check_something_remains(snapshot, app, edits, undone[0])
     check_as_planned(edits, request.expect)

@@ -5,13 +5,16 @@ from msgspec import Struct
 from serviced_sched import __version__
 from serviced_sched.formats.native.write import snapshot_document
 from serviced_sched.model import api
+from serviced_sched.model.artifacts import Artifact
 from serviced_sched.model.cluster import Member
 from serviced_sched.model.ensemble import Ensemble
 from serviced_sched.model.upgrade import hosts_to_upgrade
+from serviced_sched.operations.builds.artifacts import services_with_lost_artifacts
 from serviced_sched.operations.jobs import queue_status
 from serviced_sched.operations.listings.rows import event_row
 from serviced_sched.operations.operation import ClusterView, query
 from serviced_sched.store import event_log
+from serviced_sched.store.records import ARTIFACTS
 
 
 class EventsRequest(Struct, frozen=True):
@@ -22,12 +25,15 @@ class EventsRequest(Struct, frozen=True):
 def status(cluster: ClusterView, _request: None) -> api.Status:
     snapshot, apps = cluster.snapshot, cluster.token.apps
     leader, members, corrupt = None, dict[str, Member](), dict[str, str]()
-    ensemble = None
+    ensemble, artifacts = None, list[Artifact]()
     if cluster.has_store:
         with cluster.cache.current(fresh=False) as cache:
             leader = cache.leader.name if cache.leader else None
             members, corrupt = dict(sorted(cache.agents.items())), dict(cache.corrupt)
-            ensemble = cache.ensemble
+            ensemble, artifacts = cache.ensemble, list(cache.table(ARTIFACTS).values())
+    lost = sorted(
+        (s.app, s.name) for s in services_with_lost_artifacts(snapshot, artifacts, members)
+    )
     return {
         "leader": leader,
         "cluster": cluster.agent.cluster_id(),
@@ -41,6 +47,7 @@ def status(cluster: ClusterView, _request: None) -> api.Status:
             for name, each in members.items()
         ],
         "corrupt": {} if apps else corrupt,
+        "lost_images": [{"app": app, "service": name} for app, name in lost],
         "zookeeper": _zookeeper_status(ensemble) if ensemble else None,
         **queue_status(snapshot, apps),
         **cluster.views.counts(apps),

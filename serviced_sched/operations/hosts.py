@@ -14,7 +14,8 @@ from serviced_sched.model.events import Event
 from serviced_sched.model.host import Cordon, Host, Ruling
 from serviced_sched.model.job import Job
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.model.units import counted
+from serviced_sched.model.units import counted, format_list
+from serviced_sched.operations.builds.artifacts import apps_kept_only_by
 from serviced_sched.operations.checks.data_warnings import removed_host_warnings
 from serviced_sched.operations.identity.removal import can_be_locked_out, end_access, has_identity
 from serviced_sched.operations.listings.query import ListRequest, Page
@@ -23,6 +24,7 @@ from serviced_sched.operations.plan import predict_consequences
 from serviced_sched.planning.replace.moves import is_finished
 from serviced_sched.planning.state import PlanState
 from serviced_sched.store import layout
+from serviced_sched.store.records import ARTIFACTS
 
 
 class HostRequest(CommandRequest, frozen=True):
@@ -74,6 +76,7 @@ def remove_host(cluster: ClusterView, request: RemoveHostRequest) -> Change[api.
         after.hosts[name] = replace(host, cordon=record, unreachable_since=since)
         if host.reachable and after.host_assignments[name].assignments:
             warnings.append(f"{name} keeps its containers until `serviced-sched leave` runs there")
+    warnings += _check_last_copies(cluster, name, force=request.force)
     report: api.RemovedHostResult = {
         "host": name,
         **predict_consequences(after, cluster.now),
@@ -173,6 +176,20 @@ def _make_removal_record(cluster: ClusterView, name: str, *, force: bool) -> Cor
         if snapshot.is_completed(assignment)
     )
     return Cordon(name, cluster.now, removed=True, completed=completed)
+
+
+def _check_last_copies(cluster: ClusterView, name: str, *, force: bool) -> list[str]:
+    """Raises Blocked if built images or sent files would go with the host. Returns warnings."""
+    if not cluster.has_store or cluster.agent.is_one_machine:
+        return []
+    with cluster.cache.current() as cache:
+        apps = apps_kept_only_by(name, cache.table(ARTIFACTS).values(), cache.agents)
+    if not apps:
+        return []
+    problem = f"{name} has images or files of {format_list(apps)} that no other live host has"
+    if not force:
+        raise Blocked(f"{problem}; wait until `images` shows another host, or --force loses them")
+    return [f"{problem}; apply each again from its folder"]
 
 
 def _check_unreachable(snapshot: Snapshot, name: str) -> str:

@@ -13,6 +13,7 @@ from typing import Any, Generic, NamedTuple, TypeVar, get_args, get_origin, get_
 from msgspec import Struct
 
 from serviced_sched.model.access import ADMINISTRATOR, Token, TokenRole
+from serviced_sched.model.artifacts import ArtifactRef
 from serviced_sched.model.control_plane import ControlPlane, control_plane_of
 from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.errors import BadInput
@@ -67,6 +68,10 @@ class AgentContext:
     collect_samples: Callable[[Collection[str]], Mapping[str, HostSamples]] = lambda _: {}
     # Puts the services' images and files on enough hosts, and returns their records.
     secure_artifacts: Callable[[Sequence[Service]], SecuredArtifacts] = lambda _: SecuredArtifacts()
+    # Returns those of the services' images and files that the cluster no longer has.
+    find_lost_artifacts: Callable[[Sequence[Service]], Sequence[ArtifactRef]] = lambda _: ()
+    # Takes an image and some hosts, and returns those whose Docker has it.
+    find_hosts_with_image: Callable[[str, Sequence[str]], Sequence[str]] = lambda *_: ()
     # Takes hosts, and service keys or an app. Returns each host's kept logs, and why any failed.
     find_kept_logs: Callable[
         [Sequence[str], list[str], str | None], tuple[dict[str, list[KeptLog]], dict[str, str]]

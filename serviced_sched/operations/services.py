@@ -18,6 +18,7 @@ from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.operations import jobs, permissions
 from serviced_sched.operations.app_history import record_applies
 from serviced_sched.operations.builds.artifacts import SecuredArtifacts, users_of
+from serviced_sched.operations.builds.availability import check_restorable
 from serviced_sched.operations.builds.record import (
     FoundBuilds,
     check_built_once,
@@ -225,7 +226,7 @@ def control(cluster: ClusterView, request: ControlRequest) -> Change[api.ChangeR
     return _stored_or_planned(cluster, request, edits, change)
 
 
-@command("operator", per_app=True, viewer_dry_run=True)
+@command("operator", per_app=True, viewer_dry_run=True, slow=True)
 def rollback(
     cluster: ClusterView, request: RollbackRequest
 ) -> Change[api.RollbackResult | api.Plan]:
@@ -233,12 +234,25 @@ def rollback(
 
     A dry run answers with a plan, which also shows where the instances would go.
     """
-    snapshot = cluster.snapshot
-    service = find_service(snapshot, resolve_name(cluster, request.service))
-    edit = edit_for_rollback(snapshot, service, request.version, cluster.now)
+    warnings = check_restorable(cluster, [_edit_to_roll_back(cluster, request)])
+    if request.dry_run:
+        return _roll_back(cluster, request, warnings)
+    unchanged: api.RollbackResult = {"changes": [], "jobs": [], "warnings": []}
+    return Change(unchanged, next_step=lambda latest: _roll_back(latest, request, warnings))
+
+
+def _edit_to_roll_back(cluster: ClusterView, request: RollbackRequest) -> Edit:
+    service = find_service(cluster.snapshot, resolve_name(cluster, request.service))
+    return edit_for_rollback(cluster.snapshot, service, request.version, cluster.now)
+
+
+def _roll_back(
+    cluster: ClusterView, request: RollbackRequest, image_warnings: Sequence[str]
+) -> Change[api.RollbackResult | api.Plan]:
+    snapshot, edit = cluster.snapshot, _edit_to_roll_back(cluster, request)
     assert isinstance(edit.after, Service)
     check_as_planned([edit], request.expect)
-    warnings = warn_of_missing_secrets(cluster, [edit.after])
+    warnings = [*image_warnings, *warn_of_missing_secrets(cluster, [edit.after])]
     if request.dry_run:
         plan = edits_report(snapshot, [edit], cluster.now)
         refusals = permissions.predict_refusals(cluster.token, snapshot, [edit])

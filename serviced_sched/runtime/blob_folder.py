@@ -22,6 +22,7 @@ from serviced_sched.model.units import format_size
 
 # A blob that nothing uses stays for this long, so that the `apply` that it was sent for finds it.
 UNUSED_SECONDS = 3600.0
+UP_FOLDER = "up"  # The hosts of `up` share this one, instead of each having its own.
 
 _SUFFIX, _PARTIAL = ".gz", ".partial"
 _ABANDONED_SECONDS = 300.0  # longer than any transfer may stall
@@ -42,6 +43,11 @@ class BlobFolder:
     def of_agent(cls, data_dir: Path, name: str) -> Self:
         """The parent has a fixed name, so that a disk of its own can be mounted there."""
         return cls(data_dir / "blobs" / name)
+
+    def belongs_to_another_user(self) -> bool:
+        """Blobs are private to the user who writes them, so the agent could not read this one's."""
+        data_dir = self.path.parents[1]
+        return data_dir.exists() and data_dir.stat().st_uid != os.geteuid()
 
     def sizes(self, blobs: Sequence[Blob], *, keep: bool = False) -> list[int]:
         """Returns each blob's size, or 0 if it is missing. `keep` makes them count as just sent."""

@@ -217,10 +217,16 @@ class Runtime(Protocol):
 
 
 class ImageSource(Protocol):
-    """Looks up which builds image names stand for. Neither method changes anything."""
+    """Looks up which builds image names stand for. No method changes anything."""
 
     def on_host(self, images: Sequence[str]) -> dict[str, Names]:
         """Returns each image's names, which are empty if the host lacks it.
+
+        Raises RuntimeFailure.
+        """
+
+    def has(self, images: Sequence[str]) -> dict[str, bool]:
+        """Returns whether the host has each image. Unlike `on_host`, it sees apps' built images.
 
         Raises RuntimeFailure.
         """

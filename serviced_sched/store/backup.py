@@ -12,11 +12,13 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from hashlib import sha256
+from types import MappingProxyType
 from typing import Annotated, BinaryIO, NamedTuple, TypeVar
 
 import msgspec
 
 from serviced_sched import __version__
+from serviced_sched.model.artifacts import Blob
 from serviced_sched.model.assignment import NO_REVISIONS, HostAssignments
 from serviced_sched.model.cluster import FORMAT_VERSION, Cluster
 from serviced_sched.model.errors import BadInput, Blocked
@@ -33,6 +35,7 @@ PLAIN_FORMAT = 1  # Plain files stay in the format that every release reads.
 RESTORING = "restoring"
 
 _START = re.compile(rb'\{"serviced_sched_backup": ?(\d{1,9})\b')
+_FILES = "files"  # An entry with the key files/APP/DIGEST is a bundle, and not a record.
 _MAX_HEADER_BYTES = 4096
 _MAX_POLLS = 50
 
@@ -45,6 +48,7 @@ class Backup(NamedTuple):
     taken: str  # ISO 8601
     version: str  # of the program that took it
     keys: tuple[str, ...] | None = None  # the secrets' keys; None unless the file was encrypted
+    files: Mapping[Blob, bytes] = MappingProxyType({})  # projects' bundles, compressed with gzip
 
 
 class _Header(msgspec.Struct):
@@ -81,7 +85,8 @@ class _Trailer(msgspec.Struct):
 def encode(backup: Backup) -> bytes:
     """Returns a plain file, which never holds the keys."""
     header = _Header(PLAIN_FORMAT, backup.taken, backup.version, backup.epoch)
-    entries = (_Entry(key, data) for key, data in sorted(backup.records.items()))
+    files = {f"{_FILES}/{app}/{digest}": data for (app, digest), data in backup.files.items()}
+    entries = (_Entry(key, data) for key, data in sorted((backup.records | files).items()))
     return _with_checksum(_as_lines(header, *entries))
 
 
@@ -128,7 +133,12 @@ def decode(file: BinaryIO, name: str, passphrase: Callable[[], str] | None = Non
     header = _decode_line(lines[0], _Header, altered)
     entries = (_decode_line(line, _Entry, altered) for line in lines[1:])
     records = {entry.key: entry.data for entry in entries}
-    return Backup(records, header.epoch, header.taken, header.version)
+    files = {}
+    for key in list(records):
+        match key.split("/"):
+            case [folder, app, digest] if folder == _FILES:
+                files[Blob(app, digest)] = records.pop(key)
+    return Backup(records, header.epoch, header.taken, header.version, files=files)
 
 
 def read_format(file: BinaryIO) -> int | None:

@@ -10,14 +10,20 @@ import pytest
 from msgspec.structs import replace
 
 from serviced_sched.model.access import Grant
-from serviced_sched.model.artifacts import Blob, layers_of
+from serviced_sched.model.artifacts import Artifact, Blob, layers_of
 from serviced_sched.model.builds import built_name, built_tag
+from serviced_sched.model.cluster import Member
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.host import Host
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.task import Task, find_image_problem, revision_of
-from serviced_sched.operations.builds.artifacts import choose_holders, needed_images, spare_hosts
+from serviced_sched.operations.builds.artifacts import (
+    choose_holders,
+    needed_images,
+    spare_hosts,
+    unwanted_blobs,
+)
 from serviced_sched.runtime.blob_folder import BlobFolder, reserve_of
 from serviced_sched.runtime.docker.fetched_images import FetchedImage
 from serviced_sched.runtime.docker.image_cleaner import LocalImage, choose_unneeded
@@ -167,3 +173,14 @@ def test_a_blob_is_never_held_in_memory(tmp_path):
 
 def test_the_reserve_is_a_tenth_of_the_disk_within_bounds():
     assert [reserve_of(size * G) / G for size in (1, 20, 2000)] == [0.25, 2, 5]
+
+
+@pytest.mark.parametrize(("holders", "deletes"), [("s w2", True), ("s gone", False), ("", False)])
+def test_a_worker_that_returns_keeps_its_copy_until_two_live_hosts_have_one(holders, deletes):
+    roles = {"s": "scheduler", "w1": "worker", "w2": "worker"}
+    agents = {name: Member("", "", (role,), "", "", "", 0.0) for name, role in roles.items()}
+    image = Artifact("shop", "image", MINE, (THEIRS,), hosts=tuple(holders.split()))
+    found = unwanted_blobs(
+        Snapshot(), {image.ref.name: image}, [image.ref], "w1", agents, image.blobs
+    )
+    assert found == (image.blobs if deletes else [])

@@ -4,6 +4,7 @@ import gzip
 import io
 import socket
 from contextlib import nullcontext
+from functools import partial
 
 import httpx
 import pytest
@@ -13,6 +14,7 @@ from serviced_sched.agent.artifacts.schedulers import Schedulers
 from serviced_sched.agent.leader import maintenance
 from serviced_sched.model import limits
 from serviced_sched.model.artifacts import Blob
+from serviced_sched.model.builds import built_tag
 from serviced_sched.model.errors import BadInput, Blocked, Forbidden, Unreachable
 from serviced_sched.runtime import blob_folder
 from serviced_sched.store import layout, records
@@ -140,6 +142,67 @@ def test_a_new_build_rolls_out_and_back_and_a_plan_keeps_it(plain):
     plan = client.plan(document, builds={"shop.web": ""})
     assert outcome(plan) == ("changed", FIRST.ref.digest)
     assert outcome(client.apply(document, expect=plan["expect"])) == ("changed", FIRST.ref.digest)
+
+
+class DockerWith:
+    """A worker's Docker, as far as a rollback asks it."""
+
+    def __init__(self):
+        self.images = set()
+
+    def has(self, images):
+        return {image: image in self.images for image in images}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("target", ["service", "app"])
+def test_a_rollback_to_a_lost_image_is_refused_unless_its_hosts_still_have_it(plain, target):
+    dockers, client = {"w1": DockerWith(), "w2": DockerWith()}, plain.client("s1")
+    for name, docker in dockers.items():
+        plain.start(name).images = docker
+    for image in FIRST, SECOND:
+        image.send(client).apply(client, instances="per-host")
+        until(lambda: [row["settled"] for row in client.services()] == [True], 30)
+    for agent in plain.agents.values():
+        agent.artifacts.folder._file(FIRST.blobs[1]).unlink(missing_ok=True)
+    roll_back = partial(client.rollback, "web")
+    if target == "app":
+        roll_back = partial(client.rollback_app, "shop")
+
+    for dry_run in True, False:
+        with pytest.raises(Blocked, match=f"shop.web needs {FIRST.ref}, which is on no live host"):
+            roll_back(dry_run=dry_run)
+    dockers["w1"].images.add(built_tag(FIRST.build))
+    with pytest.raises(Blocked, match="which is not on w2"):
+        roll_back()
+    assert [row["version"] for row in client.services()] == [2]
+    assert client.status()["lost_images"] == []  # The present version has all that it needs.
+
+    dockers["w2"].images.add(built_tag(FIRST.build))
+    result = roll_back()
+    assert outcome(result) == ("changed", FIRST.ref.digest)
+    assert "no other host can start it" in result["warnings"][0]
+    until(lambda: client.status()["lost_images"] == [{"app": "shop", "service": "web"}])
+    other = plain.client("s1", client.create_token("blog", "viewer", apps=["blog"])["token"])
+    assert other.status()["lost_images"] == []
+
+
+@pytest.mark.full
+def test_a_host_with_the_last_copy_is_removed_only_by_force(plain):
+    plain.start("w1")
+    client = plain.client("s1")
+    FIRST.send(client).apply(client, instances=0)
+    assert plain.record(FIRST).hosts == ("s1", "w1")
+    plain.stop("w1")
+    until(lambda: client.hosts()[0]["state"] != "ready")
+    assert client.remove_host("w1", dry_run=True)["warnings"] == []
+
+    plain.agents["s1"].artifacts.folder._file(FIRST.blobs[1]).unlink()
+    until(lambda: plain.record(FIRST).hosts == ("w1",))
+    with pytest.raises(Blocked, match="w1 has images or files of shop that no other live host has"):
+        client.remove_host("w1")
+    assert "apply each again" in client.remove_host("w1", force=True)["warnings"][0]
+    until(lambda: plain.record(FIRST).hosts == ())
 
 
 def test_an_app_can_neither_see_nor_claim_another_apps_layers(plain):

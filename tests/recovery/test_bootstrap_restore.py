@@ -1,5 +1,6 @@
 """One file and one phrase recover a cluster that has lost every scheduler."""
 
+import shutil
 import subprocess
 import sys
 from contextlib import closing
@@ -9,6 +10,8 @@ import pytest
 
 from serviced_sched.agent.ensemble.managed import keep_trying
 from serviced_sched.client import Client, Denied
+from serviced_sched.model.artifacts import Blob
+from serviced_sched.runtime.blob_folder import BlobFolder
 from serviced_sched.store import backup
 from tests.recovery.conftest import WITH_PHRASE, lose
 from tests.support.cluster import as_arguments
@@ -27,6 +30,20 @@ from serviced_sched.cli.main import main
 with mock.patch(sys.argv.pop(1), lambda *_, **__: os._exit(99)):
     main()
 """
+
+
+PROJECT = {
+    "compose.yaml": """
+        name: site
+        x-service: &service {stop_grace_period: 0s, x-serviced-sched: {update_config: {monitor: 0}}}
+        services:
+          web: {<<: *service, build: ., command: sleep 600, volumes: ["./page:/page:ro"]}
+          tool: {<<: *service, image: site-base, command: sleep 600}
+    """,
+    "Dockerfile": "FROM box:1\nCOPY release /release\n",
+    "release": "1",
+    "page": "old",
+}
 
 
 def deploy_with_secret(cluster, copy):
@@ -241,21 +258,49 @@ def test_a_backup_of_the_released_version_becomes_a_secure_cluster(cluster):
     until(lambda: [row["ready"] for row in cluster.report("ps")] == [True, True], 60)
 
 
-def test_containers_on_another_daemon_outlive_the_recovery(secure_testbed, tmp_path):
+def test_containers_on_another_daemon_outlive_the_recovery(secure_testbed, laptop, tmp_path):
     testbed = secure_testbed
     a = testbed.bootstrap("a", role="scheduler")
     [w] = testbed.join_hosts("w")
     testbed.run("secret", "set", "shop.db", input=SECRET)
     testbed.deploy({"name": "web", "image": "box:1", "secrets": ["db"]}, app="shop")
-    [before], file = testbed.report("ps"), take_backup(testbed, tmp_path)
+    laptop.write(PROJECT)
+    laptop.host.docker.images.build(path=str(laptop.project), tag="site-base", labels={"a": "b"})
+    laptop.run("apply", ".", "--wait")
+    laptop.write({"release": "2", "page": "new"})
+    laptop.run("apply", ".", "--wait")
+    [before], file = testbed.report("ps", "--app", "shop"), take_backup(testbed, tmp_path)
     lose(a)
+    shutil.rmtree(w.flags["data_dir"] / "blobs")  # With several schedulers it would keep no copy.
 
-    restore_on(testbed.new_agent("n", role="scheduler", environment=WITH_PHRASE), file)
+    new = restore_on(testbed.new_agent("n", role="scheduler", environment=WITH_PHRASE), file)
+    assert "A backup holds no built images" in new.log()
     w.stop()
     testbed.join(w.start("join", testbed.join_token(host="w")))
+
+    def kept():
+        return {(row["kind"], tuple(row["hosts"])) for row in testbed.client.images()}
+
+    until(lambda: kept() == {("files", ("n", "w")), ("image", ())}, 60)
+    assert "images or files of site.tool, site.web" in testbed.run("status").stdout
     testbed.run("brake", "release")
+    # The old files come from the backup, and the worker's Docker still has the old image.
+    assert "cluster has lost" in laptop.run("rollback", "--app", "site", "--wait").stderr
+    assert laptop.run("exec", "site.web", "--", "cat", "/release", "/page").stdout == "1old"
+    laptop.run("apply", ".", "--wait")
+    assert testbed.client.status()["lost_images"] == []
     testbed.run("scale", "shop.web", "2")  # The new container starts only if its secret opens.
     testbed.settle("shop")
-    first, second = testbed.report("ps")
+    first, second = testbed.report("ps", "--app", "shop")
     assert (first["container"], first["restarts"]) == (before["container"], 0)
     assert second["ready"]
+
+    # Straight from the store, `backup` and `restore` use the folder of that scheduler.
+    here, file = ("--data-dir", new.flags["data_dir"]), tmp_path / "direct.backup"
+    new.run("backup", file, *here, "--no-encrypt")
+    blobs = BlobFolder.of_agent(new.flags["data_dir"], "n")
+    bundles = [Blob("site", e["digest"]) for e in testbed.client.images() if e["kind"] == "files"]
+    w.stop()
+    shutil.rmtree(blobs.path)
+    new.run("restore", file, "--replace", *here)
+    assert list(map(blobs.verify, bundles)) == [True, True]

@@ -122,12 +122,15 @@ class ArtifactCluster(ExitStack):
         until(lambda: agent.is_ready)
         return agent
 
+    def stop(self, name):
+        self._servers.pop(name).stop()
+        self.agents.pop(name).stop()
+
     def lose(self, name):
         """Stops an agent, and deletes its blobs."""
-        self._servers.pop(name).stop()
-        agent = self.agents.pop(name)
-        agent.stop()
-        shutil.rmtree(agent.artifacts.folder.path, ignore_errors=True)
+        folder = self.agents[name].artifacts.folder
+        self.stop(name)
+        shutil.rmtree(folder.path, ignore_errors=True)
 
     def client(self, name, token=TOKEN):
         config = self.agents[name].config

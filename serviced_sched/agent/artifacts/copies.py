@@ -108,14 +108,21 @@ class Copies:
         )
         return SecuredArtifacts(secured, [warning] if alone else [])
 
+    def find_lost(self, services: Sequence[Service]) -> list[ArtifactRef]:
+        """Returns those of the services' artifacts that the live hosts do not have in full."""
+        if not (users := users_of(services)):
+            return []
+        work = self._begin(keep=True)
+        return [ref for ref in users if not work.is_whole(work.search(ref, users[ref]))]
+
     def unwanted_blobs(self, host: str, blobs: Sequence[Blob]) -> list[Blob]:
         """Returns those of a host's blobs that it may delete."""
         with self._cache.current() as cache:
-            if not (self._knows_all_uses() and (member := cache.agents.get(host))):
+            if not (self._knows_all_uses() and host in cache.agents):
                 return []
             used = (ref for ref in self._find_users() if not self._may_be_in_docker(ref))
-            known, is_scheduler = cache.table(records.ARTIFACTS), "scheduler" in member.roles
-            return unwanted_blobs(cache.snapshot, known, used, host, is_scheduler, blobs)
+            known = cache.table(records.ARTIFACTS)
+            return unwanted_blobs(cache.snapshot, known, used, host, cache.agents, blobs)
 
     def needed_images(self, images: Mapping[str, Collection[str]]) -> list[str]:
         """Returns the ids of those of a worker's images that it must keep."""
@@ -174,8 +181,6 @@ class Copies:
         found: Sequence[Artifact],
     ) -> Change[None]:
         """This is committed like a command, so no `apply` can come to use what it deletes."""
-        if snapshot.restored:
-            return Change(None)
         stored = self._cache.table(records.ARTIFACTS)
         unused = unused_artifacts(snapshot, stored.values()) if self._knows_all_uses() else []
         gone = {each.ref.name for each in unused}
@@ -211,11 +216,12 @@ class Copies:
             snapshot, known = cache.snapshot.fork(), dict(cache.table(records.ARTIFACTS))
             # The hosts of `up` share one folder, so any one of them stands for all.
             agents = {} if config.machine else dict(cache.agents)
+            members = {*snapshot.hosts, *cache.table(records.IDENTITIES), *agents}
         verifier = AgentVerifier.of_agent(config, self._store)
         survey = Survey(config.name, self._folder, agents, verifier, keep=keep)
         schedulers = [config.name] if config.machine else live_schedulers(agents)
         schedulers = list(filter(survey.is_live, schedulers))
-        return _Round(config, self._folder, snapshot, known, schedulers, survey)
+        return _Round(config, self._folder, snapshot, known, members, schedulers, survey)
 
 
 class _Round(NamedTuple):
@@ -225,6 +231,7 @@ class _Round(NamedTuple):
     folder: BlobFolder
     snapshot: Snapshot
     known: Mapping[str, Artifact]  # the stored records, by name
+    members: Collection[str]  # the hosts that are live or may return
     schedulers: Sequence[str]  # the live ones
     survey: Survey
 
@@ -236,18 +243,25 @@ class _Round(NamedTuple):
                 questions[host].update(artifact.blobs)
         self.survey.ask(questions)
 
+    def search(self, ref: ArtifactRef, users: Sequence[Service]) -> Artifact | None:
+        """Asks every host that may have the artifact. Returns None if its blobs are unknown."""
+        known = self.known.get(ref.name)
+        hosts = [self.config.name, *self.schedulers, *(known.hosts if known else ())]
+        if self.is_whole(artifact := self._locate(ref, hosts)):
+            return artifact
+        # After a restore, the records may not name the worker that has the copy.
+        hosts += list(filter(self.survey.is_live, self._spares(users)))[:_MAX_SPARES_SEARCHED]
+        return self._locate(ref, hosts)
+
+    def is_whole(self, artifact: Artifact | None) -> bool:
+        """Returns whether each of its blobs has been found on some host."""
+        return artifact is not None and all(map(self.survey.sources, artifact.blobs))
+
     def spread(self, ref: ArtifactRef, users: Sequence[Service], *, everywhere: bool) -> _Outcome:
         """Copies an artifact until two hosts have it, or with `everywhere`, every scheduler too."""
-        survey, known = self.survey, self.known.get(ref.name)
-        earlier = known.hosts if known else ()
-        hosts = [self.config.name, *self.schedulers, *earlier]
-        artifact = self._locate(ref, hosts)
-        if not (artifact and all(map(survey.sources, artifact.blobs))):
-            # After a restore, the records may not name the worker that has the copy.
-            hosts += list(filter(survey.is_live, self._spares(users)))[:_MAX_SPARES_SEARCHED]
-            artifact = self._locate(ref, hosts)
-        if not artifact:
+        if not (artifact := self.search(ref, users)):
             return _Outcome(None)
+        survey, earlier = self.survey, artifact.hosts
         failures = [] if self.schedulers else ["no scheduler is running"]
         schedulers = sorted(self.schedulers, key=lambda host: host != self.config.name)
         complete = self._fill(artifact, schedulers, inf if everywhere else COPIES, failures)
@@ -261,7 +275,9 @@ class _Round(NamedTuple):
             complete += self._fill(artifact, live, COPIES - len(complete), failures)
         # A worker that may no longer run it keeps its copy until enough others have one.
         complete += [h for h in earlier if h not in complete and survey.has(h, artifact.blobs)]
-        silent = [host for host in earlier if not survey.has_answered(host)]
+        silent = [
+            host for host in earlier if host in self.members and not survey.has_answered(host)
+        ]
         record = replace(
             artifact,
             size=artifact.size or sum(map(survey.size, artifact.blobs)),
@@ -297,7 +313,7 @@ class _Round(NamedTuple):
         survey.ask(dict.fromkeys(hosts, blobs))
         complete = [host for host in hosts if survey.has(host, blobs)]
         for host in hosts:
-            if host in complete or len(complete) >= wanted or not all(map(survey.sources, blobs)):
+            if host in complete or len(complete) >= wanted or not self.is_whole(artifact):
                 continue
             if host in survey.failures:
                 failures.append(survey.failures[host])

@@ -10,8 +10,9 @@ from serviced_sched.api.auth import ThisAgent
 from serviced_sched.api.openapi import text_answer
 from serviced_sched.api.parameters import Body
 from serviced_sched.api.routing import operator_router
+from serviced_sched.operations.builds.backup_files import with_files
 from serviced_sched.store import backup as backup_file
-from serviced_sched.store.backup import Copier
+from serviced_sched.store.backup import Backup, Copier
 
 router = operator_router()
 
@@ -31,10 +32,14 @@ async def _copier(request: Request, agent: ThisAgent) -> Copier:
     return copier
 
 
+def _take(copier: Copier, agent: ThisAgent) -> Backup:
+    return with_files(copier.take(), agent.artifacts.folder)
+
+
 @router.get("/backup", response_class=Response, responses={200: _ANSWER})
-def backup(copier: Annotated[Copier, Depends(_copier)]) -> Response:
-    """Returns every stored record, as the file that `restore` reads."""
-    return Response(backup_file.encode(copier.take()), media_type=_JSON_LINES)
+def backup(agent: ThisAgent, copier: Annotated[Copier, Depends(_copier)]) -> Response:
+    """Returns every stored record and projects' mounted files, as the file that `restore` reads."""
+    return Response(backup_file.encode(_take(copier, agent)), media_type=_JSON_LINES)
 
 
 @router.post("/backup", response_class=Response, responses={200: _ANSWER})
@@ -43,5 +48,5 @@ def encrypted_backup(
 ) -> Response:
     """Returns every stored record and this agent's keys for secrets, as an encrypted file."""
     with _ONE_AT_A_TIME:
-        data = backup_file.encrypt(copier.take(), agent.config.secret_keys, body.passphrase)
+        data = backup_file.encrypt(_take(copier, agent), agent.config.secret_keys, body.passphrase)
     return Response(data, media_type=_JSON_LINES)

@@ -73,7 +73,8 @@ def backup(
             source = stack.enter_context(backups.open_backed_up_folder(store_options.folder))
         else:
             source = stack.enter_context(target.connect())
-        data, contents = backups.take_backup(source, key_place, passphrase, may_ask=may_ask)
+        blobs = backups.find_blob_folder(access, store_options)
+        data, contents = backups.take_backup(source, key_place, blobs, passphrase, may_ask=may_ask)
     summary = backups.summarize(contents)
     summary["warnings"] += key_files.warnings_of_backup(contents)
     backups.save_backup(file, data, summary)
@@ -126,6 +127,9 @@ def restore(
     else:
         folder, where = store_options.folder, f"in {store_options.folder}"
         result = backups.restore_into_folder(folder, contents, key_place, replace, dry_run)
+    if not dry_run:
+        blobs = backups.find_blob_folder(access, store_options)
+        summary["warnings"] += backups.restore_files(contents, blobs)
     print_warnings(summary["warnings"])
     if target.is_json:
         print_json({**summary, **result})
@@ -136,6 +140,8 @@ def restore(
 def _print_restored(
     summary: "BackupSummary", result: "RestoreResult", where: str, is_for_up: bool
 ) -> None:
+    from serviced_sched.cli.backups import steps_for_images
+
     verb = "Would restore" if result["dry_run"] else "Restored"
     print_line(f"{verb} {_describe_contents(summary)}, as of {summary['taken']}, {where}.")
     if result["replaced"]:
@@ -164,6 +170,7 @@ def _print_restored(
             "Check `token list`, `grant list` and `secret list`, which are as of the backup."
         )
     steps += [
+        *steps_for_images(summary),
         "Check `serviced-sched ps`.",
         "Apply any files that are newer than the backup.",
         "Run `serviced-sched brake release`. Until then, the leader changes nothing.",

@@ -36,9 +36,13 @@ def _print_images(rows: Sequence[ImageRow]) -> None:
                 short_digest(row["digest"]),
                 format_size(row["size"]),
                 format_list(row["versions"]),
-                ", ".join([*row["hosts"], *(f"{host} (away)" for host in row["absent_hosts"])])
-                or "none; apply it again",
+                _describe_hosts(row),
             )
             for row in rows
         ),
     )
+
+
+def _describe_hosts(row: ImageRow) -> str:
+    hosts = ", ".join([*row["hosts"], *(f"{host} (away)" for host in row["absent_hosts"])])
+    return hosts if row["hosts"] else f"{hosts or 'none'}; apply it again"

@@ -225,7 +225,8 @@ def _lacks_image(client: Client, row: ServiceChange, image: docker_command.Local
     # This Docker may be a host's, and then the other hosts need not have the image.
     if digest == image.id != row.get("previous_digest") and not image.repo_digests:
         return True
-    return bool(client.find_blobs(row["app"], [digest])["stored"])  # It was sent before.
+    # It was sent before. The cluster lists it even if it has lost every copy.
+    return any((each["app"], each["digest"]) == (row["app"], digest) for each in client.images())
 
 
 def _key_of(row: Mapping[str, Any]) -> str:

@@ -180,7 +180,7 @@ def _create_with_managed_zookeeper(host: HostSetup, job: RestoreJob | None) -> N
     zookeeper.wait_until_serving()
     with closing(zookeeper.open_store()) as store:
         if job and job.is_needed_in(store):
-            job.write(store)
+            job.write(host, store)
         keep_trying(lambda: check_usable(store))
         keep_trying(_enrolment(host, store, keyring, is_managed=True))
 
@@ -219,7 +219,7 @@ def _restore_into_external_ensemble(host: HostSetup, job: RestoreJob, store: Sto
     if keys:
         save_keys(host.folder.secret_key_file, keys)
     if is_needed:
-        job.write(store)
+        job.write(host, store)
 
 
 def _check_store(host: HostSetup, store: Store) -> bool:

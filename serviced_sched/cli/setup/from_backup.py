@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from serviced_sched.agent.ensemble.managed import keep_trying
 from serviced_sched.agent.identity.schedulers import fetch_cas
-from serviced_sched.cli.backups import load_backup, summarize
+from serviced_sched.cli.backups import load_backup, restore_files, steps_for_images, summarize
 from serviced_sched.cli.deadline import BackgroundCall
 from serviced_sched.cli.launch.config import read_secret_keys
 from serviced_sched.cli.output import print_line, print_warnings
@@ -19,6 +19,7 @@ from serviced_sched.model.cluster import FORMAT_VERSION
 from serviced_sched.model.errors import BadInput, Blocked, SchedulerError
 from serviced_sched.model.identity import SCHEDULER_NAME
 from serviced_sched.model.units import format_list
+from serviced_sched.runtime.blob_folder import BlobFolder
 from serviced_sched.security.tls import named_context
 from serviced_sched.store import layout
 from serviced_sched.store.backup import RESTORING, decode_cluster
@@ -123,7 +124,10 @@ class RestoreJob:
                 "nothing was changed; `restore` it, upgrade the agents, and then run `bootstrap`"
             )
 
-    def write(self, store: Store) -> None:
+    def write(self, host: HostSetup, store: Store) -> None:
+        # The files go first, since a second attempt does nothing once the records are stored.
+        blobs = BlobFolder.of_agent(host.data_dir, host.name)
+        self._summary["warnings"] += restore_files(self._backup, blobs)
         backup = self._backup._replace(records=self._without_schedulers())
         # An attempt whose last answer was lost has finished, and the next then has nothing to do.
         keep_trying(lambda: self.is_needed_in(store) and restore(store, backup, replace=False))
@@ -167,6 +171,7 @@ class RestoreJob:
                 steps[-1] += " Start one at a time, or they may form a second cluster."
         return [
             *steps,
+            *steps_for_images(self._summary),
             "Check `token list`, `grant list`, `secret list` and `hosts`, which are as of the "
             "backup, and apply any files that are newer.",
             "Check `ps`, and run `brake release`. Until then the leader starts, stops and moves "

@@ -89,6 +89,21 @@ def choose_holders(
     return tuple(sorted(holders + others[: max(0, COPIES - len(holders))]))
 
 
+def services_with_lost_artifacts(
+    snapshot: Snapshot, artifacts: Iterable[Artifact], live: Collection[str]
+) -> list[Service]:
+    """Returns the services whose present version needs an artifact that no live host keeps."""
+    lost = {each.ref for each in artifacts if not any(host in live for host in each.hosts)}
+    services = (s for s in snapshot.services.values() if s.state != "removed" and not s.run)
+    return [s for s in services if lost.intersection(artifacts_of(s.app, s.task))] if lost else []
+
+
+def apps_kept_only_by(host: str, artifacts: Iterable[Artifact], live: Collection[str]) -> list[str]:
+    """Returns the apps with an artifact that this host has, and that no other live host has."""
+    held = (each for each in artifacts if host in each.hosts)
+    return sorted({each.app for each in held if not any(h in live for h in {*each.hosts} - {host})})
+
+
 def assigned_artifacts(snapshot: Snapshot, host: str) -> set[ArtifactRef]:
     """Returns all that a worker may fetch."""
     document = snapshot.host_assignments.get(host)
@@ -114,11 +129,17 @@ def unwanted_blobs(
     artifacts: Mapping[str, Artifact],
     used: Iterable[ArtifactRef],
     host: str,
-    is_scheduler: bool,
+    agents: Mapping[str, Member],
     blobs: Iterable[Blob],
 ) -> list[Blob]:
     """Returns those of a host's blobs that it may delete. `artifacts` are by their names."""
-    kept = (each for each in artifacts.values() if is_scheduler or host in each.hosts)
+    is_scheduler = "scheduler" in agents[host].roles
+    kept = (
+        each
+        for each in artifacts.values()
+        # A host that has just returned may have the last copy, which the leader has yet to find.
+        if is_scheduler or host in each.hosts or len(agents.keys() & each.hosts) < COPIES
+    )
     wanted = {blob for artifact in kept for blob in artifact.blobs}
     wanted.update(ref.blob for ref in assigned_artifacts(snapshot, host) if ref.kind == "files")
     # Until the leader has written such a record again, nothing says which blobs belong to it.

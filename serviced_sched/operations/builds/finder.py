@@ -11,7 +11,7 @@ from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.operations import permissions
-from serviced_sched.operations.builds.lookup import ImageQuery, look_up_builds
+from serviced_sched.operations.builds.lookup import ImageQuery, look_up_builds, look_up_holders
 from serviced_sched.operations.builds.record import (
     NO_BUILDS_FOUND,
     FoundBuilds,
@@ -55,6 +55,12 @@ class BuildFinder:
         asked = {host: workers[host] for query in queries for host in query.hosts}
         with self._connect(asked) as sources:
             return look_up_builds(queries, sources)
+
+    def find_hosts_with_image(self, image: str, hosts: Sequence[str]) -> list[str]:
+        with self._cache.current(fresh=False) as cache:
+            asked = {host: each for host in hosts if (each := cache.agents.get(host)) and each.url}
+        with self._connect(asked) as sources:
+            return look_up_holders(image, asked, sources)
 
 
 def _may_ask(token: Token, snapshot: Snapshot, service: Service) -> bool:

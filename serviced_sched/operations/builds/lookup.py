@@ -74,6 +74,15 @@ def look_up_builds(
     )
 
 
+def look_up_holders(
+    image: str, hosts: Iterable[str], sources: Mapping[str, ImageSource]
+) -> list[str]:
+    """Returns those of the hosts that answer that they have the image."""
+    wanted = ((host, image) for host in hosts)
+    answers = _ask_hosts(wanted, lambda host, images: sources[host].has(images))
+    return [host for (host, _), has_image in answers.items() if has_image]
+
+
 def _ask_registries(
     sources: Mapping[str, ImageSource],
     hosts_to_ask: Mapping[str, Sequence[str]],

@@ -167,6 +167,12 @@ class DockerImages:
         with self._engine.session("inspect images", LOOKUP_SECONDS) as api:
             return {image: local_names(api, image, image) for image in images}
 
+    def has(self, images: Sequence[str]) -> dict[str, bool]:
+        for image in images:
+            _check_reference(image)
+        with self._engine.session("inspect images", LOOKUP_SECONDS) as api:
+            return {image: find_image(api, image) is not None for image in images}
+
     def in_registry(self, images: Sequence[str]) -> dict[str, RegistryAnswer]:
         threads = ThreadPoolExecutor(_REGISTRY_CALLS_AT_ONCE, "registry")
         lookups = {image: threads.submit(self._ask_registry, image) for image in images}

@@ -155,6 +155,14 @@ groups:
           summary: Commits to the store take over a second.
           action: Look at ZooKeeper's disks.
 
+      - alert: ServicedSchedLostImages
+        expr: max by (job) (serviced_sched_lost_images) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: No live host keeps a service's built image or mounted files.
+          action: "`serviced-sched status` names the apps; apply each again from its folder."
+
       - alert: ServicedSchedCorruptRecords
         expr: max by (job) (serviced_sched_corrupt_records) > 0
         labels: {severity: critical}

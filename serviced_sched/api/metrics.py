@@ -27,12 +27,13 @@ from serviced_sched.model.job import JobState
 from serviced_sched.model.service import BY_HOST, RunState
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import to_cores
+from serviced_sched.operations.builds.artifacts import services_with_lost_artifacts
 from serviced_sched.operations.jobs import jobs_report
 from serviced_sched.operations.listings.hosts import HOST_STATES, host_states, sum_usage
 from serviced_sched.operations.listings.instances import INSTANCE_STATES, count_instances
 from serviced_sched.operations.listings.views import ViewsFactory
 from serviced_sched.store.interface import StoreUnavailable
-from serviced_sched.store.records import IDENTITIES
+from serviced_sched.store.records import ARTIFACTS, IDENTITIES
 
 router = APIRouter()
 
@@ -82,9 +83,13 @@ class _AgentCollector:
             snapshot, corrupt = cache.snapshot.fork(), len(cache.corrupt)
             roles = [role for member in cache.agents.values() for role in member.roles]
             ensemble = cache.ensemble
+            lost = services_with_lost_artifacts(
+                snapshot, cache.table(ARTIFACTS).values(), cache.agents
+            )
             expires = min((each.expires for each in cache.table(IDENTITIES).values()), default=None)
         yield _gauges("agents", "Live agents.", "role", _count_each(roles, get_args(Role)))
         yield _gauge("corrupt_records", "Stored records that cannot be read.", corrupt)
+        yield _gauge("lost_images", "Services whose image or files no live host keeps.", len(lost))
         if ensemble:
             yield from zookeeper_metrics(ensemble)
         if expires is not None:

@@ -183,6 +183,8 @@ def test_a_rollback_to_a_lost_image_is_refused_unless_its_hosts_still_have_it(pl
     assert outcome(result) == ("changed", FIRST.ref.digest)
     assert "no other host can start it" in result["warnings"][0]
     until(lambda: client.status()["lost_images"] == [{"app": "shop", "service": "web"}])
+    url, headers = plain.agents["s1"].config.url, {"Authorization": f"Bearer {TOKEN}"}
+    assert "serviced_sched_lost_images 1.0" in httpx.get(f"{url}/metrics", headers=headers).text
     other = plain.client("s1", client.create_token("blog", "viewer", apps=["blog"])["token"])
     assert other.status()["lost_images"] == []
 

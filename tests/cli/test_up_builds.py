@@ -6,6 +6,7 @@ import secrets
 
 import pytest
 
+from serviced_sched.client import Blocked
 from tests.support.containers import remove_cluster
 from tests.support.waiting import until
 
@@ -56,4 +57,14 @@ def test_up_builds_and_shows_edits_at_once(machine, docker_client, busybox_image
     assert (project / "data").is_dir()
 
     assert "unchanged" in machine.run("apply", project / "compose.json", **docker).out
+
+    # Here the only copy of an image is Docker's, so a rollback depends on that.
+    first = container.image
+    (project / "Dockerfile").write_text(f"FROM {busybox_image}\nRUN echo {app} 2 > /built\n")
+    machine.run("apply", project / "compose.json", "--wait", **docker)
+    assert machine.client.rollback("web", dry_run=True)["warnings"] == []
+    until(lambda: not docker_client.containers.list(all=True, filters={"id": container.id}))
+    first.remove(force=True)
+    with pytest.raises(Blocked, match="which is on no live host"):
+        machine.client.rollback("web")
     assert up.signal() == 0

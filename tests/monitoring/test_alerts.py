@@ -39,6 +39,7 @@ HEALTHY = {
     'commit_seconds_bucket{le="5"}': "0+10x60",
     'commit_seconds_bucket{le="+Inf"}': "0+10x60",
     "corrupt_records{}": "0+0x60",
+    "lost_images{}": "0+0x60",
     "certificate_life_seconds{}": "9000+0x60",
     "certificate_expiry_seconds{}": "9000-60x50 9000-60x9",
 }
@@ -66,6 +67,7 @@ FAULTS = [
     ("PoolNearlyFull", 'cpu_reserved_cores{pool="p"}', "10+0x60"),
     ("CertificateNotRenewed", "certificate_expiry_seconds{}", "6000-60x60"),
     ("SlowCommits", 'commit_seconds_bucket{le="1"}', "0+5x60"),
+    ("LostImages", "lost_images{}", "1+0x60"),
     ("CorruptRecords", "corrupt_records{}", "1+0x60"),
 ]
 

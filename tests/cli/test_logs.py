@@ -1,10 +1,11 @@
 """`logs` with several services, times and replaced containers, and a failed update's last lines."""
 
 import time
+from types import SimpleNamespace
 
 import pytest
 
-from serviced_sched.cli.commands.logs import parse_since
+from serviced_sched.cli.commands.logs import _find_previous, parse_since
 from serviced_sched.cli.failure_logs import Failure, choose_failing
 from serviced_sched.cli.log_reader import LogQuery, LogSource, print_logs
 from serviced_sched.cli.output import Format
@@ -60,6 +61,15 @@ def test_the_failing_container_is_one_of_the_failed_version():
     assert chosen([replaced, row("starting", 1)], 1) == "starting"
     kept = [row("crashed", 2, failed=True, ended_at=5), row("sibling", 2, started_at=4, ended_at=6)]
     assert chosen([*kept, row("back", 3)], 2, True) == "crashed"
+
+
+def test_previous_does_not_deny_a_log_that_a_silent_host_may_have(capsys):
+    listed = {"logs": [], "unreachable": {f"h{n}": f"h{n} is down" for n in range(12)}}
+    client = SimpleNamespace(log_list=lambda **_: listed)
+    assert _find_previous(client, [], "shop") == ([], 3)
+    errors = capsys.readouterr().err
+    assert "2 more hosts did not answer" in errors
+    assert "no kept log of a replaced container on the hosts that answered" in errors
 
 
 def test_a_rolled_back_update_prints_its_last_lines_and_previous_has_them(live, app):

@@ -62,6 +62,14 @@ def measure(stage, page):
     with timed("previewing a rebalance", page):
         page.locator("#open-rebalance").click()
         page.locator("#rebalance-outcome", has_text="score").wait_for()
+    page.keyboard.press("Escape")
+    with timed("opening a service's page", page):
+        page.goto(f"{stage.url}/#service=big.svc-0")
+        page.locator("#instances tbody tr").first.wait_for()
+    print_cpu_use("at rest, a service's page open", page)
+    with timed("previewing a restart", page):
+        page.locator("#open-restart").click()
+        page.locator("#change-outcome", has_text="would").wait_for()
 
 
 if __name__ == "__main__":

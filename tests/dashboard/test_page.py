@@ -312,3 +312,10 @@ def test_a_thousand_hosts_are_few_elements_and_one_tab_stop(visit, stage):
     cell(page, "host-777").click()
     button(page, "Preview loss").click()
     expect(page.locator("#host-outcome")).to_contain_text("would start again elsewhere")
+
+    page.goto(f"{stage.url}/#service=big.svc-7")
+    expect(page.locator("#instances tbody tr")).to_have_count(100)
+    expect(page.locator("#log-gaps")).to_contain_text("804 hosts not asked")
+    button(page, "Scale…").click()
+    page.get_by_role("spinbutton", name="Instances").fill("102")
+    expect(page.locator("#change-outcome")).to_contain_text("2 instances would start.")

@@ -275,3 +275,18 @@ def test_runs_are_listed_with_their_exit_codes_and_logs(visit, stage):
     expect(page.locator("#log")).to_have_text("disk full")
     page.get_by_role("link", name="Cluster").click()
     expect(page.locator("#map .chip", has_text="dump")).to_have_text("dump")
+
+
+def test_each_version_shows_its_build(visit, stage):
+    for digit in "12":
+        for runtime in stage.runtimes.values():
+            runtime.load(f"api:{digit}", f"sha256:{digit * 64}")
+        stage.apply("shop", QUICK | {"name": "api", "image": f"api:{digit}"})
+        until(lambda: stage.client.services("api")[0]["digest"])
+    page = visit()
+    page.goto(f"{stage.url}/#service=shop.api")
+    first, second = "api:1@111111111111", "api:2@222222222222"
+    expect(page.locator("#versions tbody tr")).to_contain_text([second, first])
+    expect(page.get_by_role("region", name="Version")).to_contain_text(second)
+    button(page, "Roll back…").click()
+    expect(page.locator("#change-version")).to_contain_text(first)

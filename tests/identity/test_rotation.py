@@ -30,7 +30,7 @@ def machine(cluster, tmp_path):
 def test_a_rotation_restarts_nothing_and_ends_the_old_ca(cluster, machine, monkeypatch):
     host, old, token = cluster.add("a"), cluster.authority, cluster.token()
     [instance], old_files = cluster.run_on(host), host.folder.host_file.read_bytes()
-    assert "revoked 2 join tokens" in machine.run("ca", "rotate", "--wait").err
+    assert "revokes 2 join tokens" in machine.run("ca", "rotate", "--wait").err
     new = cluster.authority
     assert (len(new.cas), new.signing in old.ids) == (1, False)
     until(lambda: host.folder.cas() == cluster.first.folder.cas() == new.bundle)

@@ -6,7 +6,7 @@
 
 import { LatestRequest, STALE, call } from "./api.js";
 import { byId, el, fill, set } from "./dom.js";
-import { keyOf, pluralise, slotName, time } from "./format.js";
+import { imageName, keyOf, pluralise, slotName, time } from "./format.js";
 import { pollNow } from "./live.js";
 import { badge, firstRows, instanceRow, notice, withCodeSpans } from "./parts.js";
 
@@ -90,7 +90,7 @@ export class ChangeDialog {
     if (this.#isSubmitting) return;
     [this.#kind, this.#key] = [kind, key];
     const earlier = versions.filter((each) => !each.current).toReversed();
-    const option = (each) => set(el("option", `${each.version} · ${each.image} · ${time(each.applied)}`), { value: each.version });
+    const option = (each) => set(el("option", `${each.version} · ${imageName(each)} · ${time(each.applied)}`), { value: each.version });
     byId("change-version").replaceChildren(...earlier.map(option));
     byId("change-version").value = version || (earlier.find((each) => each.revision !== service.revision) ?? earlier[0])?.version;
     byId("change-instances").value = kind === "scale" ? service.instances : "";

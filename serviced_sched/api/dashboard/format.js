@@ -33,6 +33,9 @@ export function duration(seconds) {
 /** Returns the APP.NAME of a row's service. A run, which is named NAME.run-N, belongs to NAME. */
 export const keyOf = ({ app, service }) => `${app}.${service.split(".")[0]}`;
 
+/** Adds the start of the digest, since every build of a service may have the same name. */
+export const imageName = ({ image, digest }) => (digest && !image.includes("@") ? `${image}@${digest.split(":").at(-1).slice(0, 12)}` : image);
+
 export function slotName({ app, service, index }) {
   return `${app}.${service}${Number.isInteger(index) ? `/${index}` : ""}`;
 }

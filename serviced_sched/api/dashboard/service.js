@@ -3,7 +3,7 @@
 import { ApiError, call } from "./api.js";
 import { ChangeDialog } from "./change.js";
 import { byId, el, fill, set } from "./dom.js";
-import { keyOf, number, pluralise, slotName, time } from "./format.js";
+import { imageName, keyOf, number, pluralise, slotName, time } from "./format.js";
 import { drawEventList, healthOf, pendingServices } from "./lists.js";
 import { LogPanel } from "./logs.js";
 import { MAX_ROWS, badge, excerpt, notice, remark, swatch, withCodeSpans } from "./parts.js";
@@ -147,7 +147,7 @@ function drawFigures({ service }, use, error) {
   fill(byId("service-ready-title"), schedule ? "Next run, in your time zone" : service.batch ? "Tasks done" : "Instances ready");
   if (schedule) drawTile("service-ready", next ? time(next) : el("span.quiet", "none"), el("span.quiet", el("code", schedule), ` in ${timezone}`));
   else drawTile("service-ready", outOf(service.ready, service.wanted), el("span.quiet", `in pool ${service.pool}`));
-  drawTile("service-version", number(service.version), excerpt(service.image));
+  drawTile("service-version", number(service.version), excerpt(imageName(service)));
   const total = use?.length ? totalOf(use) : null;
   for (const resource of RESOURCES) {
     const used = total?.[resource.name] ?? null;
@@ -197,7 +197,7 @@ function drawVersions(versions, mayChange) {
   const columns = {
     Version: (row) => el("b", number(row.version)),
     Applied: (row) => time(row.applied),
-    Change: (row) => [el("span", row.image), excerpt([row.note, row.fields.length && `changed ${row.fields.join(", ")}`].filter(Boolean).join(" · "))],
+    Change: (row) => [el("span", imageName(row)), excerpt([row.note, row.fields.length && `changed ${row.fields.join(", ")}`].filter(Boolean).join(" · "))],
     _Action: (row) => (row.current ? badge("current", "info") : mayChange && rollBack(row)),
   };
   drawTable(byId("versions"), columns, versions.toReversed(), (row) => String(row.version));

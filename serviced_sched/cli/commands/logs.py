@@ -20,7 +20,7 @@ from serviced_sched.cli.output import print_message
 from serviced_sched.cli.tables import instance_name, local_time
 from serviced_sched.cli.target import AgentTarget
 from serviced_sched.client import BadInput, Client, Forbidden, NotFound
-from serviced_sched.model.units import format_list, parse_duration
+from serviced_sched.model.units import counted, format_list, parse_duration
 
 if TYPE_CHECKING:
     from serviced_sched.model.api import InstanceRow, LogRow
@@ -158,12 +158,14 @@ def _find_previous(
             others = format_list(list(map(instance_name, rows)))
             hint = f"there is one for {others}" if rows else _runs_hint(client, name, app)
             hint = hint or "`logs` alone covers its restarts"
-            missing.append(
-                f"{instance or f'app {app}'} has no kept log of a replaced container; {hint}"
-            )
+            where = " on the hosts that answered" if listed["unreachable"] else ""
+            subject = instance or f"app {app}"
+            missing.append(f"{subject} has no kept log of a replaced container{where}; {hint}")
         chosen |= own
     for reason in list(unreachable.values())[:_MAX_DESCRIBED]:
         print_message("warning", f"a later container may be missing, since {reason}")
+    if (more := len(unreachable) - _MAX_DESCRIBED) > 0:
+        print_message("warning", f"{counted(more, 'more host')} did not answer")
     for message in missing:
         print_message("error", message)
     for row in list(chosen.values())[:_MAX_DESCRIBED]:

@@ -93,7 +93,7 @@ def start_rotation(
     tokens = cache.table(JOIN_TOKENS)
     warnings = [_BACKUP_ADVICE]
     if valid := sum(now < token.expires for token in tokens.values()):
-        warnings.append(f"revoked {counted(valid, 'join token')} that pinned the old CA")
+        warnings.append(f"a rotation revokes {counted(valid, 'join token')} of the old CA")
     event = Event(now, "ca", "a rotation has started")
     return Change(warnings, authorities, [event], [JOIN_TOKENS.key(name) for name in tokens])
 

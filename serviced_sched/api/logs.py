@@ -168,7 +168,7 @@ def find_kept_logs(
         ]
 
     with agent.cache.current(fresh=False) as cache:
-        members = {host: cache.agents[host] for host in hosts if host in cache.agents}
+        members = {host: each for host in hosts if (each := cache.agents.get(host)) and each.url}
     verifier = AgentVerifier.of_agent(agent.config, agent.store)
     workers = (RemoteAgent(host, member, verifier) for host, member in members.items())
     found, failures = ask_all(workers, ask, _LIST_SECONDS)

@@ -126,8 +126,10 @@ spec:
         {{- include "serviced-sched.accountVolume" false | nindent 8 }}
         {{- include "serviced-sched.secretsVolume" $admission | nindent 8 }}
         {{- end }}
-  {{- if .Values.scheduler.persistence.enabled }}
-  {{- include "serviced-sched.dataClaim" .Values.scheduler.persistence | nindent 2 }}
+  {{- /* After `--reuse-values` from an older chart there is no such value. */}}
+  {{- $persistence := .Values.scheduler.persistence | default (dict "enabled" true "size" "20Gi") }}
+  {{- if $persistence.enabled }}
+  {{- include "serviced-sched.dataClaim" $persistence | nindent 2 }}
   {{- else }}
         - {name: data, emptyDir: {}}
   {{- end }}

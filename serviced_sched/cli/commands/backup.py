@@ -148,9 +148,8 @@ def _print_restored(
         gone = "would be" if result["dry_run"] else "is"
         print_line(f"What the store held of cluster {result['replaced']} {gone} discarded.")
     if result["kept"]:
-        print_line(
-            f"Access is not rolled back, so these keep their state: {', '.join(result['kept'])}."
-        )
+        kept = ", ".join(result["kept"])
+        print_line(f"Access and runs are not rolled back, so these keep their state: {kept}.")
     if result["key_file"]:
         written = "would be" if result["dry_run"] else "was"
         print_line(f"The key for secrets {written} written to {result['key_file']}.")

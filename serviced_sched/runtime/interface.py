@@ -16,8 +16,8 @@ from serviced_sched.model.storage import FoundVolume
 from serviced_sched.model.task import HealthCheck, Task, Terminal, Volume
 
 # What ended a run. `signal` means that someone else stopped the copy. `host` means that the host or
-# the runtime went down.
-EndedBy = Literal["itself", "signal", "host"]
+# the runtime went down. `unknown` means that the runtime no longer remembers.
+EndedBy = Literal["itself", "signal", "host", "unknown"]
 LOOKUP_SECONDS = 5  # the longest that a command waits for one answer about an image
 
 

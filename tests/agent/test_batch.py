@@ -152,6 +152,15 @@ def test_a_lost_host_repeats_only_its_unfinished_task_and_that_is_recorded(sim):
     assert ("lost", "a was lost") in attempts
 
 
+def test_a_task_that_exits_with_0_because_its_host_shuts_down_has_failed(sim):
+    sim.apply(work(1, retries=0))
+    sim.run(1)
+    sim.runtimes["a"].shut_down(exit_code=0)
+    sim.run(1)
+    run = show_run(sim, RUN)
+    assert (run["state"], run["exit_code"]) == ("failed", None)
+
+
 def test_a_task_that_must_not_run_twice_waits_for_its_lost_host(sim):
     keys = {"on_disconnect": "wait"}
     sim.apply(work(1, keys, retries=3), pools=[{"name": "default", "grace": 10}])

@@ -39,6 +39,15 @@ services:
     x-serviced-sched: {schedule: "* * * * *", host: w}
 volumes: {data: {}, dumps: {}}
 """
+POLITE = """
+app: etl
+services:
+  - name: polite
+    image: box:1
+    host: w
+    command: [sh, -c, "trap 'exit 0' TERM; echo up; until test -e /end; do sleep 0.2; done"]
+    batch: {retries: 1}
+"""
 
 
 def test_a_batch_and_a_schedule_go_on_through_a_retry_and_a_killed_leader(secure_testbed, tmp_path):
@@ -78,3 +87,25 @@ def test_a_batch_and_a_schedule_go_on_through_a_retry_and_a_killed_leader(secure
     times = [row["scheduled_for"] for row in testbed.client.runs("dump")]
     assert len(set(times)) == len(times)
     assert run("runs", "logs", f"dump.run-{last}").split() == [str(n + 1) for n in range(last)]
+
+    # A task that Docker's shutdown ends with 0 has failed. One that finishes while its agent is
+    # away has succeeded, even if Docker has dropped the event of its exit.
+    def is_up(attempts):
+        return run("runs", "logs", "polite", status=None).count("up") == attempts
+
+    host = testbed.hosts["w"]
+    (tmp_path / "polite.yaml").write_text(POLITE)
+    run("apply", tmp_path / "polite.yaml")
+    until(lambda: is_up(1), 60, "the task")
+    host.restart_docker()
+    until(lambda: is_up(2), 60, "its retry")
+    [task] = testbed.docker.running("etl", "polite.run-1")
+    worker.kill()
+    testbed.docker.execute(task, "touch /end")
+    until(lambda: not testbed.docker.running("etl", "polite.run-1"), what="the task's end")
+    for _ in range(256):
+        host.docker.api.tag("box:1", "noise")
+    worker.start().wait_until_ready()
+    until(lambda: testbed.client.get_run("etl.polite.run-1")["ended"], 60, "the run's end")
+    attempts = testbed.client.get_run("etl.polite.run-1")["attempts"]
+    assert [row["state"] for row in attempts] == ["failed", "succeeded"]

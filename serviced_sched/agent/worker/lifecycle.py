@@ -187,7 +187,8 @@ def _after_run_observed(
 def _was_host_shutdown(seen: Observed, was_watched: bool) -> bool:
     """A kill counts as a crash if the worker was watching, and otherwise as a shutdown."""
     was_killed = seen.ended_by == "signal" or seen.exit_code in _POWER_LOSS_CODES
-    return seen.ended_by == "host" or (was_killed and not (was_watched or seen.oom_killed))
+    is_unexplained = was_killed and not (was_watched or seen.oom_killed)
+    return seen.ended_by in ("host", "unknown") or is_unexplained
 
 
 def _completed(progress: Progress) -> Progress:
@@ -201,10 +202,12 @@ def _task_ended(progress: Progress, seen: Observed) -> Progress:
     ended = progress.with_report(phase="exited", ready=False, false_starts=0, next_try=None)
     if seen.exit_code != 0:
         return ended.with_report(message=_describe_exit(seen))
-    # A program that obeys a stop signal may exit with 0, although its work is not done. `host` is
-    # no such proof, as a runtime also says that of an exit that it no longer remembers.
+    # A program that obeys a stop signal may exit with 0, although its work is not done.
     if seen.ended_by == "signal":
         return ended.with_report(message="it was stopped by a signal", exit_code=None)
+    if seen.ended_by == "host":
+        message = "its host or its runtime went down before it was seen to finish"
+        return ended.with_report(message=message, exit_code=None)
     return _completed(progress)
 
 

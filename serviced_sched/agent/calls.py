@@ -15,11 +15,12 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 import anyio
 import httpx
 import msgspec
-from websockets.asyncio.client import ClientConnection, connect
+from websockets.asyncio.client import ClientConnection
 from websockets.exceptions import InvalidStatus, WebSocketException
 
 from serviced_sched import __version__
 from serviced_sched.agent.config import AgentConfig
+from serviced_sched.client.debug_link import Dial
 from serviced_sched.model.cluster import Member
 from serviced_sched.model.errors import HTTP_STATUS, Denied, NotFound, SchedulerError, Unreachable
 from serviced_sched.model.identity import Authority, tls_name
@@ -179,17 +180,10 @@ class RemoteAgent(NamedTuple):
         """
         with self._explaining_failures():
             verify = await anyio.to_thread.run_sync(self._verify)
-            url = httpx.URL("ws" + self.member.url.removeprefix("http") + path)
+            url = httpx.URL(self.member.url + path).copy_merge_params(_without_none(query))
             try:
-                connection = await connect(
-                    str(url.copy_merge_params(_without_none(query))),
-                    ssl=verify or None,
-                    additional_headers=self._headers,
-                    open_timeout=_CONNECT_TIMEOUT,
-                    compression=None,
-                    ping_interval=None,  # A pong would wait behind the data for a slow reader.
-                    close_timeout=_CONNECT_TIMEOUT,
-                    proxy=None,
+                connection = await Dial(
+                    str(url), self.member.secret, ssl=verify or None, open_timeout=_CONNECT_TIMEOUT
                 )
             except InvalidStatus as error:
                 raise self._error(error.response.status_code, bytes(error.response.body)) from None
@@ -200,10 +194,6 @@ class RemoteAgent(NamedTuple):
                 with suppress(OSError, AttributeError):  # The other agent may have closed it.
                     connection.transport.get_extra_info("socket").setsockopt(*option)
             yield connection
-
-    @property
-    def _headers(self) -> dict[str, str]:
-        return {"Authorization": f"Bearer {self.member.secret}"}
 
     def _verify(self) -> ssl.SSLContext | bool:
         return self.verifier.context(self.host, self.member)
@@ -216,7 +206,7 @@ class RemoteAgent(NamedTuple):
             "url": self.member.url + path,
             "params": _without_none(query),
             "content": content,
-            "headers": self._headers,
+            "headers": {"Authorization": f"Bearer {self.member.secret}"},
             "timeout": httpx.Timeout(timeout, connect=min(timeout or inf, _CONNECT_TIMEOUT)),
         }
 

@@ -14,6 +14,7 @@ from serviced_sched.client import Forbidden
 from serviced_sched.model.identity import tls_name
 from serviced_sched.model.samples import Sample, SampleReport
 from serviced_sched.security.tls import named_context
+from serviced_sched.store import records
 from tests.support.joining import Cluster
 from tests.support.waiting import until
 
@@ -192,6 +193,17 @@ def test_samples_stay_while_a_stream_is_renewed_and_write_nothing(cluster, monke
 
     until(has_seen_three_rounds)
     assert cluster.store.read(["status/w1", "status/w2"]) == reports
+
+
+@pytest.mark.full
+def test_a_worker_checks_the_reader_of_its_samples_without_the_store(cluster, monkeypatch):
+    measured(cluster.admin)
+    agent, checks, reads = cluster.w1.agent, [], []
+    last_seen, read = agent.last_seen_directory, agent.store.read
+    monkeypatch.setattr(agent.store, "read", lambda keys: reads.extend(keys) or read(keys))
+    monkeypatch.setattr(agent, "last_seen_directory", lambda: checks.append(1) or last_seen())
+    until(lambda: len(checks) >= 2)
+    assert records.DIRECTORY.path not in reads
 
 
 @pytest.mark.full

@@ -14,15 +14,15 @@ The project is in the testbed's private folder, where every host has a file syst
 """
 
 import shutil
-import subprocess
 from contextlib import closing
 from textwrap import dedent
 
 import pytest
 
 from tests.support.box_images import box_images
-from tests.support.cluster import COMMAND, environment_in
+from tests.support.cluster import environment_in
 from tests.support.docker_host import DockerHost
+from tests.support.secure_testbed import run_command
 
 
 @pytest.fixture
@@ -72,18 +72,8 @@ class Laptop:
             "SERVICED_SCHED_TOKEN": token or scheduler.token,
             "SERVICED_SCHED_CA_FILE": str(scheduler.identity.ca_file),
         }
-        process = self.host.spawn(
-            [*COMMAND, *map(str, arguments)],
-            cwd=self.folder,
-            env=variables | (environment or {}),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-        output, errors = process.communicate(input)
-        assert status in (None, process.returncode), f"exit {process.returncode}: {output}{errors}"
-        return subprocess.CompletedProcess(process.args, process.returncode, output, errors)
+        variables |= environment or {}
+        return run_command(self.host.spawn, arguments, variables, self.folder, status, input)
 
     def close(self):
         self.host.close()

@@ -22,6 +22,7 @@ import signal
 import socket
 import subprocess
 from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 
 import httpx
 import pytest
@@ -59,6 +60,22 @@ def loopback_cluster(tmp_path):
 def open_secure_testbed(folder):
     with open_network() as network, SecureTestbed(folder, network, network.add("hub")) as testbed:
         yield testbed
+
+
+def run_command(spawn, arguments, environment, cwd, status, input):
+    """Runs the product's command to its end, and checks its exit status unless that is None."""
+    process = spawn(
+        [*COMMAND, *map(str, arguments)],
+        cwd=cwd,
+        env=environment,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+    output, errors = process.communicate(input)
+    assert status in (None, process.returncode), f"exit {process.returncode}: {output}{errors}"
+    return subprocess.CompletedProcess(process.args, process.returncode, output, errors)
 
 
 class JoinedAgent(AgentProcess):
@@ -120,18 +137,8 @@ class JoinedAgent(AgentProcess):
 
     def run(self, *arguments, status=0, environment=None, input=None, cwd=None):
         """Runs a command on this host, as the user who set it up."""
-        process = self._spawn(
-            [*COMMAND, *map(str, arguments)],
-            env=self._environment | {"COLUMNS": "250"} | (environment or {}),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-            **({"cwd": cwd} if cwd else {}),
-        )
-        output, errors = process.communicate(input)
-        assert status in (None, process.returncode), f"exit {process.returncode}: {output}{errors}"
-        return subprocess.CompletedProcess(process.args, process.returncode, output, errors)
+        variables = self._environment | {"COLUMNS": "250"} | (environment or {})
+        return run_command(self._spawn, arguments, variables, cwd or Path.cwd(), status, input)
 
     def crash(self):
         """Kills the agent and its ZooKeeper. A host with Docker loses power; `reboot` it."""

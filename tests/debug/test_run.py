@@ -113,7 +113,7 @@ class TestContainers:
     def test_a_compose_service_behind_a_profile_is_stored_alone_once_its_app_is_there(
         self, site, tmp_path
     ):
-        def write(command):
+        def write(command, dump="echo done"):
             usual = {
                 "image": site.image,
                 "pull_policy": "never",
@@ -121,7 +121,7 @@ class TestContainers:
             }
             services = {
                 "main": usual | {"command": command, "scale": 0},
-                "dump": usual | {"command": "echo done", "profiles": ["tools"]},
+                "dump": usual | {"command": dump, "profiles": ["tools"]},
             }
             (tmp_path / "compose.yaml").write_text(
                 json.dumps({"name": "kit", "services": services})
@@ -140,3 +140,9 @@ class TestContainers:
         assert site.run("run", "dump", cwd=tmp_path)[:2] == (0, b"done\n")
         assert stored() == {"main": 1, "dump": 1}
         assert site.run("run", "kit.dump") == (0, b"done\n", b"")
+
+        write("sleep 2", dump="echo newer")
+        assert site.run("run", "dump", cwd=tmp_path)[:2] == (0, b"newer\n")
+        assert site.run("apply", ".", "--profile", "tools", cwd=tmp_path)[0] == 0
+        write("sleep 2", dump="echo not applied")
+        assert site.run("run", "kit.dump", cwd=tmp_path)[:2] == (0, b"newer\n")

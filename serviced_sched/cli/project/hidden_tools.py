@@ -15,24 +15,37 @@ from serviced_sched.formats.compose.project import ComposeOptions, find_default_
 from serviced_sched.formats.load import load_definitions
 from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.local_sources import SERVICE_CONTEXT
+from serviced_sched.model.service import Service
 
 _HERE = [Path()]
 _EVERY_PROFILE = ComposeOptions(profiles=("*",))
+# It marks a service that `run` keeps up to date. An `apply` of that service removes the tag.
+_TAG = "stored-by-run"
 
 
 def find_hidden_tool(client: Client, name: str) -> str | None:
     """Returns the key of this folder's service of that name, if only its profile has kept it out.
 
-    The rest of its app must be in the cluster, so a stray folder never deploys anything.
+    The rest of its app must be in the cluster, so a stray folder never deploys anything. A service
+    that `apply` has stored is left alone, since `apply` may have had other files or variables.
     """
     with suppress(BadInput, Forbidden, OSError):
         if find_default_files(Path()):
             usual = {service.key for service in load_definitions(_HERE)[0].services}
             for service in load_definitions(_HERE, _EVERY_PROFILE)[0].services:
                 if name in (service.name, service.key) and service.key not in usual:
-                    stored = {row["service"] for row in client.services(app=service.app)}
-                    return service.key if stored and service.name not in stored else None
+                    return service.key if _is_ours_to_store(client, service) else None
     return None
+
+
+def _is_ours_to_store(client: Client, tool: Service) -> bool:
+    stored = {row["service"] for row in client.services(app=tool.app)}
+    if tool.name not in stored:
+        return bool(stored)
+    return any(
+        (entry.get("app"), entry["name"]) == (tool.app, tool.name) and _TAG in entry.get("tags", ())
+        for entry in client.snapshot()["services"]
+    )
 
 
 def store_hidden_tool(client: Client, target: Target, key: str, *, dry_run: bool) -> None:
@@ -45,11 +58,8 @@ def store_hidden_tool(client: Client, target: Target, key: str, *, dry_run: bool
         select=partial(_only, key),
     )
     print_warnings(apply_files(client, loaded, client.apply, dry_run)["warnings"])
-    print_message(
-        "note",
-        f"{key} {'would be' if dry_run else 'is now'} stored from this folder, stopped; "
-        "`apply . --profile NAME` updates it",
-    )
+    verb = "would be" if dry_run else "is now"
+    print_message("note", f"{key} {verb} stored as this folder defines it, stopped")
 
 
 def _only(key: str, definitions: Definitions) -> Definitions:
@@ -61,9 +71,10 @@ def _only(key: str, definitions: Definitions) -> Definitions:
             f"{key} is built from another service; store it with `apply . --profile NAME`"
         )
     written = (each.path for each in local.mounts if each.service != key and not each.read_only)
+    tags = (*service.tags, _TAG)
     return replace(
         definitions,
-        services=(structs.replace(service, launch="manual", state="stopped"),),
+        services=(structs.replace(service, launch="manual", state="stopped", tags=tags),),
         secret_sources=tuple(each for each in definitions.secret_sources if each.name in secrets),
         local=replace(
             local,

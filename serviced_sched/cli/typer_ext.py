@@ -75,13 +75,34 @@ def no_echo_command_class(message: str) -> type[TyperCommand]:
     return NoEchoCommand
 
 
+def takes_remote_command(function: CommandFunction) -> CommandFunction:
+    """Marks a command whose last argument, `words`, is another program's command line."""
+    vars(function)["command_class"] = _RemoteCommand
+    return function
+
+
+class _RemoteCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Refuses `exec web sed -n 1p`, where `-n` could be meant for either program."""
+        typed = list(args)
+        rest = super().parse_args(ctx, args)
+        words = list(ctx.params.get("words") or ())
+        if words and typed[-len(words) :] != words and not ctx.resilient_parsing:
+            raise BadInput(
+                f"an option follows the command's first word; put the options of {self.name} "
+                f"first, then --, then the command, as in `{self.name} web -T -- ls -a`"
+            )
+        return rest
+
+
 def build_command(name: str, definition: CommandFunction | typer.Typer, panel: str) -> Any:
     """Builds Typer's command object for one function or group, to be listed in a help panel."""
     holder = typer.Typer(add_completion=False)
     if isinstance(definition, typer.Typer):
         holder.add_typer(definition, name=name, rich_help_panel=panel)
     else:
-        holder.command(name, rich_help_panel=panel)(definition)
+        kind = vars(definition).get("command_class")
+        holder.command(name, cls=kind, rich_help_panel=panel)(definition)
     built = typer.main.get_group(holder).commands[name]
     _use_our_help(built)
     return built

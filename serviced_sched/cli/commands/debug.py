@@ -24,6 +24,7 @@ from serviced_sched.cli.options import (
 from serviced_sched.cli.output import print_json, print_line, print_message
 from serviced_sched.cli.tables import format_service
 from serviced_sched.cli.target import AgentTarget, Target
+from serviced_sched.cli.typer_ext import takes_remote_command
 from serviced_sched.model import debug
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.units import parse_duration
@@ -105,6 +106,7 @@ class CommandOptions:
         print_line(f"Would run it in {_format_instance(_preview(client, request))}.")
 
 
+@takes_remote_command
 @command("exec web -- sh", "exec db -- pg_dump shop", "exec web/2 --action reload")
 def exec_command(
     instance: Instances, words: _Words = None, *, options: CommandOptions, target: _CommandTarget
@@ -120,6 +122,7 @@ def exec_command(
         options.attach(client, request)
 
 
+@takes_remote_command
 @command("run backup", "run web -- python manage.py shell")
 def run(
     service: Service,

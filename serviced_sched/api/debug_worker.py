@@ -2,8 +2,9 @@
 
 import asyncio
 import signal
+import socket
 import threading
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import NoReturn
 
 from serviced_sched.agent.agent import Agent
@@ -12,7 +13,11 @@ from serviced_sched.client.debug_link import Link, Stream, first_of, for_ever, i
 from serviced_sched.model import debug
 from serviced_sched.model.errors import BadInput, Blocked, SchedulerError, Unreachable
 from serviced_sched.runtime.interface import Console, CopyRef, Runtime, RuntimeDown, RuntimeFailure
+from serviced_sched.runtime.loopback import HasPrivateNetworks
 
+_Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+
+_LOCALHOST = {socket.AF_INET: "127.0.0.1", socket.AF_INET6: "::1"}
 _END_OF_INPUT = b"\x04"  # Ctrl-D
 _CONNECT_TIMEOUT = 10.0
 _INSTANCE_CHECK_INTERVAL = 1.0
@@ -67,7 +72,7 @@ async def _run_command(
 
     try:
         console = await asyncio.shield(opening)
-        stream = link.open_stream(debug.COMMAND_STREAM)
+        stream = link.open_command_stream(bool(request.terminal))
         await link.send(order.answer)
         return await first_of(
             _send_output(console, stream),
@@ -163,18 +168,34 @@ class _Forwarder:
             problem = str(error)
         return await stream.close(problem)
 
-    async def _connect(self, port: int) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+    async def _connect(self, port: int) -> _Connection:
         """Looks the address up each time, since a container that has stopped gives it up."""
         async with self._lookups:
             runtime, ref = _find_instance(self._agent, self._order)
             address = await in_thread(runtime.address, ref, port)
         try:
             async with asyncio.timeout(_CONNECT_TIMEOUT):
-                return await asyncio.open_connection(*address)
-        except ConnectionRefusedError:
-            raise Blocked(
-                f"nothing listens on port {port} at the instance's address; a program in a "
-                "container must listen on 0.0.0.0, not only on localhost"
-            ) from None
+                with suppress(ConnectionRefusedError):
+                    return await asyncio.open_connection(*address)
+                return await self._connect_to_localhost(runtime, ref, port)
         except OSError as error:
             raise Blocked(f"cannot connect to port {port}: {str(error) or 'timed out'}") from None
+
+    async def _connect_to_localhost(self, runtime: Runtime, ref: CopyRef, port: int) -> _Connection:
+        problem = f"nothing listens on port {port}"
+        if not isinstance(runtime, HasPrivateNetworks):
+            raise Blocked(f"{problem} of the instance")
+        for family, address in _LOCALHOST.items():
+            with suppress(OSError), ExitStack() as on_failure:
+                try:
+                    async with self._lookups:
+                        inside = await in_thread(runtime.private_socket, ref, family)
+                except RuntimeFailure as error:
+                    raise Blocked(f"{problem} at the instance's address, and {error}") from None
+                if not inside:
+                    break
+                on_failure.enter_context(inside).setblocking(False)
+                await asyncio.get_running_loop().sock_connect(inside, (address, port))
+                on_failure.pop_all()
+                return await asyncio.open_connection(sock=inside)
+        raise Blocked(f"{problem} of the instance")

@@ -1,6 +1,7 @@
 """Connects this process's standard streams, terminal and signals to a remote command."""
 
 import asyncio
+import fcntl
 import os
 import select
 import signal
@@ -16,7 +17,7 @@ from typing import Any, BinaryIO, TextIO
 from serviced_sched.cli.output import print_message
 from serviced_sched.client import Client
 from serviced_sched.client.debug import Session, Streams, open_session
-from serviced_sched.client.debug_link import first_of
+from serviced_sched.client.debug_link import CHUNK_BYTES, first_of
 from serviced_sched.model import debug
 from serviced_sched.model.task import Terminal
 
@@ -47,6 +48,8 @@ def run_attached(client: Client, request: debug.Exec | debug.Run, *, takes_input
         partial(_write, _unbuffered(sys.stdout)),
         partial(_write, _unbuffered(sys.stderr)),
     )
+    for stream in (sys.stdin, sys.stdout) if takes_input else (sys.stdout,):
+        _enlarge_pipe(stream)
     is_raw = bool(request.terminal) and takes_input and sys.stdin.isatty()
 
     async def run() -> int:
@@ -56,7 +59,7 @@ def run_attached(client: Client, request: debug.Exec | debug.Run, *, takes_input
             nonlocal session
             async with open_session(client, request, _note_wait) as session:
                 with _raw_mode() if is_raw else ExitStack():
-                    return await session.run_command(streams)
+                    return await session.run_command(streams, has_terminal=bool(request.terminal))
 
         async def follow_signals() -> int:
             """Passes on one Ctrl-C. Any further one, like other signals, ends the session."""
@@ -112,6 +115,12 @@ def _is_in_background() -> bool:
     with suppress(OSError):
         return sys.stdin is not None and os.tcgetpgrp(sys.stdin.fileno()) != os.getpgrp()
     return False
+
+
+def _enlarge_pipe(stream: TextIO | Any) -> None:
+    """A pipe usually holds 64 KiB, and each piece that is read from it costs a message."""
+    with suppress(OSError, AttributeError):  # It may be no pipe, and only Linux can do this.
+        fcntl.fcntl(stream, fcntl.F_SETPIPE_SZ, 2 * CHUNK_BYTES)
 
 
 def _unbuffered(stream: TextIO | Any) -> BinaryIO:

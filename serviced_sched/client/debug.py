@@ -63,9 +63,9 @@ class Session:
     def __init__(self, link: Link, instance: debug.Started) -> None:
         self.link, self.instance = link, instance
 
-    async def run_command(self, streams: Streams) -> int:
+    async def run_command(self, streams: Streams, *, has_terminal: bool = False) -> int:
         """Returns the exit code, once all the output is written."""
-        stream = self.link.open_stream(debug.COMMAND_STREAM)
+        stream = self.link.open_command_stream(has_terminal)
 
         async def send_input() -> NoReturn:
             while data := await in_thread(streams.read, CHUNK_BYTES):

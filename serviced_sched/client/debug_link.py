@@ -25,7 +25,9 @@ T = TypeVar("T")
 Frame = str | bytes
 
 CHUNK_BYTES = 256 * 1024
-WINDOW_BYTES = 1024**2
+# A stream moves one window in each round trip at most. But a host may have a thousand forwarded
+# connections, and a terminal shows a whole window of output before the effect of Ctrl-C.
+_WINDOW_BYTES, _PIPE_WINDOW_BYTES = 1024**2, 4 * 1024**2
 PING_INTERVAL = 5.0
 SILENCE_LIMIT = 60.0
 # A binary frame starts with its stream's number, and whether its data is a command's stderr.
@@ -59,7 +61,7 @@ class Dial(connect):
             "ws" + url.removeprefix("http"),
             additional_headers={"Authorization": f"Bearer {secret}"} if secret else {},
             compression=None,
-            ping_interval=None,  # The session's own pings go all the way to its other end.
+            ping_interval=None,  # A pong would wait behind the data for a slow reader.
             close_timeout=2,
             proxy=proxy,
             **options,
@@ -111,9 +113,13 @@ class Link:
         self.socket = socket
         self.streams: dict[int, Stream] = {}
 
-    def open_stream(self, number: int) -> "Stream":
-        self.streams[number] = stream = Stream(self, number)
+    def open_stream(self, number: int, window: int = _WINDOW_BYTES) -> "Stream":
+        self.streams[number] = stream = Stream(self, number, window)
         return stream
+
+    def open_command_stream(self, has_terminal: bool) -> "Stream":
+        window = _WINDOW_BYTES if has_terminal else _PIPE_WINDOW_BYTES
+        return self.open_stream(debug.COMMAND_STREAM, window)
 
     async def send(self, message: debug.Message) -> None:
         await self.socket.send(msgspec.json.encode(message).decode())
@@ -138,7 +144,7 @@ class Link:
         if isinstance(frame, bytes):
             number, is_stderr = _HEADER.unpack_from(frame)
             if stream := self.streams.get(number):
-                stream.take_data(frame[_HEADER.size :], is_stderr)
+                stream.take_data(memoryview(frame)[_HEADER.size :], is_stderr)
             return None
         message: debug.Message = _DECODER.decode(frame)
         if isinstance(message, debug.Ack | debug.End | debug.Reset):
@@ -151,12 +157,12 @@ class Link:
 class Stream:
     """Bytes in both directions. One task may write to it while another passes on what arrives."""
 
-    def __init__(self, link: Link, number: int) -> None:
+    def __init__(self, link: Link, number: int, window: int) -> None:
         self._link, self.number = link, number
         self._arrived: asyncio.Queue[tuple[bytearray, bool] | None] = asyncio.Queue()
         self._newest = bytearray(), False
         self._has_ended = False
-        self._may_send = self._may_receive = WINDOW_BYTES
+        self._may_send = self._may_receive = window
         self._was_acked, self._was_reset = asyncio.Event(), asyncio.Event()
         self._reset_error = ""
 
@@ -178,7 +184,7 @@ class Stream:
         while chunk := await self._arrived.get():
             await write(bytes(chunk[0]), chunk[1])
             unacked += len(chunk[0])
-            if unacked >= WINDOW_BYTES // 4:
+            if unacked >= CHUNK_BYTES:
                 self._may_receive += unacked
                 await self._link.send(debug.Ack(self.number, unacked))
                 unacked = 0
@@ -227,14 +233,16 @@ class Stream:
         if error is not None and not self._was_reset.is_set():
             await self._link.send(debug.Reset(self.number, error))
 
-    def take_data(self, data: bytes, is_stderr: bool) -> None:
+    def take_data(self, data: memoryview, is_stderr: bool) -> None:
         self._may_receive -= len(data)
         if self._may_receive < 0:
             raise BadInput("the session was sent more data than it had acknowledged room for")
         if not data or self._has_ended:
             return
         # Joining what waits saves a change of threads for each of a program's small writes.
-        if self._arrived.empty() or self._newest[1] != is_stderr:
+        # Joining a whole window would leave the sender idle until all of that was passed on.
+        is_full = len(self._newest[0]) >= CHUNK_BYTES
+        if self._arrived.empty() or is_full or self._newest[1] != is_stderr:
             self._newest = bytearray(), is_stderr
             self._arrived.put_nowait(self._newest)
         self._newest[0].extend(data)

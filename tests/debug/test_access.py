@@ -111,7 +111,7 @@ def test_a_session_that_breaks_the_protocol_is_ended(processes):
         ("unknown field `privileged`", '{"type": "exec", "service": "web", "privileged": true}'),
         ("cannot use this message", sleep, b"\0"),
         ("takes no such message", sleep, debug.Connect(1, 80)),
-        ("more data than", sleep, *[bytes(64 * 1024)] * 40),
+        ("more data than", sleep, *[bytes(256 * 1024)] * 24),
         ("not opened for port", debug.Forward("listed", (port,)), debug.Connect(1, free_port())),
     ):
         answer = exchange(url, processes.secret, *sent, ssl=context)

@@ -83,6 +83,13 @@ class TestStreams:
         ran = site.run("exec", *options, *shell(script)[1:], env={"MINE": "é"}, input=b"unread")
         assert ran == (0, "65534 /tmp b=c é\n".encode(), b"")
 
+    def test_an_option_that_could_be_the_commands_is_refused(self, processes):
+        for arguments in ("exec web sed -n 1p", "exec web git log -- a", "run web rm a --dry-run"):
+            status, out, err = processes.run(*arguments.split())
+            assert (status, out, b"then --, then the command" in err) == (2, b"", True), err
+        assert processes.run("exec", "web", "-n", "echo", "a") == (0, b"a\n", b"")
+        assert processes.run("exec", "web", "--", "echo", "-n", "--") == (0, b"--", b"")
+
     def test_a_dry_run_starts_and_records_nothing(self, site):
         before, file = site.events("exec"), f"/tmp/{secrets.token_hex(8)}"
         ran = site.run("exec", "web/1", "--dry-run", "--", "touch", file)
@@ -197,6 +204,14 @@ class TestTerminal:
 
 @pytest.mark.full
 class TestDocker:
+    def test_frames_may_be_cut_anywhere(self):
+        sent = b"\1\0\0\0\0\0\0\3out" + b"\2\0\0\0\0\0\0\2no"
+        for cut in range(len(sent)):
+            frames = console._take_frames(pending := bytearray(sent[:cut]))
+            pending += sent[cut:]
+            assert frames + console._take_frames(pending) == [(b"out", False), (b"no", True)]
+            assert not pending
+
     def test_a_reader_that_stalls_as_the_command_ends_gets_all_the_output(self, containers):
         """Docker drops what nobody has read within two seconds of the command's end."""
 

@@ -12,6 +12,8 @@ from contextlib import contextmanager
 import httpx
 import pytest
 
+from serviced_sched.runtime.docker import runtime
+from serviced_sched.runtime.loopback import open_socket_in
 from tests.support.containers import INDEX_PAGE
 from tests.support.programs import free_port
 from tests.support.waiting import until
@@ -100,6 +102,27 @@ def test_mistakes_are_named(processes, ports):
         ):
             ended, out, err = processes.run("port-forward", "echo", *arguments)
             assert (ended, out, message in err) == (status, b"", True), err
+
+
+@pytest.mark.full
+def test_it_reaches_the_containers_localhost_and_not_the_hosts(containers, ports, monkeypatch):
+    containers.deploy("shy", command=["httpd", "-f", "-p", "127.0.0.1:8080", "-h", "/www"])
+    until(lambda: b"8080" in containers.admin.exec("shy", ["netstat", "-ltn"]).stdout)
+    with forwarding(containers, "shy", 8080, ports[0]) as (process, inside, of_host):
+
+        def refusal(address):
+            with pytest.raises(ConnectionResetError), socket.create_connection(address) as refused:
+                refused.recv(1)
+            return process.stderr.readline()
+
+        assert ask(inside, b"GET / HTTP/1.0\r\n\r\n").endswith(INDEX_PAGE.encode())
+        assert b"nothing listens on port %d of the instance" % ports[0] in refusal(of_host)
+
+        def open_unseen(namespace, family):
+            return open_socket_in(namespace.with_name("unseen"), family)
+
+        monkeypatch.setattr(runtime, "open_socket_in", open_unseen)
+        assert b"only an agent that is root" in refusal(inside)
 
 
 @pytest.mark.full

@@ -9,6 +9,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Iterator
 from contextlib import suppress
 from io import BufferedReader
 from pathlib import Path
@@ -28,7 +29,6 @@ from serviced_sched.runtime.interface import CopyRef, Output, RuntimeFailure
 
 _FRAME_HEADER = struct.Struct(">B3xL")
 _STDERR = 2
-_CHUNK_BYTES = 64 * 1024
 _READ_AHEAD = 256 * 1024
 _HELD_BY_DOCKER = 4 * 1024**2  # more than the daemon's and the kernel's buffers together
 _MAX_READ_AHEAD = 128 * 1024**2
@@ -79,15 +79,16 @@ class AttachedConsole(ABC):
                 if self._failure:
                     raise self._failure
                 return None
-            is_stderr, data = self._output[0].is_stderr, bytearray()
+            is_stderr, pieces, size = self._output[0].is_stderr, list[bytes](), 0
             while self._output and self._output[0].is_stderr == is_stderr:
-                if data and len(data) + len(self._output[0].data) > _READ_AHEAD:
+                if size and size + len(self._output[0].data) > _READ_AHEAD:
                     break
-                data += self._output.popleft().data
-            self._unread -= len(data)
-            self._read_ahead = max(_READ_AHEAD, self._read_ahead - len(data))
+                pieces.append(self._output.popleft().data)
+                size += len(pieces[-1])
+            self._unread -= size
+            self._read_ahead = max(_READ_AHEAD, self._read_ahead - size)
             self._changed.notify_all()
-            return Output(bytes(data), is_stderr)
+        return Output(b"".join(pieces), is_stderr)
 
     def write(self, data: bytes) -> None:
         with suppress(OSError):
@@ -113,31 +114,33 @@ class AttachedConsole(ABC):
 
     def _read_all(self) -> None:
         try:
-            while output := self._read_frame():
+            for batch in self._read_batches():
                 with self._changed:
                     if not self._is_closed:
-                        self._output.append(output)
-                        self._unread += len(output.data)
+                        self._output += batch
+                        self._unread += sum(len(output.data) for output in batch)
                         self._changed.notify_all()
                 self._wait_for_room()
         except ConnectionResetError:
             pass  # The command has left some of its input unread. All its output came first.
-        except (OSError, EOFError, struct.error):
+        except (OSError, EOFError):
             self._failure = RuntimeFailure("Docker broke off the command's output")
         finally:
             with self._changed:
                 self._has_ended = True
                 self._changed.notify_all()
 
-    def _read_frame(self) -> Output | None:
-        if self._has_terminal:
-            return Output(data) if (data := self._source.read1(_CHUNK_BYTES)) else None
-        if not (header := self._source.read(_FRAME_HEADER.size)):
-            return None
-        kind, size = _FRAME_HEADER.unpack(header)
-        if len(data := self._source.read(size)) < size:
+    def _read_batches(self) -> Iterator[list[Output]]:
+        """Yields all that has arrived at once, since each read lets another thread take over."""
+        pending = bytearray()
+        while data := self._source.read1(_READ_AHEAD):
+            if self._has_terminal:
+                yield [Output(data)]
+            else:
+                pending += data
+                yield _take_frames(pending)
+        if pending:
             raise EOFError
-        return Output(data, kind == _STDERR)
 
     def _wait_for_room(self) -> None:
         while True:
@@ -316,6 +319,18 @@ class WaitingConsoles:
     def forget(self, ref: CopyRef) -> None:
         if console := self._consoles.pop(ref, None):
             console.close()
+
+
+def _take_frames(pending: bytearray) -> list[Output]:
+    """Removes the whole frames from the start of `pending`, and returns their data."""
+    frames = []
+    while len(pending) >= _FRAME_HEADER.size:
+        kind, size = _FRAME_HEADER.unpack_from(pending)
+        if len(pending) < (end := _FRAME_HEADER.size + size):
+            break
+        frames.append(Output(bytes(pending[_FRAME_HEADER.size : end]), kind == _STDERR))
+        del pending[:end]
+    return frames
 
 
 def _post_stream(api: APIClient, path: str, **options: Any) -> Response:

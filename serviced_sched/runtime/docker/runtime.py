@@ -1,11 +1,13 @@
 """The `Runtime` that runs each copy as a Docker container."""
 
+import socket
 import threading
 import time
 from collections.abc import Callable, Generator, Hashable, Sequence
 from contextlib import nullcontext, suppress
 from functools import cache, partial
 from http import HTTPStatus
+from pathlib import Path
 
 from docker import APIClient
 from docker.errors import APIError, ImageNotFound, NotFound
@@ -81,6 +83,7 @@ from serviced_sched.runtime.interface import (
     RuntimeFailure,
     TimedOutput,
 )
+from serviced_sched.runtime.loopback import open_socket_in
 
 _SETTLE_SECONDS = 30  # how long the daemon may take to finish an earlier agent's request
 _RETRY_SECONDS = 0.2
@@ -302,6 +305,15 @@ class DockerRuntime:
             if network["IPAddress"]:
                 return network["IPAddress"], target
         raise RuntimeFailure("the container has no IP address; check Docker's bridge network")
+
+    def private_socket(self, ref: CopyRef, family: socket.AddressFamily) -> socket.socket | None:
+        with self._engine.session("find the container's network") as api:
+            container = self._get(api, ref)
+        if not container["State"]["Running"]:
+            raise not_running(ref)
+        if uses_host_network(container):
+            return None
+        return open_socket_in(Path(container["NetworkSettings"]["SandboxKey"]), family)
 
     def secrets(self, ref: CopyRef) -> list[bytes]:
         with self._engine.session("find what to mask in the container's output") as api:

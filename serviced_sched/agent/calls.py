@@ -5,9 +5,11 @@ Every call raises only SchedulerError. An error that the other agent answers wit
 
 import socket
 import ssl
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import lru_cache
 from math import inf
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Self, TypeVar
@@ -41,6 +43,7 @@ Query = Mapping[str, str | int | float | bool | list[str] | None]  # A None is l
 _NO_QUERY: Query = {}
 _CONNECT_TIMEOUT = 5.0
 _MAX_CALLS_AT_ONCE = 64
+_SYSTEM_CAS_SECONDS = 60  # how long a change to the system's CAs may go unnoticed
 # A stream may be silent for hours, so TCP itself must notice a host that is gone.
 # TCP_USER_TIMEOUT does not suit this, as it also ends a connection whose reader is only slow.
 KEEPALIVE = (
@@ -83,10 +86,18 @@ class AgentVerifier(NamedTuple):
         if member.url.startswith("http:"):
             return False  # This skips the system's CAs, which are slow to load.
         if not member.has_identity:
-            return client_context(self.ca_file)
+            if self.ca_file:
+                return client_context(self.ca_file)
+            return _system_context(int(time.monotonic() / _SYSTEM_CAS_SECONDS))
         if not (cas := self.cluster_cas()):
             raise Unreachable("the store has lost the cluster's CA; restore a backup")
         return named_context(tls_name(host), cas, self.own)
+
+
+@lru_cache(maxsize=1)
+def _system_context(_period: int) -> ssl.SSLContext:
+    """The system's CAs load too slowly to be read for each of hundreds of calls."""
+    return client_context(None)
 
 
 class RemoteAgent(NamedTuple):

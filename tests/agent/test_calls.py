@@ -97,3 +97,10 @@ def test_hosts_that_are_silent_or_down_do_not_hide_the_others(listener):
     assert answers == {"a": "a"}
     assert "within 1 s" in failures["silent"]
     assert failures["down"].startswith("agent down does not answer at http://127.0.0.1:")
+
+
+def test_the_systems_cas_are_not_loaded_again_for_each_call():
+    verifier, member = AgentVerifier(None, str), Member("", "", (), "https://a:1", "", "", 10.0)
+    contexts = [verifier.context("a", member) for _ in range(10)]
+    assert all(context.check_hostname for context in contexts)
+    assert len(set(map(id, contexts))) <= 2  # They are loaded again when a minute begins.

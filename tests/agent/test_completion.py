@@ -64,6 +64,17 @@ def test_a_server_that_exits_with_0_as_its_host_goes_down_comes_back(sim, tmp_pa
     assert (ps_column(sim, "state"), ps_column(sim, "restarts")) == (["running"], [1])
 
 
+def test_a_one_shot_that_exits_with_0_as_its_host_goes_down_runs_again(sim):
+    sim.behave("job", exits_after=20, exit_code=0)
+    sim.apply({"name": "job", "one_shot": True})
+    sim.run(5)
+    sim.runtimes["a"].shut_down(exit_code=0)
+    sim.run(5)
+    assert ps_column(sim, "state") == ["running"]
+    sim.run(20)
+    assert (ps_column(sim, "state"), len(sim.starts("job"))) == (["completed"], 2)
+
+
 def test_work_that_ends_while_the_agent_is_away_has_completed(sim, tmp_path):
     sim.behave("job", exits_after=5, exit_code=0)
     apply_compose(sim, tmp_path, "")

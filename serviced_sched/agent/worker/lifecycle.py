@@ -150,7 +150,7 @@ def _after_run_observed(
         if report.has_ended:
             return progress
         # A failed pause or removal also sets `next_try`, so an exit that ends the work goes on.
-        is_final = is_run_key(assignment.service) or (task.one_shot and seen.exit_code == 0)
+        is_final = is_run_key(assignment.service) or (task.one_shot and _has_succeeded(seen))
         if report.next_try is not None and not is_final:  # this exit has been counted
             return progress.with_report(
                 phase="failed" if report.phase == "failed" else "restarting"
@@ -164,7 +164,7 @@ def _after_run_observed(
         )
         if is_run_key(assignment.service):
             return _task_ended(progress, seen)
-        if seen.exit_code == 0 and task.one_shot:
+        if task.one_shot and _has_succeeded(seen):
             return _completed(progress)
         if _was_host_shutdown(seen, was_watched) and task.restart_policy.condition != "none":
             return _interrupted(progress, now)
@@ -182,6 +182,11 @@ def _after_run_observed(
         progress = progress.with_report(health="none", message="", turned_unhealthy=False)
     is_steady = report.ready or not -_MAX_SKEW < now - started_at < STEADY
     return progress.with_report(phase="running", ready=is_steady and not task.one_shot)
+
+
+def _has_succeeded(seen: Observed) -> bool:
+    """A program that is told to stop may exit with 0, although its work is not done."""
+    return seen.exit_code == 0 and seen.ended_by not in ("signal", "host")
 
 
 def _was_host_shutdown(seen: Observed, was_watched: bool) -> bool:
@@ -202,7 +207,6 @@ def _task_ended(progress: Progress, seen: Observed) -> Progress:
     ended = progress.with_report(phase="exited", ready=False, false_starts=0, next_try=None)
     if seen.exit_code != 0:
         return ended.with_report(message=_describe_exit(seen))
-    # A program that obeys a stop signal may exit with 0, although its work is not done.
     if seen.ended_by == "signal":
         return ended.with_report(message="it was stopped by a signal", exit_code=None)
     if seen.ended_by == "host":

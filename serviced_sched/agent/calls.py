@@ -5,9 +5,11 @@ Every call raises only SchedulerError. An error that the other agent answers wit
 
 import socket
 import ssl
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import lru_cache
 from math import inf
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Self, TypeVar
@@ -15,11 +17,12 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 import anyio
 import httpx
 import msgspec
-from websockets.asyncio.client import ClientConnection, connect
+from websockets.asyncio.client import ClientConnection
 from websockets.exceptions import InvalidStatus, WebSocketException
 
 from serviced_sched import __version__
 from serviced_sched.agent.config import AgentConfig
+from serviced_sched.client.debug_link import Dial
 from serviced_sched.model.cluster import Member
 from serviced_sched.model.errors import HTTP_STATUS, Denied, NotFound, SchedulerError, Unreachable
 from serviced_sched.model.identity import Authority, tls_name
@@ -40,8 +43,10 @@ Query = Mapping[str, str | int | float | bool | list[str] | None]  # A None is l
 _NO_QUERY: Query = {}
 _CONNECT_TIMEOUT = 5.0
 _MAX_CALLS_AT_ONCE = 64
+_SYSTEM_CAS_SECONDS = 60  # how long a change to the system's CAs may go unnoticed
 # A stream may be silent for hours, so TCP itself must notice a host that is gone.
-_KEEPALIVE = (
+# TCP_USER_TIMEOUT does not suit this, as it also ends a connection whose reader is only slow.
+KEEPALIVE = (
     (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
     (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 5),
     (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 2),
@@ -81,10 +86,18 @@ class AgentVerifier(NamedTuple):
         if member.url.startswith("http:"):
             return False  # This skips the system's CAs, which are slow to load.
         if not member.has_identity:
-            return client_context(self.ca_file)
+            if self.ca_file:
+                return client_context(self.ca_file)
+            return _system_context(int(time.monotonic() / _SYSTEM_CAS_SECONDS))
         if not (cas := self.cluster_cas()):
             raise Unreachable("the store has lost the cluster's CA; restore a backup")
         return named_context(tls_name(host), cas, self.own)
+
+
+@lru_cache(maxsize=1)
+def _system_context(_period: int) -> ssl.SSLContext:
+    """The system's CAs load too slowly to be read for each of hundreds of calls."""
+    return client_context(None)
 
 
 class RemoteAgent(NamedTuple):
@@ -136,7 +149,7 @@ class RemoteAgent(NamedTuple):
         `timeout` limits each silence, and not the whole call.
         """
         with self._explaining_failures():
-            transport = httpx.HTTPTransport(verify=self._verify(), socket_options=_KEEPALIVE)
+            transport = httpx.HTTPTransport(verify=self._verify(), socket_options=KEEPALIVE)
             with (
                 httpx.Client(transport=transport, trust_env=False) as client,
                 client.stream(**self._request(path, query, content, timeout)) as response,
@@ -157,7 +170,7 @@ class RemoteAgent(NamedTuple):
         with self._explaining_failures():
             # Loading the certificates is slow, and would hold up every other request.
             verify = await anyio.to_thread.run_sync(self._verify)
-            transport = httpx.AsyncHTTPTransport(verify=verify, socket_options=_KEEPALIVE)
+            transport = httpx.AsyncHTTPTransport(verify=verify, socket_options=KEEPALIVE)
             async with (
                 httpx.AsyncClient(transport=transport, trust_env=False) as client,
                 client.stream(**self._request(path, query, content, timeout)) as response,
@@ -172,31 +185,26 @@ class RemoteAgent(NamedTuple):
     async def websocket(
         self, path: str, *, query: Query = _NO_QUERY
     ) -> AsyncIterator[ClientConnection]:
-        """Opens a WebSocket. The caller handles the library's errors once it is open."""
+        """Opens a WebSocket. The caller handles the library's errors once it is open.
+
+        Sending waits for a slow reader, however long that takes. A message may have 1 MiB at most.
+        """
         with self._explaining_failures():
             verify = await anyio.to_thread.run_sync(self._verify)
-            url = httpx.URL("ws" + self.member.url.removeprefix("http") + path)
+            url = httpx.URL(self.member.url + path).copy_merge_params(_without_none(query))
             try:
-                connection = await connect(
-                    str(url.copy_merge_params(_without_none(query))),
-                    ssl=verify or None,
-                    additional_headers=self._headers,
-                    open_timeout=_CONNECT_TIMEOUT,
-                    compression=None,
-                    ping_interval=None,  # A pong would wait behind the data for a slow reader.
-                    close_timeout=_CONNECT_TIMEOUT,
-                    proxy=None,
+                connection = await Dial(
+                    str(url), self.member.secret, ssl=verify or None, open_timeout=_CONNECT_TIMEOUT
                 )
             except InvalidStatus as error:
                 raise self._error(error.response.status_code, bytes(error.response.body)) from None
             except (OSError, WebSocketException) as error:
                 raise self._no_answer(error) from error
         async with connection:
+            for option in KEEPALIVE:
+                with suppress(OSError, AttributeError):  # The other agent may have closed it.
+                    connection.transport.get_extra_info("socket").setsockopt(*option)
             yield connection
-
-    @property
-    def _headers(self) -> dict[str, str]:
-        return {"Authorization": f"Bearer {self.member.secret}"}
 
     def _verify(self) -> ssl.SSLContext | bool:
         return self.verifier.context(self.host, self.member)
@@ -209,7 +217,7 @@ class RemoteAgent(NamedTuple):
             "url": self.member.url + path,
             "params": _without_none(query),
             "content": content,
-            "headers": self._headers,
+            "headers": {"Authorization": f"Bearer {self.member.secret}"},
             "timeout": httpx.Timeout(timeout, connect=min(timeout or inf, _CONNECT_TIMEOUT)),
         }
 

@@ -13,17 +13,11 @@ from msgspec.structs import replace
 from serviced_sched.agent.agent import Agent
 from serviced_sched.agent.calls import AgentVerifier, RemoteAgent, ask_all
 from serviced_sched.agent.worker.logs import LogOptions, read_live, select_kept_lines
-from serviced_sched.api.auth import Bearer, CallerToken, ThisAgent, require_agent
+from serviced_sched.api.auth import CallerToken, ThisAgent, require_agent
 from serviced_sched.api.openapi import text_answer
 from serviced_sched.api.parameters import NamesQuery
 from serviced_sched.api.routing import allow, operator_router, serves
-from serviced_sched.api.streaming import (
-    caller_check,
-    find_agent,
-    read_in_thread,
-    start_stream,
-    token_check,
-)
+from serviced_sched.api.streaming import find_agent, read_in_thread, start_stream
 from serviced_sched.model.errors import Forbidden, NotFound, Unreachable
 from serviced_sched.model.logs import KeptLog, KeptLogList
 from serviced_sched.model.names import is_run_key, split_key
@@ -72,9 +66,15 @@ _Wanted = Annotated[_LogRequest, Depends(_log_request)]
 
 @_for_operators.get("/logs", name="log_list")
 @serves(list_logs)
-def log_list(service: NamesQuery, app: str | None = None) -> LogListRequest:
+def log_list(
+    service: NamesQuery,
+    app: str | None = None,
+    max_hosts: Annotated[
+        int | None, Query(ge=1, le=10**9, description="Ask only the N likeliest hosts")
+    ] = None,
+) -> LogListRequest:
     """Lists the containers whose output can be read, both present and removed ones."""
-    return LogListRequest(service, app)
+    return LogListRequest(service, app, max_hosts)
 
 
 @_for_operators.get(
@@ -87,7 +87,6 @@ async def logs(
     request: Request,
     agent: ThisAgent,
     token: CallerToken,
-    bearer: Bearer,
     id: _AssignmentId,
     wanted: _Wanted,
 ) -> StreamingResponse:
@@ -112,7 +111,7 @@ async def logs(
                 query=query | {"app": list(token.apps)},
                 timeout=None if wanted.options.follow else _SILENCE_SECONDS,
             )
-        return await start_stream(chunks, token_check(agent, token, bearer))
+        return await start_stream(request, chunks)
     except NotFound:
         if not is_known:  # The token must not learn whether another app has this id.
             check_app(token, None)
@@ -126,7 +125,7 @@ async def own_log(
     request: Request, agent: ThisAgent, serial: int, wanted: _Wanted, app: _Names
 ) -> StreamingResponse:
     chunks = read_in_thread(_read_own_log(agent, serial, wanted, app))
-    return await start_stream(chunks, caller_check(agent, request))
+    return await start_stream(request, chunks)
 
 
 @_for_agents.get("/kept-logs")
@@ -169,7 +168,7 @@ def find_kept_logs(
         ]
 
     with agent.cache.current(fresh=False) as cache:
-        members = {host: cache.agents[host] for host in hosts if host in cache.agents}
+        members = {host: each for host in hosts if (each := cache.agents.get(host)) and each.url}
     verifier = AgentVerifier.of_agent(agent.config, agent.store)
     workers = (RemoteAgent(host, member, verifier) for host, member in members.items())
     found, failures = ask_all(workers, ask, _LIST_SECONDS)

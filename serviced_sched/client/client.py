@@ -351,9 +351,12 @@ class Client(Connection):
         path = f"/v1/apps/{check_path_segment(app, 'app')}/rollback"
         return self._change(dry_run, path, json=without_none(to=to, expect=expect, job=job))
 
-    def log_list(self, *services: str, app: str | None = None) -> api.LogList:
+    def log_list(
+        self, *services: str, app: str | None = None, max_hosts: int | None = None
+    ) -> api.LogList:
         """Lists the containers whose output can be read, including those that were replaced."""
-        return self._call("GET", "/v1/logs", params=without_none(service=services, app=app))
+        params = without_none(service=services, app=app, max_hosts=max_hosts)
+        return self._call("GET", "/v1/logs", params=params, no_read_timeout=max_hosts is None)
 
     def logs(
         self,
@@ -480,11 +483,13 @@ class Client(Connection):
         max_moves: int | None = None,
         consolidate: bool = False,
         pool: str | None = None,
+        moves: Sequence[api.MoveRow] | None = None,
         dry_run: bool = False,
         job: Mapping[str, Any] | None = None,
     ) -> api.RebalanceResult:
+        """With a dry run's `moves`, it makes exactly those, or raises Stale."""
         body = {"max_moves": max_moves, "consolidate": consolidate, "pool": pool} | without_none(
-            job=job
+            moves=moves, job=job
         )
         return self._call(
             "POST", "/v1/rebalance", json=body | {"dry_run": dry_run}, no_read_timeout=True

@@ -112,6 +112,7 @@ class Job(Value, frozen=True):
     revision: str = ""  # This and `restarts` are what the service is updated to.
     restarts: int = 0
     previous: str = ""  # The last revision that was known to work.
+    has_fixed_moves: bool = False  # A rebalance was given its moves, and never chooses others.
     move_data: bool = False  # Instances take their local data with them.
     bandwidth: int = 0  # The most bytes of data to copy in a second. 0 means no limit.
     data_size: int = 0  # The bytes that its preview expected to move.
@@ -122,7 +123,7 @@ class Job(Value, frozen=True):
 
     def needs_plan(self, status: "JobStatus") -> bool:
         """Whether this is a rebalance that needs new moves, having none or having waited."""
-        if not self.traits.rebalances or status.started is None:
+        if not self.traits.rebalances or self.has_fixed_moves or status.started is None:
             return False
         return self.planned is None or status.started - self.planned > _PLAN_LIFETIME
 

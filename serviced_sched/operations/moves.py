@@ -18,6 +18,7 @@ from serviced_sched.model.host import Cordon
 from serviced_sched.model.job import NO_OPTIONS, Job, JobStatus, Move, Obstacle
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.operations.checks.batch_warnings import stranded_schedule_warnings
 from serviced_sched.operations.checks.data_warnings import idle_data_notes, pinned_by_data_notes
 from serviced_sched.operations.data_moves import can_move_data, data_move_row, with_measured_data
 from serviced_sched.operations.hosts import find_host, find_open_drain
@@ -236,8 +237,9 @@ def _summarise_preview(before: Snapshot, job: Job, result: Preview) -> DryRun:
     stops = [a for a in result.actions if a.kind == "stop" and a.host == job.host]
     data = [data_move_row(before, a, job.bandwidth) for a in result.copies if a.job == job.id]
     notes = pinned_by_data_notes(before, [(each.service, each.index) for each in blocked], job)
-    if job.traits.empties_host and job.move_data:
-        notes += idle_data_notes(result.outcome, job.host)
+    if job.traits.empties_host:
+        notes += idle_data_notes(result.outcome, job.host) if job.move_data else []
+        notes += stranded_schedule_warnings(result.outcome, job.host)
     job = replace(job, moves=job_moves, data_size=sum(row["bytes"] or 0 for row in data))
     return DryRun(job, moves, blocked, stops, notes, data)
 

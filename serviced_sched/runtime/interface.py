@@ -17,8 +17,8 @@ from serviced_sched.model.task import HealthCheck, Task, Terminal, Volume
 from serviced_sched.model.transfer import DataSize
 
 # What ended a run. `signal` means that someone else stopped the copy. `host` means that the host or
-# the runtime went down.
-EndedBy = Literal["itself", "signal", "host"]
+# the runtime went down. `unknown` means that the runtime no longer remembers.
+EndedBy = Literal["itself", "signal", "host", "unknown"]
 LOOKUP_SECONDS = 5  # the longest that a command waits for one answer about an image
 
 
@@ -298,10 +298,16 @@ class Runtime(Protocol):
 
 
 class ImageSource(Protocol):
-    """Looks up which builds image names stand for. Neither method changes anything."""
+    """Looks up which builds image names stand for. No method changes anything."""
 
     def on_host(self, images: Sequence[str]) -> dict[str, Names]:
         """Returns each image's names, which are empty if the host lacks it.
+
+        Raises RuntimeFailure.
+        """
+
+    def has(self, images: Sequence[str]) -> dict[str, bool]:
+        """Returns whether the host has each image. Unlike `on_host`, it sees apps' built images.
 
         Raises RuntimeFailure.
         """

@@ -3,15 +3,18 @@
 import gzip
 import io
 import socket
+from contextlib import nullcontext
+from functools import partial
 
 import httpx
 import pytest
 
-from serviced_sched.agent.artifacts import copies, host
+from serviced_sched.agent.artifacts import copies, host, schedulers
 from serviced_sched.agent.artifacts.schedulers import Schedulers
 from serviced_sched.agent.leader import maintenance
 from serviced_sched.model import limits
 from serviced_sched.model.artifacts import Blob
+from serviced_sched.model.builds import built_tag
 from serviced_sched.model.errors import BadInput, Blocked, Forbidden, Unreachable
 from serviced_sched.runtime import blob_folder
 from serviced_sched.store import layout, records
@@ -46,9 +49,9 @@ def plain(tmp_path):
 
 
 def download(agent, image, blob):
-    schedulers = Schedulers(agent.config, agent.store, agent.cache)
+    source = Schedulers(agent.config, agent.store, agent.cache)
     with agent.artifacts.folder.receiving(blob) as incoming:
-        schedulers.download(image.ref, blob, incoming)
+        source.download(image.ref, blob, incoming)
         return gzip.decompress(incoming.verified().read())
 
 
@@ -139,6 +142,69 @@ def test_a_new_build_rolls_out_and_back_and_a_plan_keeps_it(plain):
     plan = client.plan(document, builds={"shop.web": ""})
     assert outcome(plan) == ("changed", FIRST.ref.digest)
     assert outcome(client.apply(document, expect=plan["expect"])) == ("changed", FIRST.ref.digest)
+
+
+class DockerWith:
+    """A worker's Docker, as far as a rollback asks it."""
+
+    def __init__(self):
+        self.images = set()
+
+    def has(self, images):
+        return {image: image in self.images for image in images}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("target", ["service", "app"])
+def test_a_rollback_to_a_lost_image_is_refused_unless_its_hosts_still_have_it(plain, target):
+    dockers, client = {"w1": DockerWith(), "w2": DockerWith()}, plain.client("s1")
+    for name, docker in dockers.items():
+        plain.start(name).images = docker
+    for image in FIRST, SECOND:
+        image.send(client).apply(client, instances="per-host")
+        until(lambda: [row["settled"] for row in client.services()] == [True], 30)
+    for agent in plain.agents.values():
+        agent.artifacts.folder._file(FIRST.blobs[1]).unlink(missing_ok=True)
+    roll_back = partial(client.rollback, "web")
+    if target == "app":
+        roll_back = partial(client.rollback_app, "shop")
+
+    for dry_run in True, False:
+        with pytest.raises(Blocked, match=f"shop.web needs {FIRST.ref}, which is on no live host"):
+            roll_back(dry_run=dry_run)
+    dockers["w1"].images.add(built_tag(FIRST.build))
+    with pytest.raises(Blocked, match="which is not on w2"):
+        roll_back()
+    assert [row["version"] for row in client.services()] == [2]
+    assert client.status()["lost_images"] == []  # The present version has all that it needs.
+
+    dockers["w2"].images.add(built_tag(FIRST.build))
+    result = roll_back()
+    assert outcome(result) == ("changed", FIRST.ref.digest)
+    assert "no other host can start it" in result["warnings"][0]
+    until(lambda: client.status()["lost_images"] == [{"app": "shop", "service": "web"}])
+    url, headers = plain.agents["s1"].config.url, {"Authorization": f"Bearer {TOKEN}"}
+    assert "serviced_sched_lost_images 1.0" in httpx.get(f"{url}/metrics", headers=headers).text
+    other = plain.client("s1", client.create_token("blog", "viewer", apps=["blog"])["token"])
+    assert other.status()["lost_images"] == []
+
+
+@pytest.mark.full
+def test_a_host_with_the_last_copy_is_removed_only_by_force(plain):
+    plain.start("w1")
+    client = plain.client("s1")
+    FIRST.send(client).apply(client, instances=0)
+    assert plain.record(FIRST).hosts == ("s1", "w1")
+    plain.stop("w1")
+    until(lambda: client.hosts()[0]["state"] != "ready")
+    assert client.remove_host("w1", dry_run=True)["warnings"] == []
+
+    plain.agents["s1"].artifacts.folder._file(FIRST.blobs[1]).unlink()
+    until(lambda: plain.record(FIRST).hosts == ("w1",))
+    with pytest.raises(Blocked, match="w1 has images or files of shop that no other live host has"):
+        client.remove_host("w1")
+    assert "apply each again" in client.remove_host("w1", force=True)["warnings"][0]
+    until(lambda: plain.record(FIRST).hosts == ())
 
 
 def test_an_app_can_neither_see_nor_claim_another_apps_layers(plain):
@@ -272,6 +338,41 @@ def test_nothing_is_stored_unless_the_second_copy_is_made(plain):
     worker.artifacts.folder.path.unlink()
     plain.lose("w1")
     assert any("on only one live host" in each for each in FIRST.apply(client)["warnings"])
+
+
+@pytest.mark.full
+def test_a_download_ends_once_its_host_is_removed(tmp_path, monkeypatch):
+    with ArtifactCluster(tmp_path, has_identities=True) as cluster:
+        folder = cluster.start("s1", "scheduler").artifacts.folder
+        worker, client = cluster.start("w1"), cluster.client("s1")
+        FIRST.send(client).apply(client, host="w1")
+        until(lambda: client.instances("web", state="running"))
+        key = records.IDENTITIES.key("w1")
+
+        def endless_chunks():
+            cluster.store.commit([Delete(key, cluster.store.read([key])[key].version)])
+            while True:
+                yield b""
+
+        monkeypatch.setattr(schedulers, "STALL_SECONDS", None)
+        monkeypatch.setattr(folder, "read", lambda blob: nullcontext(endless_chunks()))
+        with pytest.raises(Unreachable):
+            download(worker, FIRST, FIRST.blobs[0])
+
+
+@pytest.mark.full
+def test_an_upload_ends_once_its_token_is_revoked(plain):
+    admin, folder = plain.client("s1"), plain.agents["s1"].artifacts.folder
+    url, secret = httpx.URL(plain.agents["s1"].config.url), admin.create_token("ci", "operator")
+    with socket.create_connection((url.host, url.port), timeout=30) as connection:
+        connection.sendall(
+            f"POST /v1/apps/shop/blobs/{digest(b'')} HTTP/1.1\r\nHost: s1\r\n"
+            f"Authorization: Bearer {secret['token']}\r\nContent-Length: 9999\r\n\r\n".encode()
+        )
+        until(lambda: stored_blobs(folder) == {None})
+        admin.revoke_token("ci")
+        assert connection.recv(12) == b"HTTP/1.1 401"
+    assert stored_blobs(folder) == set()
 
 
 def test_a_refused_or_interrupted_upload_leaves_nothing(plain, monkeypatch):

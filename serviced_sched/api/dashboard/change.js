@@ -4,13 +4,12 @@
 // plan's `expect`, so the agent refuses it if the service has changed since. And just before, it
 // previews once more, and asks again if that has another outcome.
 
-import { LatestRequest, call } from "./api.js";
+import { LatestRequest, STALE, call } from "./api.js";
 import { byId, el, fill, set } from "./dom.js";
-import { keyOf, pluralise, slotName, time } from "./format.js";
+import { imageName, keyOf, pluralise, slotName, time } from "./format.js";
 import { pollNow } from "./live.js";
 import { badge, firstRows, instanceRow, notice, withCodeSpans } from "./parts.js";
 
-const STALE = 409;
 const CHANGED = "The cluster has changed since the last preview, so nothing was done. This is what would happen now.";
 const OUTCOMES = {
   start: "start",
@@ -91,7 +90,7 @@ export class ChangeDialog {
     if (this.#isSubmitting) return;
     [this.#kind, this.#key] = [kind, key];
     const earlier = versions.filter((each) => !each.current).toReversed();
-    const option = (each) => set(el("option", `${each.version} · ${each.image} · ${time(each.applied)}`), { value: each.version });
+    const option = (each) => set(el("option", `${each.version} · ${imageName(each)} · ${time(each.applied)}`), { value: each.version });
     byId("change-version").replaceChildren(...earlier.map(option));
     byId("change-version").value = version || (earlier.find((each) => each.revision !== service.revision) ?? earlier[0])?.version;
     byId("change-instances").value = kind === "scale" ? service.instances : "";

@@ -29,18 +29,29 @@ def why_run_waits(state: PlanState, service: Service) -> Reason | None:
     return None
 
 
+def why_instances_wait(state: PlanState, service: Service) -> Reason | None:
+    """Returns a reason while a service that was a batch service still has a task."""
+    for run in () if service.batch else state.runs.live(service.key):
+        if run.run and _is_active(state, run):
+            return Reason("gated", f"waiting for run {run.run.number} to end")
+    return None
+
+
 def why_storage_is_in_use(state: PlanState, service: Service) -> Reason | None:
     """Returns why the service may not start or move, if that could give its storage two writers.
 
     A one-off run uses the storage of its service's first instance, or of the first task of a run.
     A service that is pinned to the other writer's host need not wait, since one host writes.
     """
-    if not service.task.volumes or not service.has_single_writer_storage:
+    parent = state.snapshot.services.get(service.parent)
+    # A one-off run has one instance, so its own record would count any share as one writer's.
+    owner = parent if parent and service.is_one_off else service
+    if not service.task.volumes or not owner.has_single_writer_storage:
         return None
     others = [each for each in state.runs.live(service.parent) if each.key != service.key]
     if not service.is_one_off:
         others = [each for each in others if each.is_one_off]
-    elif parent := state.snapshot.services.get(service.parent):
+    elif parent:
         others.append(parent)
     for other in others:
         for each in state.ledger.unordered_assignments(other.key):
@@ -71,8 +82,12 @@ def current_runs(service: Service, history: Iterable[RunStatus]) -> list[RunStat
     if not service.has_applied_run:
         return []
     first = service.cursor.applied_run
-    runs = (each for each in history if each.run.trigger != "one-off" and each.run.number >= first)
-    return sorted(runs, key=lambda each: each.run.number)
+    later = (each for each in history if each.run.trigger != "one-off" and each.run.number >= first)
+    runs = sorted(later, key=lambda each: each.run.number)
+    if not (runs and runs[0].run.number == first and runs[0].run.revision):
+        return runs  # The status of the first one has been dropped, or was unreadable.
+    # A rollback of the store keeps the runs of later versions, whose results say nothing of this.
+    return [each for each in runs if each.run.work == runs[0].run.work]
 
 
 def _is_active(state: PlanState, service: Service) -> bool:

@@ -1,5 +1,6 @@
 """Services with a `schedule`: each occurrence starts once, and a failure blocks no later one."""
 
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -105,7 +106,9 @@ def test_a_drain_warns_of_a_schedule_whose_data_stays_on_the_host(sim):
     sim.apply(dump({"volumes": ["out:/out"]}))
     go_to(sim, 1)
     [(*_, home)] = task_starts(sim)
-    warnings = {name: sim.drain(name, dry_run=True)["warnings"] for name in sim.hosts}
+    assert sim.drain(home, dry_run=True)["warnings"] == []
+    drain = partial(sim.drain, dry_run=True, move_data=False)
+    warnings = {name: drain(name)["warnings"] for name in sim.hosts}
     [warning] = warnings.pop(home)
     assert warning.startswith(f"default.dump keeps data on {home}, so its scheduled runs wait")
     assert not any(warnings.values())

@@ -1,5 +1,6 @@
 """Chooses the host for a group, where all its members fit together and its data has room."""
 
+from collections import deque
 from collections.abc import Collection, Iterable, Mapping
 from itertools import product
 from typing import NamedTuple
@@ -144,7 +145,7 @@ def _pick(state: PlanState, group: DataGroup, leniency: Leniency) -> tuple[str, 
             return hosts
         row = int(np.argmax(np.where(hosts, ledger.table.free_memory, -np.inf)))
         return ledger.table.names[row], "it has the most free memory"
-    old = max(running, key=lambda each: _weight(ledger.service(each.service)))
+    old = max(running, key=lambda each: leading_rank(ledger.service(each.service)))
     request = _lenient(_request(state, (old.service, old.index), size), leniency)
     choice = find_hosts(state, request, 1, guarded=not leniency.ignores_redundancy, leaving=old)
     if not choice.hosts:
@@ -177,14 +178,21 @@ def _fit(
                 trial.put_volume(
                     host, record.id, replace(record, datastore=datastore, transfer=None)
                 )
-        for user, old in users.items():
+        waiting, refusals = deque(users.items()), list[Reason]()
+        while waiting:
+            user, old = waiting.popleft()
             request = _request(state, user, size)
             if old and not is_finished(state, old):
                 outcome = _fit_running(state, request, old, host, leniency)
             else:
                 outcome = why if isinstance(why := _hosts_for_data(state, request), Reason) else ()
             if isinstance(outcome, Reason):
-                return _about(state, group, user, outcome)
+                refusals.append(_about(state, group, user, outcome))
+                if len(refusals) > len(waiting):
+                    return refusals[0]
+                waiting.append((user, old))  # It may have an affinity for a later member.
+                continue
+            refusals.clear()
             claims = ledger.claims(request, host)
             disks |= _new_disks(group, user, claims)
             if old:
@@ -256,8 +264,9 @@ def _lenient(request: PlacementRequest, leniency: Leniency) -> PlacementRequest:
     return replace(request, service=replace(request.service, cpu=0))
 
 
-def _weight(service: Service) -> tuple[int, int]:
-    return service.memory, service.cpu
+def leading_rank(service: Service) -> tuple[bool, int, int]:
+    """The highest member picks the host. One that must join another may find none on its own."""
+    return all(term.soft for term in service.affinity), service.memory, service.cpu
 
 
 def _size_on_volumes(state: PlanState, group: DataGroup) -> int:

@@ -7,6 +7,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from serviced_sched.formats.ganeti.disks import (
+    DATASTORE_LABEL,
+    NodeStorage,
+    build_storage,
+    disk_record,
+    task_with_disk,
+)
 from serviced_sched.formats.ganeti.rows import MIB, Instance, Node
 from serviced_sched.formats.ganeti.sections import Cluster, parse_cluster, starts_with_group
 from serviced_sched.formats.native.read import Contents, pool_key
@@ -18,6 +25,7 @@ from serviced_sched.model.host import Host, Pool
 from serviced_sched.model.report import SETTLED, HostReport
 from serviced_sched.model.service import FILE_UPDATE, NO_TASK, Affinity, Service
 from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.storage import VolumeRecord, disk_claim
 from serviced_sched.model.task import revision_of
 from serviced_sched.model.units import MAX_BYTES, MILLICORES, format_list
 
@@ -31,8 +39,8 @@ def is_ganeti(path: Path, text: str) -> bool:
 
 def read_ganeti(text: str, name: str) -> Contents:
     cluster = parse_cluster(text, name)
-    pools = _build_pools(cluster)
-    hosts = _build_hosts(cluster, pools)
+    pools, storage = _build_pools(cluster), build_storage(cluster)
+    hosts = _build_hosts(cluster, pools, storage)
     services = list(_build_services(cluster, hosts))
     pairs = list(zip(cluster.instances, services, strict=True))
     origins = {service.key: f"{name}:{instance.line}" for instance, service in pairs}
@@ -42,14 +50,15 @@ def read_ganeti(text: str, name: str) -> Contents:
     definitions = Definitions(
         services=tuple(services),
         pools=tuple(pools.values()),
+        datastores=storage.datastores,
         apps=frozenset(service.app for service in services),
         origins=origins,
     )
     snapshot = snapshot_without_hosts(definitions)
-    _add_hosts_and_assignments(snapshot, pairs, hosts)
+    _add_hosts_and_assignments(snapshot, pairs, hosts, storage)
     warnings = [
         *cluster.warnings,
-        *(f"{name}: {message}" for message in _warn_of_lost_details(cluster)),
+        *(f"{name}: {message}" for message in (*_warn_of_lost_details(cluster), *storage.warnings)),
     ]
     return Contents(definitions, warnings, snapshot)
 
@@ -82,7 +91,7 @@ def _locations(node: Node, label: str) -> list[str]:
     return sorted(tag.removeprefix(f"{label}:") for tag in node.tags if tag.startswith(f"{label}:"))
 
 
-def _build_hosts(cluster: Cluster, pools: dict[str, Pool]) -> dict[str, Host]:
+def _build_hosts(cluster: Cluster, pools: dict[str, Pool], storage: NodeStorage) -> dict[str, Host]:
     """Returns the hosts by the names of their nodes."""
     names = _map_to_valid_names((node.name for node in cluster.nodes), dots=True)
     labels = _location_labels(cluster)
@@ -95,6 +104,9 @@ def _build_hosts(cluster: Cluster, pools: dict[str, Pool]) -> dict[str, Host]:
         # Memory that is neither free nor used by a known instance is not available, so it is
         # reserved.
         reserve = max(node.own_memory, node.memory - used[node.name] - node.free_memory)
+        own_labels = {each: ",".join(found) for each in labels if (found := _locations(node, each))}
+        if store := storage.by_node.get(node.name):
+            own_labels[DATASTORE_LABEL] = store.name
         hosts[node.name] = Host(
             names[node.name],
             cpu=node.cores * MILLICORES,
@@ -102,7 +114,7 @@ def _build_hosts(cluster: Cluster, pools: dict[str, Pool]) -> dict[str, Host]:
             reserve_cpu=node.own_vcpus * MILLICORES,
             reserve_memory=min(reserve * MIB, MAX_BYTES),
             pool=pools[node.group].name,
-            labels={each: ",".join(found) for each in labels if (found := _locations(node, each))},
+            labels=own_labels,
             unreachable_since=0.0 if node.offline else None,
         )
     return hosts
@@ -117,18 +129,20 @@ def _build_services(cluster: Cluster, hosts: dict[str, Host]) -> Iterator[Servic
     )
     for name, instance in zip(names, cluster.instances, strict=True):
         tags = [tag_names[tag] for tag in instance.tags if tag in tag_names]
+        disk = instance.local_disk
+        task = task_with_disk(name, disk) if disk else NO_TASK
         yield Service(
             name,
-            revision=_REVISION,
+            task=task,
+            revision=revision_of(task) if disk else _REVISION,
             cpu=instance.vcpus * MILLICORES,
             memory=instance.memory * MIB,
             pool=hosts[instance.primary].pool,
-            host=hosts[instance.primary].name if instance.has_local_disks else "",
             hosts=_drbd_hosts(instance, hosts),
             tags=tuple(tags),
             anti_affinity=tuple([Affinity(tag=tag) for tag in tags]),
-            standby=bool(instance.secondary) and not instance.has_local_disks,
-            movable=instance.auto_balance and not instance.has_local_disks,
+            standby=instance.is_mirrored,
+            movable=instance.auto_balance,
             update_config=FILE_UPDATE,
             state="running" if instance.up or instance.forthcoming else "stopped",
         )
@@ -136,34 +150,46 @@ def _build_services(cluster: Cluster, hosts: dict[str, Host]) -> Iterator[Servic
 
 def _drbd_hosts(instance: Instance, hosts: dict[str, Host]) -> tuple[str, ...]:
     """Returns the two hosts that have a DRBD instance's disks. It can run only on those."""
-    if not instance.secondary:
+    if not instance.is_mirrored:
         return ()
     return tuple(sorted(hosts[node].name for node in (instance.primary, instance.secondary)))
 
 
 def _add_hosts_and_assignments(
-    snapshot: Snapshot, pairs: list[tuple[Instance, Service]], hosts: dict[str, Host]
+    snapshot: Snapshot,
+    pairs: list[tuple[Instance, Service]],
+    hosts: dict[str, Host],
+    storage: NodeStorage,
 ) -> None:
     placed: dict[str, list[Assignment]] = defaultdict(list)
+    disks: dict[str, list[VolumeRecord]] = defaultdict(list)
 
     def add(service: Service, host: str, goal: Goal, claims: tuple[str, ...] | None) -> None:
         serial = len(placed[host]) + 1
         placed[host].append(
-            Assignment(service.key, 0, host, serial, _REVISION, goal=goal, claims=claims)
+            Assignment(service.key, 0, host, serial, service.revision, goal=goal, claims=claims)
         )
 
     for instance, service in pairs:
+        primary, claims = hosts[instance.primary].name, None
+        if instance.local_disk:
+            store = storage.by_node[instance.primary]
+            disks[primary].append(disk_record(service, store))
+            claims = (disk_claim(service.name, store),)
         if service.state == "running":
-            primary = hosts[instance.primary].name
-            add(service, primary, "run", None)
+            add(service, primary, "run", claims)
             if service.standby:
                 add(service, hosts[instance.secondary].name, "standby", (primary_claim(primary),))
     for host in hosts.values():
         snapshot.hosts[host.name] = host
         assignments = tuple(placed[host.name])
-        if assignments or not host.reachable:
+        volumes = tuple(sorted(disks[host.name], key=lambda record: record.id))
+        if assignments or volumes or not host.reachable:
             snapshot.host_assignments[host.name] = HostAssignments(
-                next_serial=len(assignments) + 1, assignments=assignments, lost=not host.reachable
+                next_serial=len(assignments) + 1,
+                assignments=assignments,
+                volumes=volumes,
+                lost=not host.reachable,
             )
         if assignments:
             snapshot.reports[host.name] = HostReport(

@@ -45,6 +45,7 @@ class Node(NamedTuple):
     memory: int = 0
     own_memory: int = 0
     free_memory: int = 0
+    free_disk: int = 0
     cores: int = 0
     own_vcpus: int = 0
 
@@ -58,9 +59,13 @@ class Instance(NamedTuple):
     auto_balance: bool
     primary: str
     secondary: str
-    has_local_disks: bool
+    local_disk: int  # the size of the disks that only its primary has; 0 if there are none
     tags: list[str]
     forthcoming: bool
+
+    @property
+    def is_mirrored(self) -> bool:
+        return bool(self.secondary) and not self.local_disk
 
 
 class Policy(NamedTuple):
@@ -86,6 +91,7 @@ def parse_node(line: int, cells: list[str]) -> Node:
         memory=_parse_number(cells[1], "total memory", _MAX_MIB),
         own_memory=_parse_number(cells[2], "own memory", _MAX_MIB),
         free_memory=_parse_number(cells[3], "free memory", _MAX_MIB, -_MAX_MIB),
+        free_disk=max(_parse_number(cells[5], "free disk", _MAX_MIB, -_MAX_MIB), 0),
         cores=_parse_number(cells[6], "cores", MAX_CORES),
         own_vcpus=_parse_number(_optional_cell(cells, 13, "1"), "own vcpus", MAX_CORES),
     )
@@ -96,6 +102,7 @@ def parse_instance(line: int, cells: list[str]) -> Instance:
     if cells[7] and cells[7] == cells[6]:
         raise ValueError(f"{quote(cells[7])} is both its primary and its secondary; change one")
     template = _parse_choice(cells[8], "disk template", _TEMPLATES)
+    is_local = template in _LOCAL_TEMPLATES or (template == "drbd" and not cells[7])
     return Instance(
         line,
         _parse_name(cells),
@@ -105,7 +112,8 @@ def parse_instance(line: int, cells: list[str]) -> Instance:
         auto_balance=_parse_choice(cells[5], "auto-balance", ("Y", "N")) == "Y",
         primary=cells[6],
         secondary=cells[7],
-        has_local_disks=template in _LOCAL_TEMPLATES or (template == "drbd" and not cells[7]),
+        # Even a disk of no size ties the instance to its node.
+        local_disk=max(_parse_number(cells[2], "disk", _MAX_MIB), 1) if is_local else 0,
         tags=_parse_list(cells[9]),
         forthcoming=_parse_choice(_optional_cell(cells, 12, "N"), "forthcoming", ("Y", "N")) == "Y",
     )

@@ -42,6 +42,7 @@ EVERYTHING = text(
     instances=[
         instance("db.example.com", nodes="a.example.com|b", template="drbd", rest="svc:db"),
         instance("old", "ADMIN_down", nodes="b|", template="plain"),
+        instance("files", nodes="b|", template="file"),
         instance("stranded", "ERROR_nodeoffline", nodes="c|"),
     ],
     tags=["htools:iextags:svc", "htools:nlocation:power"],
@@ -135,10 +136,10 @@ def test_only_running_and_forthcoming_instances_are_placed(load, keys, state, as
     )
 
 
-def test_local_disks_and_auto_balance_decide_what_is_movable(load):
-    kinds = [instance(name, template=name) for name in ("plain", "file", "rbd")]
+def test_auto_balance_decides_what_is_movable(load):
+    kinds = [instance(name, template=name) for name in ("plain", "rbd")]
     services = load(instances=[*kinds, instance(balance="N")]).services.values()
-    assert [service.name for service in services if service.movable] == ["rbd"]
+    assert [service.name for service in services if service.movable] == ["plain", "rbd"]
 
 
 def test_exclusion_tags_keep_instances_apart_and_stay_distinct(load):
@@ -150,7 +151,7 @@ def test_exclusion_tags_keep_instances_apart_and_stay_distinct(load):
 
 def test_locations_are_labels_and_failure_domains(save):
     cluster = load_snapshot(save(EVERYTHING))[0]
-    assert cluster.hosts["a.example.com"].labels == {"power": "x"}
+    assert cluster.hosts["a.example.com"].labels == {"power": "x", "local_disks": "local-2"}
     assert cluster.pools["main"].failure_domains == ("power",)
 
 
@@ -189,6 +190,7 @@ def test_each_unsupported_feature_gets_one_warning(save, sections, expected):
         ({"instances": [instance(name="")]}, "6: the first column is empty"),
         ({"instances": ["web|1024"]}, "6: an instance is expected here"),
         ({"nodes": ["a|8G|0|0|9|9|4|M|u1"]}, "3: total memory: '8G' is not a whole number"),
+        ({"nodes": ["a|1|0|0|9|9G|4|M|u1"]}, "3: free disk: '9G' is not a whole number"),
         ({"nodes": ["a|1|0|0|9|9|4|M|other"]}, "3: there is no group with the uuid 'other'"),
         ({"nodes": NODES[:1] * 2}, "4: node 'a' is on line 3 too"),
         ({"policies": [f"mian|{SPECS}|4.0|32.0"]}, "8: there is no group 'mian'"),

@@ -22,10 +22,10 @@ from websockets.exceptions import InvalidStatus, WebSocketException
 
 from serviced_sched import __version__
 from serviced_sched.agent.config import AgentConfig
-from serviced_sched.client.debug_link import Dial
 from serviced_sched.model.cluster import Member
 from serviced_sched.model.errors import HTTP_STATUS, Denied, NotFound, SchedulerError, Unreachable
 from serviced_sched.model.identity import Authority, tls_name
+from serviced_sched.security.dial import Dial
 from serviced_sched.security.tls import (
     KeyPair,
     client_context,

@@ -19,12 +19,13 @@ from serviced_sched.agent.calls import KEEPALIVE
 from serviced_sched.api.auth import read_bearer
 from serviced_sched.api.errors import handle_error
 from serviced_sched.api.web_sockets import AcceptedSocket, refuse, relay
-from serviced_sched.client.debug_link import Dial, DialledSocket, error_in
+from serviced_sched.client.debug_link import DialledSocket, error_in
 from serviced_sched.model import debug
 from serviced_sched.model.access import Token
 from serviced_sched.model.errors import SchedulerError, Unreachable
 from serviced_sched.model.identity import SCHEDULER_NAME
 from serviced_sched.operations.operation import Access
+from serviced_sched.security.dial import Dial
 from serviced_sched.security.identity_folder import IdentityFolder
 from serviced_sched.security.tls import named_context
 from serviced_sched.security.tokens import same_secret

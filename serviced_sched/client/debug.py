@@ -16,7 +16,6 @@ from websockets.exceptions import InvalidStatus, WebSocketException
 from serviced_sched.client.connection import Connection
 from serviced_sched.client.debug_link import (
     CHUNK_BYTES,
-    Dial,
     DialledSocket,
     Link,
     Stream,
@@ -30,6 +29,7 @@ from serviced_sched.client.debug_link import (
 from serviced_sched.model import debug
 from serviced_sched.model.debug import CommandResult
 from serviced_sched.model.errors import BadInput, Denied, Unreachable
+from serviced_sched.security.dial import Dial
 
 T = TypeVar("T")
 

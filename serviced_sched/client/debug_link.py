@@ -11,11 +11,11 @@ import struct
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from socket import SO_LINGER, SOL_SOCKET
-from typing import Any, Literal, NoReturn, Protocol, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
 import anyio
 import msgspec
-from websockets.asyncio.client import ClientConnection, connect
+from websockets.asyncio.client import ClientConnection
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from serviced_sched.model import debug
@@ -49,26 +49,6 @@ class Socket(Protocol):
 
     async def receive(self) -> Frame:
         """Raises Disconnected."""
-
-
-class Dial(connect):
-    """Opens a WebSocket. It follows no redirect, which would send the token to another address."""
-
-    def __init__(
-        self, url: str, secret: str, proxy: Literal[True] | None = None, **options: Any
-    ) -> None:
-        super().__init__(
-            "ws" + url.removeprefix("http"),
-            additional_headers={"Authorization": f"Bearer {secret}"} if secret else {},
-            compression=None,
-            ping_interval=None,  # A pong would wait behind the data for a slow reader.
-            close_timeout=2,
-            proxy=proxy,
-            **options,
-        )
-
-    def process_redirect(self, exc: Exception) -> Exception:
-        return exc
 
 
 def error_in(refusal: InvalidStatus) -> SchedulerError | None:

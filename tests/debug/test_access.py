@@ -11,9 +11,9 @@ import pytest
 from websockets.exceptions import InvalidStatus
 
 from serviced_sched.client import Blocked, Client, Denied, Forbidden, Unreachable, debug_link
-from serviced_sched.client.debug_link import Dial
 from serviced_sched.model import debug
 from serviced_sched.model.identity import tls_name
+from serviced_sched.security.dial import Dial
 from serviced_sched.security.tls import named_context
 from tests.support.joining import Cluster
 from tests.support.local import IDLE, Machine

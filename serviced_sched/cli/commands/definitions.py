@@ -156,6 +156,9 @@ def apply(
         Path | None,
         typer.Option(metavar="FILE", help="Apply what `plan --out` saved, unless it is stale."),
     ] = None,
+    no_start: Annotated[
+        bool, typer.Option("--no-start", help="Leave new services stopped, as for `volume import`.")
+    ] = False,
     building: BuildOptions,
     solver: SolverOptions,
     job: JobOptions,
@@ -165,7 +168,7 @@ def apply(
 ) -> None:
     """Build what has `build`, and store the definitions. Repeating it changes nothing."""
     client = target.connect()
-    if plan and (files or prune or compose.app or compose.profile or compose.env_file):
+    if plan and (files or prune or no_start or compose.app or compose.profile or compose.env_file):
         raise BadInput("--plan holds its own files and its own --prune; give it alone")
     if plan and solver.request:
         raise BadInput("--plan holds its own placements; give --optimize to `plan --out` instead")
@@ -173,7 +176,12 @@ def apply(
         result = _apply_saved_plan(target, plan, job, building, dry_run)
     elif files:
         loaded = DefinitionFiles(
-            files, compose.to_options(), building, is_local=is_up(target), is_preview=dry_run
+            files,
+            compose.to_options(),
+            building,
+            is_local=is_up(target),
+            is_preview=dry_run,
+            select=_with_services_stopped if no_start else lambda definitions: definitions,
         )
         send = partial(client.apply, prune=prune, optimize=solver.request, job=job.request)
         result = apply_files(client, loaded, send, dry_run)
@@ -236,6 +244,14 @@ def is_up(target: Target) -> bool:
     """Returns whether the cluster is an `up` on this machine, whose hosts see its files."""
     running = None if target.cluster else find_running_up()
     return running is not None and running.server in target.connect().destination.servers
+
+
+def _with_services_stopped(definitions: Definitions) -> Definitions:
+    """A service that exists already keeps its state."""
+    from msgspec import structs
+
+    services = tuple(structs.replace(each, state="stopped") for each in definitions.services)
+    return replace(definitions, services=services)
 
 
 def apply_files(

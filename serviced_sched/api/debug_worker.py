@@ -8,6 +8,7 @@ from contextlib import ExitStack, suppress
 from typing import NoReturn
 
 from serviced_sched.agent.agent import Agent
+from serviced_sched.api.volume_archives import stream_archive
 from serviced_sched.api.web_sockets import DebugLimits
 from serviced_sched.client.debug_link import Link, Stream, first_of, for_ever, in_thread
 from serviced_sched.model import debug
@@ -24,12 +25,14 @@ _INSTANCE_CHECK_INTERVAL = 1.0
 
 
 async def carry_out(
-    agent: Agent, limits: DebugLimits, link: Link, order: debug.Order
+    agent: Agent, limits: DebugLimits, link: Link, order: debug.Order | debug.VolumeOrder
 ) -> debug.Exited:
     """Returns how the command ended. A session that forwards ports ends only with an error."""
-    request = order.request
     with limits.session_on_host():
         try:
+            if isinstance(order, debug.VolumeOrder):
+                return await first_of(stream_archive(agent, link, order), link.keep_alive())
+            request = order.request
             if isinstance(request, debug.Forward):
                 work = _Forwarder(agent, limits, link, order, request.ports).serve()
                 return await first_of(work, link.keep_alive())

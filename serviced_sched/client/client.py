@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from base64 import b64encode
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import IO, TYPE_CHECKING, Any, Literal, Unpack, overload
 
@@ -770,6 +770,51 @@ class Client(Connection):
         selection = without_none(name=name, app=app, host=host, index=index, service=service)
         body = selection | {"old": old, "dry_run": dry_run}
         return self._call("POST", "/v1/volumes/remove", json=body)
+
+    def export_volume(
+        self,
+        name: str,
+        file: IO[bytes],
+        *,
+        app: str | None = None,
+        host: str | None = None,
+        index: int | None = None,
+        service: str | None = None,
+        old: bool = False,
+        live: bool = False,
+        on_progress: Callable[[int], object] = lambda _: None,
+        dry_run: bool = False,
+    ) -> api.VolumeArchive:
+        """Writes a volume to the file as a tar archive. After an error, discard what it wrote."""
+        from serviced_sched.client.volume_archives import export_volume
+        from serviced_sched.model.debug import Export
+
+        selection = without_none(name=name, app=app, host=host, index=index, service=service)
+        request = Export(**selection, old=old, live=live, dry_run=dry_run)
+        return export_volume(self, request, file, on_progress)
+
+    def import_volume(
+        self,
+        name: str,
+        file: IO[bytes],
+        *,
+        app: str | None = None,
+        host: str | None = None,
+        index: int | None = None,
+        service: str | None = None,
+        replace: bool = False,
+        live: bool = False,
+        folder: str | None = None,
+        on_progress: Callable[[int], object] = lambda _: None,
+        dry_run: bool = False,
+    ) -> api.VolumeArchive:
+        """Fills a volume from a tar archive, which may be compressed. It stores all or nothing."""
+        from serviced_sched.client.volume_archives import import_volume
+        from serviced_sched.model.debug import Import
+
+        selection = without_none(name=name, app=app, host=host, index=index, service=service)
+        request = Import(**selection, replace=replace, live=live, folder=folder, dry_run=dry_run)
+        return import_volume(self, request, file, on_progress)
 
     # The cluster network
 

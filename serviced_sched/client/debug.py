@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, suppress
 from functools import partial
 from io import BytesIO
 from itertools import count
-from typing import Any, BinaryIO, NamedTuple, NoReturn, TypedDict, TypeVar
+from typing import IO, Any, BinaryIO, NamedTuple, NoReturn, TypedDict, TypeVar
 
 import msgspec
 from websockets.exceptions import InvalidStatus, WebSocketException
@@ -83,7 +83,7 @@ class Session:
         output = asyncio.create_task(stream.pass_on(write))
         try:
             exited = await first_of(
-                _expect(self.link, debug.Exited),
+                expect(self.link, debug.Exited),
                 send_input(),
                 fail_with_output(),
                 self.link.keep_alive(),
@@ -130,7 +130,7 @@ class Session:
 
         accepting = (accept(*each) for each in listeners.items())
         try:
-            await first_of(_expect(self.link, debug.Exited), self.link.keep_alive(), *accepting)
+            await first_of(expect(self.link, debug.Exited), self.link.keep_alive(), *accepting)
         finally:
             for task in connections:
                 task.cancel()
@@ -145,14 +145,18 @@ async def open_session(
     on_wait: Callable[[str], None] = lambda reason: None,
 ) -> AsyncIterator[Session]:
     """Starts a session. Leaving it ends a command that still runs."""
+    async with open_link(connection, request) as link:
+        yield Session(link, await first_of(expect(link, debug.Started, on_wait), link.keep_alive()))
+
+
+@asynccontextmanager
+async def open_link(connection: Connection, request: debug.Request) -> AsyncIterator[Link]:
+    """Sends the request that begins a session."""
     text = _encode(request)
     socket = await _dial(connection)
     try:
-        link = Link(socket)
         await socket.send(text)
-        yield Session(
-            link, await first_of(_expect(link, debug.Started, on_wait), link.keep_alive())
-        )
+        yield Link(socket)
     finally:
         await socket.close()
 
@@ -171,23 +175,23 @@ def run_to_end(
     source = BytesIO(stdin) if isinstance(stdin, bytes) else stdin
     files = settings.pop("stdout", out), settings.pop("stderr", err)
     request = make_request(command=tuple(command), **settings)
-    streams = Streams(source.read, *(partial(_write_all, file) for file in files))
+    streams = Streams(source.read, *(partial(write_all, file) for file in files))
 
     async def run() -> int:
         async with open_session(connection, request) as session:
             return await session.run_command(streams)
 
-    return CommandResult(_run_in_own_loop(run()), out.getvalue(), err.getvalue())
+    return CommandResult(run_in_own_loop(run()), out.getvalue(), err.getvalue())
 
 
-def _write_all(file: BinaryIO, data: bytes) -> None:
+def write_all(file: IO[bytes], data: bytes) -> None:
     """A file with no buffer may take only a part."""
     while data:
         data = data[file.write(data) :]
     file.flush()
 
 
-def _run_in_own_loop(coroutine: Coroutine[Any, Any, T]) -> T:
+def run_in_own_loop(coroutine: Coroutine[Any, Any, T]) -> T:
     """Uses another thread, since the caller's may be running a loop already."""
     loop = asyncio.new_event_loop()
     task = loop.create_task(coroutine)
@@ -250,7 +254,7 @@ def _encode(request: debug.Request) -> str:
     return encoded.decode()
 
 
-async def _expect(link: Link, kind: type[T], on_wait: Callable[[str], None] | None = None) -> T:
+async def expect(link: Link, kind: type[T], on_wait: Callable[[str], None] | None = None) -> T:
     while isinstance(message := await link.receive(), debug.Waiting) and on_wait:
         on_wait(message.reason)
     if isinstance(message, debug.Failed):

@@ -1078,6 +1078,17 @@ class VolumesResult(TypedDict):
     volumes: list[VolumeRow]
 
 
+class VolumeArchive(TypedDict):
+    """What was exported or imported."""
+
+    volume: VolumeRow  # as it was before
+    # These are of the plain archive. An export's dry run gives the volume's, or None if unknown.
+    bytes: int | None
+    files: int | None
+    folder: str | None  # the folder that was imported, if that was not the whole archive
+    warnings: list[str]
+
+
 # Schedules
 
 

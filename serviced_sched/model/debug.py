@@ -1,17 +1,20 @@
-"""The messages of a debugging session: `exec`, `run` or `port-forward`.
+"""The messages of a debugging session: `exec`, `run` or `port-forward`. `volume export` and
+`volume import` use such sessions too.
 
 A session is one WebSocket. These messages are its text frames, as JSON with a `type`. The client
 begins with a request, and the session ends with `Exited` or `Failed`. Binary frames carry the
 streams' data; see `client/debug_link.py`.
 """
 
-from typing import Annotated, Final, Literal, NamedTuple, Self
+from typing import Annotated, Any, Final, Literal, NamedTuple, Self
 
 import msgspec
 from msgspec import Meta
 
 from serviced_sched.model.errors import HTTP_STATUS, SchedulerError, Unreachable, error_of_status
-from serviced_sched.model.task import Terminal
+from serviced_sched.model.storage import VolumeRecord
+from serviced_sched.model.task import RuntimeName, Terminal, Volume
+from serviced_sched.model.transfer import DataSize
 
 ROUTE: Final = "/v1/debug"
 WORKER_ROUTE: Final = "/internal/debug"
@@ -74,7 +77,30 @@ class Forward(_Message, frozen=True, forbid_unknown_fields=True):
     dry_run: bool = False
 
 
-Request = Exec | Run | Forward
+class _VolumeChoice(_Message, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    name: str
+    app: str | None = None
+    host: str | None = None
+    index: _Index | None = None
+    service: str | None = None
+    live: bool = False  # whether instances may be running on the volume
+    dry_run: bool = False
+
+
+class Export(_VolumeChoice, frozen=True, kw_only=True):
+    """Asks for a volume as a plain tar archive, which comes on the command's stream."""
+
+    old: bool = False
+
+
+class Import(_VolumeChoice, frozen=True, kw_only=True):
+    """Asks to fill a volume with a plain tar archive. The end of the stream commits it."""
+
+    replace: bool = False
+    folder: _Word | None = None  # the archive's folder that becomes the volume
+
+
+Request = Exec | Run | Forward | Export | Import
 
 
 class Waiting(_Message, frozen=True):
@@ -92,9 +118,38 @@ class Order(_Message, frozen=True):
     """What a scheduler sends a worker, in place of the client's request."""
 
     serial: int
-    request: Request
+    request: Exec | Run | Forward
     answer: Started
     key: str  # It proves that the order was stored; see `operations/debug.py`.
+
+
+class Opened(_Message, frozen=True):
+    """Takes the place of `Started` for a volume."""
+
+    host: str
+    volume: dict[str, Any]  # its row in the list of volumes
+    paths: tuple[str, ...]  # where services mount it
+    size: DataSize | None = None  # only in a dry run, and only if it was measured in time
+
+
+class VolumeOrder(_Message, frozen=True):
+    """Takes the place of `Order` for a volume."""
+
+    request: Export | Import
+    answer: Opened
+    key: str
+    record: VolumeRecord
+    runtimes: tuple[RuntimeName, ...]  # Those that may have it. The first creates a new volume.
+    mount: Volume | None = None  # as a service declares it
+
+
+class Archived(_Message, frozen=True):
+    """Says that an export is complete and sound, or that an import is on disk."""
+
+    size: int  # of the plain archive
+    files: int
+    warnings: tuple[str, ...] = ()
+    folder: str = ""  # the folder that was imported, if that was not the whole archive
 
 
 class Exited(_Message, frozen=True):
@@ -156,6 +211,9 @@ class Ping(_Message, frozen=True):
 Message = (
     Request
     | Order
+    | VolumeOrder
+    | Opened
+    | Archived
     | Waiting
     | Started
     | Exited

@@ -162,9 +162,10 @@ class StorageReport(Value, frozen=True):
 class VolumeRequest(Value, frozen=True):
     """An operator's command, which the leader carries out in the hosts' documents."""
 
-    action: Literal["adopt", "remove"]
+    action: Literal["adopt", "remove", "create"]
     volumes: tuple[tuple[str, VolumeId], ...]  # each with its host
     expires: float  # so that a request from an old backup deletes nothing
+    record: VolumeRecord | None = None  # for `create`, by which an import claims its volume
 
 
 class Datastore(Value, frozen=True):

@@ -24,6 +24,8 @@ Stage = Literal["copy", "stop", "final", "start"]
 SEALED = 1  # from the final copy on; a cancellation gives the source's record this generation
 REPLACED = 2  # once the source knows of the switch; no step of the move lifts this
 NUMBERS_PER_MOVE = 3
+# An import's locks are below every move's. The second is for a volume that the import has created.
+IMPORTING, IMPORTING_NEW = IMPORT_LOCKS = 1, 2
 
 _SPARE_BYTES, _SPARE_SHARE = 64 * 1024**2, 0.1
 

@@ -31,7 +31,7 @@ _SHELL = ("/bin/sh", "-c")
 
 
 class Entry(CommandRequest, frozen=True, kw_only=True):
-    request: debug.Request
+    request: debug.Exec | debug.Run | debug.Forward
     key: str  # random, and new for each session
     run_id: str = ""  # the one-off run that a `Run` has started
 
@@ -39,7 +39,7 @@ class Entry(CommandRequest, frozen=True, kw_only=True):
 class Admission(NamedTuple):
     """An order, and the agent that is to carry it out."""
 
-    order: debug.Order
+    order: debug.Order | debug.VolumeOrder
     worker: Member
 
 
@@ -74,7 +74,7 @@ def enter_instance(cluster: ClusterView, entry: Entry) -> Change[Admission]:
     if not (worker := cluster.cache.agents.get(assignment.host)):
         raise Unreachable(f"host {assignment.host} is unreachable")
     answer = debug.Started(service.app, service.name, assignment.index, assignment.host)
-    ticket = "" if worker.has_identity else _ticket(entry.key, assignment.host, worker.url)
+    ticket = ticket_for(entry.key, assignment.host, worker)
     event = Event(cluster.now, kind, message, service.key, assignment.index, assignment.host)
     return Change(
         Admission(debug.Order(assignment.serial, request, answer, entry.key), worker),
@@ -133,6 +133,11 @@ def is_order_stored(store: Store, key: str, host: str, url: str) -> bool:
     pages = (record.data for record in store.read(keys).values() if ticket.encode() in record.data)
     events = (event for page in pages for event in layout.decode(page, EventPage).events)
     return any(event.ticket == ticket for event in events)
+
+
+def ticket_for(key: str, host: str, worker: Member) -> str:
+    """Returns what the session's event must hold for `is_order_stored`, if the worker asks that."""
+    return "" if worker.has_identity else _ticket(key, host, worker.url)
 
 
 def _ticket(key: str, host: str, url: str) -> str:

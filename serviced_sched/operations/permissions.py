@@ -10,7 +10,7 @@ from typing import get_args
 
 from msgspec.structs import replace
 
-from serviced_sched.model.access import ADMIN, Token, TokenRole, covers, privileges_of
+from serviced_sched.model.access import ADMIN, Privilege, Token, TokenRole, covers, privileges_of
 from serviced_sched.model.action import Proposal
 from serviced_sched.model.app_history import AppHistory
 from serviced_sched.model.artifacts import Artifact
@@ -24,7 +24,7 @@ from serviced_sched.model.schedule import Schedule
 from serviced_sched.model.secret import SealedSecret
 from serviced_sched.model.service import Affinity, Service
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.model.storage import Datastore, VolumeRequest
+from serviced_sched.model.storage import Datastore, VolumeId, VolumeRequest
 from serviced_sched.model.task import Task
 from serviced_sched.operations.edits import Edit
 from serviced_sched.placement.rules.affinity import target_of
@@ -122,6 +122,25 @@ def check_may_enter(token: Token, snapshot: Snapshot, service: Service, task: Ta
         ) from None
 
 
+def check_may_open(
+    token: Token, snapshot: Snapshot, volume: VolumeId, services: Iterable[Service]
+) -> None:
+    """Refuses a volume's files to a token that could not have stored the services that mount it."""
+    needed = {privilege for service in services for privilege in privileges_of(service.task)}
+    if volume.kind == "docker":
+        needed.add("host-mounts")
+    if missing := [p for p in sorted(needed) if not has_privilege(token, snapshot, volume.app, p)]:
+        raise Forbidden(
+            f"{volume} is mounted with {', '.join(missing)}, which gives root on a host; have an "
+            f"administrator do this, or grant that to app {volume.app}"
+        )
+
+
+def has_privilege(token: Token, snapshot: Snapshot, app: str, privilege: Privilege) -> bool:
+    grant = snapshot.grant(app)
+    return token.role == "admin" or (grant is not None and privilege in grant.privileges)
+
+
 def predict_refusals(token: Token, snapshot: Snapshot, edits: Iterable[Edit]) -> list[str]:
     """Returns a preview's warnings about the edits that the token would not be allowed to store.
 
@@ -161,7 +180,7 @@ def _check_record(token: Token, snapshot: Snapshot, record: Record) -> None:
             check_app(token, record.app)
         case Cordon(removed=False) | Proposal() | HostRulings():
             check_app(token, None)
-        case VolumeRequest(action="remove"):
+        case VolumeRequest(action="remove" | "create"):
             for _, volume in record.volumes:
                 check_app(token, volume.app)
         case Pool() if record == snapshot.pool(record.name):

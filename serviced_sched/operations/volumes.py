@@ -21,7 +21,7 @@ from serviced_sched.placement.usage.volumes import StoredVolume
 from serviced_sched.planning.state import PlanState
 from serviced_sched.planning.volumes import is_deleted_by_remove, replaced_by_copy, services_using
 
-_REQUEST_LIFETIME = 120.0  # how many seconds a leader has to act on a request
+REQUEST_LIFETIME = 120.0  # how many seconds a leader has to act on a request
 _MAX_VOLUMES_PER_REQUEST = 2000  # keeps a request within one record
 
 
@@ -36,7 +36,7 @@ class VolumesRequest(CommandRequest, frozen=True):
     old: bool = False  # only the old and incomplete copies that moves have left
 
 
-class _HostVolume(NamedTuple):
+class HostVolume(NamedTuple):
     """One volume on one host, which the store records or a worker has found."""
 
     host: str
@@ -52,7 +52,7 @@ def list_volumes(cluster: ClusterView, _request_from_leader: None) -> list[api.V
     requested = {volume: request.action for request in requests for volume in request.volumes}
     rows = []
     for entry in _list_host_volumes(state):
-        row, action = _volume_row(state, entry), requested.get((entry.host, entry.record.id))
+        row, action = volume_row(state, entry), requested.get((entry.host, entry.record.id))
         # The row already shows the effect of a request that the leader has not handled yet.
         if action == "remove":
             row["state"], row["problem"] = "removing", ""
@@ -67,12 +67,12 @@ def remove_volume(cluster: ClusterView, request: VolumesRequest) -> Change[api.V
     if request.app is not None:
         check_app(cluster.token, request.app)
     state = build_data_state(cluster.snapshot)
-    selected = _select_volumes(cluster.token, state, request)
+    selected = select_volumes(cluster.token, state, request)
     # One command never deletes both the data and its copies.
     selected = [entry for entry in selected if not entry.record.id.move] or selected
     for entry in selected:
         _check_removable(state, entry)
-    answer: api.VolumesResult = {"volumes": [_volume_row(state, entry) for entry in selected]}
+    answer: api.VolumesResult = {"volumes": [volume_row(state, entry) for entry in selected]}
     return (
         Change(answer)
         if request.dry_run
@@ -83,9 +83,9 @@ def remove_volume(cluster: ClusterView, request: VolumesRequest) -> Change[api.V
 @command("admin")
 def adopt_volume(cluster: ClusterView, request: VolumesRequest) -> Change[api.VolumesResult]:
     state = build_data_state(cluster.snapshot)
-    selected = _select_volumes(cluster.token, state, replace(request, host=None))
+    selected = select_volumes(cluster.token, state, replace(request, host=None))
     for entry in selected:
-        _check_not_moving(entry)
+        check_not_moving(entry)
     copies = [
         each for each in selected if each.record.id.move and request.host in (None, each.host)
     ]
@@ -105,13 +105,13 @@ def adopt_volume(cluster: ClusterView, request: VolumesRequest) -> Change[api.Vo
             hosts = format_list(sorted({entry.host for entry in selected}))
             raise BadInput(f"{request.name} is on {hosts}; choose one with --host")
     return _request_from_leader(
-        "adopt", selected, {"volumes": [_volume_row(state, k) for k in selected]}, cluster.now
+        "adopt", selected, {"volumes": [volume_row(state, k) for k in selected]}, cluster.now
     )
 
 
 def _request_from_leader(
     action: Literal["adopt", "remove"],
-    selected: list[_HostVolume],
+    selected: list[HostVolume],
     answer: api.VolumesResult,
     now: float,
 ) -> Change[api.VolumesResult]:
@@ -124,35 +124,39 @@ def _request_from_leader(
         Event(now, f"volume-{action}", f"{volume} requested", volume.app, host=host)
         for host, volume in volumes
     ]
-    return Change(answer, [VolumeRequest(action, volumes, now + _REQUEST_LIFETIME)], events)
+    return Change(answer, [VolumeRequest(action, volumes, now + REQUEST_LIFETIME)], events)
 
 
-def _select_volumes(token: Token, state: PlanState, request: VolumesRequest) -> list[_HostVolume]:
+def select_volumes(token: Token, state: PlanState, request: VolumesRequest) -> list[HostVolume]:
     visible = [
         entry
         for entry in _list_host_volumes(state)
         if token.covers(entry.record.id.app) and request.app in (None, entry.record.id.app)
     ]
-    named = [entry for entry in visible if request.name in _names_of(entry.record.id)]
+    named = [entry for entry in visible if request.name in names_of(entry.record.id)]
     if not named:
         hint = did_you_mean(request.name, {entry.record.id.name for entry in visible})
         raise NotFound(f"no volume named {request.name!r}{hint or '; `volume list` lists them'}")
     selected = [entry for entry in named if _is_selected(entry, request)]
     if not selected:
-        raise NotFound(f"{request.name} has no such host, index or service; see `volume list`")
-    volumes = [entry.record.id for entry in selected]
-    if len(apps := sorted({volume.app for volume in volumes})) > 1:
-        raise BadInput(f"{request.name} is ambiguous; add --app with {' or '.join(apps)}")
-    if len(owners := sorted({volume.service for volume in volumes} - {""})) > 1:
-        raise BadInput(f"{request.name} is ambiguous; add --service with {' or '.join(owners)}")
+        what = "old copy there" if request.old else "such host, index or service"
+        raise NotFound(f"{request.name} has no {what}; see `volume list`")
+    check_unambiguous(request.name, [entry.record.id for entry in selected])
     return selected
 
 
-def _names_of(volume: VolumeId) -> tuple[str, str]:
+def check_unambiguous(name: str, volumes: list[VolumeId]) -> None:
+    if len(apps := sorted({volume.app for volume in volumes})) > 1:
+        raise BadInput(f"{name} is ambiguous; add --app with {' or '.join(apps)}")
+    if len(owners := sorted({volume.service for volume in volumes} - {""})) > 1:
+        raise BadInput(f"{name} is ambiguous; add --service with {' or '.join(owners)}")
+
+
+def names_of(volume: VolumeId) -> tuple[str, str]:
     return volume.name, f"{volume.app}.{volume.name}"
 
 
-def _is_selected(entry: _HostVolume, request: VolumesRequest) -> bool:
+def _is_selected(entry: HostVolume, request: VolumesRequest) -> bool:
     volume = entry.record.id
     return (
         request.host in (None, entry.host)
@@ -163,8 +167,8 @@ def _is_selected(entry: _HostVolume, request: VolumesRequest) -> bool:
 
 
 def _select_copies(
-    state: PlanState, request: VolumesRequest, copies: list[_HostVolume]
-) -> list[_HostVolume]:
+    state: PlanState, request: VolumesRequest, copies: list[HostVolume]
+) -> list[HostVolume]:
     """Returns the newest copy of each volume on one host, if its data may be replaced now."""
     usable = [entry for entry in copies if entry.state != "removing"]
     if not usable:
@@ -180,13 +184,13 @@ def _select_copies(
                     f"the copy of {record.id} on {entry.host} is incomplete, and {host} has the "
                     "whole data"
                 )
-            replaced = _HostVolume(host, record, "in use")
-            _check_not_moving(replaced)
+            replaced = HostVolume(host, record, "in use")
+            check_not_moving(replaced)
             _check_not_in_use(state, replaced)
     return newest
 
 
-def _check_not_moving(entry: _HostVolume) -> None:
+def check_not_moving(entry: HostVolume) -> None:
     if transfer := entry.record.transfer:
         raise Blocked(
             f"{entry.record.id} is moving from {transfer.source} to {transfer.target}; wait for "
@@ -194,7 +198,7 @@ def _check_not_moving(entry: _HostVolume) -> None:
         )
 
 
-def _select_on_host(state: PlanState, selected: list[_HostVolume], host: str) -> list[_HostVolume]:
+def _select_on_host(state: PlanState, selected: list[HostVolume], host: str) -> list[HostVolume]:
     """Returns the volumes to adopt on this host.
 
     An operator has put the data there, and the instances that use it are to move to it.
@@ -213,17 +217,17 @@ def _select_on_host(state: PlanState, selected: list[_HostVolume], host: str) ->
             for entry in selected:
                 if entry.record.id == volume:
                     _check_not_in_use(state, entry)
-    return [on_host.get(v) or _HostVolume(host, VolumeRecord(v), "unrecorded") for v in volumes]
+    return [on_host.get(v) or HostVolume(host, VolumeRecord(v), "unrecorded") for v in volumes]
 
 
-def _check_removable(state: PlanState, entry: _HostVolume) -> None:
+def _check_removable(state: PlanState, entry: HostVolume) -> None:
     volume = entry.record.id
     if entry.cluster:
         raise Blocked(
             f"{volume} on {entry.host} belongs to cluster {entry.cluster}; remove it there, "
             "or adopt it first"
         )
-    _check_not_moving(entry)
+    check_not_moving(entry)
     _check_not_in_use(state, entry)
     is_deleted = is_deleted_by_remove(state.ledger.volumes, StoredVolume(entry.host, entry.record))
     if is_deleted and not state.snapshot.hosts[entry.host].reachable:
@@ -233,7 +237,7 @@ def _check_removable(state: PlanState, entry: _HostVolume) -> None:
         )
 
 
-def _check_not_in_use(state: PlanState, entry: _HostVolume) -> None:
+def _check_not_in_use(state: PlanState, entry: HostVolume) -> None:
     if users := services_using(state, StoredVolume(entry.host, entry.record)):
         raise Blocked(
             f"{entry.record.id} on {entry.host} is in use; "
@@ -241,14 +245,14 @@ def _check_not_in_use(state: PlanState, entry: _HostVolume) -> None:
         )
 
 
-def _list_host_volumes(state: PlanState) -> list[_HostVolume]:
+def _list_host_volumes(state: PlanState) -> list[HostVolume]:
     index, found = state.ledger.volumes, []
     for host, record in index.all():
         is_own = record.adopted or record.id.move
         reported = None if is_own else index.reported_locations(record.id).get(host)
         cluster = reported.cluster if reported and not record.external else ""
         found.append(
-            _HostVolume(
+            HostVolume(
                 host, record, "foreign" if cluster else _volume_state(state, host, record), cluster
             )
         )
@@ -257,7 +261,7 @@ def _list_host_volumes(state: PlanState) -> list[_HostVolume]:
         record = VolumeRecord(volume, exists=True)
         if (host, record.place) not in places:
             found.append(
-                _HostVolume(
+                HostVolume(
                     host, record, "foreign" if reported.cluster else "unrecorded", reported.cluster
                 )
             )
@@ -298,7 +302,7 @@ def _service_names(record: VolumeRecord) -> list[str]:
     return sorted({split_key(key)[1] for key, _ in (*record.users, *record.copy_of)})
 
 
-def _volume_row(state: PlanState, entry: _HostVolume) -> api.VolumeRow:
+def volume_row(state: PlanState, entry: HostVolume) -> api.VolumeRow:
     record, volume, index = entry.record, entry.record.id, state.ledger.volumes
     return {
         "app": volume.app,

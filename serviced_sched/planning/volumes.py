@@ -124,12 +124,21 @@ def _apply_request(state: PlanState, request: VolumeRequest) -> None:
         if any(r.transfer for v in (volume, volume.live) for r in index.locations(v).values()):
             if request.action == "remove" and (moving := index.locations(volume).get(host)):
                 index.put(host, replace(moving, problem="its data has begun to move"))
+        elif request.record:
+            _create(index, host, request.record)
         elif request.action == "adopt":
             (_adopt_copy if volume.move else _adopt)(state, host, volume)
         elif record := state.ledger.volumes.locations(volume).get(host) or _find_unrecorded(
             state, host, volume
         ):
             _remove(state, host, record)
+
+
+def _create(index: VolumeIndex, host: str, record: VolumeRecord) -> None:
+    """Records that an import fills the volume, unless its users have gone elsewhere meanwhile."""
+    known = index.locations(record.id)
+    if host in known or not any(set(record.users) & set(each.users) for each in known.values()):
+        index.put(host, replace(known.get(host, record), exists=True))
 
 
 def _find_unrecorded(state: PlanState, host: str, volume: VolumeId) -> VolumeRecord | None:

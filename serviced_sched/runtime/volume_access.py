@@ -108,6 +108,15 @@ def room(access: VolumeAccess) -> int:
     return _numbers_from(access, "room")[0]
 
 
+def output_of(access: VolumeAccess, *command: str) -> bytes:
+    """Runs a built-in tool that reads no input. Raises RuntimeFailure if it fails."""
+    tool = access.run(command)
+    output = b"".join(iter(tool.read, b""))
+    if (result := tool.wait()).code:
+        raise RuntimeFailure(result.errors or f"{command[0]} exited with code {result.code}")
+    return output
+
+
 def _numbers_from(access: VolumeAccess, name: str) -> list[int]:
     with closing(access):
         tool = access.run([name])

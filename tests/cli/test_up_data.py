@@ -1,10 +1,15 @@
 """Data under `up`, on this machine's Docker."""
 
+import json
 import os
 import secrets
+import signal
 
 import pytest
 
+from serviced_sched.model.errors import Unreachable
+from tests.support.archives import MIB, SlowFile, archive_of, exported, halfway, noise, put
+from tests.support.containers import remove_image
 from tests.support.waiting import until
 
 
@@ -28,6 +33,15 @@ def project(machine, docker_client, busybox_image):
         *docker_client.networks.list(filters=label),
     ):
         each.remove()
+
+
+@pytest.fixture
+def image_with_volume(docker_client, busybox_image):
+    container = docker_client.containers.create(busybox_image, network_mode="none")
+    container.commit("serviced-sched-test", tag := secrets.token_hex(6), changes="VOLUME /image")
+    container.remove()
+    yield (name := f"serviced-sched-test:{tag}")
+    remove_image(docker_client.api, name)
 
 
 def up(machine, *arguments):
@@ -63,3 +77,64 @@ def test_a_service_that_was_renamed_between_runs_keeps_its_data_to_itself(machin
     assert rows_of(machine, "pg") == 2
     assert [row["service"] for row in machine.client.instances()] == ["pg"]
     assert second.signal() == 0
+
+
+@pytest.mark.full
+def test_a_compose_volume_comes_in_and_is_backed_up(
+    image_with_volume, machine, project, docker_client, busybox_image
+):
+    app = json.loads((machine.folder / project("db")).read_text())["app"]
+    script = "cat /data/rows; touch /data/new && echo wrote; exec sleep 999"
+    db = {"image": busybox_image, "user": "999", "command": ["sh", "-c", script]}
+    db |= {"volumes": ["data:/data"], "stop_signal": "SIGKILL"}
+    web = db | {"command": ["sleep", "999"], "depends_on": ["db"]}
+    web |= {"image": image_with_volume, "volumes": ["/cache", "named:/named"]}
+    declared = {"data": {}, "named": {"name": f"{app}-named"}}
+    compose = {"name": app, "services": {"db": db, "web": web}, "volumes": declared}
+    machine.write("compose.yaml", compose)
+    running, client = up(machine, "--hosts", 2), machine.client
+    labels = {"serviced-sched.app": app}  # The fixture removes what has this label.
+    before = docker_client.containers.run(
+        busybox_image,
+        ["sh", "-c", "mkdir /data; echo from-compose > /data/rows; chown -R 999 /data"],
+        detach=True,
+        labels=labels,
+        network_mode="none",
+    )
+    before.wait()
+    (machine.folder / "cp.tar").write_bytes(b"".join(before.get_archive("/data")[0]))
+
+    machine.run("apply", ".", "--no-start")
+    done = machine.run("volume", "import", "data", "cp.tar", "--host", "host-2")
+    assert "from the archive's folder data, into" in done.out
+    put(client, f"{app}-named", {".": None})
+    machine.run("start", "--app", app, "--wait")
+    until(lambda: machine.run("logs", "db").out.split() == ["from-compose", "wrote"])
+    assert client.instances("db")[0]["host"] == "host-2"
+
+    kept = {"rows": b"from-compose\n", "new": b""}
+    machine.run("pause", "db", "--wait")
+    assert exported(client, "data") == kept
+    machine.run("stop", "--app", app, "--wait")
+    others = [row for row in client.volumes() if row["app"] == app and row["name"] != "data"]
+    assert sorted(row["kind"] for row in others) == ["anonymous", "image", "volume"]
+    for row in others:
+        put(client, row["name"], kept)
+        assert exported(client, row["name"]) == kept
+
+    volumes = [f"serviced-sched.host-2.{app}.data:/data"]
+    stranger = docker_client.containers.run(
+        busybox_image, "sleep 999", detach=True, labels=labels, volumes=volumes, network_mode="none"
+    )
+    assert (
+        f"in use by {stranger.name}"
+        in machine.run("volume", "export", "data", "x.tar", status=1).err
+    )
+    stranger.remove(force=True)
+
+    file = SlowFile(archive_of({"rows": noise(12 * MIB)}))
+    with halfway(client.import_volume, "data", file, replace=True) as importing:
+        running.signal(signal.SIGKILL)
+        assert isinstance(importing.exception(60), Unreachable)
+    up(machine)
+    assert exported(machine.client, "data") == kept

@@ -13,6 +13,7 @@ from serviced_sched.agent.worker.attempts import Attempts
 from serviced_sched.agent.worker.mounts import mount_for_record
 from serviced_sched.agent.worker.receiving import NewVolume, Receiving
 from serviced_sched.agent.worker.sending import Sending
+from serviced_sched.agent.worker.volume_holds import VolumeHolds
 from serviced_sched.agent.worker.volume_locks import VolumeLocks
 from serviced_sched.model.errors import Denied, NotFound
 from serviced_sched.model.storage import (
@@ -59,6 +60,7 @@ class HostTransfers:
     ) -> None:
         self._host, self._runtimes, self._link, self._wake = host, runtimes, link, wake
         self.locks, self._new_attempts = locks, partial(Attempts, executor, wake)
+        self.holds = VolumeHolds(wake)
         earlier = earlier or StorageReport()
         self._were_done = {each.number for each in earlier.transfers if each.state == "done"}
         self._sizes = {each.id: each.data for each in earlier.sizes}
@@ -151,6 +153,8 @@ class HostTransfers:
         transfer, link = group[0].transfer, self._link
         assert transfer
         if not (sending := self._sending.get(transfer.number)):
+            if any(map(self.holds.is_importing, group)):  # The move waits for it.
+                return
             sending = self._sending[transfer.number] = Sending(
                 transfer,
                 {record.id: self._moving(record) for record in group},

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from serviced_sched.agent.network.worker_network import WorkerNetwork
 from serviced_sched.agent.worker import health, lifecycle
+from serviced_sched.agent.worker.archives import Exporter, Importer
 from serviced_sched.agent.worker.builds import CopyBuilds, with_build
 from serviced_sched.agent.worker.executor import CopyExecutor
 from serviced_sched.agent.worker.lifecycle import Operation, Progress
@@ -24,6 +25,7 @@ from serviced_sched.agent.worker.task import task_of
 from serviced_sched.agent.worker.transfers import NO_LINK, TransferLink
 from serviced_sched.agent.worker.volumes import HostVolumes
 from serviced_sched.model.assignment import Assignment
+from serviced_sched.model.debug import Import, VolumeOrder
 from serviced_sched.model.endpoints import stop_delay_of
 from serviced_sched.model.host import Host
 from serviced_sched.model.names import is_run_key, split_key
@@ -148,6 +150,10 @@ class Worker:
     def find(self, serial: int) -> tuple[Runtime, CopyRef] | None:
         found = ((runtime, ref) for ref, (runtime, _) in self._seen.items() if ref.serial == serial)
         return next(found, None)
+
+    def make_archiver(self, order: VolumeOrder) -> Exporter | Importer:
+        kind = Importer if isinstance(order.request, Import) else Exporter
+        return kind(order, self._runtimes, self.transfers.holds, self.transfers.locks)
 
     def running(self) -> dict[Runtime, list[Observed]]:
         """Returns each runtime's running and paused copies. Any thread may call it."""
@@ -371,6 +377,9 @@ class Worker:
                 operation = None
         if operation == "start" and self._must_delay_start(assignment, task, leftovers):
             operation = None
+        if operation in ("start", "resume") and (why := self.transfers.holds.why_waiting(ref[:2])):
+            self._progress[ref] = progress
+            return progress.with_report(message=why).report
         if operation and runtime and ref not in self._failed_removals:
             # Copies of one image take turns, so that a pull that hangs blocks only one thread.
             image = ""
@@ -471,6 +480,7 @@ class Worker:
             if ref in assignments and assignments[ref].revision in tasks
         )
         records = self._session.document.volumes
+        self.transfers.holds.step(records, self._find_starting, self._find_paused)
         self.transfers.step(records, partial(self._may_have_stray_writer, assignments), now)
         adopting = self._volumes.step(records, containers, now)
         if not adopting:
@@ -478,6 +488,13 @@ class Worker:
         for ref, progress in self._progress.items():
             if progress.report.phase == "failed" and split_key(ref.service)[0] in adopting:
                 self._progress[ref] = progress.with_report(next_try=now)
+
+    def _find_starting(self) -> list[tuple[str, int]]:
+        running = self._operations.running
+        return [ref[:2] for ref in self._operations.refs() if running(ref) in ("start", "resume")]
+
+    def _find_paused(self) -> list[tuple[str, int]]:
+        return [ref[:2] for ref, (_, seen) in self._seen.items() if seen.state == "paused"]
 
     def _may_have_stray_writer(self, assignments: Mapping[CopyRef, Assignment], app: str) -> bool:
         """Whether the app may have a container here, or be starting one, that is not assigned."""

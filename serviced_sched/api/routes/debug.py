@@ -1,4 +1,4 @@
-"""The WebSockets of `exec`, `run` and `port-forward`: one for users, and one for schedulers."""
+"""The WebSockets of debugging and of volumes' archives: one for users, and one for schedulers."""
 
 import secrets
 from collections.abc import Callable, Coroutine
@@ -17,14 +17,22 @@ from serviced_sched.api.debug_runs import AttachedRun
 from serviced_sched.api.debug_worker import carry_out
 from serviced_sched.api.peers import peer_of
 from serviced_sched.api.streaming import run_while_allowed
+from serviced_sched.api.volume_archives import with_outcome_recorded
 from serviced_sched.api.web_sockets import AcceptedSocket, DebugLimits, refuse, relay
-from serviced_sched.client.debug_link import DialledSocket, Link, receive_in_time
+from serviced_sched.client.debug_link import (
+    DialledSocket,
+    Link,
+    first_of,
+    in_thread,
+    receive_in_time,
+)
 from serviced_sched.model import debug
 from serviced_sched.model.access import Token
 from serviced_sched.model.errors import BadInput, Blocked, SchedulerError, Unreachable
 from serviced_sched.model.identity import SCHEDULER_NAME
 from serviced_sched.operations.debug import Admission, Entry, enter_instance, is_order_stored
 from serviced_sched.operations.runner import Operations
+from serviced_sched.operations.volume_archives import ArchiveEntry, open_volume
 
 router = APIRouter()
 
@@ -66,6 +74,8 @@ async def _accept(
 
 async def _serve_request(state: Any, token: Token, link: Link) -> debug.Exited:
     request = await _first_message(link, debug.Request)
+    if isinstance(request, debug.Export | debug.Import):
+        return await _open_volume(state, token, link, request)
     entry = Entry(request=request, key=secrets.token_hex(16), dry_run=request.dry_run)
     enter = partial(_enter, state, token, link)
     if isinstance(request, debug.Run):
@@ -83,6 +93,22 @@ async def _enter(state: Any, token: Token, link: Link, entry: Entry) -> debug.Ex
     return await _pass_to_worker(state.agent, state.debug_limits, link, admission)
 
 
+async def _open_volume(
+    state: Any, token: Token, link: Link, request: debug.Export | debug.Import
+) -> debug.Exited:
+    operations: Operations = state.operations
+    entry = ArchiveEntry(request=request, key=secrets.token_hex(16), dry_run=request.dry_run)
+    admitting = in_thread(operations.run_unfiltered, open_volume, entry, token)
+    admission: Admission = await first_of(admitting, link.keep_alive())
+    order = admission.order
+    assert isinstance(order, debug.VolumeOrder)
+    if entry.dry_run:
+        await link.send(order.answer)
+        return debug.Exited(0)
+    session = partial(_pass_to_worker, state.agent, state.debug_limits, admission=admission)
+    return await with_outcome_recorded(operations, token, link, order, session)
+
+
 async def _pass_to_worker(
     agent: Agent, limits: DebugLimits, link: Link, admission: Admission
 ) -> debug.Exited:
@@ -97,7 +123,7 @@ async def _pass_to_worker(
 
 
 async def _serve_order(agent: Agent, limits: DebugLimits, link: Link) -> debug.Exited:
-    order = await _first_message(link, debug.Order)
+    order = await _first_message(link, debug.Order | debug.VolumeOrder)
     if not agent.config.identity:
         check = partial(
             is_order_stored, agent.store, order.key, agent.config.name, agent.member.url

@@ -1,9 +1,10 @@
-"""`volume`: lists, adopts and removes the volumes that the cluster knows."""
+"""`volume`: lists, adopts, removes, exports and imports the volumes that the cluster knows."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from io import BytesIO
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -11,7 +12,13 @@ import typer
 from serviced_sched.cli.confirmation import Yes, confirm
 from serviced_sched.cli.decorators import command
 from serviced_sched.cli.options import DryRun, OfApp, OnHost
-from serviced_sched.cli.output import print_json, print_line, print_message, print_table
+from serviced_sched.cli.output import (
+    print_json,
+    print_line,
+    print_message,
+    print_table,
+    print_warnings,
+)
 from serviced_sched.cli.target import (
     AgentTarget,
     Target,
@@ -21,9 +28,11 @@ from serviced_sched.cli.target import (
 from serviced_sched.cli.typer_ext import command_group
 from serviced_sched.cli.wait import ProgressLine, format_timeout, poll
 from serviced_sched.client import Client
+from serviced_sched.model.errors import BadInput
+from serviced_sched.model.units import counted, format_size
 
 if TYPE_CHECKING:
-    from serviced_sched.model.api import VolumeRow, VolumesResult
+    from serviced_sched.model.api import VolumeArchive, VolumeRow, VolumesResult
 
 
 _TIMEOUT = 600.0
@@ -128,6 +137,111 @@ def remove_volume(
     _wait_and_report(client, answer, progress, target)
 
 
+@command(
+    "volume export shop.pgdata pgdata.tar.gz",
+    "volume export uploads --live > uploads.tar",
+)
+def export_volume(
+    name: _Name,
+    file: Annotated[
+        str,
+        typer.Argument(
+            metavar="[FILE]",
+            help="To write; .gz, .zst, .xz, .bz2 or .lz4 compresses it. - is standard output.",
+        ),
+    ] = "-",
+    app: OfApp = None,
+    host: OnHost = None,
+    index: _Index = None,
+    service: _OfService = None,
+    old: Annotated[bool, typer.Option("--old", help="The old copy that a move has left.")] = False,
+    live: Annotated[
+        bool, typer.Option("--live", help="Even while it is in use. Files may be inconsistent.")
+    ] = False,
+    *,
+    target: AgentTarget,
+    dry_run: DryRun = False,
+) -> None:
+    """Write a volume as a tar archive. Its services must be stopped or paused."""
+    from serviced_sched.cli import archive_files
+
+    export = partial(
+        target.connect().export_volume, app=app, host=host, index=index, service=service, old=old
+    )
+    if dry_run:
+        archive_files.check_replaceable(file)
+        answer = export(name, BytesIO(), live=live, dry_run=True)
+        target.show(answer, lambda _: print_line(_describe_archive("This would export", answer)))
+        return
+    is_piped = archive_files.is_standard_output(file)
+    if is_piped and target.is_json:
+        raise BadInput("the archive itself goes to standard output; name a file, or drop -o json")
+    with archive_files.open_to_write(file) as output, archive_files.show_progress() as progress:
+        answer = export(name, output, live=live, on_progress=progress)
+    print_warnings(answer["warnings"])
+    if not is_piped:
+        target.show(answer, lambda _: print_line(_describe_archive("Exported", answer)))
+
+
+@command(
+    "volume import shop.pgdata pgdata.tar.gz",
+    "volume import uploads uploads.tar --replace",
+)
+def import_volume(
+    name: _Name,
+    file: Annotated[
+        str,
+        typer.Argument(
+            metavar="[FILE]", help="A tar archive, which may be compressed. - is standard input."
+        ),
+    ] = "-",
+    app: OfApp = None,
+    host: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The host that has it, or is to get it.")
+    ] = None,
+    index: _Index = None,
+    service: _OfService = None,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Delete the files that the volume holds.")
+    ] = False,
+    folder: Annotated[
+        str | None,
+        typer.Option(metavar="PATH", help="The archive's folder to import; . is all of it."),
+    ] = None,
+    live: Annotated[
+        bool, typer.Option("--live", help="Even while it is in use. Restart its services after.")
+    ] = False,
+    *,
+    target: AgentTarget,
+    dry_run: DryRun = False,
+) -> None:
+    """Fill a volume from a tar archive. A volume that a service declares need not exist yet."""
+    from serviced_sched.cli import archive_files
+
+    send = partial(target.connect().import_volume, app=app, host=host, index=index, service=service)
+    with archive_files.open_to_read(file) as source, archive_files.show_progress() as progress:
+        answer = send(
+            name,
+            source,
+            replace=replace,
+            live=live,
+            folder=folder,
+            on_progress=progress,
+            dry_run=dry_run,
+        )
+    print_warnings(answer["warnings"])
+    verb = "This would import" if dry_run else "Imported"
+    target.show(answer, lambda _: print_line(_describe_archive(verb, answer, "into")))
+
+
+def _describe_archive(verb: str, answer: VolumeArchive, direction: str = "from") -> str:
+    volume, size, files = _describe_volume(answer["volume"]), answer["bytes"], answer["files"]
+    if size is None or files is None:
+        return f"{verb} {volume}."
+    folder = f", from the archive's folder {answer['folder']}," if answer["folder"] else ""
+    return f"{verb} {counted(files, 'file')} ({format_size(size)}){folder} {direction} {volume}."
+
+
 def _describe_removal(row: VolumeRow, verb: str = "will") -> str:
     outcome = "delete the data of" if row["deleted_by_remove"] else "forget, but not delete,"
     return f"This {verb} {outcome} {_describe_volume(row)}."
@@ -206,6 +320,12 @@ def _format_note(row: VolumeRow) -> str:
 
 GROUP = command_group(
     "volume",
-    "List, adopt and remove the volumes that hold data.",
-    {"list": list_volumes, "adopt": adopt_volume, "remove": remove_volume},
+    "List, adopt, remove, export and import the volumes that hold data.",
+    {
+        "list": list_volumes,
+        "adopt": adopt_volume,
+        "remove": remove_volume,
+        "export": export_volume,
+        "import": import_volume,
+    },
 )

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from hashlib import sha256
 from itertools import cycle
+from pathlib import Path
 from typing import NamedTuple
 
 from serviced_sched.runtime.helper import kernel
@@ -74,6 +75,13 @@ def patch() -> None:
                 _write_block(path, *fields)
             else:
                 _set_attributes(path, *fields)
+
+
+def copy_attributes(source: Path, target: Path) -> None:
+    """Gives the target the source's owner, mode, time and extended attributes."""
+    found, extended = source.lstat(), _extended_attributes(bytes(source))
+    numbers = b"-1 %d %d %d %d" % (found.st_mode, found.st_uid, found.st_gid, found.st_mtime_ns)
+    _set_attributes(bytes(target), numbers, *(x for pair in extended.items() for x in pair))
 
 
 def _read_requests() -> list[_Request]:

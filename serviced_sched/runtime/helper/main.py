@@ -12,7 +12,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from serviced_sched.runtime.helper import blocks, confinement, kernel, rsync_client, tree, wire
+from serviced_sched.runtime.helper import (
+    blocks,
+    confinement,
+    imports,
+    kernel,
+    rsync_client,
+    tree,
+    wire,
+)
 
 _BUILT_IN: dict[str, Callable[..., None]] = {
     "list": tree.list_tree,
@@ -22,6 +30,10 @@ _BUILT_IN: dict[str, Callable[..., None]] = {
     "digest": blocks.digest,
     "diff": blocks.diff,
     "patch": blocks.patch,
+    "fingerprint": tree.fingerprint,
+    "import-begin": imports.begin,
+    "import-commit": imports.commit,
+    "import-recover": imports.recover,
 }
 _ERROR_BYTES = 4096
 _LAST_DESCRIPTOR = 1024

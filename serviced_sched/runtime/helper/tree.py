@@ -35,7 +35,7 @@ def list_tree(*options: str) -> None:
         if kernel.file_system_type() in (_EXT4, _XFS, _BTRFS, _F2FS):
             settled = started - _SETTLE_TIME
     lines = [b"%d\0" % settled]
-    for path, found in _walk():
+    for path, found in walk():
         mode = found.st_mode
         is_folder, is_file = stat.S_ISDIR(mode), stat.S_ISREG(mode)
         size = found.st_size if is_file else found.st_rdev
@@ -68,7 +68,7 @@ def measure() -> None:
     size = entries = changing = 0
     linked = set()
     recent = time.time_ns() - _CHANGING_TIME
-    for _, found in _walk():
+    for _, found in walk():
         entries += 1
         if found.st_nlink > 1 and not stat.S_ISDIR(found.st_mode):
             if (found.st_dev, found.st_ino) in linked:
@@ -78,6 +78,12 @@ def measure() -> None:
         if stat.S_ISREG(found.st_mode) and found.st_ctime_ns > recent:
             changing += found.st_blocks * _BLOCK
     write_all(1, b"%d %d %d" % (size, entries - 1, changing))
+
+
+def fingerprint() -> None:
+    """Prints a number that changes when any entry does."""
+    states = ((found.st_ino, found.st_ctime_ns, found.st_size) for _, found in walk())
+    write_all(1, b"%d" % sum(map(hash, states)))
 
 
 def room() -> None:
@@ -107,16 +113,16 @@ def _sync() -> None:
         kernel.sync_file_system(TOP_DESCRIPTOR)
     except OSError as error:
         # Linux keeps the pages that it could not write, so a comparison would find them correct.
-        for path, found in _walk():
+        for path, found in walk():
             if stat.S_ISREG(found.st_mode):
                 with suppress(OSError), open(open_file(path, os.O_RDONLY), "rb") as file:
                     os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         raise OSError(error.errno, error.strerror, "writing to the disk") from None
 
 
-def _walk() -> Iterator[tuple[bytes, os.stat_result]]:
-    yield b".", os.lstat(".")
-    folders = [b"."]
+def walk(top: bytes = b".") -> Iterator[tuple[bytes, os.stat_result]]:
+    yield top, os.lstat(top)
+    folders = [top]
     while folders:
         with suppress(*_GONE), os.scandir(folders.pop()) as entries:
             for entry in entries:

@@ -60,14 +60,15 @@ class QueuedBody(DryRunBody):
         return self.job.options() if self.job else NO_OPTIONS
 
 
+Bandwidth = Annotated[
+    int,
+    Field(ge=0, le=MAX_BYTES, description="The most bytes to copy in a second; 0 for no limit"),
+]
+
+
 class MoveBody(QueuedBody):
     move_data: bool = Field(True, description="Instances take their local volumes and disks along")
-    bandwidth: int = Field(
-        0,
-        ge=0,
-        le=MAX_BYTES,
-        description="The most bytes of data to copy in a second; 0 for no limit",
-    )
+    bandwidth: Bandwidth = 0
 
 
 async def _paging(

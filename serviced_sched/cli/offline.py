@@ -192,10 +192,19 @@ class SnapshotFile:
         return report
 
     def rebalance(
-        self, *, max_moves: int | None, consolidate: bool, pool: str | None, **_: object
+        self,
+        *,
+        max_moves: int | None,
+        consolidate: bool,
+        pool: str | None,
+        move_data: bool,
+        bandwidth: int,
+        **_: object,
     ) -> api.RebalanceResult:
-        request = rebalance.RebalanceRequest(max_moves, consolidate, pool, dry_run=True)
-        return self.run(rebalance.rebalance, request)
+        request = rebalance.RebalanceRequest(
+            max_moves, consolidate, pool, move_data=move_data, bandwidth=bandwidth, dry_run=True
+        )
+        return (self._run_with_sizes if move_data else self.run)(rebalance.rebalance, request)
 
     def drain(
         self, host: str, *, ignore_soft: bool, move_data: bool, bandwidth: int, **_: object

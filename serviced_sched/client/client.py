@@ -484,12 +484,14 @@ class Client(Connection):
         consolidate: bool = False,
         pool: str | None = None,
         moves: Sequence[api.MoveRow] | None = None,
+        move_data: bool = False,
+        bandwidth: int = 0,
         dry_run: bool = False,
         job: Mapping[str, Any] | None = None,
     ) -> api.RebalanceResult:
         """With a dry run's `moves`, it makes exactly those, or raises Stale."""
         body = {"max_moves": max_moves, "consolidate": consolidate, "pool": pool} | without_none(
-            moves=moves, job=job
+            moves=moves, move_data=move_data or None, bandwidth=bandwidth or None, job=job
         )
         return self._call(
             "POST", "/v1/rebalance", json=body | {"dry_run": dry_run}, no_read_timeout=True

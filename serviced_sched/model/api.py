@@ -910,6 +910,7 @@ class RebalanceResult(TypedDict):
 
     job: str | None  # None for a dry run, or if there is nothing to move
     moves: list[MoveRow]
+    data: list[DataMoveRow]  # empty without `move_data`
     score_before: float
     score_after: float
     terms_before: list[ScoreTerm]

@@ -7,9 +7,11 @@ from serviced_sched.analysis.rebalance import rebalance as search
 from serviced_sched.analysis.rebalance.rebalance import Rebalance, WantedMove, find_moving_job
 from serviced_sched.analysis.rebalance.score import Scorecard, Term, total_score
 from serviced_sched.model import api
-from serviced_sched.model.errors import BadInput, Stale
+from serviced_sched.model.errors import BadInput, Blocked, Stale
 from serviced_sched.model.job import Job
 from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.storage import VolumeRecord
+from serviced_sched.operations.data_moves import can_move_data, data_move_row, with_measured_data
 from serviced_sched.operations.jobs import submit_job
 from serviced_sched.operations.listings.rows import move_row
 from serviced_sched.operations.operation import Change, ClusterView, QueuedRequest, command, query
@@ -25,6 +27,8 @@ class RebalanceRequest(QueuedRequest, frozen=True):
     # Only queues the job, and leaves the search to the leader's background thread.
     plan_later: bool = False
     moves: Sequence[WantedMove] | None = None  # taken from a dry run, in place of a search
+    move_data: bool = False
+    bandwidth: int = 0
 
 
 @query("viewer")
@@ -38,8 +42,11 @@ def rebalance(cluster: ClusterView, request: RebalanceRequest) -> Change[api.Reb
 
     If it finds no moves it stores no job, unless an earlier job may make some necessary.
     """
-    snapshot, has_fixed_moves = cluster.snapshot, request.moves is not None
-    plan = _NOT_PLANNED if request.plan_later else _find_moves(cluster, request)
+    if request.bandwidth and not request.move_data:
+        raise BadInput("a bandwidth limits only moves of data; add --move-data, or leave it out")
+    snapshot = _measure(cluster, request.pool) if request.move_data else cluster.snapshot
+    has_fixed_moves = request.moves is not None
+    plan = _NOT_PLANNED if request.plan_later else _find_moves(snapshot, cluster.now, request)
     report = _rebalance_report(snapshot, plan, request)
     needs_planning = request.plan_later or bool(snapshot.open_jobs())
     may_move_later = not has_fixed_moves and (needs_planning or request.job.after)
@@ -56,6 +63,9 @@ def rebalance(cluster: ClusterView, request: RebalanceRequest) -> Change[api.Reb
             consolidate=request.consolidate,
             planned=None if needs_planning else latest.now,
             has_fixed_moves=has_fixed_moves,
+            move_data=request.move_data,
+            bandwidth=request.bandwidth,
+            data_size=plan.data_size,
         )
         return submit_job(latest, job, request.job, report)
 
@@ -74,18 +84,35 @@ def score_report(snapshot: Snapshot) -> api.Score:
     }
 
 
-def _find_moves(cluster: ClusterView, request: RebalanceRequest) -> Rebalance:
+def _measure(cluster: ClusterView, pool: str | None) -> Snapshot:
+    """Returns the snapshot with fresh sizes of the data that a rebalance might move."""
+    services = cluster.snapshot.services
+    if not can_move_data(cluster.snapshot):
+        raise Blocked("data cannot move until every agent is upgraded; leave out --move-data")
+
+    def may_move(record: VolumeRecord) -> bool:
+        users = (services[key] for key, _ in record.users if key in services)
+        return all(user.movable and pool in (None, user.pool) for user in users)
+
+    return with_measured_data(cluster, cluster.snapshot.hosts, may_move)
+
+
+def _find_moves(snapshot: Snapshot, now: float, request: RebalanceRequest) -> Rebalance:
     """Searches the cluster as it will be once the moves in progress have finished."""
-    snapshot, now = cluster.snapshot, cluster.now
     if request.moves is not None:
         if request.max_moves is not None or request.consolidate or request.pool is not None:
             raise BadInput("with `moves` nothing is searched, so leave out the search's options")
         if earlier := find_moving_job(snapshot):
             raise Stale(f"job {earlier.id} is still open, so these moves are only a forecast")
-        return search.check_moves(snapshot, now, request.moves)
+        return search.check_moves(snapshot, now, request.moves, move_data=request.move_data)
     settled = preview(snapshot, now).outcome if find_moving_job(snapshot) else snapshot
     return search.rebalance(
-        settled, now, request.max_moves, consolidate=request.consolidate, pool=request.pool
+        settled,
+        now,
+        request.max_moves,
+        consolidate=request.consolidate,
+        pool=request.pool,
+        move_data=request.move_data,
     )
 
 
@@ -100,6 +127,7 @@ def _rebalance_report(
     return {
         "job": None,
         "moves": list(map(move_row, plan.moves)),
+        "data": [data_move_row(snapshot, copy, request.bandwidth) for copy in plan.copies],
         "score_before": total_score(plan.before),
         "score_after": total_score(plan.after),
         "terms_before": _term_rows(plan.before),

@@ -1,6 +1,11 @@
-"""Helpers for simulations in which data moves."""
+"""Helpers for simulations and snapshots in which data moves."""
 
-from serviced_sched.model.storage import VolumeToMeasure
+from msgspec.structs import replace
+
+from serviced_sched.model.report import HostReport
+from serviced_sched.model.storage import MeasuredVolume, StorageReport, VolumeToMeasure
+from serviced_sched.model.transfer import DataSize
+from serviced_sched.planning.state import PlanState
 from tests.support.builders import host
 from tests.support.operations import volumes_report
 
@@ -54,6 +59,20 @@ def run_to(sim, wanted):
             worker.step(sim.now)
         sim.now += 0.2
     raise AssertionError(f"the move never reached {wanted}")
+
+
+def with_sizes(snapshot, sizes, **free):
+    """Records each running instance's data, with sizes by volume name, and free space by host."""
+    state = PlanState(snapshot)
+    state.take_edits()
+    sized = state.snapshot
+    for name in sized.hosts:
+        named = (r.id for r in state.ledger.volumes.on_host(name) if r.id.name in sizes)
+        known = {v: DataSize(sizes[v.name]) for v in named} | sized.measured_sizes(name)
+        measured = tuple(MeasuredVolume(*pair) for pair in known.items())
+        storage = StorageReport(sizes=measured, free=free.get(name))
+        sized.reports[name] = replace(sized.reports.get(name, HostReport()), storage=storage)
+    return sized
 
 
 def measure_all(sim):

@@ -90,6 +90,11 @@ class Commands(Operations):
         """Returns a copy of this object that runs commands with the token."""
         return self._copy_with(_token=token)
 
+    def measuring_with(self, measure_volumes):
+        """Returns a copy of this object whose commands measure data with this function."""
+        agent = dataclasses.replace(self._agent, measure_volumes=measure_volumes)
+        return self._copy_with(_agent=agent)
+
     def queueing(self, options):
         """Returns a copy of this object whose commands give these options to their jobs."""
         return self._copy_with(_job=options)
@@ -143,8 +148,8 @@ class Commands(Operations):
     def release_brake(self, pool=None, dry_run=False):
         return self._run(brake.release_brake, brake.ReleaseBrakeRequest(pool, dry_run=dry_run))
 
-    def rebalance(self, max_moves=None, moves=None):
-        request = rebalance.RebalanceRequest(max_moves, moves=moves, job=self._job)
+    def rebalance(self, max_moves=None, **options):
+        request = rebalance.RebalanceRequest(max_moves, job=self._job, **options)
         return self._run(rebalance.rebalance, request)
 
     def cancel(self, job):

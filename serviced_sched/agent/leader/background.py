@@ -218,13 +218,18 @@ class RebalancePlanner(_RebalanceController):
                 log.error("the search for rebalance %s failed", job.id, exc_info=error)
                 state.jobs.close(job, "failed", f"its moves could not be found: {error}", now)
             else:
-                planned = replace(job, moves=search.result().moves, planned=now)
+                found = search.result()
+                planned = replace(job, moves=found.moves, planned=now, data_size=found.data_size)
                 self.leader.commands.record_moves(planned)
 
     def _start_search(self, state: PlanState, job: Job) -> Future[Rebalance]:
         left_out = () if job.by else self._unsettled_hosts(state.snapshot, state.now)
         search = partial(
-            rebalance, consolidate=job.consolidate, pool=job.pool or None, left_out=left_out
+            rebalance,
+            consolidate=job.consolidate,
+            pool=job.pool or None,
+            left_out=left_out,
+            move_data=job.move_data,
         )
         executor = self.leader.background.rebalancer
         answer = executor.submit(search, state.snapshot.fork(), state.now, job.max_moves)

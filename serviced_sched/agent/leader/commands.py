@@ -77,5 +77,5 @@ class LeaderCommands:
 
     def record_moves(self, job: Job) -> None:
         """Adds the moves that were found for a rebalance to its stored job."""
-        plan = {"moves": job.moves, "planned": job.planned}
+        plan = {"moves": job.moves, "planned": job.planned, "data_size": job.data_size}
         self.commit(lambda latest: ([replace(latest.snapshot.jobs[job.id], **plan)], []))

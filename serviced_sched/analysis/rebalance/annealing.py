@@ -28,7 +28,7 @@ def anneal(matrix: MoveMatrix, spare: int) -> int:
     At most `spare` more instances than before end up away from their original hosts.
     """
     rng = np.random.default_rng(0)
-    max_away = spare + int((matrix.current != matrix.original).sum())
+    max_away = spare + int(matrix.counts[matrix.current != matrix.original].sum())
     rounds = min(_ROUNDS_PER_INSTANCE * len(matrix), _MAX_ROUNDS)
     family_counts = Counter(zip(matrix.family, matrix.current.tolist(), strict=True))
     start = matrix.current.tolist()
@@ -36,18 +36,19 @@ def anneal(matrix: MoveMatrix, spare: int) -> int:
     for temperature in np.geomspace(_START_TEMPERATURE, _END_TEMPERATURE, rounds):
         one, to, other, other_to = _propose(matrix, rng)
         away = (matrix.current != matrix.original) * 1
-        # How each of the two moves changes the number of instances that are away.
+        # Whether each of the two moves takes its instance away (1) or back (-1).
         first = (to != matrix.original[one]) - away[one]
         second = (other_to != matrix.original[other]) - away[other]
-        spare = max_away - int(away.sum())
+        more_away = first * matrix.counts[one] + second * matrix.counts[other]
+        spare = max_away - int(away @ matrix.counts)
         change = matrix.rate_pairs(one, to, other, other_to)
         change += first * matrix.price[one] + second * matrix.price[other]
         scale = temperature * matrix.typical_effect[one]
         margin = change - scale * rng.standard_exponential(_BATCH_SIZE)
-        taken = np.flatnonzero((margin < 0) & (first + second <= spare) & (np.abs(change) > 1e-12))
+        taken = np.flatnonzero((margin < 0) & (more_away <= spare) & (np.abs(change) > 1e-12))
         taken = taken[margin[taken].argsort(kind="stable")[:_MAX_TAKEN]]
         current = matrix.current
-        columns = one, to, current[one], other, other_to, current[other], first + second
+        columns = one, to, current[one], other, other_to, current[other], more_away
         busy: set[int] = set()
         moved, rows = [], []
         proposals = zip(*(column[taken].tolist() for column in columns), strict=True)

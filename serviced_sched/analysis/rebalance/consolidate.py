@@ -3,22 +3,29 @@
 The search goes through the hosts from the least used to the most used. It tries to move all of a
 host's instances, largest first, to hosts that stay in use, and undoes those moves if any instance
 does not fit. It does this for three orders of the hosts, and keeps the plan that leaves the fewest
-hosts in use.
+hosts in use. If data may move, it tries each order with the hosts that have the least data first
+too, and of two plans that empty as many hosts it keeps the one that copies less.
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
+from serviced_sched.analysis.rebalance.evenness import Numbers
 from serviced_sched.analysis.rebalance.score import SlotId, slot_of
 from serviced_sched.analysis.rebalance.trial_plan import Step, TrialPlan
 from serviced_sched.model.service import PER_HOST
 from serviced_sched.placement import resources
-from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.placement.table import Mask, Vector
 
 _MAX_HOSTS_TRIED = 6  # The limit for one instance.
 _MAX_BACKTRACKS = 24  # The limit for one host.
+
+
+class _Order(NamedTuple):
+    number: int  # which of the three
+    least_data_first: bool
 
 
 def _slots_using(plan: TrialPlan, host: str) -> list[SlotId]:
@@ -40,9 +47,11 @@ def empty_hosts(plan: TrialPlan, max_moves: int, work: int) -> None:
     orders are tried.
     """
     best: list[Step] = []
-    best_counts = int(find_used_hosts(plan).sum()), 0
+    best_rank = _rank(plan)
     end = plan.scorecard.work + work
-    for order in range(3):
+    by_data = (True, False) if plan.groups else (False,)
+    orders = [_Order(number, each) for each in by_data for number in range(3)]
+    for order in orders:
         plan.undo()
         # Each order gets half of the remaining work, so the first gets the most. One complete plan
         # is worth more than three that are cut short.
@@ -51,22 +60,31 @@ def empty_hosts(plan: TrialPlan, max_moves: int, work: int) -> None:
             # A second run would try every order, so this run must leave no host that any of them
             # could empty.
             any(
-                _empty_in_order(plan, other, max_moves, limit)
-                for other in range(3)
-                if other != order
+                _empty_in_order(plan, other, max_moves, limit) for other in orders if other != order
             )
         ):
             pass
         is_complete = len(plan.steps) == len(plan.moved) or plan.replay(plan.moved, end)
-        if (
-            is_complete
-            and (counts := (int(find_used_hosts(plan).sum()), len(plan.moved))) < best_counts
-        ):
-            best, best_counts = list(plan.steps), counts
+        if is_complete and (rank := _rank(plan)) < best_rank:
+            best, best_rank = list(plan.steps), rank
     plan.restore(best)
 
 
-def _empty_in_order(plan: TrialPlan, order: int, max_moves: int, work_limit: int) -> bool:
+def _rank(plan: TrialPlan) -> tuple[int, float, int]:
+    """Returns a sort key, which is lowest for the best plan."""
+    return int(find_used_hosts(plan).sum()), round(plan.price_of_copies(), 12), len(plan.moved)
+
+
+def _prices_of_leaving(plan: TrialPlan) -> Numbers:
+    """Returns, for each host, the price of copying its data."""
+    prices = np.zeros(len(plan.table))
+    for slot, group in plan.groups.items():
+        if slot == group.slots[0]:
+            prices[plan.row(slot)] += group.price
+    return prices
+
+
+def _empty_in_order(plan: TrialPlan, order: _Order, max_moves: int, work_limit: int) -> bool:
     """Tries to empty each host once, in one of the orders. Returns whether any was emptied."""
     table, used, progress = plan.table, find_used_hosts(plan), False
     keys = [
@@ -74,7 +92,8 @@ def _empty_in_order(plan: TrialPlan, order: int, max_moves: int, work_limit: int
         (table.instances, table.total_cpu, table.total_memory),
         (table.instances, table.used_cpu, table.used_memory),
     ]
-    rows = np.lexsort(keys[order])
+    by_data = (_prices_of_leaving(plan),) if order.least_data_first else ()
+    rows = np.lexsort((*keys[order.number], *by_data))
     # The hosts that would be emptied last are filled first.
     host_ranks = np.argsort(rows)
     for row in rows[used[rows]].tolist():
@@ -111,19 +130,23 @@ def _move_all(plan: TrialPlan, slots: list[SlotId], host_ranks: Vector) -> bool:
 
     The largest goes first. If a later one does not fit, a few earlier choices are tried again.
     """
-    slots = sorted(slots, key=lambda s: (-plan.service(s).memory, -plan.service(s).cpu, s))
-    began, choices, retries = len(plan.steps), list[Iterator[str]](), _MAX_BACKTRACKS
-    while (depth := len(plan.steps) - began) < len(slots):
+    slots = [slot for slot in slots if plan.members(slot)[0] == slot]
+    slots.sort(key=lambda slot: ((-plan.load(slot)).tolist(), slot))
+    choices, retries = list[Iterator[str]](), _MAX_BACKTRACKS
+    marks = [len(plan.steps)]  # The number of steps before each choice.
+    while (depth := len(marks) - 1) < len(slots):
         if depth == len(choices):
             choices.append(iter(_find_candidates(plan, slots[depth], host_ranks)))
         if any(plan.move_without_penalty(slots[depth], target) for target in choices[depth]):
+            marks.append(len(plan.steps))
             continue
         retries -= 1
         if not depth or not retries:
-            plan.undo(began)
+            plan.undo(marks[0])
             return False
         choices.pop()
-        plan.undo(began + depth - 1)
+        marks.pop()
+        plan.undo(marks[-1])
     return True
 
 
@@ -133,8 +156,6 @@ def _find_candidates(plan: TrialPlan, slot: SlotId, host_ranks: Vector) -> list[
     if not plan.scorecard.checker.traits(service).objective:
         return [""]
     with plan.ledger.trial() as trial:
-        trial.remove([plan.assignments[slot]])
-        rows = np.flatnonzero(
-            plan.find_targets(slot) & (plan.ledger.room(PlacementRequest(service)) > 0)
-        )
+        plan.take_out(trial, slot)
+        rows = np.flatnonzero(plan.find_targets(slot) & (plan.ledger.room(plan.request(slot)) > 0))
     return [plan.table.names[row] for row in rows[np.argsort(-host_ranks[rows])][:_MAX_HOSTS_TRIED]]

@@ -12,7 +12,6 @@ from typing import TypeAlias
 import numpy as np
 
 from serviced_sched.analysis.rebalance import work_units
-from serviced_sched.analysis.rebalance.evenness import size_of
 from serviced_sched.analysis.rebalance.score import WEIGHTS, SlotId, slot_of
 from serviced_sched.analysis.rebalance.trial_plan import Step, TrialPlan
 from serviced_sched.placement import resources
@@ -41,6 +40,8 @@ def fix_violations(
     began = len(plan.steps)
 
     def may_move(*slots: SlotId) -> bool:
+        if plan.groups:
+            slots = tuple(member for slot in slots for member in plan.members(slot))
         new = sum(slot not in plan.moved for slot in slots)
         affordable = (may_move_again or new == len(slots)) and len(plan.moved) + new <= max_moves
         return affordable and plan.may_work(work_limit)
@@ -67,6 +68,14 @@ def _equivalence_key(plan: TrialPlan, slot: SlotId) -> object:
         slot in plan.moved,
         plan.is_cheap_to_move(slot),
     )
+
+
+def _reluctance(plan: TrialPlan, slot: SlotId) -> float:
+    """Returns what the instance loses by moving, in the units of the score."""
+    moves_freely = plan.is_cheap_to_move(slot) and plan.wants_even_load(slot)
+    if moves_freely and not plan.keeps_data(slot):
+        return 0
+    return _RELUCTANCE_PENALTY + plan.copy_price(slot)
 
 
 def _fix_by_gain(plan: TrialPlan, violators: list[SlotId], try_fix: _Attempt) -> None:
@@ -98,10 +107,9 @@ def _fix_by_penalty(plan: TrialPlan, violators: list[SlotId], try_fix: _Attempt)
     """Moves the instances with the highest penalty first, which needs no trial moves to rank."""
     scorecard, unfixable = plan.scorecard, set[object]()
 
-    def entry(slot: SlotId) -> tuple[int, bool, float, SlotId]:
-        moves_freely = plan.is_cheap_to_move(slot) and plan.wants_even_load(slot)
-        weight = size_of(plan.service(slot)) @ scorecard.evenness.weight[:, plan.row(slot)]
-        return -badness(slot), not moves_freely, -float(weight), slot
+    def entry(slot: SlotId) -> tuple[int, float, float, SlotId]:
+        weight = plan.load(slot) @ scorecard.evenness.weight[:, plan.row(slot)]
+        return -badness(slot), _reluctance(plan, slot), -float(weight), slot
 
     def badness(slot: SlotId) -> int:
         wants_separation = scorecard.checker.wants_separation(plan.service(slot))
@@ -112,10 +120,10 @@ def _fix_by_penalty(plan: TrialPlan, violators: list[SlotId], try_fix: _Attempt)
     heap = sorted(map(entry, violators))
     scorecard.work += 2 * len(heap)
     while heap:
-        expected, is_reluctant, weight, slot = heapq.heappop(heap)
+        expected, reluctance, weight, slot = heapq.heappop(heap)
         scorecard.work += 1
         if (current := -badness(slot)) > expected:
-            heapq.heappush(heap, (current, is_reluctant, weight, slot))
+            heapq.heappush(heap, (current, reluctance, weight, slot))
         elif (
             current
             and (key := _equivalence_key(plan, slot)) not in unfixable
@@ -152,10 +160,9 @@ def _make_room(plan: TrialPlan, violators: list[SlotId], may_move: Callable[...,
 def _find_in_the_way(plan: TrialPlan, slot: SlotId, unmovable: set[SlotId]) -> Iterator[SlotId]:
     """Yields the instances whose place this one could take, the smallest on each host first."""
     ledger, table, scorecard, service = plan.ledger, plan.table, plan.scorecard, plan.service(slot)
-    request = _make_request(plan, slot)
     hosts = plan.open_targets & ledger.scope(service)
     hosts[plan.row(slot)] = False
-    size = resources.size(service)
+    size = plan.load(slot).astype(int)
     shortfall = resources.shortfall(table, size)
     rows = np.argsort((shortfall / np.maximum(size, 1)[:, None]).sum(0), kind="stable")
     scorecard.work += work_units.RULE_QUERY
@@ -163,18 +170,17 @@ def _find_in_the_way(plan: TrialPlan, slot: SlotId, unmovable: set[SlotId]) -> I
     for row in rows[hosts[rows]].tolist():
         others = [slot_of(assignment) for assignment in ledger.assignments_on(table.names[row])]
         scorecard.work += len(others)
-        sizes = {
-            s: size_of(plan.service(s))
-            for s in others
-            if s in plan.assignments and s not in unmovable
-        }
+        sizes = {s: plan.load(s) for s in others if s in plan.assignments and s not in unmovable}
         enough = [s for s in sizes if plan.row(s) == row and (sizes[s] >= shortfall[:, row]).all()]
         movable = list(filter(plan.is_cheap_to_move, enough))
-        for other in sorted(movable, key=lambda s: (*sizes[s], s)):
+        for other in sorted(
+            movable, key=lambda s: (plan.keeps_data(s), plan.copy_price(s), *sizes[s], s)
+        ):
             scorecard.work += scorecard.checker.query_cost(service)
             with ledger.trial() as trial:
-                trial.remove([plan.assignments[slot], plan.assignments[other]])
-                fits = ledger.room(request)[row] > 0
+                plan.take_out(trial, slot)
+                trial.remove([plan.assignments[each] for each in plan.members(other)])
+                fits = ledger.room(_make_request(plan, slot))[row] > 0
             if fits:
                 yield other
         if (hosts_tried := hosts_tried + bool(movable)) == _MAX_HOSTS_TO_CLEAR:
@@ -184,7 +190,7 @@ def _find_in_the_way(plan: TrialPlan, slot: SlotId, unmovable: set[SlotId]) -> I
 def _make_request(plan: TrialPlan, slot: SlotId) -> PlacementRequest:
     """Returns the request for a move. An instance with disposable data may leave its disks."""
     service = plan.service(slot)
-    if service.disposable_data:
+    if service.disposable_data and slot not in plan.groups:
         return PlacementRequest(service)
     return plan.ledger.request(service, slot[1])
 
@@ -211,23 +217,21 @@ def _try_fix(plan: TrialPlan, slot: SlotId, may_move: Callable[..., bool]) -> fl
         if not plan.move(slot, target):
             continue
         if was_broken and scorecard.broken >= broken:
-            _move_followers(plan, may_move)
+            _move_followers(plan, made, may_move)
         # An instance that does not move freely has to fix a broken rule.
         max_broken = broken if moves_freely else broken - 1
         if (
             scorecard.penalty < penalty
             and scorecard.broken <= max_broken
-            and scorecard.value < value
+            and scorecard.value + plan.copy_price(slot) < value
         ):
-            reluctance = 0 if moves_freely else _RELUCTANCE_PENALTY
-            return min(scorecard.value - value + reluctance, 0)
+            return min(scorecard.value - value + _reluctance(plan, slot), 0)
         plan.undo(made)
     return None
 
 
-def _move_followers(plan: TrialPlan, may_move: Callable[..., bool]) -> None:
-    """Moves the instances whose affinity the last move broke, and then those that follow them."""
-    position = len(plan.steps) - 1
+def _move_followers(plan: TrialPlan, position: int, may_move: Callable[..., bool]) -> None:
+    """Moves the instances whose affinity the steps from this position on have broken."""
     joining = {rule.name for rule in plan.ledger.rules_with(Rule.services_to_join)}
     while position < len(plan.steps):
         for slot, violations in plan.steps[position].violations_after.items():
@@ -251,7 +255,7 @@ def _find_candidates(plan: TrialPlan, slot: SlotId, *, anywhere: bool = False) -
     row = plan.row(slot)
     scorecard.work += 2 * scorecard.checker.query_cost(service)
     with ledger.trial() as trial:
-        trial.remove([plan.assignments[slot]])
+        plan.take_out(trial, slot)
         request = _make_request(plan, slot)
         allowed = plan.find_targets(slot) & (ledger.room(request) > 0)
         ranks = [
@@ -262,6 +266,6 @@ def _find_candidates(plan: TrialPlan, slot: SlotId, *, anywhere: bool = False) -
         allowed &= np.logical_or.reduce([cost < cost[row] for cost in ranks])
     if not allowed.any():
         return []
-    changes = scorecard.evenness.change_from_moves(size_of(service)[:, None], np.array([row]))[0]
+    changes = scorecard.evenness.change_from_moves(plan.load(slot)[:, None], np.array([row]))[0]
     rows = np.lexsort([changes.round(9), *reversed(ranks)])
     return [plan.table.names[each] for each in rows[allowed[rows]][:_MAX_HOSTS_TRIED]]

@@ -86,13 +86,13 @@ class GreedySearch:
     def _group_movable(self) -> list[list[int]]:
         """Returns the instances that may still move, in groups that the matrix treats alike."""
         matrix, groups = self.matrix, dict[tuple[float, ...], list[int]]()
-        has_spare = len(self._plan.moved) < self._max_moves
+        has_spare = len(self._plan.moved) + matrix.counts <= self._max_moves
         affordable = np.flatnonzero(
             np.where(matrix.current != matrix.original, self._may_move_again, has_spare)
         )
-        traits = np.array([*matrix.sizes, matrix.mask_of, matrix.current, matrix.original])[
-            :, affordable
-        ]
+        traits = np.array(
+            [*matrix.sizes, matrix.price, matrix.mask_of, matrix.current, matrix.original]
+        )[:, affordable]
         for instance, key in zip(affordable.tolist(), traits.T.tolist(), strict=True):
             groups.setdefault(tuple(key), []).append(instance)
         return list(groups.values())
@@ -122,7 +122,10 @@ class GreedySearch:
         """Makes all of these (instance, host row) moves or none, and returns whether it did."""
         plan, matrix, before = self._plan, self.matrix, len(self._plan.steps)
         moves = [(matrix.slots[instance], plan.table.names[row]) for instance, row in wanted]
-        away = sum((host != plan.original[s].host) - (s in plan.moved) for s, host in moves)
+        away = sum(
+            ((host != plan.original[s].host) - (s in plan.moved)) * len(plan.members(s))
+            for s, host in moves
+        )
         repeats = not self._may_move_again and any(slot in plan.moved for slot, _ in moves)
         if (
             repeats

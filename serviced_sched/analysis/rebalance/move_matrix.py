@@ -4,6 +4,7 @@ The matrix knows the free memory and CPU exactly. It knows the other rules only 
 was built. So a move that it rates well is only a suggestion, until a trial plan has made it.
 """
 
+from collections import defaultdict
 from copy import deepcopy
 
 import numpy as np
@@ -12,13 +13,14 @@ from serviced_sched.analysis.rebalance.evenness import Numbers
 from serviced_sched.analysis.rebalance.score import SlotId
 from serviced_sched.analysis.rebalance.trial_plan import TrialPlan
 from serviced_sched.placement import resources
-from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.placement.rules.interface import UNLIMITED, LoadRule
 from serviced_sched.placement.table import Mask, Vector
 
 # A move must gain at least this share of the effect that a typical instance of its pool has on the
 # score. That amount is the move's price.
 _MIN_GAIN = 0.02
+# An instance with data is down while it moves, so its price is this many times as high.
+_PAUSE_FACTOR = 5
 _MIN_PRICE = 1e-7  # This is larger than any rounding error.
 # In a pair of moves, each source loses an instance and each target gains one.
 _SIGNS = np.array([-1.0, 1.0, -1.0, 1.0])[:, None]
@@ -28,7 +30,8 @@ class MoveMatrix:
     """The instances that may move to even out the load, as arrays that are fast to search.
 
     An instance is a position in `slots`, and a host is a row of the host table. `current` and
-    `original` give each instance's host now and before the plan.
+    `original` give each instance's host now and before the plan. A group that shares data counts as
+    one instance, and `counts` has the number of its members.
     """
 
     def __init__(self, plan: TrialPlan) -> None:
@@ -39,6 +42,8 @@ class MoveMatrix:
         movable = [
             s for s in plan.assignments if plan.is_cheap_to_move(s) and plan.wants_even_load(s)
         ]
+        if plan.groups:
+            movable = [s for s in movable if plan.members(s)[0] == s and not plan.is_broken(s)]
         sized = [s for s in movable if plan.service(s).memory or plan.service(s).cpu]
         self.slots = [
             s for s in sized if scorecard.counted[plan.row(s)] and not scorecard.is_broken(s)
@@ -47,6 +52,11 @@ class MoveMatrix:
         self.sizes: Numbers = np.array(
             [[s.memory for s in services], [s.cpu for s in services]], float
         )
+        self.counts: Vector = np.ones(len(self.slots), np.int64)
+        with_data = [n for n, slot in enumerate(self.slots) if plan.keeps_data(slot)]
+        for n in with_data:
+            self.sizes[:, n] = plan.load(self.slots[n])
+            self.counts[n] = len(plan.members(self.slots[n]))
         self.current: Vector = np.array([plan.row(slot) for slot in self.slots], np.int64)
         self.original: Vector = np.array(
             [table.row[plan.original[s].host] for s in self.slots], np.int64
@@ -56,6 +66,8 @@ class MoveMatrix:
         self._pool_starts = self._pool_sizes.cumsum() - self._pool_sizes
         self.typical_effect = self._compute_typical_effects()
         self.price: Numbers = np.maximum(_MIN_GAIN * self.typical_effect, _MIN_PRICE)
+        self.price[with_data] *= _PAUSE_FACTOR * self.counts[with_data]
+        self.price[with_data] += [plan.copy_price(self.slots[n]) for n in with_data]
         self._read_rules(plan)
 
     def __len__(self) -> int:
@@ -67,6 +79,20 @@ class MoveMatrix:
             np.add.at(used, rows, sizes)
         self.current[instances] = rows
         self.evenness.recount()
+
+    def prefer_low_prices(self) -> None:
+        """Gives the moves of instances that differ only in their price to the cheapest of them.
+
+        Annealing cannot tell prices apart that differ by much less than its last temperature.
+        """
+        alike, rows = defaultdict[object, list[int]](list), self.current.copy()
+        traits = np.array([*self.sizes, self.counts, self.mask_of, self.original]).T.tolist()
+        for n in self.price.argsort(kind="stable").tolist():
+            alike[*traits[n], self.family[n]].append(n)
+        for same in alike.values():
+            is_home = self.current[same] == self.original[same]
+            rows[same] = self.current[same][is_home.argsort(kind="stable")]
+        self.place(np.arange(len(self)), rows)
 
     def pick_hosts_in_pool(self, instances: Vector, fractions: Numbers) -> Vector:
         """Returns a host from each instance's pool. A fraction from 0 to 1 says which host."""
@@ -148,9 +174,11 @@ def _find_allowed_hosts(plan: TrialPlan, slot: SlotId) -> tuple[Mask, bool]:
     row = plan.row(slot)
     plan.scorecard.work += 2 * checker.query_cost(service)
     with ledger.trial() as trial:
-        trial.remove([plan.assignments[slot]])
+        plan.take_out(trial, slot)
         rules = (rule for rule in ledger.rules if not isinstance(rule, LoadRule))
-        room = ledger.room(PlacementRequest(service), rules)
+        room = ledger.room(plan.request(slot), rules)
         mask = (room > 0) & plan.scorecard.counted & checker.find_no_worse_hosts(service, row)
+        if group := plan.groups.get(slot):
+            mask &= plan.find_hosts_for_group(group)
     mask[row] = True
     return mask, bool((room[mask] < UNLIMITED).any())

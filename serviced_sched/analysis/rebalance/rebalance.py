@@ -16,9 +16,11 @@ from serviced_sched.analysis.rebalance.greedy import GreedySearch
 from serviced_sched.analysis.rebalance.move_matrix import MoveMatrix
 from serviced_sched.analysis.rebalance.score import SlotId, Term, total_score
 from serviced_sched.analysis.rebalance.trial_plan import Step, TrialPlan
+from serviced_sched.model.action import Action
 from serviced_sched.model.errors import NotFound, Stale, did_you_mean
 from serviced_sched.model.job import MAX_MOVES, Job, Move
 from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.units import format_list
 from serviced_sched.placement.table import Mask
 
 _ROUNDING = 1e-7
@@ -32,6 +34,8 @@ class Rebalance(NamedTuple):
     after: list[Term]
     emptied: list[str]
     warnings: list[str]
+    copies: tuple[Action, ...] = ()  # The moves of data, in the same order.
+    data_size: int = 0  # The bytes that they are known to copy.
 
     @property
     def gain(self) -> float:
@@ -77,15 +81,17 @@ def rebalance(
     consolidate: bool = False,
     pool: str | None = None,
     left_out: Collection[str] = (),
+    move_data: bool = False,
 ) -> Rebalance:
     """Returns the moves that lower the score or, with `consolidate`, that empty hosts.
 
-    With `pool`, only that pool's services move. The hosts in `left_out` are ignored.
+    With `pool`, only that pool's services move. The hosts in `left_out` are ignored. With
+    `move_data`, instances that have data may move too, where the gain is worth the copy.
     """
     pools = {*snapshot.pools, *(host.pool for host in snapshot.hosts.values())}
     if pool is not None and pool not in pools:
         raise NotFound(f"no pool named {pool!r}{did_you_mean(pool, pools)}")
-    plan = TrialPlan(snapshot, now, pool, left_out)
+    plan = TrialPlan(snapshot, now, pool, left_out, move_data=move_data)
     move_limit = MAX_MOVES if max_moves is None else min(max_moves, MAX_MOVES)
     before, used = plan.scorecard.terms(), find_used_hosts(plan)
     if move_limit and plan.assignments:
@@ -94,16 +100,25 @@ def rebalance(
     return _result_of(plan, before, used)
 
 
-def check_moves(snapshot: Snapshot, now: float, moves: Iterable[WantedMove]) -> Rebalance:
+def check_moves(
+    snapshot: Snapshot, now: float, moves: Iterable[WantedMove], *, move_data: bool = False
+) -> Rebalance:
     """Returns the rebalance that makes exactly these moves. Raises Stale if one is not allowed."""
-    plan = TrialPlan(snapshot, now, None, ())
-    before, used = plan.scorecard.terms(), find_used_hosts(plan)
+    plan = TrialPlan(snapshot, now, None, (), move_data=move_data)
+    before, used, listed = plan.scorecard.terms(), find_used_hosts(plan), set[SlotId]()
     for service, index, source, target in moves:
         slot = service, index
         is_there = slot in plan.original and plan.original[slot].host == source
-        can_try = is_there and slot not in plan.moved and target in plan.table.row
-        if not (can_try and plan.move(slot, target)):
+        can_try = is_there and slot not in listed and target in plan.table.row
+        # It has moved already if it shares data with an earlier one.
+        if can_try and slot not in plan.moved:
+            plan.move(slot, target)
+        if not (can_try and plan.moved.get(slot) == target):
             raise Stale(f"{service}/{index} cannot move from {source} to {target} now")
+        listed.add(slot)
+    for service, index in plan.moved:
+        if (service, index) not in listed:
+            raise Stale(f"{service}/{index} shares data with one of these, and would move too")
     return _result_of(plan, before, used)
 
 
@@ -116,7 +131,15 @@ def _result_of(plan: TrialPlan, before: list[Term], used: Mask) -> Rebalance:
     ]
     if plan.is_cut_short or len(plan.steps) == MAX_MOVES:
         warnings.append("the search reached its limit, so another run may find more")
-    return Rebalance(tuple(moves), before, plan.scorecard.terms(), emptied, warnings)
+    groups = plan.moved_groups()
+    if unmeasured := [str(group.data) for group in groups if not group.is_measured]:
+        warnings.append(
+            f"the size of {format_list(unmeasured)} is not known yet, so its copy may not be worth "
+            "the gain, or may not fit"
+        )
+    copies = tuple(group.copy_to(plan.moved[group.slots[0]]) for group in groups)
+    after, size = plan.scorecard.terms(), sum(group.size for group in groups)
+    return Rebalance(tuple(moves), before, after, emptied, warnings, copies, size)
 
 
 def _lower_score(plan: TrialPlan, max_moves: int, allowed_work: int) -> None:
@@ -132,9 +155,9 @@ def _lower_score(plan: TrialPlan, max_moves: int, allowed_work: int) -> None:
     candidates = [_Candidate(scorecard.broken, True, start, [])]
 
     def keep_candidate(is_finished: bool = False) -> None:
-        if scorecard.value < start - _ROUNDING:
+        if (value := scorecard.value + plan.price_of_copies()) < start - _ROUNDING:
             candidates.append(
-                _Candidate(scorecard.broken, not is_finished, scorecard.value, list(plan.steps))
+                _Candidate(scorecard.broken, not is_finished, value, list(plan.steps))
             )
 
     fix_violations(plan, max_moves, limit, may_move_again=False)
@@ -165,9 +188,12 @@ def _find_annealed_hosts(plan: TrialPlan, matrix: MoveMatrix, max_moves: int) ->
     wanted = dict(plan.moved)
     if len(matrix):
         plan.scorecard.work += anneal(matrix, max_moves - len(plan.moved))
+        if plan.groups:
+            matrix.prefer_low_prices()
         weights = (matrix.evenness.weight[:, matrix.original] * matrix.sizes).sum(0)
         for n in (-weights).argsort(kind="stable"):
-            wanted[matrix.slots[n]] = plan.table.names[matrix.current[n]]
+            for slot in plan.members(matrix.slots[n]):
+                wanted[slot] = plan.table.names[matrix.current[n]]
     return {slot: host for slot, host in wanted.items() if host != plan.original[slot].host}
 
 

@@ -156,8 +156,10 @@ class Scorecard:
 
     def _move_load(self, old: Assignment, new: Assignment) -> None:
         size, row = size_of(self._ledger.service(new.service)), self._ledger.table.row
-        self.evenness.add(row[old.host], -size)
-        self.evenness.add(row[new.host], size)
+        if not old.is_freed:  # An instance that has finished its work may move with its data.
+            self.evenness.add(row[old.host], -size)
+        if not new.is_freed:
+            self.evenness.add(row[new.host], size)
 
     def _recheck(
         self,

@@ -10,6 +10,13 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from serviced_sched.analysis.rebalance import work_units
+from serviced_sched.analysis.rebalance.carried_data import (
+    DataStep,
+    Group,
+    find_groups,
+    plan_data_step,
+)
+from serviced_sched.analysis.rebalance.evenness import Numbers, size_of
 from serviced_sched.analysis.rebalance.score import Scorecard, SlotId, slot_of
 from serviced_sched.analysis.rebalance.violations import Violations
 from serviced_sched.model.assignment import Assignment, primary_claim
@@ -18,9 +25,14 @@ from serviced_sched.model.report import SETTLED, HostReport
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.placement import resources
+from serviced_sched.placement.ledger import Trial
+from serviced_sched.placement.request import PlacementRequest
+from serviced_sched.placement.rules.interface import LoadRule
 from serviced_sched.placement.table import Mask
 from serviced_sched.placement.usage.volumes import VolumeChange
 from serviced_sched.planning import standbys
+from serviced_sched.planning.data_moves.groups import find_group
+from serviced_sched.planning.data_moves.targets import choose_target
 from serviced_sched.planning.redundancy import guard
 from serviced_sched.planning.replace.budget import Budget, is_serving
 from serviced_sched.planning.replace.successors import successor_for_move, why_tied
@@ -29,7 +41,10 @@ from serviced_sched.planning.state import PlanState
 
 
 class Step(NamedTuple):
-    """One move in a trial plan, with what is needed to undo it or to make it again."""
+    """One move in a trial plan, with what is needed to undo it or to make it again.
+
+    A group's move is one step for each member. Undo or repeat those only together.
+    """
 
     removed: tuple[Assignment, ...]  # The instance, and then its standby if it has one.
     added: tuple[Assignment, ...]
@@ -37,16 +52,24 @@ class Step(NamedTuple):
     violations_before: dict[SlotId, Violations]  # Only for the slots that the move changed.
     violations_after: dict[SlotId, Violations]
     warning: str
+    data: DataStep | None = None  # Set if it moves with a group, in place of `volumes`.
 
 
 class TrialPlan:
     """The moves that a search has made so far, and the cluster after them.
 
-    An instance may move many times here. Only the host where it ends up counts.
+    An instance may move many times here. Only the host where it ends up counts. With `move_data`,
+    an instance that has local data may move too, and takes the rest of its group along.
     """
 
     def __init__(
-        self, snapshot: Snapshot, now: float, pool: str | None, left_out: Collection[str]
+        self,
+        snapshot: Snapshot,
+        now: float,
+        pool: str | None,
+        left_out: Collection[str],
+        *,
+        move_data: bool = False,
     ) -> None:
         self.state = state = PlanState(snapshot)
         self.ledger, self.table = state.ledger, state.ledger.table
@@ -61,7 +84,11 @@ class TrialPlan:
         # The new host of each instance that has moved, in the order in which they left.
         self.moved: dict[SlotId, str] = {}
         self._budgets: dict[str, Budget] = {}
+        self._moves_data = move_data
         self.original = {slot_of(assignment): assignment for assignment in self._find_movable(pool)}
+        self.groups: dict[SlotId, Group] = {}  # Each member of a group has an entry.
+        if move_data:
+            self.original, self.groups = find_groups(state, self.original, self.scorecard.evenness)
         self.assignments = dict(self.original)
 
     def may_work(self, limit: int) -> bool:
@@ -78,17 +105,98 @@ class TrialPlan:
     def row(self, slot: SlotId) -> int:
         return self.table.row[self.assignments[slot].host]
 
+    def members(self, slot: SlotId) -> tuple[SlotId, ...]:
+        """Returns the instances that move when this one does. The first stands for them all."""
+        return group.slots if (group := self.groups.get(slot)) else (slot,)
+
+    def load(self, slot: SlotId) -> Numbers:
+        """Returns the memory and CPU that move when this instance does."""
+        return group.load if (group := self.groups.get(slot)) else size_of(self.service(slot))
+
+    def keeps_data(self, slot: SlotId) -> bool:
+        """Whether the instance may move with its data, be that local or on shared storage."""
+        if not self._moves_data:
+            return False
+        return slot in self.groups or self.ledger.volumes.stays_with_data(self.service(slot))
+
+    def copy_price(self, slot: SlotId) -> float:
+        """Returns the gain in the score that is worth copying the instance's data."""
+        return group.price if (group := self.groups.get(slot)) else 0.0
+
+    def moved_groups(self) -> list[Group]:
+        moved = (slot for slot in self.moved if slot in self.groups)
+        return [self.groups[slot] for slot in moved if self.groups[slot].slots[0] == slot]
+
+    def price_of_copies(self) -> float:
+        return sum(group.price for group in self.moved_groups())
+
     def is_cheap_to_move(self, slot: SlotId) -> bool:
         """Whether a move loses nothing, so that it is allowed even if no rule is broken."""
+        if group := self.groups.get(slot):
+            return all(
+                not self.service(each).gang and is_serving(self.state, self.original[each])
+                for each in group.running
+            )
         service = self.service(slot)
-        is_expensive = service.gang or self.ledger.volumes.has_data(service)
-        return not is_expensive and is_serving(self.state, self.original[slot])
+        is_tied = self.ledger.volumes.has_data(service) and not self.keeps_data(slot)
+        return not (service.gang or is_tied) and is_serving(self.state, self.original[slot])
 
     def wants_even_load(self, slot: SlotId) -> bool:
-        return self.scorecard.checker.traits(self.service(slot)).objective == "spread"
+        traits = self.scorecard.checker.traits
+        if group := self.groups.get(slot):
+            return all(traits(self.service(each)).objective == "spread" for each in group.running)
+        return traits(self.service(slot)).objective == "spread"
+
+    def is_broken(self, slot: SlotId) -> bool:
+        """Whether the instance breaks a rule, or one that moves with it does."""
+        return any(map(self.scorecard.is_broken, self.members(slot)))
+
+    def take_out(self, trial: Trial, slot: SlotId) -> None:
+        """Removes all that moves with the instance, so that the rules say where it could go."""
+        if not (group := self.groups.get(slot)):
+            trial.remove([self.assignments[slot]])
+            return
+        trial.remove([self.assignments[each] for each in group.slots])
+        for volume in group.data.volumes:
+            trial.put_volume(self.assignments[slot].host, volume, None)
+        trial.ignore_where_data_is()
+
+    def request(self, slot: SlotId) -> PlacementRequest:
+        """Returns what an instance that was taken out needs of a host."""
+        if self.keeps_data(slot):  # It keeps its disks on shared datastores.
+            return self.ledger.request(self.service(slot), slot[1])
+        return PlacementRequest(self.service(slot))
+
+    def find_hosts_for_group(self, group: Group) -> Mask:
+        """Returns the hosts that suit every member and have room for the data. Take it out first.
+
+        A group that breaks a rule may go to a host that suits its preferences less.
+        """
+        checker, row = self.scorecard.checker, self.row(group.slots[0])
+        allowed: Mask = self.scorecard.usable.copy()
+        is_broken = self.is_broken(group.slots[0])
+        for slot in group.running:
+            service = self.service(slot)
+            self.scorecard.work += checker.query_cost(service) + len(self.table) // 4
+            # The load changes during a search, and a member may get room from the others.
+            rules = (
+                rule
+                for rule in self.ledger.rules
+                if not (isinstance(rule, LoadRule) or rule.can_gain_room(service))
+            )
+            request = replace(self.request(slot), brings=group.volume_bytes)
+            allowed &= self.ledger.room(request, rules) > 0
+            if not is_broken:
+                allowed &= checker.find_no_worse_hosts(service, row)
+        return allowed
 
     def find_targets(self, slot: SlotId) -> Mask:
-        """Returns the hosts worth trying. Remove the instance from the ledger before the call."""
+        """Returns the hosts worth trying. Take the instance out before the call."""
+        if group := self.groups.get(slot):
+            is_short = resources.shortfall(self.table, group.load.astype(int)).any(0)
+            hosts: Mask = self.open_targets & ~is_short & self.find_hosts_for_group(group)
+            hosts[self.row(slot)] = False
+            return hosts
         service, row = self.service(slot), self.row(slot)
         self.scorecard.work += self.scorecard.checker.query_cost(service)
         # Even a service that may oversubscribe is not moved to a host that lacks room for it.
@@ -103,6 +211,8 @@ class TrialPlan:
 
         Without a target, the service's strategy chooses the host.
         """
+        if group := self.groups.get(slot):
+            return self._move_group(group, target)
         state = self.state
         ledger = self.ledger
         old = self.assignments[slot]
@@ -130,20 +240,18 @@ class TrialPlan:
                     return False
             added.append(new_standby)
         volumes = self._apply(removed, added)
-        before = self.scorecard.record_move(
-            old, added[0], {assignment.host for assignment in (*removed, *added)}
+        self.steps.append(
+            Step(removed, tuple(added), volumes, *self._score(removed, added), found.warning)
         )
-        after = {each: self.scorecard.violations.get(each, Violations()) for each in before}
-        self.steps.append(Step(removed, tuple(added), volumes, before, after, found.warning))
         return True
 
     def move_without_penalty(self, slot: SlotId, target: str = "") -> bool:
         """Moves the instance only if that does not raise the total penalty of all instances."""
-        penalty = self.scorecard.penalty
+        penalty, before = self.scorecard.penalty, len(self.steps)
         if not self.move(slot, target):
             return False
         if self.scorecard.penalty > penalty:
-            self.undo(len(self.steps) - 1)
+            self.undo(before)
             return False
         return True
 
@@ -153,13 +261,19 @@ class TrialPlan:
             step = self.steps.pop()
             self._exchange(step.added, step.removed)
             self.ledger.volumes.undo(step.volumes)
+            if step.data:
+                step.data.undo(self.state)
             self.scorecard.apply_known_move(step.added[0], step.removed[0], step.violations_before)
 
     def restore(self, steps: Sequence[Step]) -> None:
         """Returns to an earlier value of `self.steps`, without asking the rules again."""
         self.undo(sum(map(operator.is_, self.steps, steps)))
         for step in steps[len(self.steps) :]:
-            self._apply(step.removed, step.added)
+            if step.data:
+                self._exchange(step.removed, step.added)
+                step.data.apply(self.state)
+            else:
+                self._apply(step.removed, step.added)
             self.scorecard.apply_known_move(step.removed[0], step.added[0], step.violations_after)
             self.steps.append(step)
 
@@ -183,8 +297,51 @@ class TrialPlan:
         return True
 
     def _replay_move(self, slot: SlotId, target: str) -> bool:
-        may_move = self.is_cheap_to_move(slot) or self.scorecard.is_broken(slot)
+        if slot in self.moved:  # It has moved with its group.
+            return True
+        may_move = self.is_cheap_to_move(slot) or self.is_broken(slot)
         return may_move and self.move_without_penalty(slot, target)
+
+    def _move_group(self, group: Group, target: str) -> bool:
+        state, first = self.state, group.slots[0]
+        with self.ledger.trial() as trial:
+            self.take_out(trial, first)
+            allowed = self.find_targets(first)
+        if target and not allowed[self.table.row[target]]:
+            return False
+        now_at = find_group(state, self.assignments[first].host, [first])
+        searches = guard.count_searches(state)
+        with self.ledger.trial() as trial:
+            trial.restrict(allowed)
+            found = choose_target(state, now_at, target)
+        # The leader first picks a host for one member, and then asks about each one.
+        self._count_work(self.service(first), guard.count_searches(state) - searches)
+        for slot in group.running:
+            self._count_work(self.service(slot), 0)
+        if isinstance(found, Reason):
+            return False
+        data, pairs = plan_data_step(group, now_at, found.host, found.disks), []
+        claims = {slot_of(place.old): place.claims for place in found.members}
+        for slot in group.slots:
+            old, is_done = self.assignments[slot], slot not in group.running
+            serial = self.ledger.temporary_serial()
+            new = replace(old, host=found.host, serial=serial, claims=claims[slot])
+            pairs.append(((old,), (replace(new, completed=is_done, is_freed=is_done),)))
+            self._exchange(*pairs[-1])
+        data.apply(state)
+        # The members are scored only now, since each breaks a rule while its data is elsewhere.
+        for removed, added in pairs:
+            self.steps.append(Step(removed, added, [], *self._score(removed, added), "", data))
+            data = DataStep([], [])
+        return True
+
+    def _score(
+        self, removed: Sequence[Assignment], added: Sequence[Assignment]
+    ) -> tuple[dict[SlotId, Violations], dict[SlotId, Violations]]:
+        """Scores a move that the ledger has. Returns the violations that changed, old and new."""
+        hosts = {assignment.host for assignment in (*removed, *added)}
+        before = self.scorecard.record_move(removed[0], added[0], hosts)
+        return before, {each: self.scorecard.violations.get(each, Violations()) for each in before}
 
     def _count_work(self, service: Service, loss_searches: int) -> None:
         choices = 3 if service.standby else 1
@@ -256,6 +413,6 @@ class TrialPlan:
                 if has_completed(state, service, assignment):
                     continue
                 if self.scorecard.present[self.table.row[assignment.host]] and not why_tied(
-                    state, assignment
+                    state, assignment, with_data=self._moves_data
                 ):
                     yield assignment

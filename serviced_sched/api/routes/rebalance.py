@@ -3,7 +3,7 @@
 from pydantic import Field
 
 from serviced_sched.analysis.rebalance.rebalance import WantedMove
-from serviced_sched.api.parameters import Body, QueuedBody
+from serviced_sched.api.parameters import Bandwidth, Body, QueuedBody
 from serviced_sched.api.routing import operator_router, serves
 from serviced_sched.model.job import MAX_MOVES
 from serviced_sched.model.names import service_key
@@ -30,6 +30,8 @@ class RebalanceBody(QueuedBody):
     moves: list[MoveBody] | None = Field(
         None, max_length=MAX_MOVES, description="Make exactly these moves, from a dry run"
     )
+    move_data: bool = Field(False, description="Instances that have data may move too, with it")
+    bandwidth: Bandwidth = 0
 
 
 @router.get("/score")
@@ -44,5 +46,11 @@ def rebalance_cluster(body: RebalanceBody) -> rebalance.RebalanceRequest:
     """Moves instances to fix broken rules and to even out the load."""
     moves = None if body.moves is None else [move.wanted() for move in body.moves]
     return rebalance.RebalanceRequest(
-        body.max_moves, body.consolidate, body.pool, moves=moves, job=body.job_options()
+        body.max_moves,
+        body.consolidate,
+        body.pool,
+        moves=moves,
+        move_data=body.move_data,
+        bandwidth=body.bandwidth,
+        job=body.job_options(),
     )

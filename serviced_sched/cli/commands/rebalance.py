@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from serviced_sched.cli.decorators import command
-from serviced_sched.cli.options import DryRun, JobOptions, WaitOptions
+from serviced_sched.cli.options import Bandwidth, DryRun, JobOptions, WaitOptions, parse_bandwidth
 from serviced_sched.cli.output import print_line, print_table, print_warnings
-from serviced_sched.cli.tables import instance_name
+from serviced_sched.cli.tables import format_data_move, instance_name
 from serviced_sched.cli.target import Target
 from serviced_sched.cli.wait import wait_for_job
 from serviced_sched.client import Client
@@ -39,6 +39,11 @@ def rebalance(
     pool: Annotated[
         str | None, typer.Option(metavar="NAME", help="Move only this pool's services.")
     ] = None,
+    move_data: Annotated[
+        bool,
+        typer.Option("--move-data", help="Also move instances that have data, with their data."),
+    ] = False,
+    bandwidth: Bandwidth = None,
     dry_run: DryRun = False,
     *,
     job: JobOptions,
@@ -48,9 +53,15 @@ def rebalance(
     """Move instances to fix broken rules and even out the load."""
     if max_moves is not None and max_moves < 0:
         raise BadInput(f"--max-moves: {max_moves} is negative; leave it out for no limit")
-    source = target.open()
+    limit, source = parse_bandwidth(bandwidth), target.open()
     report = source.rebalance(
-        max_moves=max_moves, consolidate=consolidate, pool=pool, dry_run=dry_run, job=job.request
+        max_moves=max_moves,
+        consolidate=consolidate,
+        pool=pool,
+        move_data=move_data,
+        bandwidth=limit,
+        dry_run=dry_run,
+        job=job.request,
     )
     print_warnings(report["warnings"])
     target.show(report, _print_plan)
@@ -82,6 +93,8 @@ def _print_plan(report: RebalanceResult) -> None:
         print_table(
             ("INSTANCE", "FROM", "TO"), ((instance_name(m), m["from"], m["to"]) for m in moves)
         )
+        for data in report.get("data", ()):
+            print_line(format_data_move(data))
         print_line()
     sides = [
         {_label_term(t): t["score"] for t in terms}

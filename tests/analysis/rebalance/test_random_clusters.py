@@ -1,6 +1,7 @@
 """Checks plans for random clusters with the independent checker and with the real planner."""
 
 import random
+from itertools import product
 
 import pytest
 from msgspec.structs import replace
@@ -11,9 +12,12 @@ from serviced_sched.analysis.rebalance.score import Scorecard, total_score
 from serviced_sched.analysis.rebalance.trial_plan import TrialPlan
 from serviced_sched.model.job import Job
 from serviced_sched.model.service import Affinity, Spread
+from serviced_sched.model.storage import Datastore, MeasuredVolume
+from serviced_sched.model.task import Task, Volume
 from serviced_sched.placement.ledger import Ledger
 from tests.support.builders import G, cluster, host, service, unaddressed
 from tests.support.checker import Checker, Instance
+from tests.support.moving_data import with_sizes
 from tests.support.random_clusters import MEANINGS, networked_cluster, random_cluster
 
 
@@ -77,7 +81,43 @@ def cluster_with_affinities(seed):
     return cluster(hosts, services, {s: [h.name for h in draw.choices(hosts, k=10)] for s in "xyz"})
 
 
-def carry_out(snapshot, plan):
+def cluster_with_data(seed):
+    """Returns a lopsided cluster with shared and own volumes, disks, and little free space."""
+    draw = random.Random(seed)
+    hosts = [host(name, memory=draw.choice([8, 12, 16]) * G) for name in "abcde"]
+
+    def mounts(name):
+        shared = (Volume("volume", v, f"/{v}") for v in ("one", "two") if draw.random() < 0.15)
+        own = Volume("volume", name, "/own", per_instance=True)
+        return (*shared, *draw.choice([(), (own,), (own,), (replace(own, size=2 * G),)]))
+
+    names = [f"s{number}" for number in range(draw.randint(4, 9))]
+    services = [
+        service(
+            name,
+            draw.choice([1, 1, 2, 3]),
+            Task(image=name, volumes=mounts(name)),
+            memory=draw.randint(1, 3) * G,
+            cpu=draw.choice([0, 300, 700]),
+            strategy=draw.choice(["balance"] * 5 + ["prefer-separate", "pack"]),
+            requires=draw.choice([""] * 4 + ["name != d"]),
+            min_available=draw.choice([0, 0, 0, 1]),
+            affinity=(Affinity("s0"),) if name != "s0" and draw.random() < 0.15 else (),
+        )
+        for name in names
+    ]
+    snapshot = cluster(hosts[: draw.randint(2, 4)], services)
+    snapshot.datastores["ssd"] = Datastore("ssd", "/ssd", draw.choice([6, 8, 20]) * G)
+    snapshot = preview(snapshot, 0).outcome
+    snapshot.hosts = {each.name: each for each in hosts}
+    if draw.random() < 0.3:
+        snapshot.hosts["a"] = replace(hosts[0], memory=4 * G)
+    sizes = {name: draw.choice([0, 1, 1, 2, 5, 300]) * G for name in (*names, "one", "two")}
+    free = {each.name: draw.choice([3, 8, 1000]) * G for each in hosts}
+    return with_sizes(snapshot, sizes, **free)
+
+
+def carry_out(snapshot, plan, move_data=False):
     """Lets the planner make the moves, with no vacant slot that could compete for the room."""
     snapshot = snapshot.fork()
     for key, each in snapshot.services.items():
@@ -86,20 +126,32 @@ def carry_out(snapshot, plan):
             for c in snapshot.assignments()
         )
         snapshot.services[key] = replace(each, instances=count)
-    job = snapshot.jobs["1"] = Job("rebalance", "1", moves=plan.moves)
+    job = snapshot.jobs["1"] = Job("rebalance", "1", moves=plan.moves, move_data=move_data)
     outcome = preview(snapshot, 0).outcome
     return outcome, outcome.status(job)
 
 
+def measure_moved_data(before, after):
+    sizes = {v: size for name in before.hosts for v, size in before.measured_sizes(name).items()}
+    for name, document in after.host_assignments.items():
+        own = tuple(MeasuredVolume(r.id, sizes[r.id]) for r in document.volumes if r.id in sizes)
+        report = after.reports[name]
+        after.reports[name] = replace(report, storage=replace(report.storage, sizes=own))
+
+
+def count_broken(terms):
+    return sum(term.amount for term in terms if term.kind == "rule")
+
+
 def find_problems(before, **options):
     """Yields everything that is wrong with the plan for this cluster."""
-    plan = rebalance(before, 0, **options)
+    plan, move_data = rebalance(before, 0, **options), options.get("move_data", False)
     if not plan.moves:
         return
     shown = [WantedMove(move.service, move.index, move.source, move.target) for move in plan.moves]
-    if check_moves(before, 0, shown).moves != plan.moves:
+    if check_moves(before, 0, shown, move_data=move_data).moves != plan.moves:
         yield "its own moves are not accepted as they are"
-    after, status = carry_out(before, plan)
+    after, status = carry_out(before, plan, move_data)
     if status.state != "done":
         yield "not carried out", status.message
         return
@@ -109,8 +161,18 @@ def find_problems(before, **options):
         yield "no gain"
     if total_score(Scorecard(Ledger(after)).terms()) != pytest.approx(total_score(plan.after)):
         yield "the score is not the predicted one"
+    for copy in plan.copies:
+        left = (r for r in after.host_assignments[copy.previous_host].volumes if r.moved_to)
+        if not {(r.id.live, r.moved_to) for r in left} >= {(v, copy.host) for v in copy.volumes}:
+            yield "its data was not copied", copy
+    if plan.copies:  # The new hosts measure the data before a second run.
+        measure_moved_data(before, after)
     if again := rebalance(after, 0, **options).moves:
         yield "a second run moves more", again
+    if move_data:
+        if count_broken(plan.after) > count_broken(plan.before):
+            yield "more rules are broken"
+        return  # The checker keeps every instance with its disks.
     if any(each.standby for each in before.services.values()):
         return  # The checker does not know about standbys.
     checker = Checker(before, MEANINGS)
@@ -121,6 +183,11 @@ def find_problems(before, **options):
         # An instance may leave one burst host for another while an ordinary one would suit it less.
         yield from ((rule, move) for rule in checker.broken(new) - {"burst"})
         checker.add(new)
+
+
+def data_of(trial):
+    reports = trial.state.snapshot.reports
+    return list(trial.ledger.volumes.all()), {name: each.storage for name, each in reports.items()}
 
 
 SEEDS = [[*range(25), 371], pytest.param(range(25, 500), marks=pytest.mark.full)]
@@ -135,6 +202,29 @@ def test_a_plan_obeys_every_rule_is_carried_out_and_leaves_nothing_to_do(seeds, 
     assert found == []
 
 
+def rules_with_data(seed):
+    return with_sizes(unbalanced_cluster(seed), {"data": G, "log": 2 * G})
+
+
+@pytest.mark.parametrize("seeds", [range(1), pytest.param(range(1, 60), marks=pytest.mark.full)])
+@pytest.mark.parametrize("consolidate", [False, True])
+@pytest.mark.parametrize("make", [cluster_with_data, rules_with_data])
+def test_a_plan_that_moves_data_is_carried_out_and_leaves_nothing_to_do(make, consolidate, seeds):
+    options = {"consolidate": consolidate, "move_data": True}
+    assert [(s, found) for s in seeds for found in find_problems(make(s), **options)] == []
+
+
+@pytest.mark.full
+def test_groups_keep_to_the_limit_on_moves():
+    copies = 0
+    for seed, consolidate in product(range(60), (False, True)):
+        limit = 1 + seed % 4
+        plan = rebalance(cluster_with_data(seed), 0, limit, consolidate=consolidate, move_data=True)
+        assert len(plan.moves) <= limit, seed
+        copies += len(plan.copies)
+    assert copies
+
+
 @pytest.mark.parametrize("seeds", [range(8), pytest.param(range(8, 150), marks=pytest.mark.full)])
 def test_every_step_fits_on_crowded_hosts(seeds):
     assert [
@@ -143,12 +233,20 @@ def test_every_step_fits_on_crowded_hosts(seeds):
 
 
 @pytest.mark.parametrize("seeds", [range(15), pytest.param(range(15, 300), marks=pytest.mark.full)])
-@pytest.mark.parametrize("make", [unbalanced_cluster, cluster_with_affinities])
+@pytest.mark.parametrize(
+    "make",
+    [
+        unbalanced_cluster,
+        cluster_with_affinities,
+        pytest.param(cluster_with_data, marks=pytest.mark.full),
+    ],
+)
 def test_the_updated_score_equals_a_newly_computed_one(make, seeds):
     made = 0
     for seed in seeds:
-        draw, trial = random.Random(seed), TrialPlan(make(seed), 0, None, ())
-        first = trial.scorecard.terms()
+        draw = random.Random(seed)
+        trial = TrialPlan(make(seed), 0, None, (), move_data=make is cluster_with_data)
+        first, first_data = trial.scorecard.terms(), data_of(trial)
         slots = draw.choices(list(trial.assignments), k=12) if trial.assignments else []
         for slot in slots:
             if trial.move(slot, draw.choice(trial.table.names)):
@@ -156,11 +254,13 @@ def test_the_updated_score_equals_a_newly_computed_one(make, seeds):
                 fresh = Scorecard(trial.ledger).terms()
                 assert trial.scorecard.terms() == fresh, seed
                 assert trial.scorecard.value == pytest.approx(total_score(fresh), abs=1e-6)
-        steps, last = list(trial.steps), trial.scorecard.terms()
+        steps, last, last_data = list(trial.steps), trial.scorecard.terms(), data_of(trial)
         trial.undo()
         assert trial.scorecard.terms() == Scorecard(trial.ledger).terms() == first
+        assert data_of(trial) == first_data
         trial.restore(steps)
         assert trial.scorecard.terms() == Scorecard(trial.ledger).terms() == last
+        assert data_of(trial) == last_data
     assert made > 0.75 * len(seeds)
 
 

@@ -1,12 +1,16 @@
-"""An instance's disk template decides where it can restart."""
+"""An instance's disk template decides where it can restart, and what a move of it copies."""
 
 import os
 import random
+import re
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 
 from serviced_sched.analysis.redundancy_check import check
+from serviced_sched.cli.offline import SnapshotFile
 from serviced_sched.formats.load import load_snapshot
 from serviced_sched.model.job import Job
 from serviced_sched.operations.moves import plan_drain
@@ -14,6 +18,36 @@ from serviced_sched.operations.plan import edits_report
 
 FAULTS = Path(__file__).parents[2] / "data/faults"
 SAMPLES = os.environ.get("GANETI_SAMPLES")
+MIB = 1024**2
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(free_disks, instances):
+        """Each node has 64G of memory, and the free disk in MiB that is given for its name."""
+        rows = [each.split("|") for each in instances]
+        used = {n: sum(int(row[1]) for row in rows if row[6] == n) for n in free_disks}
+        nodes = [
+            f"{name}|65536|0|{65536 - used[name]}|900000|{free}|64|N|u|99"
+            for name, free in free_disks.items()
+        ]
+        path = tmp_path / "cluster.data"
+        path.write_text("\n".join(["g|u|preferred||", "", *nodes, "", *instances, "", ""]))
+        return path
+
+    return save
+
+
+def vm(name, disk, template="plain", nodes="a|", status="running", memory=1024, rest=""):
+    return f"{name}|{memory}|{disk}|1|{status}|Y|{nodes}|{template}|{rest}"
+
+
+def drain(path, node="a"):
+    return SnapshotFile(path).drain(node, ignore_soft=False, move_data=True, bandwidth=0)
+
+
+def copies(plan):
+    return [(row["volumes"], row["to"], row["bytes"] // MIB) for row in plan["data"]]
 
 
 def unplaced_by_lost_host(snapshot):
@@ -28,6 +62,81 @@ def test_an_instance_neither_restarts_nor_drains_to_a_node_without_its_disk(name
     assert unplaced_by_lost_host(snapshot) == {node: 1}
     drain = plan_drain(snapshot, Job("drain", host=node), 0)
     assert (drain.moves, len(drain.blocked)) == ([], 1)
+
+
+@pytest.mark.parametrize("template", ["plain", "file", "drbd"])
+@pytest.mark.parametrize("status", ["running", "ADMIN_down"])
+def test_a_drain_copies_a_local_disk_to_a_node_that_has_room(save, template, status):
+    instances = [vm("db", 5000, template, status=status)]
+    plan = drain(save({"a": 0, "b": 4999, "c": 5000}, instances))
+    assert (copies(plan), plan["blocked"]) == ([(["db/0"], "c", 5000)], [])
+    [blocked] = drain(save({"a": 0, "b": 4999}, instances))["blocked"]
+    assert "b lacks 1M of the 4.88G for volume db" in blocked["reason"]
+
+
+def test_the_disks_of_a_drain_share_their_targets_space(save):
+    plan = drain(save({"a": 0, "b": 9999}, [vm("x", 5000), vm("y", 5000)]))
+    assert (len(plan["data"]), len(plan["blocked"])) == (1, 1)
+
+
+@pytest.mark.parametrize("template", ["sharedfile", "rbd", "diskless"])
+def test_a_disk_that_is_not_local_is_neither_copied_nor_counted(save, template):
+    plan = drain(save({"a": 0, "b": 0}, [vm("x", 5000, template), vm("y", 1, nodes="b|")]))
+    assert ([move["to"] for move in plan["moves"]], plan["data"]) == (["b"], [])
+
+
+@pytest.mark.parametrize(
+    ("other", "fit"),
+    [
+        (vm("y", 3000, nodes="b|"), 4),
+        (vm("y", 3000, nodes="b|", status="ADMIN_down"), 4),
+        (vm("y", 3000, "drbd", nodes="a|b"), 4),
+        (vm("y", 3000, nodes="b|", rest="|1|-|Y"), 1),
+    ],
+)
+def test_the_reported_free_disk_counts_every_disk_but_a_forthcoming_one(save, other, fit):
+    path = save({"a": 999, "b": 4000}, [vm("x", 1000), other])
+    result = SnapshotFile(path).capacity("x")
+    assert (result["fit"], result["limits"]) == (fit, [{"rule": "storage", "hosts": 2}])
+
+
+def test_rebalancing_copies_a_local_disk_only_if_asked_to(save):
+    file = SnapshotFile(save({"a": 0, "b": 9000}, [vm("x", 2000), vm("y", 1000)]))
+    options = {"max_moves": None, "consolidate": False, "pool": None, "bandwidth": 0}
+    assert file.rebalance(move_data=False, **options)["moves"] == []
+    assert copies(file.rebalance(move_data=True, **options)) == [(["y/0"], "b", 1000)]
+
+
+def test_very_many_sizes_of_disk_space_are_rounded_down_with_a_warning(save):
+    free = {"a": 0} | {f"n{number}": 1001 + number for number in range(300)}
+    snapshot, _, [warning] = load_snapshot(save(free, [vm("x", 1000)]))
+    assert warning.endswith("rounded down to a multiple of 2M")
+    for name, size in list(free.items())[1:]:
+        store = snapshot.datastores[snapshot.hosts[name].labels["local_disks"]]
+        assert 0 <= size - store.size // MIB < 2
+
+
+@pytest.mark.full
+@pytest.mark.skipif(not shutil.which("hspace"), reason="needs Ganeti's htools")
+def test_capacity_counts_as_many_plain_instances_as_hspace(save):
+    """No size divides a node's space, since Ganeti refuses an exact fit."""
+    limits = set()
+    for seed in range(20):
+        draw = random.Random(seed)
+        memory, disk = draw.choice([3000, 7000, 11000]), draw.choice([10, 30, 70]) * 1000
+        free = {name: draw.randrange(400) * 1000 + 1 for name in "abcde"}
+        others = [
+            vm(f"i{n}", 20000, draw.choice(["plain", "file", "ext"]), f"{draw.choice('abcde')}|")
+            for n in range(12)
+        ]
+        path = save(free, [vm("x", disk, memory=memory), *others])
+        command = ["hspace", "-t", path, "--disk-template=plain", "--machine-readable"]
+        command += [f"--standard-alloc={disk}m,{memory}m,1", "--no-capacity-checks"]
+        out = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        result = SnapshotFile(path).capacity("x")
+        assert result["fit"] == int(re.search(r"HTS_ALLOC_INSTANCES=(\d+)", out)[1]), seed
+        limits.update(each["rule"] for each in result["limits"])
+    assert limits == {"memory", "storage"}
 
 
 def test_a_drbd_instance_drains_to_its_secondary():

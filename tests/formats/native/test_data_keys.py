@@ -3,7 +3,9 @@
 import pytest
 
 from serviced_sched.cli.offline import SnapshotFile
+from serviced_sched.formats.native.volume_records import DataEntry, DiskEntry
 from serviced_sched.model.errors import BadInput
+from serviced_sched.model.storage import VolumeRecord
 
 G = 1024**3
 CLUSTER = """
@@ -37,6 +39,12 @@ def test_a_drain_chooses_a_host_with_room_for_the_data(drain):
     assert drain(data("size: 20G")) == [("a2", 20 * G, 1)]
     assert drain(data("size: 80G, files: 100000, changing: 1G")) == [("a3", 80 * G, 12)]
     assert "of free disk space" in drain(data("size: 1T"))[0]["reason"]
+
+
+def test_every_field_of_a_record_has_a_key():
+    """`snapshot` writes any new field, so a file could not be read back without its key."""
+    keys = {*DataEntry.model_fields, *DiskEntry.model_fields}
+    assert set(VolumeRecord.__struct_fields__) - keys == {"id", "users", "copy_of", "project"}
 
 
 def test_a_volume_of_unknown_size_fits_anywhere(drain):

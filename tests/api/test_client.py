@@ -75,11 +75,10 @@ def test_the_manuals_example_runs(cluster):
     cluster.client.command("remove", app="shop")
 
 
-# These return bytes, not JSON.
+# These return bytes or use a WebSocket, so no route declares JSON for them.
+STREAMS = ("backup", "logs", "exec", "run", "export_volume", "import_volume")
 JSON_METHODS = sorted(
-    name
-    for name in vars(Client)
-    if not name.startswith("_") and name not in ("backup", "logs", "exec", "run")
+    name for name in vars(Client) if not name.startswith("_") and name not in STREAMS
 )
 SAMPLE_ARGUMENTS = {"definitions": {}, "settings": {}}
 

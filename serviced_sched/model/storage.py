@@ -77,6 +77,7 @@ class VolumeRecord(Value, frozen=True):
     transfer: Transfer | None = None
     moved_to: str = ""  # for an old copy, which a move has left behind: the host that took over
     copy_of: tuple[Instance, ...] = ()  # for an old or incomplete copy: the users of its data
+    review_with: str = ""  # for a copy that the leader has yet to review: its move's other host
 
     @property
     def is_incomplete(self) -> bool:

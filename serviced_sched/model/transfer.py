@@ -48,6 +48,7 @@ class Contact(Value, frozen=True):
     size: int = 0  # from the source: the bytes to make room for
     url: str = ""  # from the target
     has_identity: bool = False  # whether that URL has a certificate from the cluster's CA
+    attempt: str = ""  # from the target; it changes whenever the target prepares its volumes anew
 
 
 NO_CONTACT = Contact()

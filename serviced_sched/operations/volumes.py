@@ -177,6 +177,7 @@ def _select_copies(
         raise BadInput(f"{request.name} has copies on {format_list(hosts)}; choose with --host")
     usable.sort(key=lambda entry: (not entry.record.is_incomplete, entry.record.id.move))
     newest = list({entry.record.id.live: entry for entry in usable}.values())
+    newest += _copies_that_moved_with(state, newest)
     for entry in newest:
         for host, record in replaced_by_copy(state.ledger.volumes, entry.host, entry.record.id):
             if entry.record.is_incomplete:
@@ -188,6 +189,23 @@ def _select_copies(
             check_not_moving(replaced)
             _check_not_in_use(state, replaced)
     return newest
+
+
+def _copies_that_moved_with(state: PlanState, chosen: list[HostVolume]) -> list[HostVolume]:
+    """Returns the other copies that their users need, as an instance uses one host's data."""
+    host, moves = chosen[0].host, {entry.record.id.move for entry in chosen}
+    taken = {entry.record.id.live for entry in chosen}
+    others = [
+        record
+        for record in state.ledger.volumes.on_host(host)
+        if record.id.move in moves and record.id.live not in taken and not record.remove_by
+    ]
+    users, found = {user for entry in chosen for user in entry.record.copy_of}, []
+    while linked := [record for record in others if users.intersection(record.copy_of)]:
+        found += linked
+        users.update(user for record in linked for user in record.copy_of)
+        others = [record for record in others if record not in linked]
+    return [HostVolume(host, record, _volume_state(state, host, record)) for record in found]
 
 
 def check_not_moving(entry: HostVolume) -> None:

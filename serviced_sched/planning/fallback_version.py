@@ -18,6 +18,10 @@ def version_to_start(state: PlanState, service: Service) -> Service:
         return service
     if not (earlier := state.snapshot.version_with(service, job.previous)):
         return service
+    return with_task_of(service, earlier)
+
+
+def with_task_of(service: Service, earlier: Service) -> Service:
     return replace(
         service, task=earlier.task, revision=earlier.revision, reported_build=earlier.reported_build
     )

@@ -16,6 +16,7 @@ from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.planning import bad_hosts, host_loss, repair, standbys, volumes
 from serviced_sched.planning.completed import changed_completions, free_completed
+from serviced_sched.planning.data_moves.records import review_copies
 from serviced_sched.planning.data_moves.steps import advance_data_moves
 from serviced_sched.planning.fallback_version import version_to_start
 from serviced_sched.planning.jobs.registry import step_jobs
@@ -207,6 +208,8 @@ class Planner:
                 k for k in state.host_dependent if state.ledger.service(k).standby
             )
         handled = volumes.update_records(state)
+        if state.ledger.volumes.copies_to_review:
+            review_copies(state)
         if state.ledger.volumes.moving:
             self._unsettled |= advance_data_moves(state) & state.snapshot.services.keys()
         self._advance_runs()

@@ -17,6 +17,7 @@ from serviced_sched.model.host import Host
 from serviced_sched.model.report import HostReport
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.storage import VolumeId
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.planning.cache import Cache
@@ -64,6 +65,7 @@ class PlanState:
         self.unread_storage = {
             host for host, r in snapshot.reports.items() if _has_volume_changes(r)
         }
+        self.adopting: set[VolumeId] = set()  # In this step, a copy replaces these volumes.
         for key, service in snapshot.services.items():
             self._index_service(key, service)
 

@@ -4,7 +4,7 @@ What the workers are running is then more up to date than what the store says. A
 not taken at its word, since an assignment gives its host definitions, secrets and traffic.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
@@ -17,6 +17,7 @@ from serviced_sched.model.assignment import (
 from serviced_sched.model.network import Subnet
 from serviced_sched.model.receipts import Part, proven_parts
 from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.storage import VolumeId, VolumeRecord
 
 
 def adopt_offered_documents(
@@ -36,6 +37,7 @@ def adopt_offered_documents(
             fingerprint = offered.fingerprint
             if host in receipt_keys:
                 offered = _keep_what_is_proven(offered, stored, receipt_keys[host])
+            known = {record.id for record in stored.volumes if not record.review_with}
             documents[host] = replace(
                 offered,
                 generation=max(offered.generation, stored.generation) + 1,
@@ -43,6 +45,7 @@ def adopt_offered_documents(
                 assignments=tuple(
                     _adopt_assignment(assignment, host) for assignment in offered.assignments
                 ),
+                volumes=tuple(_adopt_record(record, known) for record in offered.volumes),
                 lost=False,
                 adopted=fingerprint,
                 receipts=(),
@@ -61,6 +64,8 @@ def _keep_what_is_proven(
     assignments = []
     for each in offered.assignments:
         own = held.get(each.serial)
+        if own and own.is_dormant and not each.is_dormant and each not in proven:
+            own = None  # It has started since, so its worker would refuse the stored one for ever.
         # A receipt for an assignment that the store has issued and ended is no sign of a loss.
         if each in proven and (own or each.serial >= stored.next_serial):
             assignments.append(each)
@@ -97,6 +102,16 @@ def _proven_subnets(
         kept = tuple(serial if serial in serials else 0 for serial in subnet.serials)
         if subnet in known and any(kept):
             yield replace(subnet, serials=kept)
+
+
+def _adopt_record(record: VolumeRecord, known: Container[VolumeId]) -> VolumeRecord:
+    """Allows for a switch of moved data that the store, or this host, does not know of."""
+    if record.transfer and record.transfer.stage == "final":
+        # A cancellation in this stage would unseal data that may be an old copy by now.
+        return replace(record, transfer=replace(record.transfer, stage="stop"))
+    if record.moved_to and record.id not in known:
+        return replace(record, review_with=record.moved_to)
+    return record
 
 
 def _adopt_assignment(assignment: Assignment, host: str) -> Assignment:

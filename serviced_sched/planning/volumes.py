@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from serviced_sched.model.assignment import Assignment
+from serviced_sched.model.assignment import Assignment, HostAssignments
 from serviced_sched.model.mounts import anonymous_volume, volume_id
 from serviced_sched.model.names import service_key
 from serviced_sched.model.reasons import Reason
@@ -32,10 +32,13 @@ def update_records(state: PlanState) -> list[str]:
         if report := state.snapshot.reports[host].storage:
             _record_used_volumes(state, host, report.used)
             _record_removals(state.ledger.volumes, host, report.removals)
+    state.adopting = set()
     requests = sorted(state.snapshot.volume_requests.items(), key=lambda pair: pair[1].expires)
     for _, request in requests:
         if state.now < request.expires:
             _apply_request(state, request)
+        if request.action == "adopt":
+            _adopt_copies(state, request)
     state.snapshot.volume_requests.clear()
     state.note_volume_changes()
     return [name for name, _ in requests]
@@ -70,6 +73,7 @@ def _record_used_volumes(state: PlanState, host: str, used: Iterable[VolumeRecor
             project = state.ledger.service(reported.users[0][0]).project if reported.users else None
             # Only the leader says that data is moving, or has moved.
             new = replace(reported, generation=0, transfer=None, moved_to="", copy_of=())
+            new = replace(new, review_with="")
             index.put(host, replace(new, users=tuple(free), project=project))
         if reported.from_image:
             _release_old_hosts(state, reported)
@@ -110,8 +114,9 @@ def _record_removals(index: VolumeIndex, host: str, removals: Iterable[Removal])
         record = index.locations(removal.id).get(host)
         if not record or record.remove_by != removal.remove_by:
             continue
-        if removal.error:
-            index.put(host, replace(record, remove_by=0.0, problem=removal.error))
+        if removal.error:  # The worker itself tries again to delete an incomplete copy.
+            remove_by = record.remove_by if record.is_incomplete else 0.0
+            index.put(host, replace(record, remove_by=remove_by, problem=removal.error))
         else:
             index.erase(host, removal.id)
 
@@ -127,7 +132,8 @@ def _apply_request(state: PlanState, request: VolumeRequest) -> None:
         elif request.record:
             _create(index, host, request.record)
         elif request.action == "adopt":
-            (_adopt_copy if volume.move else _adopt)(state, host, volume)
+            if not volume.move:
+                _adopt(state, host, volume)
         elif record := state.ledger.volumes.locations(volume).get(host) or _find_unrecorded(
             state, host, volume
         ):
@@ -182,31 +188,77 @@ def _adopt(state: PlanState, host: str, volume: VolumeId) -> None:
     record = record or VolumeRecord(volume)
     users = set(record.users)
     if not users:
-        for holder, other in others:
+        for holder, other in () if _are_replicas(state, others) else others:
             users.update(other.users)
             if index.is_local(other):
                 index.put(holder, replace(other, users=()))
             else:
                 index.erase(holder, volume)
+    else:  # After a restore, an instance may be on record on both hosts of a move.
+        for holder, other in others:
+            if index.is_local(other):
+                kept = tuple(user for user in other.users if user not in users)
+                index.put(holder, replace(other, users=kept))
     adopted = replace(record, exists=True, adopted=True, mount_point="", remove_by=0.0, problem="")
     # A restored record may be older than a lock that a move has left on the data.
     generation = next_move_number(state, [host])
     index.put(host, replace(adopted, users=tuple(sorted(users)), generation=generation))
 
 
-def _adopt_copy(state: PlanState, host: str, copy: VolumeId) -> None:
-    """Goes back to a copy that a move has left. The data that it replaces becomes an old copy."""
+def _are_replicas(state: PlanState, stored: Iterable[StoredVolume]) -> bool:
+    """Whether these are the separate data of instances that never share a host.
+
+    Nothing says whose data is being adopted then, so it waits for an instance that has none.
+    """
+    ledger, local = state.ledger, (r for _, r in stored if state.ledger.volumes.is_local(r))
+    common = (record for record in local if not record.id.per_instance)
+    services = (ledger.service(key) for record in common for key, _ in record.users)
+    return any(each.instances != 1 and ledger.is_one_per_host(each) for each in services)
+
+
+def _adopt_copies(state: PlanState, request: VolumeRequest) -> None:
+    """Goes back to copies that moves have left. The data that they replace becomes old copies.
+
+    A leader may have failed between the two hosts' documents. The request is still stored then,
+    so the next leader writes the other half, even if the request has expired.
+    """
     index = state.ledger.volumes
-    record, replaced = index.locations(copy).get(host), replaced_by_copy(index, host, copy)
-    if not record or record.remove_by or any(services_using(state, each) for each in replaced):
+    copies = [(host, v) for host, v in request.volumes if v.move and host in state.snapshot.hosts]
+    hosts = {each for host, copy in copies for each in (host, *index.locations(copy.live))}
+    number = next_move_number(state, hosts)  # One for all, so that they can come back together.
+    state.adopting.update(copy.live for _, copy in copies)
+    for host, copy in copies:
+        record, replaced = index.locations(copy).get(host), replaced_by_copy(index, host, copy)
+        if not record:
+            _retire_replaced_data(state, host, copy.live)
+            continue
+        is_busy = any(each.record.transfer or services_using(state, each) for each in replaced)
+        is_late = replaced and state.now >= request.expires
+        if is_busy or is_late or record.transfer or record.remove_by:
+            continue
+        users = {user for each in replaced for user in each.record.users} or set(record.copy_of)
+        for holder, live in replaced:
+            index.erase(holder, live.id)
+            index.put(holder, as_old_copy(with_path(state, live), number, host))
+        index.erase(host, copy)
+        index.put(host, replace(as_live(record, tuple(sorted(users)), number), adopted=True))
+
+
+def _retire_replaced_data(state: PlanState, host: str, volume: VolumeId) -> None:
+    """Completes an adoption of which only the adopting host's document was stored."""
+    index = state.ledger.volumes
+    adopted = index.locations(volume).get(host)
+    if not (adopted and adopted.adopted):
         return
-    number = next_move_number(state, [host, *(each.host for each in replaced)])
-    users = {user for each in replaced for user in each.record.users} or set(record.copy_of)
-    for holder, live in replaced:
-        index.erase(holder, live.id)
-        index.put(holder, as_old_copy(with_path(state, live), number, host))
-    index.erase(host, copy)
-    index.put(host, replace(as_live(record, tuple(sorted(users)), number), adopted=True))
+    for holder, other in _locations(index, volume):
+        # An instance that has started on the adopted copy is this one's user only in the document.
+        stored = state.snapshot.host_assignments.get(holder, HostAssignments()).volumes
+        users = next((each.users for each in stored if each.id == volume), ())
+        is_older = other.generation < adopted.generation and not other.transfer
+        if is_older and set(users) & set(adopted.users):
+            left = replace(with_path(state, other), users=users)
+            index.erase(holder, volume)
+            index.put(holder, as_old_copy(left, adopted.generation, host))
 
 
 def replaced_by_copy(index: VolumeIndex, host: str, copy: VolumeId) -> list[StoredVolume]:
@@ -249,6 +301,7 @@ def as_live(copy: VolumeRecord, users: tuple[Instance, ...], generation: int) ->
         users=users,
         copy_of=(),
         moved_to="",
+        review_with="",
         location="" if copy.location == copy.id.default_location else copy.location,
         exists=True,
         generation=generation,
@@ -298,6 +351,8 @@ def why_data_is_in_use(state: PlanState, service: Service) -> Reason | None:
     service = _owner_of_data(state, service)
     if not (service.task.volumes or service.renamed_from):
         return None
+    if volume := _find_switching_data(state, service):
+        return Reason("gated", f"waiting for {volume} to finish moving")
     for key in _predecessors(state, service):
         for assignment in _assignments_with_tasks(state, key):
             if not (assignment.is_dormant or is_gone(state, assignment)):
@@ -315,9 +370,27 @@ def waits_for_renamed_service(state: PlanState, service: Service) -> bool:
     if not service.renamed_from:
         return False
     former = service_key(service.app, service.renamed_from)
-    return former in state.removed.get(service.app, ()) and bool(
-        _assignments_with_tasks(state, former)
-    )
+    is_removed = former in state.removed.get(service.app, ())
+    is_stopping = is_removed and _assignments_with_tasks(state, former)
+    return bool(is_stopping or _find_switching_data(state, service))
+
+
+def _find_switching_data(state: PlanState, service: Service) -> VolumeId | None:
+    """Returns data of the service's former name that is about to change hosts, or just has.
+
+    A rename may change its id, by which a new leader matches the two hosts' halves of that.
+    """
+    index = state.ledger.volumes
+    if not (service.renamed_from and (index.moving or state.adopting)):
+        return None
+    former = service_key(service.app, service.renamed_from)
+    if (earlier := state.snapshot.services.get(former)) and earlier.state != "removed":
+        return None
+    used = (r for slot in index.indexes_of(former) for _, r in index.used_by(former, slot))
+    for record in used:
+        if record.id in state.adopting or (record.transfer and record.transfer.stage != "copy"):
+            return record.id
+    return None
 
 
 def waits_for_data(state: PlanState, new: Assignment) -> bool:
@@ -390,9 +463,10 @@ def _transfer_records(state: PlanState, service: Service, former: str) -> None:
     index, earlier = state.ledger.volumes, state.snapshot.services.get(former)
     if earlier and earlier.state != "removed":  # Another service has taken the name since.
         return
-    for slot in index.indexes_of(former):
-        if index.used_by(service.key, slot):
-            continue
+    slots = [slot for slot in index.indexes_of(former) if not index.used_by(service.key, slot)]
+    if slots:
+        _transfer_copies(index, service, {(former, slot) for slot in slots})
+    for slot in slots:
         for host, record in index.used_by(former, slot):
             users = {*record.users, (service.key, slot)} - {(former, slot)}
             volume = _renamed_id(record, service)
@@ -405,6 +479,17 @@ def _transfer_records(state: PlanState, service: Service, former: str) -> None:
                 host, replace(record, id=volume, location=location, users=tuple(sorted(users)))
             )
     state.note_volume_changes()
+
+
+def _transfer_copies(index: VolumeIndex, service: Service, former: set[Instance]) -> None:
+    """Renames the old copies too, or adopting one would not replace the service's data."""
+    for host, record in [each for each in index.all() if each.record.moved_to]:
+        if former.isdisjoint(record.copy_of) or record.remove_by:
+            continue
+        users = {(service.key, user[1]) if user in former else user for user in record.copy_of}
+        index.erase(host, record.id)
+        volume = _renamed_id(record, service)
+        index.put(host, replace(record, id=volume, copy_of=tuple(sorted(users))))
 
 
 def _renamed_id(record: VolumeRecord, service: Service) -> VolumeId:

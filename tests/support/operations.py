@@ -197,12 +197,15 @@ class Commands(Operations):
     def start_run(self, service):
         return self._run(runs.start_run, runs.StartRunRequest(service))
 
-    def start_one_off(self, service, **overrides):
-        request = runs.OneOffRequest(service, runs.Overrides(**overrides), detach=True)
-        return self._run(runs.start_one_off, request)
+    def start_one_off(self, service):
+        return self._run(runs.start_one_off, runs.OneOffRequest(service, detach=True))
 
-    def adopt_volume(self, name, host=None, old=False):
-        return self._run(volumes.adopt_volume, volumes.VolumesRequest(name, host=host, old=old))
+    def cancel_run(self, run):
+        return self._run(runs.cancel_run, runs.ChangeRunRequest(run))
+
+    def adopt_volume(self, name, host=None, old=False, slot=None):
+        request = volumes.VolumesRequest(name, host=host, old=old, slot=slot)
+        return self._run(volumes.adopt_volume, request)
 
     def remove_volume(self, name, host=None, slot=None, dry_run=False, old=False):
         request = volumes.VolumesRequest(name, host=host, slot=slot, old=old, dry_run=dry_run)

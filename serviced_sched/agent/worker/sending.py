@@ -45,18 +45,21 @@ class Sending:
         secret: str,
         locks: VolumeLocks,
         attempts: Attempts,
-        *,
-        is_done: bool,
     ) -> None:
-        """`is_done` is set if the previous agent reported that, since the leader may act on it."""
+        """It trusts no report of an earlier agent, which a restore may have brought back.
+
+        It cannot spoil a final copy that the leader is about to switch to. The target admits its
+        new secret only after the leader has seen that it is starting over.
+        """
         self.sizes: dict[VolumeId, DataSize] = {}
         self._transfer, self._volumes, self._secret = transfer, volumes, secret
         self._locks, self._attempts = locks, attempts
         self._senders = {volume: make_sender(local) for volume, local in volumes.items()}
-        self._state: TransferState = "done" if is_done else "measuring"
+        self._state: TransferState = "measuring"
         self._sent = dict.fromkeys(volumes, 0)
         self._rounds: list[float] = []
         self._began, self._next_round, self._is_final = 0.0, -inf, False
+        self._is_closed = False
 
     def step(self, transfer: Transfer, has_stray_writer: Callable[[], bool], now: float) -> None:
         if self._attempts.collect(now):
@@ -90,6 +93,7 @@ class Sending:
         )
 
     def close(self) -> None:
+        self._is_closed = True
         for sender in self._senders.values():
             self._attempts.run_aside(sender.close)
 
@@ -126,7 +130,7 @@ class Sending:
 
     def _send_last_changes(self, volume: VolumeId) -> None:
         store, app, mount = local = self._volumes[volume]
-        self._locks.raise_to(local, self._transfer.number + SEALED)
+        self._locks.raise_to(local, self._transfer.number + SEALED, lambda: not self._is_closed)
         if users := store.running_users(app, mount):
             raise RuntimeFailure(f"container {users[0]} is still using {volume}; stop it")
         self._send(volume)

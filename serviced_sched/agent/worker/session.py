@@ -196,10 +196,13 @@ class WorkerSession:
         serials = {ref.serial for ref in seen}
         for ref in unknown:
             listed.pop(ref.serial, None)
+        # A successor that was waiting for its turn has had it, if its slot has a later container.
+        filled = {ref[:2] for ref in unknown}
         assignments = [
             each
             for each in listed.values()
             if each.serial in serials or each.is_dormant or not is_complete
+            if not (each.is_dormant and (each.service, each.index) in filled)
         ]
         if not (unknown or was_ahead) and len(assignments) == len(own.assignments):
             return

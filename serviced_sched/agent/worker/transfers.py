@@ -23,7 +23,7 @@ from serviced_sched.model.storage import (
     VolumeRecord,
     VolumeToMeasure,
 )
-from serviced_sched.model.transfer import NO_CONTACT, REPLACED, Contact
+from serviced_sched.model.transfer import NO_CONTACT, REPLACED, Contact, ticket_of
 from serviced_sched.runtime.interface import Runtime, RuntimeFailure
 
 _MEASURED_AT_ONCE = 4
@@ -62,7 +62,6 @@ class HostTransfers:
         self.locks, self._new_attempts = locks, partial(Attempts, executor, wake)
         self.holds = VolumeHolds(wake)
         earlier = earlier or StorageReport()
-        self._were_done = {each.number for each in earlier.transfers if each.state == "done"}
         self._sizes = {each.id: each.data for each in earlier.sizes}
         self._free, self._problem = earlier.free, earlier.copy_problem
         self._records: Sequence[VolumeRecord] = ()
@@ -162,7 +161,6 @@ class HostTransfers:
                 link.make_secret(),
                 self.locks,
                 self._new_attempts(),
-                is_done=transfer.number in self._were_done,
             )
         sending.step(transfer, has_stray_writer, now)
         self._sizes |= sending.sizes
@@ -171,7 +169,8 @@ class HostTransfers:
         transfer = group[0].transfer
         assert transfer
         if not (receiving := self._receiving.get(transfer.number)):
-            receiving = Receiving(transfer, self._link.own, self.locks, self._new_attempts())
+            own = replace(self._link.own, attempt=ticket_of(self._link.make_secret())[:16])
+            receiving = Receiving(transfer, own, self.locks, self._new_attempts())
             self._receiving[transfer.number] = receiving
         volumes = {each.id.live: NewVolume(each.location, self._moving(each)) for each in group}
         receiving.step(transfer, volumes, now)
@@ -193,10 +192,15 @@ class HostTransfers:
         for record in records:
             for local in self._in_each_runtime(record):
                 if record.moved_to:
-                    self.locks.raise_to(local, record.id.move + REPLACED)
+                    is_kept = partial(self._is_kept, record)
+                    self.locks.raise_to(local, record.id.move + REPLACED, is_kept)
                 else:
                     self.locks.lift_if_allowed(local)
             self._settled.add(_lock_state(record))
+
+    def _is_kept(self, copy: VolumeRecord) -> bool:
+        """Once an old copy has been removed, new data may have its name."""
+        return any(each.id == copy.id and not each.remove_by for each in self._records)
 
     def _moving(self, record: VolumeRecord) -> LocalVolume:
         assert record.transfer

@@ -49,11 +49,11 @@ class VolumeLocks:
             if max(IMPORT_LOCKS) < lock <= volume.mount.generation:
                 self._lift(volume)
 
-    def raise_to(self, volume: LocalVolume, number: int) -> None:
-        """Locks the volume, if it exists."""
+    def raise_to(self, volume: LocalVolume, number: int, is_wanted: Callable[[], bool]) -> None:
+        """Locks the volume, if it exists. The reason may have gone while the thread waited."""
         store, app, mount = volume
         with self._turn(volume) as lock:
-            if lock < number and store.exists(app, mount):
+            if lock < number and store.exists(app, mount) and is_wanted():
                 store.write_lock(app, mount, number)
 
     def create_locked(

@@ -60,6 +60,7 @@ class HostVolumes:
         self._listing: Future[list[FoundVolume]] | None = None
         self._next_listing: float | None = None
         self._removals: dict[tuple[VolumeId, float], Future[None]] = {}
+        self._retries: dict[tuple[VolumeId, float], float] = {}  # the earliest time for each
 
     def step(
         self,
@@ -167,7 +168,8 @@ class HostVolumes:
     def _run_removals(self, now: float) -> None:
         requested = {(r.id, r.remove_by): r for r in self._stored if r.remove_by}
         for request, record in requested.items():
-            if request not in self._removals:
+            if request not in self._removals or self._is_retry_due(record, now):
+                self._retries[request] = now + LIST_EVERY
                 removal = self._executor.submit(self._delete, record, now)
                 removal.add_done_callback(lambda _: self._wake())
                 self._removals[request] = removal
@@ -176,6 +178,13 @@ class HostVolumes:
         self._removals = {
             key: removal for key, removal in self._removals.items() if key in requested
         }
+        self._retries = {key: self._retries[key] for key in self._removals}
+
+    def _is_retry_due(self, record: VolumeRecord, now: float) -> bool:
+        """No operator waits for the removal of an incomplete copy, so none would repeat it."""
+        removal = self._removals[request := (record.id, record.remove_by)]
+        has_failed = record.is_incomplete and removal.done() and removal.exception()
+        return bool(has_failed) and not is_in_future(self._retries[request], now, LIST_EVERY)
 
     def _delete(self, record: VolumeRecord, now: float) -> None:
         # An incomplete copy is protected by its lock instead, as its host may have been away.

@@ -328,7 +328,9 @@ class Worker:
             for ref, at in self._failed_removals.items()
             if lifecycle.is_in_future(at, now, lifecycle.FIRST_BACKOFF)
         }
-        slots = set()
+        # A container that is still being started may not be seen yet.
+        starting = (ref for ref in self._operations.refs() if ref not in assignments)
+        slots = {ref[:2] for ref in starting if self._operations.running(ref) == "start"}
         for ref, (runtime, seen) in self._seen.items():
             if ref not in assignments and ref.serial < self._session.document.next_serial:
                 slots.add((ref.service, ref.slot))

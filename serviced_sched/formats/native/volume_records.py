@@ -65,6 +65,9 @@ class _RecordEntry(Entry):
     generation: Whole = Field(0, description="The highest lock of a move that it opens.")
     move: Whole = Field(0, description="If set, it is only a copy, made or left by that move.")
     moved_to: HostName = Field("", description="For an old copy, the host that took over.")
+    review_with: HostName = Field(
+        "", description="For a copy that the leader has yet to review, its move's other host."
+    )
     transfer: TransferEntry | None = None
 
     @model_validator(mode="after")
@@ -96,6 +99,7 @@ class _RecordEntry(Entry):
             generation=self.generation,
             transfer=self.transfer.to_struct() if self.transfer else None,
             moved_to=self.moved_to,
+            review_with=self.review_with,
             location=self.location,
             exists=self.exists,
             mount_point=self.mount_point,

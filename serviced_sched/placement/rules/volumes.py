@@ -212,7 +212,8 @@ class VolumeRule(Rule):
             return _HostLimit(volume, self._mask(own_hosts or hosts)) if hosts else None
         # Existing data that none of the service's instances uses yet comes before a new volume.
         vacant = self.ledger.staying_counts(service.key) == 0
-        untaken = self._mask(hosts - own_hosts) & vacant
+        adopted = {host for host, record in records if record.adopted}
+        untaken = self._mask((hosts | adopted) - own_hosts) & vacant
         is_wanted = not isinstance(service.instances, int) or len(own_hosts) < service.instances
         return (
             _HostLimit(volume, untaken | self._mask(own_hosts), may_grow=True)

@@ -62,6 +62,7 @@ class VolumeIndex:
         self._custom_locations: dict[tuple[str, VolumeKind, str], int] = {}
         # The hosts and ids of the records that are part of a move, by the move's number.
         self.moving: dict[int, set[tuple[str, VolumeId]]] = {}
+        self.copies_to_review: set[tuple[str, VolumeId]] = set()  # the records with `review_with`
         self._found: dict[tuple[str, str], dict[str, FoundVolume]] = {}
         self._found_on: dict[str, tuple[FoundVolume, ...]] = {}
 
@@ -159,6 +160,10 @@ class VolumeIndex:
                 del self._custom_locations[record.place]
         if record.id.kind == "disk":
             self._disks.hold(record.disk, host, sign)
+        if record.review_with:
+            (self.copies_to_review.add if sign > 0 else self.copies_to_review.discard)(
+                (host, record.id)
+            )
         if record.transfer:
             places = self.moving.setdefault(record.transfer.number, set())
             (places.add if sign > 0 else places.discard)((host, record.id))

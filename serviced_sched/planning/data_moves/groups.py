@@ -1,5 +1,6 @@
 """Finds the data and the instances that must move together, and says why they cannot."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from serviced_sched.placement.pending_reasons import describe_data_host, describ
 from serviced_sched.planning.fallback_version import version_to_start
 from serviced_sched.planning.replace.budget import Budget, describe_failure, is_serving
 from serviced_sched.planning.replace.steps import why_waiting_for_slot
-from serviced_sched.planning.replace.successors import why_tied
+from serviced_sched.planning.replace.successors import why_data_is_in_doubt, why_tied
 from serviced_sched.planning.slots import is_finished, slots_of
 from serviced_sched.planning.state import PlanState
 
@@ -45,15 +46,16 @@ class DataGroup(NamedTuple):
 def find_group(state: PlanState, host: str, users: Iterable[Instance]) -> DataGroup:
     """Returns the group of these instances. It has no record if they have no data on the host."""
     volumes, assigned = state.ledger.volumes, dict[Instance, list[Assignment]]()
-    for each in state.ledger.assignments_on(host):
-        if not each.is_dormant:
-            assigned.setdefault((each.service, each.index), []).append(each)
     found, records, waiting = set[Instance](), dict[VolumeId, VolumeRecord](), list(users)
     while waiting:
         user = key, index = waiting.pop()
+        if user in assigned:
+            continue
+        in_slot = (a for a in state.ledger.unordered_assignments(key) if a.index == index)
+        assigned[user] = [each for each in in_slot if each.host == host and not each.is_dormant]
         service = state.snapshot.services.get(key)
         is_defined = service is not None and service.state != "removed"
-        if user in found or not (is_defined or user in assigned):
+        if not (is_defined or assigned[user]):
             continue
         found.add(user)
         stored = (
@@ -66,8 +68,9 @@ def find_group(state: PlanState, host: str, users: Iterable[Instance]) -> DataGr
                 records[record.id] = record
                 waiting += record.users
     members, busy = list[Assignment](), list[Assignment]()
-    for each in (each for user in sorted(found) for each in assigned.get(user, ())):
-        (busy if _ends_by_itself(state, each) else members).append(each)
+    for user in sorted(found):
+        for each in sorted(assigned[user], key=lambda each: each.serial):
+            (busy if _ends_by_itself(state, each) else members).append(each)
     return DataGroup(host, [records[v] for v in sorted(records)], sorted(found), members, busy)
 
 
@@ -87,8 +90,15 @@ def idle_groups(state: PlanState, host: str) -> Iterator[DataGroup]:
             group = find_group(state, host, record.users)
             seen.update(group.volumes)
             is_idle = all(is_finished(state, each) for each in group.members)
-            if is_idle and record.id in group.volumes and _is_needed(state, group):
+            is_left = is_idle and record.id in group.volumes and _is_needed(state, group)
+            if is_left and not any(_runs_elsewhere(state, user) for user in group.idle_users):
                 yield group
+
+
+def _runs_elsewhere(state: PlanState, user: Instance) -> bool:
+    """Whether a restore has forgotten that this user's data has left already."""
+    in_slot = (a for a in state.ledger.unordered_assignments(user[0]) if a.index == user[1])
+    return any(why_data_is_in_doubt(state, each) for each in in_slot)
 
 
 def version_of(state: PlanState, key: str) -> Service:
@@ -159,6 +169,17 @@ def why_not_stop(state: PlanState, group: DataGroup) -> Reason | None:
     return None
 
 
+def can_never_stop(state: PlanState, group: DataGroup) -> bool:
+    """Whether too few instances would be left even if all the others were ready."""
+    counts = Counter(each.service for each in group.members)
+    services = ((state.ledger.service(key), count) for key, count in counts.items())
+    return any(
+        each.instances - count < each.min_available_of(each.instances)
+        for each, count in services
+        if isinstance(each.instances, int)
+    )
+
+
 def _is_needed(state: PlanState, group: DataGroup) -> bool:
     services = (state.ledger.service(key) for key, _ in group.users)
     return bool(group.records) and not all(service.disposable_data for service in services)
@@ -199,8 +220,23 @@ def why_record_stays(state: PlanState, host: str, record: VolumeRecord) -> str:
         return f"{volume} has a driver or options, which decide where it is"
     if record.remove_by:
         return f"{volume} is being removed"
-    if volume.kind == "docker":
-        for other in state.ledger.volumes.on_host(host):
-            if other.id.app != volume.app and other.users and other.place[1:] == record.place[1:]:
-                return f"another app also uses {volume}"
+    if volume.kind == "docker" and _apps_using(state, host).get(record.place[2], set()) - {
+        volume.app
+    }:
+        return f"another app also uses {volume}"
     return ""
+
+
+class _AppsByHost(dict[str, dict[str, set[str]]]):
+    """A drain asks about each volume of its host in every step, so the host is read only once."""
+
+
+def _apps_using(state: PlanState, host: str) -> dict[str, set[str]]:
+    """Returns the apps that use each of the host's volumes that has a Docker name of its own."""
+    known = state.edit_cache.get(_AppsByHost)
+    if host not in known:
+        known[host] = {}
+        for record in state.ledger.volumes.on_host(host):
+            if record.id.kind == "docker" and record.users:
+                known[host].setdefault(record.place[2], set()).add(record.id.app)
+    return known[host]

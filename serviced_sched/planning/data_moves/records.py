@@ -13,6 +13,7 @@ from serviced_sched.model.task import RuntimeName
 from serviced_sched.model.transfer import NO_CONTACT, SEALED, Transfer, TransferReport
 from serviced_sched.planning.data_moves.groups import DataGroup, mount_of, version_of
 from serviced_sched.planning.data_moves.targets import Target
+from serviced_sched.planning.fallback_version import with_task_of
 from serviced_sched.planning.slots import is_finished
 from serviced_sched.planning.state import PlanState
 from serviced_sched.planning.volumes import (
@@ -20,6 +21,7 @@ from serviced_sched.planning.volumes import (
     as_live,
     as_old_copy,
     next_move_number,
+    replaced_by_copy,
     with_path,
 )
 
@@ -125,11 +127,18 @@ def stop_members(state: PlanState, move: DataMove, members: Iterable[Assignment]
 def has_switched(state: PlanState, move: DataMove) -> bool:
     """Whether either host's document shows the switch, which then has to be completed."""
     volumes, transfer = state.ledger.volumes, move.transfer
-    on_target = (volumes.locations(r.id).get(transfer.target) for r in move.outgoing)
     on_source = (volumes.locations(r.id).get(transfer.source) for r in move.incoming)
-    return any(r and r.generation >= transfer.number for r in on_target) or any(
-        r and r.moved_to for r in on_source
+    return any(r and r.moved_to for r in on_source) or any(
+        _has_arrived(r, volumes.locations(r.id).get(transfer.target), transfer.number)
+        for r in move.outgoing
     )
+
+
+def _has_arrived(outgoing: VolumeRecord, on_target: VolumeRecord | None, number: int) -> bool:
+    """Another replica's data may have the same name, and have arrived with a later move."""
+    if not on_target or on_target.generation < number:
+        return False
+    return on_target.generation == number or not set(outgoing.users).isdisjoint(on_target.users)
 
 
 def switch(state: PlanState, move: DataMove) -> None:
@@ -170,16 +179,16 @@ def cancel(state: PlanState, move: DataMove, why: str) -> None:
     """Leaves the data on the source, and starts again whatever the move has stopped there."""
     volumes, transfer = state.ledger.volumes, move.transfer
     _record(state, "cancel-copy", move, f"{_describe(move)} stays on {transfer.source}: {why}")
+    # Only this move's own seal is lifted. Any other lock has kept it from reaching `final`. If the
+    # target's copy has lost its lock, the switch has happened, and a restore has forgotten it.
+    receiving = move.report(state, transfer.target)
+    is_unsealed = transfer.stage == "final" and not (receiving and receiving.taken)
     for record in move.outgoing:
-        # Only this move's own seal is lifted. Any other lock has kept it from reaching `final`.
-        generation = transfer.number + SEALED if transfer.stage == "final" else record.generation
+        generation = transfer.number + SEALED if is_unsealed else record.generation
         volumes.put(transfer.source, replace(record, transfer=None, generation=generation))
-    # If the source never returns, an incomplete copy is all that is left, so it is kept then.
-    source = state.snapshot.hosts.get(transfer.source)
-    remove_by = state.now + REMOVAL_TIME if source and source.reachable else 0.0
     for record in move.incoming:
-        volumes.put(transfer.target, replace(record, transfer=None, remove_by=remove_by))
-    state.note_volume_changes()
+        volumes.put(transfer.target, replace(record, transfer=None, review_with=transfer.source))
+    review_copies(state)
     for each in _assignments_of(state, transfer.target, move.users):
         if each.goal == "hold":
             state.forget(each, "its data stays where it was")
@@ -187,21 +196,67 @@ def cancel(state: PlanState, move: DataMove, why: str) -> None:
         _start_again(state, move)
 
 
+def review_copies(state: PlanState) -> None:
+    """Settles the copies that a cancelled move or a restored store has left, the newest first.
+
+    An incomplete copy is deleted once its source is in contact. If the source never returns, that
+    copy is all that is left, so only an operator removes it.
+    """
+    volumes = state.ledger.volumes
+    for host, volume in sorted(volumes.copies_to_review, key=lambda each: (-each[1].move, each)):
+        if not (record := volumes.locations(volume).get(host)):
+            continue
+        other = state.snapshot.hosts.get(record.review_with)
+        if other and not other.is_removed:
+            if record.moved_to:
+                _record_forgotten_data(state, host, record)
+            elif not other.reachable:
+                continue
+            elif not record.remove_by:
+                record = replace(record, remove_by=state.now + REMOVAL_TIME)
+        volumes.put(host, replace(record, review_with=""))
+    state.note_volume_changes()
+
+
+def _record_forgotten_data(state: PlanState, host: str, old: VolumeRecord) -> None:
+    """Ties the users of an old copy to the host that took over, if no record says where data is.
+
+    They would start on empty storage otherwise. The new record opens no lock, and creates nothing.
+    """
+    volumes, target = state.ledger.volumes, old.moved_to
+    is_known = any(target in volumes.locations(each) for each in (old.id, old.id.live))
+    if is_known or replaced_by_copy(volumes, host, old.id):
+        return
+    for each in volumes.on_host(target):
+        # It is from another try at the same move, and the tries take the same name.
+        if each.is_incomplete and each.id.live == old.id.live:
+            volumes.erase(target, each.id)
+    unnamed = replace(old, docker_name="", mount_point="", remove_by=0.0, adopted=False)
+    found = replace(unnamed, location=_free_location(state, target, old, ()))
+    volumes.put(target, as_live(found, old.copy_of, 0))
+
+
 def _start_again(state: PlanState, move: DataMove) -> None:
     """Asks no rule, since a drained host refuses new instances, and these have kept their room.
 
-    A worker starts no container while an earlier one may still be writing to the data.
+    So each gets the version and the claims that it had, and an update replaces it afterwards. A
+    worker starts no container while an earlier one may still be writing to the data.
     """
     source = move.transfer.source
     for old in _assignments_of(state, source, move.users):
         service = version_of(state, old.service)
         in_slot = (a for a in state.ledger.assignments_of(old.service) if a.index == old.index)
         is_wanted = service.state == "running" and not service.run
-        if not is_wanted or any(each.is_active or each.is_successor for each in in_slot):
+        # A successor that is held on another host has no data there, and is about to be dropped.
+        usable = (a for a in in_slot if a.goal != "hold" or a.host == source)
+        if not is_wanted or any(each.is_active or each.is_successor for each in usable):
             continue
         state.forget(old, "its data stays where it was")
+        if had := state.snapshot.version_with(state.ledger.service(old.service), old.revision):
+            service = with_task_of(service, had)
         request = state.ledger.request(service, old.index)
         new = state.new_assignment(request, source, "run", "its data is there")
+        new = replace(new, claims=old.claims) if had and not old.is_freed else new
         is_done = old.completed and (old.revision, old.restarts) == (new.revision, new.restarts)
         new = replace(new, completed=is_done, is_freed=is_done)
         state.assign(new, "start", "the move of its data was cancelled")

@@ -23,6 +23,7 @@ from serviced_sched.model.units import format_list
 from serviced_sched.planning.data_moves import records
 from serviced_sched.planning.data_moves.groups import (
     DataGroup,
+    can_never_stop,
     find_group,
     name_of,
     why_group_stays,
@@ -79,6 +80,8 @@ def begin_data_move(
     for wanted in targets:
         found = choose_target(state, group, wanted, avoided=avoided, ignore_soft=job.ignore_soft)
         if not isinstance(found, Reason):
+            if _is_deleting_earlier_copy(state, group, found.host):
+                return Reason("paced", f"waiting for {found.host} to delete an incomplete copy")
             records.begin(state, job, group, found, purpose)
             state.jobs.revise(job, progressed=state.now)
             return None
@@ -103,6 +106,15 @@ def advance_data_moves(state: PlanState) -> set[str]:
         if job and state.jobs.status(job).is_open:
             _report_progress(state, job, DataMove.of(state, transfer), message)
     return services
+
+
+def _is_deleting_earlier_copy(state: PlanState, group: DataGroup, host: str) -> bool:
+    """Until it is gone, that copy takes the data's room and its usual name."""
+    volumes = set(group.volumes)
+    return any(
+        each.is_incomplete and each.remove_by and not each.problem and each.id.live in volumes
+        for each in state.ledger.volumes.on_host(host)
+    )
 
 
 def _why_members_are_busy(state: PlanState, group: DataGroup) -> Reason | None:
@@ -132,6 +144,9 @@ def _advance(state: PlanState, move: DataMove, job: Job | None) -> str:
     if isinstance(outcome, str):
         return outcome
     records.cancel(state, DataMove.of(state, transfer), outcome.text)
+    # A host that is away during the first copy has cost no pause, and may be fine when it returns.
+    if outcome.kind == "unreachable" and not transfer.is_pausing:
+        return ""
     failure = CopyFailure(transfer.target, state.now, outcome.text)
     failures = (*state.jobs.status(job).copy_failures, failure)[-_MAX_TRIES:]
     state.jobs.revise(job, copy_failures=failures, progressed=state.now)
@@ -143,9 +158,15 @@ def _find_failure(state: PlanState, move: DataMove, group: DataGroup | None) -> 
     source, target, is_pausing = transfer.source, transfer.target, transfer.is_pausing
     if target not in hosts or target in state.lost:
         return Reason("unreachable", f"{target} is lost")
+    if source in hosts and hosts[source].is_dead:
+        return Reason("unreachable", f"{source} has been declared dead")
     volumes = [record.id for record in move.outgoing]
     if not group or volumes != [record.id.live for record in move.incoming]:
-        return Reason("failed", "its records are incomplete")
+        return Reason("failed", "it was renamed, or the leader failed while it stored the move")
+    if not move.users:
+        return Reason("failed", "no service mounts it any more")
+    if other := next((v for v in volumes if target in state.ledger.volumes.locations(v)), None):
+        return Reason("failed", f"{target} has gained a {other} of its own, which it would hide")
     if set(group.volumes) - set(volumes):
         return Reason("failed", "its instances have begun to use other data too")
     if hosts[target].cordon:
@@ -156,6 +177,8 @@ def _find_failure(state: PlanState, move: DataMove, group: DataGroup | None) -> 
         return Reason("failed", f"{target} cannot receive it: {receiving.error}")
     if is_pausing and not (receiving and receiving.state == "ready"):
         return Reason("unreachable", f"{target} does not answer")
+    if is_pausing and receiving and receiving.contact.attempt != transfer.peer.attempt:
+        return Reason("failed", f"{target} has restarted, and may no longer have what was copied")
     limit = 1 if transfer.stage == "final" else _MAX_FAILURES_OF_SOURCE
     if sending and receiving and sending.failures >= limit and sending.stage == transfer.stage:
         return Reason("failed", f"the copy from {source} to {target} failed: {sending.error}")
@@ -196,6 +219,10 @@ def _copy(state: PlanState, move: DataMove, job: Job, group: DataGroup) -> str |
         if not (new.completed or state.snapshot.report(new).phase == "prepared"):
             return f"waiting for {target} to fetch the image of {new.service}"
     if why := why_not_stop(state, group):
+        since = state.jobs.status(job).progressed or state.now
+        is_late = any(is_overdue(state, each.service, since) for each in group.members)
+        if is_late or (why.kind == "min_available" and can_never_stop(state, group)):
+            return why
         return f"waiting to stop the users of {group}: {why}"
     records.stop_members(state, move, group.members)
     return f"stopping the users of {group}"

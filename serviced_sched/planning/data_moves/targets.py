@@ -66,6 +66,10 @@ def choose_target(
     for volume in group.volumes:
         for host in state.ledger.volumes.locations(volume):
             refusals[host] = f"has a {volume} of its own, which a move would hide"
+    for transfer in state.ledger.volumes.transfers():
+        for host, record in state.ledger.volumes.in_move(transfer.number):
+            if record.id.move and record.id.live in group.volumes:
+                refusals[host] = f"is receiving another {record.id}"
     found: Target | Reason = _NO_OTHER_HOST
     with state.ledger.trial() as trial:
         allowed = ~table.only(group.host) & (table.only(wanted) if wanted else True)

@@ -9,7 +9,7 @@ from serviced_sched.model.service import PER_HOST
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import format_list
 from serviced_sched.planning.data_moves.groups import idle_groups
-from serviced_sched.planning.data_moves.steps import begin_data_move, transfer_of_job
+from serviced_sched.planning.data_moves.steps import begin_data_move
 from serviced_sched.planning.job_index import MAX_LISTED
 from serviced_sched.planning.jobs.handler import JobHandler, build_locks
 from serviced_sched.planning.queue.locks import Locks
@@ -79,9 +79,8 @@ class DrainHandler(JobHandler):
                 hint = hints.get((assignment.service, assignment.index), (0, ""))[1]
                 if why := _move_off(state, mover, job, assignment, hint):
                     blocked.append(Obstacle(assignment.service, assignment.index, why.text))
-            unmoved = _move_idle_data(state, job) if job.move_data else []
+            unmoved, is_copying = _move_idle_data(state, job) if job.move_data else ([], False)
         blocked += unmoved
-        is_copying = transfer_of_job(state, job) is not None
         if not to_move:  # Per-host instances stop last, because the others may rely on them.
             for assignment in per_host:
                 state.stop(assignment, _describe_move(job))
@@ -114,18 +113,23 @@ def _describe_move(job: Job) -> str:
     return f"{job.host} is being drained"
 
 
-def _move_idle_data(state: PlanState, job: Job) -> list[Obstacle]:
-    """Moves the data of stopped and scheduled services. Returns what should move, but cannot.
+def _move_idle_data(state: PlanState, job: Job) -> tuple[list[Obstacle], bool]:
+    """Moves the data of stopped and scheduled services.
 
+    Returns what should move but cannot, and whether any data is moving or waits for its turn.
     Data that is tied to the host, such as a bind mount, stays and does not keep the job open,
     because nothing there runs.
     """
-    blocked = []
+    blocked, is_waiting = [], False
     for group in list(idle_groups(state, job.host)):
         why = begin_data_move(state, job, group, group.users[0], [""], _describe_move(job))
-        if why and why.kind not in ("tied", "paced", "gated"):
+        if why and why.kind == "paced":
+            is_waiting = True
+        elif why and why.kind not in ("tied", "gated"):
             blocked.append(Obstacle(*group.users[0], f"{group} cannot move: {why}"))
-    return blocked
+    # Another job's move may be cancelled, and then leaves its data to this one.
+    is_moving = any(each.source == job.host for each in state.ledger.volumes.transfers())
+    return blocked, is_waiting or is_moving
 
 
 def _is_running_one_shot(state: PlanState, mover: Mover, assignment: Assignment) -> bool:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from serviced_sched.model.assignment import Assignment, Goal
+from serviced_sched.model.assignment import NO_REVISIONS, Assignment, Goal
 from serviced_sched.model.reasons import Reason
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.placement.feasibility import room_under
@@ -50,6 +50,8 @@ def successor_for_update(
     state: PlanState, service: Service, old: Assignment, budget: Budget
 ) -> Successor | Reason:
     """Returns a successor, on the same host if possible, or the reason why no host fits."""
+    if why := why_data_is_in_doubt(state, old):
+        return why
     may_stop = budget.may_stop(old)
     skips_overlap = is_out_of_service(state, old) or (
         policy_of(state, service).order == "auto" and may_stop
@@ -69,6 +71,26 @@ def successor_for_update(
             f"{_too_few_ready(service, budget)}, and no host can start it first: "
         )
     return found
+
+
+def why_data_is_in_doubt(state: PlanState, found: Assignment) -> Reason | None:
+    """Returns a reason if a restore has found this container away from its recorded data.
+
+    The data has most likely moved since the backup, so a successor would get an old copy.
+    """
+    if found.revision not in NO_REVISIONS or not found.is_active:
+        return None
+    service = state.ledger.service(found.service)
+    left = state.ledger.volumes.left_behind(service, found.index, found.host)
+    if service.disposable_data or not left or is_out_of_service(state, found):
+        return None
+    host, volume = left[0].host, left[0].record.id
+    index = f" --index {volume.slot}" if volume.per_instance else ""
+    return Reason(
+        "tied",
+        f"it runs on {found.host}, but the restored store has {volume} on {host}; if that has "
+        f"moved since, run `volume adopt {volume.name}{index} --host {found.host}`",
+    )
 
 
 def stop_first_successor(state: PlanState, service: Service, old: Assignment) -> Successor | Reason:

@@ -1,5 +1,8 @@
 """The commands that an operator may give while data moves."""
 
+from collections import Counter
+from contextlib import contextmanager
+
 from tests.simulation.kinds import KINDS, TASK_IMAGE, kind_of
 from tests.simulation.workload import Workload
 from tests.support.operations import Commands
@@ -11,7 +14,7 @@ class MoveWorkload(Workload):
     def __init__(self, world, kinds, *, one_each):
         super().__init__(world, bad_images=1, favoured=kinds)
         self.has_changed_services = False
-        self._one_each, self._source = one_each, ""
+        self._one_each, self._source, self._at_first = one_each, "", Counter()
         self.commands = {
             "cancel": self._cancel,
             "uncordon": lambda: self._operator.call(Commands.uncordon, self._source),
@@ -21,6 +24,7 @@ class MoveWorkload(Workload):
             "remove a host": self.rule_on_hosts,
             "task": self._start_task,
             "one-off": self._start_one_off,
+            "unmount": self._changing(self._unmount),
             "update": self._changing(self._update),
             "scale": self._changing(self._scale),
             "rename": self._changing(self._rename),
@@ -30,7 +34,7 @@ class MoveWorkload(Workload):
         }
 
     def move_from(self, host):
-        self._source, draw = host, self._draw
+        self._source, self._at_first, draw = host, self._count_running(), self._draw
         own = self._world.documents.by_host[host].assignments
         if draw.random() < 0.7 or not own:
             self._operator.call(Commands.drain, host, bandwidth=draw.choice([0, 0, 1024**2]))
@@ -39,16 +43,33 @@ class MoveWorkload(Workload):
             self._operator.call(Commands.reschedule, chosen.service, chosen.index)
 
     def find_down(self):
-        """Names a service that lacks a running container."""
-        running = [ref.service for each in self._world.hosts for ref in each.daemon.running()]
-        services = self._stored().values()
-        down = (s for s in services if s.task.volumes and running.count(s.key) < s.instances)
-        return next((f"{s.key} is down" for s in down if not s.disposable_data), "")
+        """Names a service with data that has fewer running containers than before the move."""
+        down = self._at_first - self._count_running()
+        return next((f"{key} is down" for key in down if kind_of(key) not in ("web", "cache")), "")
 
     def repair(self):
         super().repair()
-        for data in self._world.moves.find_forgotten():
-            self._operator.call(Commands.adopt_volume, data.name.partition(".")[0], data.host)
+        for machine in self._world.hosts if "quorum" in self._names else ():
+            # Without its dead replica, `min_available` lets no other one move or be updated.
+            if machine.is_dead and machine.name in self._world.intents.snapshot().hosts:
+                self._operator.call(Commands.remove_host, machine.name, True, False)
+        for run in (each for each in self._world.intents.services.values() if each.is_one_off):
+            self._operator.call(Commands.cancel_run, run.key)
+        if forgotten := self._world.moves.find_forgotten():
+            for job in self._world.intents.snapshot().open_jobs():
+                self._operator.call(Commands.cancel, job.id)
+            with self._all_stopped(8):
+                for host, volume, data in forgotten:
+                    slot = volume.slot if volume.per_instance else None
+                    adopted = self._operator.call(
+                        Commands.adopt_volume, volume.name, data.host, slot=slot
+                    )
+                    # Replicas share this name, so one goes to that host only when it has no data.
+                    if adopted and volume.name == "apart" and data.host != host:
+                        self._operator.call(Commands.remove_volume, volume.name, host)
+
+    def _count_running(self):
+        return Counter(ref.service for each in self._world.hosts for ref in each.daemon.running())
 
     def _changing(self, command):
         def send():
@@ -73,11 +94,22 @@ class MoveWorkload(Workload):
             self._operator.call(Commands.start_run, "cron")
 
     def _start_one_off(self):
-        if "db" in self._names:
-            self._operator.call(Commands.start_one_off, self._names["db"], image=TASK_IMAGE)
+        operator = self._operator
+        if "db" in self._names and (
+            run := operator.call(Commands.start_one_off, self._names["db"])
+        ):
+            operator.process.sleep(self._draw.choice([1, 6]))
+            operator.call(Commands.cancel_run, run["id"])
 
     def _update(self, kind):
         self._operator.apply(self._definition(kind, self._draw.choice(self._tags)))
+
+    def _unmount(self, kind):
+        """Updates a service to a version with no volume, and back."""
+        if list(self._names) in (["db"], ["shard"]):
+            self._operator.apply(self._definition(kind, "v2") | {"volumes": []})
+            self._operator.process.sleep(self._draw.choice([1, 6]))
+            self._operator.apply(self._definition(kind, "v1"))
 
     def _scale(self, kind):
         if kind != "apart":  # A new instance of it may take over any host's volume.
@@ -107,13 +139,18 @@ class MoveWorkload(Workload):
             self._operator.call(Commands.remove_volume, copy.id.name, host, old=True)
 
     def _adopt_copy(self, _kind):
-        operator, (host, copy) = self._operator, self._choose_copy()
-        names = [service.name for service in self._stored().values()] if copy else []
+        host, copy = self._choose_copy()
+        if copy:
+            with self._all_stopped(self._draw.choice([1, 4, 4])):
+                self._operator.call(Commands.adopt_volume, copy.id.name, host, old=True)
+
+    @contextmanager
+    def _all_stopped(self, seconds):
+        operator, names = self._operator, [each.name for each in self._stored().values()]
         for name in names:
             operator.command("stop", name)
-        operator.process.sleep(self._draw.choice([1, 4, 4]))
-        if copy:
-            operator.call(Commands.adopt_volume, copy.id.name, host, old=True)
+        operator.process.sleep(seconds)
+        yield
         operator.process.sleep(self._draw.choice([0, 2]))
         for name in names:
             operator.command("start", name)

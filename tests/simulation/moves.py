@@ -56,7 +56,7 @@ def run_kill_seed(seed):
 
 
 def run_move_seed(seed, favoured=()):
-    """`favoured` lists kinds of service to run, and faults or commands to strike with."""
+    """`favoured` lists kinds of service to run, faults or commands, and steps and victims."""
     scenario = _restore if "restore" in favoured or (seed % 5 == 0 and not favoured) else _strike
     return _run(seed, partial(scenario, favoured), [2, 3, 3])
 
@@ -114,9 +114,9 @@ def _deploy(world, kinds, *, one_each=False):
     if not is_spread:
         operator.do(operator.call, Commands.cordon, avoided)
     operator.do(workload.deploy)
+    world.run_until(world.documents.assignments, within=10)
+    operator.do(operator.call, Commands.uncordon, avoided)
     _expect(world, "it converges", lambda: unsettled(world))
-    if not is_spread:
-        operator.do(operator.call, Commands.uncordon, avoided)
     return workload, draw.choice([each for each in world.hosts if each.daemon.storage.local])
 
 
@@ -195,14 +195,17 @@ def _strike(favoured, world):
                 commands.pop(0)()
 
     strikes = (*_ON_ANY_MACHINE, *_ON_A_HOST, "agent crash", *workload.commands)
-    chosen = [each for each in favoured if each in strikes]
-    for kind in chosen or draw.choices(strikes, k=draw.randint(1, 5)):
+    steps, victims = _among(favoured, STEPS) or STEPS, _among(favoured, VICTIMS) or VICTIMS
+    for kind in _among(favoured, strikes) or draw.choices(strikes, k=draw.randint(1, 5)):
         if kind in workload.commands:
             action = partial(commands.append, workload.commands[kind])
         else:
-            action = partial(inject, kind, draw.choice(VICTIMS))
-        if draw.random() < 0.8:
-            ambush.at(draw.choice(STEPS), action)
+            action = partial(inject, kind, draw.choice(victims))
+        if kind == "adopt a copy":  # There is one only after the switch.
+            ambush.at(draw.choice(STEPS[-3:]), action)
+            ambush.at("adoption", partial(inject, "agent crash", draw.choice(VICTIMS)))
+        elif draw.random() < 0.8:
+            ambush.at(draw.choice(steps), action)
         else:
             world.kernel.after(draw.uniform(0, _STRIKING_TIME / 2), action)
     world.rates = {k: draw.uniform(0, most) for k, most in _RATES.items() if draw.random() < 0.25}
@@ -245,7 +248,9 @@ def _restore(favoured, world):
     operator.do(operator.call, Commands.release_brake)
     world.run(10)
     faults.end()
-    converge(world, workload)
+    # A documented limit: `volume adopt` finds unrecorded data only under its usual name.
+    if all(data.name == v.default_location for _, v, data in world.moves.find_forgotten()):
+        converge(world, workload)
 
 
 def _hit(faults, kind, victim):
@@ -254,4 +259,8 @@ def _hit(faults, kind, victim):
 
 def _choose_kinds(draw, favoured):
     known = {kind for kinds in (*_DATA_KINDS, *_RARER_KINDS) for kind in kinds}
-    return [k for k in favoured if k in known] or draw.choice([*_DATA_KINDS, *_RARER_KINDS])
+    return _among(favoured, known) or draw.choice([*_DATA_KINDS, *_RARER_KINDS])
+
+
+def _among(favoured, choices):
+    return [each for each in favoured if each in choices]

@@ -1,20 +1,26 @@
 """Mutations that each remove one safeguard, with the invariant that must then be violated."""
 
+from types import SimpleNamespace
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from serviced_sched.agent.worker import lifecycle, mounts
+from serviced_sched.agent.worker import lifecycle, mounts, receiving
 from serviced_sched.agent.worker.session import Lease
+from serviced_sched.agent.worker.volume_locks import VolumeLocks
 from serviced_sched.model.assignment import HostBackoff
 from serviced_sched.model.task import ALWAYS_RESTART
 from serviced_sched.operations import commit
 from serviced_sched.placement.usage.volumes import VolumeIndex
 from serviced_sched.planning import bad_hosts, host_loss, slots, volumes
+from serviced_sched.planning.data_moves import records, steps
 from serviced_sched.planning.replace import budget
 from serviced_sched.planning.start_order import Gates
 from serviced_sched.store.election import Term
 from serviced_sched.store.liveness import HostLiveness
+from tests.simulation.copying import Sender
+from tests.simulation.invariants import moves
+from tests.simulation.moves import ENDS
 
 
 class Mutation(NamedTuple):
@@ -116,5 +122,50 @@ MUTATIONS = {
     ),
     "no wait for a one-shot": Mutation(
         (Gates, "_has_completed", lambda *_: True), ["site"], "a one-shot comes first"
+    ),
+}
+
+
+def _switching_at_once(state, move, job, _group):
+    return steps._switch(state, move, job)
+
+
+def _never_syncing(sender, *arguments, final, send=Sender.send):
+    send(sender, *arguments, final=False)
+
+
+def _deleting_old_copy(*arguments, as_old_copy=records.as_old_copy):
+    return replace(as_old_copy(*arguments), remove_by=1e10)
+
+
+# These are tried on the seeds that aim at moves of data.
+MOVE_MUTATIONS = {
+    "no final copy": Mutation(
+        (steps, "_final_copy", _switching_at_once), ["db"], moves.NO_LOST_WRITE
+    ),
+    "no sync": Mutation((Sender, "send", _never_syncing), ["db"], moves.NO_LOST_WRITE),
+    "no seal": Mutation((VolumeLocks, "raise_to", _never), ["db"], moves.ONE_LOCATION),
+    "half a switch is cancelled": Mutation(
+        (records, "has_switched", _never),
+        ["db", "agent crash", "leader", "switch"],
+        moves.ONE_LOCATION,
+    ),
+    "locks are ignored": Mutation(
+        (VolumeLocks, "open_for_use", lambda *_, **__: None), ["db", "restore"], moves.NO_OLD_COPY
+    ),
+    "any caller is admitted": Mutation(
+        (receiving, "hmac", SimpleNamespace(compare_digest=lambda *_: True)),
+        ["db"],
+        moves.TWO_HOSTS,
+    ),
+    "the old copy is deleted": Mutation(
+        (records, "as_old_copy", _deleting_old_copy), ["db"], "only `volume remove` deletes data"
+    ),
+    "no minimum": Mutation((steps, "why_not_stop", lambda *_: None), ["twins"], moves.AVAILABLE),
+    "no start after a cancellation": Mutation(
+        (records, "_start_again", _never), ["db", "cancel"], ENDS
+    ),
+    "incomplete copies stay": Mutation(
+        (VolumeLocks, "delete", lambda *_, **__: None), ["db", "cancel"], ENDS
     ),
 }

@@ -35,6 +35,7 @@ class Family:
 
     current: Data  # the authoritative location
     acknowledged: frozenset = frozenset()  # the rows that its users have written
+    previous: Data | None = None  # the location before the last switch
 
 
 class Storage:

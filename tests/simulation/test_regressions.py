@@ -3,12 +3,10 @@
 import pytest
 from msgspec.structs import replace
 
-from serviced_sched.model.assignment import HostAssignments
 from serviced_sched.store import layout
 from serviced_sched.store.interface import Record
-from tests.simulation.kernel import suspend
 from tests.simulation.kinds import KINDS
-from tests.simulation.scripting import GRACE, apply, running
+from tests.simulation.scripting import GRACE, apply, fail_between_documents, running
 from tests.support.operations import Commands
 
 
@@ -60,21 +58,6 @@ def test_a_short_lease_does_not_lapse_because_its_revision_is_unreadable(cluster
     machine.start_agent()
     world.run(30)
     assert (running(world, "web"), world.containers.changes) == ({"a": 1}, changes)
-
-
-def fail_between_documents(world, monkeypatch, is_due):
-    """Gives each document its own commit, and kills the leader before one that `is_due` accepts."""
-    monkeypatch.setattr(layout.batches, "__defaults__", (1,))
-    leader = world.leader
-
-    def die(writes):
-        documents = (write for write in writes if write.key.startswith(layout.ASSIGNMENTS))
-        if any(is_due(layout.decode(write.data, HostAssignments)) for write in documents):
-            leader.kill_agent()
-            suspend()
-
-    leader.before_commit = die
-    return leader
 
 
 def test_a_shared_disk_stays_on_record_if_the_leader_dies_while_moving_it(cluster, monkeypatch):

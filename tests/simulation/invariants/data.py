@@ -53,6 +53,8 @@ class DataSafety:
 
     def on_delete(self, machine, data):
         asked = self._requests.get(_place(machine.name, data.name))
+        if data is data.family.current:
+            self._world.moves.undo_forgotten_switch(data.family)
         if not data.is_unfinished and (asked is None or self._world.now - asked > _REMOVAL_TIME):
             self._fail("only `volume remove` deletes data", f"{data} was deleted unasked")
         for other, ref in self._world.users_of(data):
@@ -117,9 +119,10 @@ class DataSafety:
     def _check_is_same_data(self, machine, ref, owner, data):
         world = self._world
         before, writer, host = self._latest.get(owner, (None, None, None))
-        if (machine.name, *ref) in world.documents.issued_after_restore:
+        has_moved = before and before.family.previous
+        if (machine.name, *ref) in world.documents.issued_after_restore and not has_moved:
             # A documented limit: after a restore without the `restore` command, data may seem not
-            # to exist.
+            # to exist. Data that has moved has left an old copy, which shows that it does.
             self._removed.update((before, data))
         self._latest[owner] = data, ref.service, machine.name
         if before and before is not data and before.family is data.family:
@@ -133,6 +136,8 @@ class DataSafety:
                 world.count_case("data under a new name")
             if host != machine.name:
                 world.count_case("shared storage on a new host")
+        elif data.family in world.moves.adopted:
+            pass  # The operator has chosen a copy from before a removal over the data since then.
         elif before and before in self._removed:
             world.count_case("fresh start after a removal")
         elif before and before in (self._on_record if before.exists else self._known_to_exist):

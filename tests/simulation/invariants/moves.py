@@ -21,6 +21,7 @@ AVAILABLE = "a move keeps `min_available`"
 class Moves:
     def __init__(self, world):
         self._world, self._fail = world, world.kernel.fail
+        self.adopted = set()  # the families that an operator has taken back to an old copy
         self._assigned = set()  # the number, source and target of each move that was ever stored
         self._stages = set()
         self._adoptable = set()  # the data that an operator has asked to adopt
@@ -34,16 +35,26 @@ class Moves:
         for host, document in documents:
             for record in document.volumes:
                 self._note_record(host, document, record)
+        if documents and self._adoptable:
+            self._world.reach("adoption")
         if self._assigned and (documents or any(map(_is_request, changes))):
             self._check_locations()
 
     def on_start(self, machine, ref):
         for data in machine.daemon.mounted[ref].values():
             family, who = data.family, f"{ref.service}/{ref.slot}"
+            if data is family.previous:
+                self.undo_forgotten_switch(family)
             if data is not family.current or data.is_unfinished:
                 self._fail(NO_OLD_COPY, f"{who} mounts {data}, but the data is {family.current}")
             elif data.rows != family.acknowledged:
                 self._fail(NO_LOST_WRITE, f"{who} starts on {data}, which lacks rows")
+
+    def undo_forgotten_switch(self, family):
+        """A restore may undo a switch that the target never acted on, since that loses nothing."""
+        if self._is_switch_unused(family):
+            family.current.is_unfinished = True
+            family.current, family.previous = family.previous, None
 
     def on_stop(self, machine, ref):
         """Other instances may have failed unseen, or an operator may have asked for fewer."""
@@ -75,6 +86,7 @@ class Moves:
             self._fail(TWO_HOSTS, f"{copy} admits a caller that lacks the source's secret")
 
     def on_fill(self, copy):
+        self.undo_forgotten_switch(copy.family)
         if not copy.is_unfinished:
             self._fail(NO_LOST_WRITE, f"a move writes to {copy}, which has become the data")
 
@@ -94,6 +106,8 @@ class Moves:
                 continue
             for data in (each for each in storage.local.values() if each.exists):
                 is_current = data is data.family.current and not data.is_unfinished
+                if self.adopted and data in records and records[data].moved_to:
+                    is_current = False  # An adoption also replaces data that began after a removal.
                 if data.is_unfinished and data not in records:
                     return f"the incomplete {data} is left"
                 if (data.name in storage.locks) == is_current:
@@ -107,12 +121,14 @@ class Moves:
         return ""
 
     def find_forgotten(self):
-        """Returns the data whose move a restored store has forgotten, which an operator adopts."""
+        """Returns the host and id of each record that a restore has left locked, and the data."""
         world, forgotten = self._world, []
         for host, document in world.documents.by_host.items() if world.damage else ():
             storage = world.machines[host].daemon.storage
-            used = (storage.find_record(record) for record in document.volumes if record.users)
-            forgotten += (d.family.current for d in used if d and d is not d.family.current)
+            for record in (each for each in document.volumes if each.users):
+                data = storage.find_record(record)
+                if data and storage.locks.get(data.name, 0) > record.generation:
+                    forgotten.append((host, record.id, data.family.current))
         return forgotten
 
     def _is_last_copy(self, copy):
@@ -168,14 +184,23 @@ class Moves:
                 if data in self._adoptable and record.adopted:
                     self._adoptable.discard(data)
                     data.family.acknowledged = data.rows
+                    self.adopted.add(data.family)
                     world.count_case("adopted copy")
                 elif data.is_unfinished:
                     self._check_switch(data)
-                elif is_adopting or (world.damage and not storage.locks.get(data.name)):
+                elif is_adopting or (
+                    data is data.family.previous and self._is_switch_unused(data.family)
+                ):
                     continue
                 else:
                     self._fail(ONE_LOCATION, f"{data} can be mounted beside {data.family.current}")
-                data.family.current, data.is_unfinished = data, False
+                data.family.previous, data.family.current = data.family.current, data
+                data.is_unfinished = False
+
+    def _is_switch_unused(self, family):
+        earlier = family.previous
+        is_whole = earlier and earlier.exists and earlier.rows == family.acknowledged
+        return self._world.damage and is_whole
 
     def _check_switch(self, copy):
         family, source = copy.family, copy.family.current

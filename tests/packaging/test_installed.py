@@ -21,7 +21,7 @@ USE_OF_THE_CLIENT = """\
 from serviced_sched.client import Client
 
 reveal_type(Client().server)
-Client().scale("web", "three")
+Client().reschedule("web", "three")
 """
 
 

@@ -51,6 +51,7 @@ def test_a_disconnected_agent_does_not_assume_that_it_still_has_its_name(member,
     until(lambda: step_succeeds(member, 0) and member.joined)
 
 
+@pytest.mark.full
 def test_an_outage_does_not_count_as_proof_that_the_names_holder_is_alive(cluster, member, relay):
     cluster.store.commit(
         [Put(NAME_KEY, layout.encode(member_record("rival")), None, ephemeral=True)]

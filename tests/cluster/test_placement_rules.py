@@ -38,6 +38,7 @@ def test_a_device_reaches_its_container_and_no_other(cluster, service):
     assert cluster.docker.running(app) == [holder]
 
 
+@pytest.mark.full
 def test_a_datastore_that_is_not_mounted_is_a_visible_failure(cluster, service, tmp_path):
     volume = {"source": "data", "target": "/data", "size": "1M", "requires": "name = absent"}
     store = {"name": "absent", "path": str(tmp_path / "absent"), "size": "1G", "hosts": ["a"]}

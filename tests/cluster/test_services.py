@@ -66,6 +66,7 @@ def test_an_update_replaces_one_instance_at_a_time_and_waits_for_its_health(clus
     assert [page_at(*each.ports[0]) for each in cluster.docker.containers(app)] == ["v2\n"] * 3
 
 
+@pytest.mark.full
 def test_an_update_to_a_missing_image_leaves_the_old_containers_serving(cluster, service):
     web = service("web", instances=2, ports=[8080])
     app = cluster.deploy(web)
@@ -200,6 +201,7 @@ def test_a_removed_service_finds_its_data_when_it_is_applied_again(cluster, serv
     assert cluster.docker.execute(after, "cat /data/file") == "precious\n"
 
 
+@pytest.mark.full
 def test_the_command_is_process_one_only_without_init(cluster, service):
     app = cluster.deploy(service("bare", init=False, stop_grace_period=0), service("wrapped"))
 
@@ -211,6 +213,7 @@ def test_the_command_is_process_one_only_without_init(cluster, service):
     assert "init" in wrapped
 
 
+@pytest.mark.full
 def test_a_container_gets_its_service_index_and_host_as_variables(cluster, service):
     app = cluster.deploy(service("web", instances="per-host"))
     script = "echo $SERVICED_SCHED_SERVICE/$SERVICED_SCHED_INDEX on $SERVICED_SCHED_HOST"

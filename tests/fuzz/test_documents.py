@@ -146,6 +146,7 @@ FORMATS = {
 }
 
 
+@pytest.mark.full
 @quick_and_deep(10, 400)
 @pytest.mark.parametrize("kind", FORMATS)
 def test_a_mutated_file_is_used_or_refused(kind, examples):

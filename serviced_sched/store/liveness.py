@@ -25,6 +25,10 @@ def steady_time() -> float:
     return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
+def _needs_gateway(member: Member) -> bool:
+    return member.has_identity and "scheduler" not in member.roles
+
+
 class HostLiveness:
     """Combines the cache's records about each host into one entry of `snapshot.hosts`."""
 
@@ -68,6 +72,9 @@ class HostLiveness:
         starts_over = {name for folder, _, name in parts if folder == layout.STATUS}
         if layout.VERDICTS in keys:
             names.update(hosts)
+        # Joined workers report through schedulers, and all may have been down until this one began.
+        if not hosts and any(map(_needs_gateway, self._agents.values())):
+            self._snapshot.watched_since = self.now
         if self._is_interrupted:
             self._is_interrupted, self._snapshot.watched_since = False, self.now
             self._braked = dict.fromkeys(self._braked, self.now)

@@ -280,3 +280,18 @@ def test_a_rename_waits_for_both_halves_of_an_adoption(cluster, monkeypatch):
     world.run(10)
     assert (leader.is_up, running(world, "vm-x")) == (False, {"a": 1})
     assert [record.moved_to for record in world.documents.by_host["b"].volumes] == ["a"]
+
+
+@pytest.mark.full
+def test_a_start_is_not_late_because_a_joined_worker_had_no_scheduler_to_report_to():
+    with World(0, {"a": WORKER, "b": WORKER, "s": SCHEDULER}, gateways=True) as world:
+        world.run(3)
+        apply(world, DB | {"update_config": {"deadline": 20}})
+        world.run(10)
+        job = drain(world, "a")
+        run_to(world, "start")
+        world.machines["s"].kill_agent()
+        world.run(30)
+        world.machines["s"].start_agent()
+        world.run(20)
+        assert world.intents.snapshot().progress[job].state == "done"

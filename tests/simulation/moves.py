@@ -171,7 +171,11 @@ def _kill(step, role, world):
     snapshot = world.intents.snapshot()
     status = snapshot.status(snapshot.jobs[job])
     # A drain fails only if the instance does not become ready on the target, which has its data.
-    if status.state != "done" and not world.losses.ever_lost - {source.name}:
+    # The target must have been lost for that, or have been down for a part of a short deadline.
+    was_down = any(world.fault_counts[m.name] for m in world.hosts if m is not source)
+    is_hurried = any(s.update_config.deadline < RECOVERY for s in snapshot.services.values())
+    may_fail = world.losses.ever_lost - {source.name} or (was_down and is_hurried)
+    if status.state != "done" and not may_fail:
         world.kernel.fail(ENDS, f"the drain has {status.state}: {status.message}")
     if source.daemon.running():
         world.kernel.fail(ENDS, f"{source.name} still runs {list(source.daemon.running())}")

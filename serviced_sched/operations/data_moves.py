@@ -22,7 +22,7 @@ from serviced_sched.model.storage import (
 from serviced_sched.model.transfer import DataSize
 from serviced_sched.operations.operation import ClusterView
 
-# The model of the last copy's duration. `docs/moving-data.md` says how well it fits.
+# A cautious model of the last copy's duration, in which no file is in the page cache.
 _FIXED_SECONDS, _FILES_PER_SECOND, _BYTES_PER_SECOND = 1.0, 20_000, 200 * 1024**2
 
 

@@ -80,12 +80,12 @@ class Receiving:
             except NameTaken:
                 self._taken = (*self._taken, location)
                 return
-        stores = [local for _, local in volumes.values()]
+        created = [local for _, local in volumes.values()]
         # Disks may be on several file systems, so this refuses only what surely does not fit.
-        free = sum({store.room(app, mount) for store, app, mount in stores})
+        free = sum({store.room(app, mount) for store, app, mount in created})
         if free < (needed := room_needed(size)):
             # After a restart of the agent, a part of the data is there already.
-            free += sum(store.measure(app, mount).size for store, app, mount in stores)
+            free += sum(store.measure(app, mount).size for store, app, mount in created)
         if free < needed:
             raise RuntimeFailure(
                 f"it has {format_size(free)} of free disk space, and the data needs "

@@ -28,10 +28,8 @@ _SHORT_ROUND, _WORTHWHILE_SHARE, _MAX_ROUNDS = 2.0, 0.7, 5
 _MIN_REST, _MAX_REST, _REST_PER_SECOND = 10.0, 600.0, 4
 
 
-def is_nearly_copied(rounds: Sequence[float]) -> bool:
+def _is_nearly_copied(rounds: Sequence[float]) -> bool:
     """Whether a further round would hardly shorten the final one, given each round's seconds."""
-    if not rounds:
-        return False
     has_stalled = len(rounds) > 1 and rounds[-1] > _WORTHWHILE_SHARE * rounds[-2]
     return rounds[-1] <= _SHORT_ROUND or has_stalled or len(rounds) >= _MAX_ROUNDS
 
@@ -105,7 +103,7 @@ class Sending:
             self.close()
         else:
             self._rounds = [*self._rounds[-_MAX_ROUNDS:], seconds := max(now - self._began, 0)]
-            if self._state == "copied" or is_nearly_copied(self._rounds):
+            if self._state == "copied" or _is_nearly_copied(self._rounds):
                 self._state = "copied"
                 self._next_round = now + min(max(_MIN_REST, _REST_PER_SECOND * seconds), _MAX_REST)
 

@@ -40,7 +40,11 @@ class DataGroup(NamedTuple):
         return [user for user in self.users if user not in moving]
 
     def __str__(self) -> str:
-        return format_list([str(volume) for volume in self.volumes])
+        return describe_volumes(self.records)
+
+
+def describe_volumes(records: Iterable[VolumeRecord]) -> str:
+    return format_list([str(record.id) for record in records])
 
 
 def find_group(state: PlanState, host: str, users: Iterable[Instance]) -> DataGroup:
@@ -139,7 +143,9 @@ def why_group_stays(state: PlanState, group: DataGroup, asker: Instance) -> Reas
         return Reason("unreachable", f"{group.host} does not answer")
     report = state.snapshot.reports.get(group.host)
     if report and report.storage and (problem := report.storage.copy_problem):
-        return Reason("tied", describe_data_host(group.host, f"that cannot send it: {problem}"))
+        return Reason(
+            "tied", describe_data_host(group.host, f"{group.host} cannot send it: {problem}")
+        )
     if new := next((record for record in group.records if not record.exists), None):
         is_coming = any(not state.snapshot.report(each).is_failing for each in group.members)
         return Reason("paced" if is_coming else "gated", f"{new.id} has not been created yet")

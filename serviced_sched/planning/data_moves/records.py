@@ -11,7 +11,12 @@ from serviced_sched.model.job import Job
 from serviced_sched.model.storage import Instance, VolumeRecord, free_location
 from serviced_sched.model.task import RuntimeName
 from serviced_sched.model.transfer import NO_CONTACT, SEALED, Transfer, TransferReport
-from serviced_sched.planning.data_moves.groups import DataGroup, mount_of, version_of
+from serviced_sched.planning.data_moves.groups import (
+    DataGroup,
+    describe_volumes,
+    mount_of,
+    version_of,
+)
 from serviced_sched.planning.data_moves.targets import Target
 from serviced_sched.planning.fallback_version import with_task_of
 from serviced_sched.planning.slots import is_finished
@@ -145,10 +150,10 @@ def switch(state: PlanState, move: DataMove) -> None:
     """Makes the target's copy the data, and the source's an old copy."""
     volumes, transfer = state.ledger.volumes, move.transfer
     source, target = transfer.source, transfer.target
+    # If only the target's document was stored, the users have gone to its record already.
     users = {
-        record.id: record.users or arrived.users
+        record.id: record.users or volumes.locations(record.id).get(target, record).users
         for record in move.outgoing
-        for arrived in [volumes.locations(record.id).get(target, record)]
     }
     for each in _assignments_of(state, source, {user for u in users.values() for user in u}):
         if each.goal == "stop":
@@ -284,8 +289,7 @@ def _free_location(
 
 
 def _describe(move: DataMove) -> str:
-    records = move.outgoing or move.incoming
-    return str(DataGroup(move.transfer.source, records, [], [], []))
+    return describe_volumes(move.outgoing or move.incoming)
 
 
 def _record(state: PlanState, kind: ActionKind, move: DataMove, text: str) -> None:

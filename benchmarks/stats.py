@@ -43,6 +43,7 @@ from serviced_sched.runtime.docker.cgroups import CGROUP_ROOT, Cgroups
 from serviced_sched.runtime.docker.engine import Engine
 from serviced_sched.runtime.docker.meter import ContainerMeter
 from serviced_sched.runtime.interface import CopyRef, Observed
+from serviced_sched.runtime.processes import all_processes
 from serviced_sched.security.tls import KeyPair, server_context
 from serviced_sched.store.sqlite import SqliteDatabase
 from tests.dashboard.clusters import fill_large_cluster
@@ -80,10 +81,10 @@ def percent_of_a_core(clocks: list[Callable[[], float]], wait: Callable[[], obje
 def docker_clock(host: Any) -> Callable[[], float]:
     """Returns a clock of the CPU time of this host's dockerd, containerd and shims."""
     namespace, pids = host.path("/proc/1/ns/pid").readlink(), []
-    for process in psutil.process_iter(["name"]):
-        with suppress(OSError):
+    for process in all_processes():
+        with suppress(OSError, psutil.Error):
             is_own = Path(f"/proc/{process.pid}/ns/pid").readlink() == namespace
-            if is_own and process.info["name"].startswith(("dockerd", "containerd")):
+            if is_own and process.name().startswith(("dockerd", "containerd")):
                 pids.append(process.pid)
     # This is what clock_getcpuclockid returns. /proc would round each shim's time to 10 ms.
     return lambda: sum(time.clock_gettime((~pid << 3) | 2) for pid in pids)

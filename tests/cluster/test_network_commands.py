@@ -3,9 +3,9 @@
 import signal
 import subprocess
 
-import psutil
 import pytest
 
+from serviced_sched.runtime.processes import command_lines
 from tests.support.cluster import COMMAND, environment_in
 from tests.support.cluster_network import Inside, who
 from tests.support.waiting import until
@@ -31,7 +31,7 @@ def outcome(process):
 
 def own_daemons(agent):
     folder = str(agent.flags["data_dir"] / f"{agent.name}.network")
-    return [p for p in psutil.process_iter(["cmdline"]) if folder in (p.info["cmdline"] or ())]
+    return [process for process, words in command_lines() if folder in words]
 
 
 def leftovers(host):

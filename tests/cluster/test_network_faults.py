@@ -5,9 +5,9 @@ import re
 import shutil
 import subprocess
 
-import psutil
 import pytest
 
+from serviced_sched.runtime.processes import command_lines
 from tests.support.cluster import COMMAND
 from tests.support.cluster_network import Inside, ask_host, capture, send_datagram, who
 from tests.support.waiting import until
@@ -37,8 +37,7 @@ def works(cluster, app):
 def processes_on(host, word):
     listed = subprocess.check_output(["ip", "netns", "pids", host.node.namespace], text=True)
     own = set(map(int, listed.split()))
-    processes = psutil.process_iter(["cmdline"])
-    return [p for p in processes if p.pid in own and word in " ".join(p.info["cmdline"] or ())]
+    return [p for p, words in command_lines() if p.pid in own and word in " ".join(words)]
 
 
 def tunnels_of(host):

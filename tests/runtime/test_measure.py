@@ -1,6 +1,7 @@
 """Both runtimes' readings of a known load, and each way of reading a container."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -102,6 +103,32 @@ def test_version_2_counts_the_same_cpu_time_as_version_1(in_docker):
     assert unified.locate([(container, 0.0)]) == {container}
     expected = measure(in_docker)[WEB].cpu_seconds
     assert unified.cpu_seconds(container) == pytest.approx(expected, abs=0.05)
+
+
+# In a namespace of its own, the program can choose the next process id.
+REUSED_ID = """
+import os, subprocess, time
+from pathlib import Path
+from serviced_sched.runtime.process.meter import measure_trees
+
+def ticks():
+    return int(time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK"))
+
+for _ in range(2):
+    Path("/proc/sys/kernel/ns_last_pid").write_text("499")
+    child, started = subprocess.Popen(["sleep", "600"]), ticks()
+    print(child.pid, len(dict(measure_trees({"web": os.getpid()}))))
+    child.kill()
+    child.wait()
+    while ticks() == started:  # Processes are told apart by the tick in which they started.
+        pass
+"""
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can choose a process id")
+def test_a_process_is_measured_though_an_earlier_one_had_its_id():
+    command = ["unshare", "--pid", "--fork", "--mount-proc", sys.executable, "-c", REUSED_ID]
+    assert subprocess.check_output(command, text=True).splitlines() == ["500 1", "500 1"]
 
 
 def write(folder, files):

@@ -15,7 +15,6 @@ import time
 from contextlib import closing, contextmanager, nullcontext, suppress
 from types import SimpleNamespace
 
-import psutil
 import pytest
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
@@ -29,6 +28,7 @@ from serviced_sched.model.errors import Denied
 from serviced_sched.model.identity import HostIdentity
 from serviced_sched.runtime.docker import helpers
 from serviced_sched.runtime.interface import RuntimeFailure
+from serviced_sched.runtime.processes import command_lines
 from serviced_sched.security import certificates
 from serviced_sched.security.keyring import Keyring
 from tests.runtime.transfer_bench import contents, moving
@@ -372,8 +372,7 @@ def start_slow_round(move):
 
 
 def helpers_of(folder):
-    processes = psutil.process_iter(["cmdline"])
-    return [each for each in processes if str(folder) in (each.info["cmdline"] or ())]
+    return [each for each, words in command_lines() if str(folder) in words]
 
 
 @full

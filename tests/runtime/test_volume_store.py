@@ -8,7 +8,6 @@ import tarfile
 from contextlib import closing
 from pathlib import Path
 
-import psutil
 import pytest
 
 from serviced_sched.model.storage import FoundVolume
@@ -17,6 +16,7 @@ from serviced_sched.runtime.docker import helpers
 from serviced_sched.runtime.docker.helper_image import remove_unused_images
 from serviced_sched.runtime.docker.runtime import clusters_with_containers
 from serviced_sched.runtime.interface import RuntimeFailure
+from serviced_sched.runtime.processes import command_lines
 from tests.runtime.benches import WEB
 from tests.support.waiting import until
 
@@ -219,10 +219,10 @@ def test_a_killed_agent_leaves_no_helper(request, kind, tmp_path, docker_client)
     cluster = request.getfixturevalue(kind).cluster
 
     def leftovers():
-        processes, mark = psutil.process_iter(["cmdline"]), f"--exclude={tmp_path}"
+        mark = f"--exclude={tmp_path}"
         label = f"serviced-sched.helper={tmp_path}"
         containers = docker_client.api.containers(all=True, filters={"label": label})
-        return [each for each in processes if mark in (each.info["cmdline"] or ())] + containers
+        return [each for each, words in command_lines() if mark in words] + containers
 
     command = [sys.executable, "-c", OPEN_AND_WAIT, kind, cluster, tmp_path]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as agent:

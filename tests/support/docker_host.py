@@ -18,6 +18,7 @@ from pathlib import Path
 import docker
 import psutil
 
+from serviced_sched.runtime.processes import all_processes
 from tests.support import programs
 from tests.support.network import SUBNET, in_namespace
 from tests.support.waiting import until
@@ -98,7 +99,7 @@ class DockerHost:
     def process(self, pid):
         """Returns the process that has this id on this host."""
         namespace = Path(f"/proc/{self._init_pid}/ns/pid").readlink()
-        for process in psutil.process_iter():
+        for process in all_processes():
             with suppress(OSError):
                 folder = Path(f"/proc/{process.pid}")
                 ids = re.search(r"^NSpid:.*", (folder / "status").read_text(), re.MULTILINE)[0]

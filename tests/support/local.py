@@ -17,6 +17,7 @@ import psutil
 
 from serviced_sched.cli.main import main
 from serviced_sched.client import Client
+from serviced_sched.runtime.processes import all_processes
 from tests.support.waiting import until
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -145,7 +146,7 @@ class Machine:
     def instance_processes(self):
         """Returns the live processes of instances that run in this machine's folder."""
         found = []
-        for process in psutil.process_iter():
+        for process in all_processes():
             try:
                 process.info = process.as_dict(["cwd", "cmdline"])
             except (psutil.NoSuchProcess, FileNotFoundError):  # psutil 6.0 may raise the second

@@ -27,6 +27,7 @@ from serviced_sched.model.network_view import HostView, NetworkSettings
 from serviced_sched.runtime.interface import RuntimeFailure
 from serviced_sched.runtime.network.dataplane import remove_network
 from serviced_sched.runtime.network.tools import why_unsupported
+from serviced_sched.runtime.processes import command_lines
 
 _START_TIMEOUT = 60.0
 _SIDECAR_TIMEOUT = 10.0
@@ -62,8 +63,7 @@ class DaemonManager:
 
         Call it only once the cluster has let this agent have the host's name.
         """
-        for process in psutil.process_iter(["cmdline"]):
-            words = process.info["cmdline"] or []
+        for process, words in command_lines():
             if words[-2:-1] != [_MODULE] or Path(words[-1]) == self._folder.path:
                 continue
             other = DaemonFolder(Path(words[-1]))

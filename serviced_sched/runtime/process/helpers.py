@@ -11,6 +11,7 @@ import psutil
 
 from serviced_sched.runtime.helper_files import COMMAND, helper_files
 from serviced_sched.runtime.interface import RuntimeFailure
+from serviced_sched.runtime.processes import command_lines
 from serviced_sched.runtime.volume_access import START_SECONDS, HelperAccess, is_ready
 
 _END_SECONDS = 20
@@ -56,11 +57,7 @@ def end_helpers(folder: Path) -> None:
     """Returns once no helper, of this agent or an earlier one, has the folder open."""
     wanted = [[COMMAND[-1], "folder", access, str(folder)] for access in ("read", "write")]
     start = len(COMMAND) - 1
-    helpers = [
-        process
-        for process in psutil.process_iter(["cmdline"])
-        if (process.info["cmdline"] or [])[start : start + 4] in wanted
-    ]
+    helpers = [each for each, words in command_lines() if words[start : start + 4] in wanted]
     # A helper's outer process kills the inner one on SIGTERM, and exits after the last tool.
     for process in helpers:
         with suppress(psutil.Error):

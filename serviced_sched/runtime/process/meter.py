@@ -8,12 +8,13 @@ from contextlib import suppress
 import psutil
 
 from serviced_sched.runtime.interface import CopyRef, Reading
+from serviced_sched.runtime.processes import all_processes
 
 
 def measure_trees(supervisors: Mapping[CopyRef, int]) -> Iterator[tuple[CopyRef, Reading]]:
     """Yields a reading for each copy that still runs, given its supervisor's process id."""
     children = defaultdict(list)
-    for process in psutil.process_iter() if supervisors else ():
+    for process in all_processes() if supervisors else ():
         with suppress(psutil.Error):
             children[process.ppid()].append(process)
     for ref, supervisor in supervisors.items():

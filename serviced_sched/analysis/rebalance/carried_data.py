@@ -3,6 +3,7 @@
 Instances that share local data form a group, which moves as a whole or not at all.
 """
 
+from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
@@ -29,6 +30,7 @@ from serviced_sched.planning.volumes import as_old_copy
 # Copying this much must lower a pool's score by 1, divided by the number of its hosts. That is
 # about what is gained when a quarter of a host's memory and CPU goes from a full to an empty host.
 _BYTES_PER_GAIN = 1024**4
+MAX_BYTES_TO_EMPTY_HOST = 4 * _BYTES_PER_GAIN  # This is the same rate, for a whole host.
 # Unmeasured data counts as this much larger than any other, since large data is slow to measure.
 _UNMEASURED_EXCESS = 1024**3
 _FIXED_BYTES = 1024**2  # This is added to every copy, so that none is free.
@@ -97,6 +99,14 @@ def find_groups(
         _describe(state, *each, unmeasured, evenness) for each in zip(found, known, strict=True)
     )
     return movable, {slot: group for group in groups for slot in group.slots}
+
+
+def find_hosts_too_costly_to_empty(groups: Mapping[SlotId, Group]) -> list[str]:
+    sizes = Counter[str]()
+    for slot, group in groups.items():
+        if slot == group.slots[0]:
+            sizes[group.data.host] += group.size
+    return sorted(host for host, size in sizes.items() if size > MAX_BYTES_TO_EMPTY_HOST)
 
 
 def plan_data_step(

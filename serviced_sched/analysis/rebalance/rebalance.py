@@ -10,6 +10,10 @@ from typing import NamedTuple
 
 from serviced_sched.analysis.rebalance import work_units
 from serviced_sched.analysis.rebalance.annealing import anneal
+from serviced_sched.analysis.rebalance.carried_data import (
+    MAX_BYTES_TO_EMPTY_HOST,
+    find_hosts_too_costly_to_empty,
+)
 from serviced_sched.analysis.rebalance.consolidate import empty_hosts, find_used_hosts
 from serviced_sched.analysis.rebalance.fix_violations import fix_violations
 from serviced_sched.analysis.rebalance.greedy import GreedySearch
@@ -20,7 +24,7 @@ from serviced_sched.model.action import Action
 from serviced_sched.model.errors import NotFound, Stale, did_you_mean
 from serviced_sched.model.job import MAX_MOVES, Job, Move
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.model.units import format_list
+from serviced_sched.model.units import format_list, format_size
 from serviced_sched.placement.table import Mask
 
 _ROUNDING = 1e-7
@@ -94,10 +98,18 @@ def rebalance(
     plan = TrialPlan(snapshot, now, pool, left_out, move_data=move_data)
     move_limit = MAX_MOVES if max_moves is None else min(max_moves, MAX_MOVES)
     before, used = plan.scorecard.terms(), find_used_hosts(plan)
+    too_costly = find_hosts_too_costly_to_empty(plan.groups) if consolidate else []
+    plan.keep_data_on(too_costly)
     if move_limit and plan.assignments:
         search = empty_hosts if consolidate else _lower_score
         search(plan, move_limit, work_units.work_limit_for(len(plan.assignments)))
-    return _result_of(plan, before, used)
+    result = _result_of(plan, before, used)
+    if too_costly:
+        result.warnings.append(
+            f"the data on {format_list(too_costly)} stays, since emptying a host is worth a copy "
+            f"of at most {format_size(MAX_BYTES_TO_EMPTY_HOST)}; `drain` moves data of any size"
+        )
+    return result
 
 
 def check_moves(

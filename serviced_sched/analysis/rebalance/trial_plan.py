@@ -123,6 +123,11 @@ class TrialPlan:
         """Returns the gain in the score that is worth copying the instance's data."""
         return group.price if (group := self.groups.get(slot)) else 0.0
 
+    def keep_data_on(self, hosts: Collection[str]) -> None:
+        """Makes the groups on these hosts immovable. Call it before the first move."""
+        for slot in [slot for slot, group in self.groups.items() if group.data.host in hosts]:
+            del self.groups[slot], self.original[slot], self.assignments[slot]
+
     def moved_groups(self) -> list[Group]:
         moved = (slot for slot in self.moved if slot in self.groups)
         return [self.groups[slot] for slot in moved if self.groups[slot].slots[0] == slot]

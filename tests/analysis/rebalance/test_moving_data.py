@@ -173,6 +173,19 @@ def test_consolidating_prefers_more_moves_to_a_copy_but_copies_to_empty_another_
     assert moves(with_sizes(snapshot, {"x": 9 * T, "y": T}), consolidate=True) == [("y", "a")]
 
 
+def test_a_host_is_not_emptied_if_its_data_is_too_much_to_copy():
+    snapshot = cluster("ab", [db("x"), db("y"), db("z")], {"x": "a", "y": "a", "z": "b"})
+    sizes = {"x": 2 * T, "y": 2 * T, "z": 9 * T}
+    assert moves(with_sizes(snapshot, sizes), consolidate=True) == [("x", "b"), ("y", "b")]
+    larger = with_sizes(snapshot, sizes | {"y": 2 * T + G})
+    plan = rebalance(larger, 0, consolidate=True, move_data=True)
+    assert plan.moves == ()
+    assert plan.warnings == [
+        "the data on a, b stays, since emptying a host is worth a copy of at most 4T; "
+        "`drain` moves data of any size"
+    ]
+
+
 def test_the_moves_of_a_dry_run_are_accepted_only_with_their_whole_group():
     snapshot = on_a(db("x", "one"), db("y", "one"), hosts="abc", one=M)
     x, y = (WantedMove(f"default.{name}", 0, "a", "b") for name in "xy")

@@ -12,7 +12,7 @@ from serviced_sched.model.action import Proposal, Waiting
 from serviced_sched.model.app_history import AppHistory
 from serviced_sched.model.assignment import Assignment, HostAssignments
 from serviced_sched.model.cluster import DEFAULT_SETTINGS, FORMAT_VERSION, Settings
-from serviced_sched.model.host import Host, Pool
+from serviced_sched.model.host import Host, Pool, Size
 from serviced_sched.model.job import QUEUED, Filter, Job, JobStatus
 from serviced_sched.model.network import NETWORK_FORMAT, NetworkKind
 from serviced_sched.model.network_records import Peer, ServiceEndpoints
@@ -83,6 +83,9 @@ class Snapshot:
     grants: dict[str, Grant] = field(default_factory=dict)  # by app
     schedules: dict[str, Schedule] = field(default_factory=dict)  # by name
     runs: dict[str, RunStatus] = field(default_factory=dict)  # by the key of the run's service
+    # What an instance was measured to use, by the key of its service; 0 if that is not known.
+    # Runs have none of their own. `estimates.py` says how it is used.
+    estimates: dict[str, Size] = field(default_factory=dict)
     # The leader's records of the cluster network. Decisions read only the addresses in them.
     endpoints: dict[str, ServiceEndpoints] = field(default_factory=dict)  # by service
     peers: dict[str, Peer] = field(default_factory=dict)  # by host

@@ -14,7 +14,8 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from serviced_sched.model.assignment import Assignment, primary_claim
-from serviced_sched.model.host import Host
+from serviced_sched.model.estimates import NO_ESTIMATE, Estimate, estimate_of
+from serviced_sched.model.host import Host, Size
 from serviced_sched.model.names import parent_name
 from serviced_sched.model.report import HostReport
 from serviced_sched.model.service import BY_HOST, PER_HOST, Service
@@ -66,6 +67,11 @@ class Ledger:
         self._services = {
             key: with_default_size(snapshot, each) for key, each in snapshot.services.items()
         }
+        # This holds only the services that leave a resource unreserved.
+        self._estimates: dict[str, Estimate] = {}
+        self._runs_of: dict[str, set[str]] = {}  # by the key of their service
+        for service in self._services.values():
+            self._index_estimate(service)
         self._on_host: list[dict[int, Assignment]] = [{} for _ in self.table.names]
         self._assignment_index = AssignmentIndex(self.table)
         # Marks the host whose instance is being replaced in place. `Trial.stay_on` sets it.
@@ -115,6 +121,7 @@ class Ledger:
         table = self.table
         # A memoryview changes one cell much faster than NumPy does.
         self._used = table.used_cpu.data, table.used_memory.data, table.instances.data
+        self._estimated = table.estimated_cpu.data, table.estimated_memory.data
         self._adapters: dict[int, StrategyHost] = {}
         self._busy_cpu: NDArray[np.float64] | None = None
         self.devices: DeviceUsage = DeviceUsage(table)
@@ -152,6 +159,17 @@ class Ledger:
     def service(self, key: str) -> Service:
         """Returns the service, with its pool's default size where it sets no size."""
         return self._services.get(key, _UNKNOWN_SERVICE)
+
+    def estimate(self, service: Service) -> Estimate:
+        """Returns what an instance counts as, for the resources that it does not reserve."""
+        if self._services.get(service.key) is service:
+            return self._estimates.get(service.key, NO_ESTIMATE)
+        return estimate_of(service, self.snapshot.estimates.get(service.parent))
+
+    def expected_size(self, service: Service) -> Size:
+        """Returns what an instance reserves of each resource, or else its estimate."""
+        estimate = self.estimate(service)
+        return Size(service.cpu + estimate.cpu, service.memory + estimate.memory)
 
     def request(
         self,
@@ -204,12 +222,26 @@ class Ledger:
             if key in self._services:
                 self.quotas.recount(self._services[key], -1)
                 self._count_service(self._services[key], -1)
+                self._forget_estimate(self._services[key])
                 del self._services[key], self.snapshot.services[key]
             if service:
                 self.snapshot.services[key] = service
                 self._services[key] = with_default_size(self.snapshot, service)
+                self._index_estimate(self._services[key])
                 self.quotas.recount(self._services[key], 1)
                 self._count_service(self._services[key], 1)
+
+    def set_estimate(self, key: str, measured: Size | None) -> None:
+        """Sets or erases a service's measured use, and recounts its instances and its runs'."""
+        self.snapshot.estimates.pop(key, None)
+        if measured:
+            self.snapshot.estimates[key] = measured
+        for each in (key, *self._runs_of.get(key, ())):
+            if each in self._estimates:
+                assignments = list(self.unordered_assignments(each))
+                self.count(assignments, -1)
+                self._index_estimate(self._services[each])
+                self.count(assignments, 1)
 
     def set_report(self, host: str, report: HostReport) -> None:
         self.snapshot.reports[host] = report
@@ -260,6 +292,7 @@ class Ledger:
         """
         rows, on_host, services = self.table.row, self._on_host, self._services
         used_cpu, used_memory, instances = self._used
+        estimates, (estimated_cpu, estimated_memory) = self._estimates, self._estimated
         has_quotas, busy_cpu = self.quotas.is_needed, self._busy_cpu
         self._assignment_index.count(assignments, sign)
         if self.subnets.is_in_use:
@@ -280,6 +313,9 @@ class Ledger:
                 service = services.get(assignment.service, _UNKNOWN_SERVICE)
                 if (assignment.goal == "run" and not assignment.is_freed) or assignment.takes_room:
                     cpu, memory, number = cpu + service.cpu, memory + service.memory, number + 1
+                    if estimates and (estimate := estimates.get(assignment.service)):
+                        estimated_cpu[row] += sign * estimate.cpu
+                        estimated_memory[row] += sign * estimate.memory
                     if busy_cpu is not None:
                         busy_cpu[row] += sign * self._unmeasured_cpu(assignment)
                 elif assignment.goal == "standby":
@@ -473,6 +509,19 @@ class Ledger:
             each.host for each in others if each.index == assignment.index and each.is_active
         )
         return tuple(map(primary_claim, hosts[:1]))
+
+    def _index_estimate(self, service: Service) -> None:
+        estimate = estimate_of(service, self.snapshot.estimates.get(service.parent))
+        if estimate is not NO_ESTIMATE:
+            self._estimates[service.key] = estimate
+            if service.run:
+                self._runs_of.setdefault(service.parent, set()).add(service.key)
+
+    def _forget_estimate(self, service: Service) -> None:
+        if self._estimates.pop(service.key, None) and service.run:
+            self._runs_of[service.parent].remove(service.key)
+            if not self._runs_of[service.parent]:
+                del self._runs_of[service.parent]
 
     def _count_service(self, service: Service, sign: int) -> None:
         self.disks.recount(service.key, sign)

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from serviced_sched.model.host import Size
 from serviced_sched.model.service import Service
 from serviced_sched.placement.table import HostTable, Mask, Vector
 
@@ -25,6 +26,16 @@ def total_size(services: Iterable[Service]) -> Vector:
 def free(table: HostTable) -> Vector:
     """Returns what each host has left, which is negative where the host is overfull."""
     return np.array((table.free_memory, table.free_cpu))
+
+
+def expected(expected_size: Size) -> Vector:
+    """Returns the result of `Ledger.expected_size` as an array."""
+    return np.array((expected_size.memory, expected_size.cpu), np.int64)
+
+
+def expected_free(table: HostTable) -> Vector:
+    """Returns what each host has left once estimates count too. It steers, and never refuses."""
+    return free(table) - np.array((table.estimated_memory, table.estimated_cpu))
 
 
 def total_free(table: HostTable, hosts: Mask) -> Vector:

@@ -42,6 +42,9 @@ class HostTable:
         self.held_memory = self.zeros()
         self.used_cpu = self.zeros()
         self.used_memory = self.zeros()
+        # These count the resources that instances do not reserve. No rule may read them.
+        self.estimated_cpu = self.zeros()
+        self.estimated_memory = self.zeros()
         self.instances = self.zeros()
         # This array is shared, so never change it.
         self.unlimited: Vector = np.full(len(self), UNLIMITED, np.int64)
@@ -60,6 +63,15 @@ class HostTable:
         return self.total_memory - self.used_memory - self.held_memory
 
     @property
+    def expected_cpu(self) -> Vector:
+        """What the instances reserve, plus the estimates of those that reserve none."""
+        return self.used_cpu + self.estimated_cpu
+
+    @property
+    def expected_memory(self) -> Vector:
+        return self.used_memory + self.estimated_memory
+
+    @property
     def is_open(self) -> Mask:
         """The hosts that are reachable, and neither cordoned nor being emptied."""
         return self.reachable & ~(self.cordoned | self.emptying)
@@ -72,7 +84,8 @@ class HostTable:
         """Copies what the ledger and the planner have written, for the hosts that are in both."""
         shared = [name for name in old.names if name in self.row]
         rows, old_rows = [self.row[name] for name in shared], [old.row[name] for name in shared]
-        for column in ("used_cpu", "used_memory", "instances", "lost", "cordoned"):
+        amounts = "used_cpu", "used_memory", "estimated_cpu", "estimated_memory"
+        for column in (*amounts, "instances", "lost", "cordoned"):
             getattr(self, column)[rows] = getattr(old, column)[old_rows]
 
     def room_if(self, admits: Callable[[Host], bool]) -> Vector:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from serviced_sched.model.action import Action, Proposal, Waiting
 from serviced_sched.model.assignment import HostAssignments
-from serviced_sched.model.host import Host
+from serviced_sched.model.host import Host, Size
 from serviced_sched.model.job import Job, JobStatus, Obstacle
 from serviced_sched.model.names import is_run_key
 from serviced_sched.model.reasons import Reason
@@ -115,6 +115,10 @@ class Planner:
         (self._unsettled.add if service else self._unsettled.discard)(key)
         if is_run_key(key):
             (self._orphans.discard if service else self._orphans.add)(key)
+
+    def set_estimate(self, key: str, measured: Size | None) -> None:
+        """Sets a service's measured use. It makes no room and takes none, so no step is due."""
+        self.state.ledger.set_estimate(key, measured)
 
     def set_report(self, host: str, report: HostReport) -> None:
         for serial in changed_completions(self.state.snapshot.reports.get(host), report):

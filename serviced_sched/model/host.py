@@ -96,6 +96,7 @@ class Host(Value, frozen=True):
     ruling: Ruling = ""  # also stored separately; it ends when the host returns
     network: HostNetwork | None = None  # None means that its containers are on local bridges
     architecture: str = ""  # its CPU's, in Docker's words, like amd64; empty if it is unknown
+    resources: dict[str, int] = msgspec.field(default_factory=dict)  # named, such as licences
 
     @property
     def reachable(self) -> bool:

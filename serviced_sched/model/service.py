@@ -82,6 +82,8 @@ class Service(Value, frozen=True, dict=True):
 
     cpu: int = 0
     memory: int = 0
+    # The named resources that each instance takes. Every amount is above 0.
+    resources: dict[str, int] = msgspec.field(default_factory=dict)
     strategy: str = ""  # empty means the pool's strategy
     pool: str = DEFAULT_POOL
     host: str = ""  # pins every instance to this host

@@ -41,6 +41,7 @@ from serviced_sched.placement.usage.assignments import AssignmentIndex
 from serviced_sched.placement.usage.devices import DeviceUsage
 from serviced_sched.placement.usage.disks import DiskUsage
 from serviced_sched.placement.usage.mix import Mix
+from serviced_sched.placement.usage.named_resources import NamedResourceUsage
 from serviced_sched.placement.usage.quotas import QuotaUsage, with_default_size
 from serviced_sched.placement.usage.standbys import StandbyUsage
 from serviced_sched.placement.usage.subnets import SubnetUsage
@@ -126,6 +127,7 @@ class Ledger:
         self._busy_cpu: NDArray[np.float64] | None = None
         self.devices: DeviceUsage = DeviceUsage(table)
         self.standbys: StandbyUsage = StandbyUsage(table)
+        self.named_resources: NamedResourceUsage = NamedResourceUsage(table, self.standbys)
         self.mix, self.inventory = Mix(table), Inventory(self.snapshot)
         self._permanent_rules = [rule(self) for rule in self._rule_classes if rule.is_needed(self)]
         # A trial appends its restrictions to this list.
@@ -316,6 +318,8 @@ class Ledger:
                     if estimates and (estimate := estimates.get(assignment.service)):
                         estimated_cpu[row] += sign * estimate.cpu
                         estimated_memory[row] += sign * estimate.memory
+                    if service.resources:
+                        self.named_resources.count(service, row, sign)
                     if busy_cpu is not None:
                         busy_cpu[row] += sign * self._unmeasured_cpu(assignment)
                 elif assignment.goal == "standby":
@@ -469,8 +473,8 @@ class Ledger:
         """Rebuilds the host table after a change in `snapshot.hosts`.
 
         Rows stay in name order, which breaks ties. The rules are rebuilt, so that no rule has to
-        handle such a change. Only standbys and assignments with claims are counted again. The
-        totals of the others are copied from the old table.
+        handle such a change. Only standbys, claims and named resources are counted again. The
+        other totals are copied from the old table.
         """
         old, table = self.table, HostTable(self.snapshot)
         table.keep_state_of(old)
@@ -494,6 +498,10 @@ class Ledger:
                         rule.count_claims(assignment, row, 1)
                 if assignment.goal == "standby":
                     self.standbys.count(assignment, self.service(assignment.service), row, 1)
+        for service in (each for each in self._services.values() if each.resources):
+            for assignment in self.unordered_assignments(service.key):
+                if assignment.takes_room:
+                    self.named_resources.count(service, table.row[assignment.host], 1)
 
     def _primary_claim(self, assignment: Assignment) -> tuple[str, ...]:
         """Returns the claim that names a standby's primary host, for a standby that lists none.

@@ -30,6 +30,7 @@ from serviced_sched.placement.rules.capacity import (
 from serviced_sched.placement.rules.devices import DeviceRule
 from serviced_sched.placement.rules.grants import QuotaRule
 from serviced_sched.placement.rules.interface import Rule
+from serviced_sched.placement.rules.named_resources import NamedResourceRule
 from serviced_sched.placement.rules.network import AddressRule
 from serviced_sched.placement.rules.ports import PortRule
 from serviced_sched.placement.rules.spread import Level, SpreadRule
@@ -99,6 +100,19 @@ def _limit_hosts(problem: Problem) -> None:
                 holders[held][column] = 1
         for (port, _), columns in holders.items():
             program.add_capacity(columns | holders.get((port, ALL_ADDRESSES), {}), 1)
+
+
+def _limit_named_resources(problem: Problem) -> None:
+    # The keys are the resource's name, and then the host's row.
+    amounts: dict[str, dict[int, dict[int, int]]] = defaultdict(lambda: defaultdict(dict))
+    for key, service in problem.services.items():
+        for name, amount in service.resources.items():
+            for row, column in problem.columns_of(key):
+                amounts[name][row][column] = amount
+    for name, by_row in amounts.items():
+        free = problem.ledger.named_resources.free(name).tolist()
+        for row, wanted in by_row.items():
+            problem.program.add_capacity(wanted, free[row])
 
 
 def _limit_services(problem: Problem) -> None:
@@ -374,6 +388,7 @@ _FORMULATIONS: dict[type[Rule], Callable[[Problem], object] | None] = {
     CpuRule: _limit_hosts,
     InstanceCeilingRule: _limit_hosts,
     PortRule: _limit_hosts,
+    NamedResourceRule: _limit_named_resources,
     MaxPerHostRule: _limit_services,
     StorageRule: _limit_datastores,
     QuotaRule: _limit_quotas,

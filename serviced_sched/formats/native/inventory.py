@@ -11,6 +11,7 @@ from pydantic import (
 from serviced_sched.formats.native.addresses import parse_address
 from serviced_sched.formats.native.devices import HostDevices, build_devices
 from serviced_sched.formats.native.entry import Entry
+from serviced_sched.formats.native.named_resources import HostResources
 from serviced_sched.formats.native.values import (
     MAX_TIME,
     Cpu,
@@ -110,6 +111,9 @@ class HostEntry(Entry):
         None, description="The agent's `--network`. By default wireguard, if the host has Docker."
     )
     devices: HostDevices = ()
+    resources: HostResources = Field(
+        default_factory=dict, description="Its named resources, like {licences: 4}."
+    )
     architecture: Text = Field("", description="Its CPU's architecture, like amd64 or arm64.")
     burst: Flag = Field(False, description="Used only when no ordinary host has room.")
     volumes: tuple[FoundVolumeEntry, ...] | None = Field(
@@ -199,6 +203,7 @@ class HostEntry(Entry):
             ruling=self.ruling or "",
             network=self._build_network(),
             architecture=self.architecture,
+            resources=self.resources,
         )
 
 

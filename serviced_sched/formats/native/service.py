@@ -24,6 +24,7 @@ from serviced_sched.formats.native.container_options import ContainerEntry
 from serviced_sched.formats.native.entry import Entry, get_context, one_or_more
 from serviced_sched.formats.native.expressions import Requirement
 from serviced_sched.formats.native.healthcheck import HealthEntry
+from serviced_sched.formats.native.named_resources import ServiceResources
 from serviced_sched.formats.native.networks import NetworkEntry, with_networks
 from serviced_sched.formats.native.source import quote
 from serviced_sched.formats.native.task import UNNAMED_IMAGE
@@ -322,6 +323,9 @@ class ServiceEntry(ConstrainedEntry):
     )
     cpu: Cpu = Field(0, description="Cores reserved for each instance: 0.5 or 500m.")
     memory: Size = Field(0, description="Memory reserved for each instance: 512M, or bytes.")
+    resources: ServiceResources = Field(
+        default_factory=dict, description="Named resources for each instance, like {licences: 1}."
+    )
     strategy: Strategy = Field("", description="How hosts are chosen; by default as in the pool.")
     pool: Name = Field(DEFAULT_POOL, description="The pool whose hosts it runs on.")
     host: HostName | None = Field(None, description="Pins every instance to this host.")
@@ -543,6 +547,7 @@ class ServiceEntry(ConstrainedEntry):
             max_instances=self.max_instances,
             cpu=self.cpu,
             memory=self.memory,
+            resources=self.resources,
             strategy=self.strategy,
             pool=self.pool,
             host=self.host or "",

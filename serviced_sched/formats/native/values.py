@@ -182,7 +182,7 @@ def _pairs_as_map(value: object) -> object:
 
 _ANY_SCALAR = ["string", "number", "boolean"]
 # A map of text, which may also be written as a list of NAME=value.
-_PAIRS = BeforeValidator(_pairs_as_map)
+PAIRS = BeforeValidator(_pairs_as_map)
 _PAIRS_SCHEMA = WithJsonSchema(
     {
         "type": ["object", "array"],
@@ -215,8 +215,8 @@ PortNumber = Annotated[int, whole_number(1, 65535)]
 AbsolutePath = Annotated[str, scalar(parse_absolute_path), json_type("string")]
 VariableName = Annotated[str, scalar(_parse_variable_name), json_type("string")]
 Environment = Annotated[
-    dict[Annotated[str, scalar(_parse_variable_name)], Text], _PAIRS, _PAIRS_SCHEMA
+    dict[Annotated[str, scalar(_parse_variable_name)], Text], PAIRS, _PAIRS_SCHEMA
 ]
 Options = Environment
 LabelName = Annotated[str, scalar(_parse_label_name), json_type("string", "integer")]
-Labels = Annotated[dict[LabelName, Text], _PAIRS, _PAIRS_SCHEMA]
+Labels = Annotated[dict[LabelName, Text], PAIRS, _PAIRS_SCHEMA]

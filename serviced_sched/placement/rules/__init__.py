@@ -23,6 +23,7 @@ _IN_ORDER = (
     "ports:PortRule",
     "network:AddressRule",
     "devices:DeviceRule",
+    "named_resources:NamedResourceRule",
     "storage:StorageRule",
     "moved_data:MovedDataRule",
     "capacity:MemoryRule",

@@ -11,6 +11,7 @@ from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.placement.table import HostTable, Vector
 from serviced_sched.placement.usage.devices import DeviceUsage
+from serviced_sched.placement.usage.named_resources import NamedResourceUsage
 
 
 class AssignmentView(Protocol):
@@ -19,6 +20,7 @@ class AssignmentView(Protocol):
     snapshot: Snapshot
     table: HostTable
     devices: DeviceUsage
+    named_resources: NamedResourceUsage
 
     def service(self, key: str) -> Service: ...
 

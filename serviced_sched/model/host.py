@@ -96,6 +96,8 @@ class Host(Value, frozen=True):
     ruling: Ruling = ""  # also stored separately; it ends when the host returns
     network: HostNetwork | None = None  # None means that its containers are on local bridges
     architecture: str = ""  # its CPU's, in Docker's words, like amd64; empty if it is unknown
+    # Why it is short of "memory" or "disk". Its worker says so, and it then gets no new work.
+    pressure: dict[str, str] = msgspec.field(default_factory=dict)
     resources: dict[str, int] = msgspec.field(default_factory=dict)  # named, such as licences
 
     @property
@@ -119,8 +121,8 @@ class Host(Value, frozen=True):
 
     @property
     def without_status(self) -> "Host":
-        """The host as it is configured, without its faults, reachability, cordon or ruling."""
-        return replace(self, faults={}, unreachable_since=None, cordon=None, ruling="")
+        """The host as it is configured, without anything that says how it is doing."""
+        return replace(self, faults={}, pressure={}, unreachable_since=None, cordon=None, ruling="")
 
     def cpu_capacity(self, pool: Pool) -> int:
         return max(0, round(self.cpu * pool.cpu_overcommit) - self.reserve_cpu)

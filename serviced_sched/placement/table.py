@@ -31,6 +31,7 @@ class HostTable:
         self.total_cpu = self.column(lambda host: host.cpu_capacity(self.pools[host.pool]))
         self.total_memory = self.column(lambda host: host.memory_capacity(self.pools[host.pool]))
         self.reachable: Mask = self.column(lambda host: host.reachable) > 0
+        self.short: Mask = self.column(lambda host: bool(host.pressure)) > 0  # of memory or disk
         self.burst: Mask = self.column(lambda host: host.burst) > 0
         self.lost: Mask = self.column(lambda host: snapshot.is_lost(host.name)) > 0
         # A host is cordoned by an operator, or by the leader while it avoids the host.
@@ -72,13 +73,19 @@ class HostTable:
         return self.used_memory + self.estimated_memory
 
     @property
-    def is_open(self) -> Mask:
+    def in_service(self) -> Mask:
         """The hosts that are reachable, and neither cordoned nor being emptied."""
         return self.reachable & ~(self.cordoned | self.emptying)
+
+    @property
+    def is_open(self) -> Mask:
+        """The hosts that take new work: those in service that have enough memory and disk."""
+        return self.in_service & ~self.short
 
     def set_condition(self, host: Host) -> None:
         row = self.row[host.name]
         self.hosts[row], self.reachable[row] = host, host.reachable
+        self.short[row] = bool(host.pressure)
 
     def keep_state_of(self, old: "HostTable") -> None:
         """Copies what the ledger and the planner have written, for the hosts that are in both."""

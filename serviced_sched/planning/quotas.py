@@ -48,7 +48,7 @@ def demand_of(ledger: Ledger, app: str) -> Counter[str]:
         if service.app == app and service.state in ("running", "paused"):
             count = service.instances
             if not isinstance(count, int):
-                count = int((ledger.scope(service) & ledger.table.is_open).sum())
+                count = int((ledger.scope(service) & ledger.table.in_service).sum())
             demand.update(cost_of(ledger.service(key), count))
     return demand
 

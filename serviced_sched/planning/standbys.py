@@ -123,6 +123,7 @@ def _needs_recheck(ledger: Ledger, service: Service, standby: Assignment) -> boo
     is_kept_apart = service.max_per_host or ledger.traits(service).separation == "require"
     return bool(
         table.cordoned[row]
+        or table.short[row]
         or min(table.free_memory[row], table.free_cpu[row]) < 0
         or (is_kept_apart and ledger.siblings(service)[row])
         or ledger.snapshot.grant(service.app)

@@ -10,6 +10,7 @@ from serviced_sched.model.events import Event
 from serviced_sched.model.host import Host
 from serviced_sched.model.job import QUEUED, JobStatus
 from serviced_sched.model.names import is_run_key, parent_key
+from serviced_sched.model.pressure import describe_pressure
 from serviced_sched.model.report import NOT_REPORTED, AssignmentReport, HostReport
 from serviced_sched.model.run import RunStatus
 from serviced_sched.model.snapshot import Snapshot
@@ -110,6 +111,11 @@ def of_hosts(before: Mapping[str, Host], after: Mapping[str, Host], now: float) 
         elif before[name].state != host.state:
             detail = "; ".join(host.faults.values()) if host.state == "degraded" else ""
             yield Event(now, host.state, detail or f"it was {before[name].state}", host=name)
+        earlier = before[name].pressure if name in before else {}
+        if begun := {each: why for each, why in host.pressure.items() if each not in earlier}:
+            yield Event(now, "pressure", f"it is {describe_pressure(begun)}", host=name)
+        if ended := [each for each in earlier if each not in host.pressure]:
+            yield Event(now, "recovered", f"it has enough {' and '.join(ended)} again", host=name)
 
 
 def of_report(

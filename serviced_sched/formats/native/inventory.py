@@ -41,6 +41,7 @@ from serviced_sched.model.names import DEFAULT_POOL
 from serviced_sched.model.network import HostNetwork, NetworkKind
 from serviced_sched.model.network_view import DEFAULT_PORT
 from serviced_sched.model.ports import host_ports, port_claims
+from serviced_sched.model.pressure import Resource
 from serviced_sched.model.report import SETTLED, AssignmentReport, Endpoint, Health, Phase
 from serviced_sched.model.run import MAX_COMPLETIONS
 from serviced_sched.model.service import (
@@ -105,6 +106,9 @@ class HostEntry(Entry):
     )
     faults: dict[Annotated[_FaultSource, one_of(_FaultSource)], Text] = Field(
         default_factory=dict, description="Each runtime that is down, or `network`, and why."
+    )
+    pressure: dict[Annotated[Resource, one_of(Resource)], Text] = Field(
+        default_factory=dict, description="`memory` or `disk`, if it is short of that, and why."
     )
     address: Text = Field("", description="Where its published ports are reached.")
     network: Annotated[NetworkKind, one_of(NetworkKind)] | None = Field(
@@ -195,6 +199,7 @@ class HostEntry(Entry):
             labels=self.labels,
             runtimes=self.runtimes,
             faults=dict(self.faults.items()),
+            pressure=dict(self.pressure.items()),
             address=self.address,
             devices=build_devices(self.devices),
             burst=self.burst,

@@ -18,6 +18,7 @@ _IN_ORDER = (
     "eligibility:CordonRule",
     "eligibility:RuntimeUpRule",
     "network:NetworkUpRule",
+    "pressure:PressureRule",
     "eligibility:RequiresRule",
     "volumes:VolumeRule",
     "ports:PortRule",

@@ -114,7 +114,7 @@ class Candidates:
     def scope(self, request: PlacementRequest) -> Mask:
         """Returns the hosts on which it is worth making room for a request."""
         self.work += LEDGER_COST
-        scope = self.ledger.scope(request.service) & self.table.is_open
+        scope = self.ledger.scope(request.service) & self.table.in_service
         for rule in self.ledger.rules:
             if rule.stage == "allowed" and (room := rule.room(request)) is not None:
                 scope &= room > 0

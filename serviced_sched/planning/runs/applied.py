@@ -22,7 +22,7 @@ HostFinder = Callable[[Service], tuple[str, ...]]
 
 def open_hosts(ledger: Ledger, service: Service) -> tuple[str, ...]:
     """Returns the hosts on which a per-host run that starts now has a task."""
-    suitable = ledger.scope(replace(service, instances=PER_HOST)) & ledger.table.is_open
+    suitable = ledger.scope(replace(service, instances=PER_HOST)) & ledger.table.in_service
     return tuple(compress(ledger.table.names, suitable.tolist()))
 
 

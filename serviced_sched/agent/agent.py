@@ -130,22 +130,6 @@ class Agent:
             has_docker=self.images is not None,
         )
         self.rewind_guard = RewindGuard(store, self.cache, self._saved, system.clock)
-        election = Election(store, config.name, self.member.run)
-        self._leader = Leader(
-            election,
-            self.cache,
-            config.name,
-            self.member.run,
-            system.clock,
-            self._control.wake,
-            system.executor,
-        )
-        self.metrics = self._leader.metrics
-        self._executor = system.executor(executor.THREADS, "chore")
-        self._token_published = not self._has_admin_token
-        self._session: WorkerSession | None = None
-        self._session_joins = 0
-        self._runtimes: dict[str, Runtime] = {}
         self.sampler = Sampler(lambda: self.worker.running() if self.worker else {}, system.steady)
         self._sampling = system.loop("the sampling loop", self.sampler.step)
         self.samples = Collector(
@@ -157,6 +141,23 @@ class Agent:
             system.clock,
             system.steady,
         )
+        election = Election(store, config.name, self.member.run)
+        self._leader = Leader(
+            election,
+            self.cache,
+            config.name,
+            self.member.run,
+            system.clock,
+            self._control.wake,
+            system.executor,
+            self.samples.latest,
+        )
+        self.metrics = self._leader.metrics
+        self._executor = system.executor(executor.THREADS, "chore")
+        self._token_published = not self._has_admin_token
+        self._session: WorkerSession | None = None
+        self._session_joins = 0
+        self._runtimes: dict[str, Runtime] = {}
         self._renewal: Loop | None = None
         if config.identity:
             self._renewal = system.loop("the renewal loop", self._renewal_step)

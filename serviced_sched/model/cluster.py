@@ -51,6 +51,7 @@ class Settings(Value, frozen=True):
     last_filter: int = 0  # the highest id of a removed filter, so that no id is used twice
     network_range: str = DEFAULT_RANGE  # new addresses come from it; those in use stay
     certificate_life: float = 90 * 86400.0  # of the certificates that the cluster's CAs issue
+    prometheus_url: str = ""  # where the queries of autoscaled services are sent
 
 
 DEFAULT_SETTINGS = Settings()

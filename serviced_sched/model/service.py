@@ -6,6 +6,7 @@ from typing import Final, Literal
 import msgspec
 from msgspec.structs import replace
 
+from serviced_sched.model.autoscale import Autoscale
 from serviced_sched.model.builds import has_digest
 from serviced_sched.model.mounts import is_data, kind_of_mount
 from serviced_sched.model.names import DEFAULT_APP, DEFAULT_POOL, parent_key, run_name, service_key
@@ -79,6 +80,7 @@ class Service(Value, frozen=True, dict=True):
     instances: Count = 1
     min_instances: int = 0
     max_instances: int | None = None
+    autoscale: Autoscale | None = None  # If it is set, the leader changes `instances`.
 
     cpu: int = 0
     memory: int = 0
@@ -161,6 +163,7 @@ class Service(Value, frozen=True, dict=True):
             self.start_only,
             self.start_level,
             self.disposable_data,
+            bool(self.autoscale and (self.autoscale.cpu or self.autoscale.memory)),
         )
         return NO_SUPERVISION if own == NO_SUPERVISION else own
 

@@ -11,6 +11,7 @@ from serviced_sched.model.access import EVERY_APP, Grant
 from serviced_sched.model.action import Proposal, Waiting
 from serviced_sched.model.app_history import AppHistory
 from serviced_sched.model.assignment import Assignment, HostAssignments
+from serviced_sched.model.autoscale import AutoscaleStatus
 from serviced_sched.model.cluster import DEFAULT_SETTINGS, FORMAT_VERSION, Settings
 from serviced_sched.model.host import Host, Pool, Size
 from serviced_sched.model.job import QUEUED, Filter, Job, JobStatus
@@ -70,6 +71,7 @@ class Snapshot:
     datastores: dict[str, Datastore] = field(default_factory=dict)
     # The leader's latest reasons, for display. No decision reads them and no file holds them.
     waiting: dict[str, tuple[Waiting, ...]] = field(default_factory=dict)
+    autoscaling: dict[str, AutoscaleStatus] = field(default_factory=dict)  # likewise
     proposals: dict[str, Proposal] = field(default_factory=dict)  # by id; no file holds them
     # By id; no file holds them.
     volume_requests: dict[str, VolumeRequest] = field(default_factory=dict)

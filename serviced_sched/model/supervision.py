@@ -35,6 +35,7 @@ class Supervision(Value, frozen=True, gc=False):
     after_started: tuple[str, ...] = ()
     start_level: int = 0
     disposable_data: bool = False
+    sampled_often: bool = False  # Its count follows its use, so samples cannot wait.
 
 
 NO_SUPERVISION = Supervision()

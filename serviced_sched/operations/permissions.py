@@ -172,6 +172,9 @@ def _check_record(token: Token, snapshot: Snapshot, record: Record) -> None:
                 if is_new_work:
                     _check_privileges(snapshot, record, before)
                     _check_networks(token, snapshot, record, before)
+                if _query_of(record) not in ("", _query_of(before)):
+                    subject = f"{record.key}: a Prometheus query can read any app's metrics, so it"
+                    check_no_app_limit(token, subject)
                 if record.priority > max(0, source.priority if source else 0):
                     check_no_app_limit(token, f"raising {record.key}'s priority above 0")
         case Job():
@@ -233,6 +236,10 @@ def _check_app_and_affinity(token: Token, service: Service, before: Service | No
             check_no_app_limit(
                 token, f"{service.key}: an affinity term that names another app's service"
             )
+
+
+def _query_of(service: Service | None) -> str:
+    return service.autoscale.query if service and service.autoscale else ""
 
 
 def _check_privileges(snapshot: Snapshot, service: Service, before: Service | None) -> None:

@@ -200,6 +200,12 @@ def scale(cluster: ClusterView, request: ScaleRequest) -> Change[api.ChangeResul
     warnings = []
     if not request.skip_warnings and any(snapshot.grant(service.app) for service in services):
         warnings = find_warnings(snapshot_after(snapshot, edits), edits)
+    warnings += (
+        f"{each.key} is autoscaled, so its count continues from {request.instances} and follows "
+        "its load; to fix it, apply equal `min_instances` and `max_instances`"
+        for each in services
+        if each.autoscale and request.instances and each.min_instances != each.max_instances
+    )
     check_as_planned(edits, request.expect)
     change = store_service_edits(cluster, "scale", edits, NO_OPTIONS, warnings)
     return _stored_or_planned(cluster, request, edits, change)
@@ -317,7 +323,7 @@ def _edits_to_apply(
     for position, edit in enumerate(edits):
         new = edit.after
         if not edit.before and isinstance(new, Service) and repairs_record(cluster, new):
-            uncounted = new.key in definitions.uncounted
+            uncounted = new.key in definitions.uncounted or bool(new.autoscale and new.instances)
             kept = recover_from_assignments(snapshot, new, cluster.cache.tasks, uncounted=uncounted)
             edits[position] = Edit(None, kept)
     if request.expect is not None:

@@ -21,6 +21,7 @@ from serviced_sched.model.address_range import parse_range
 from serviced_sched.model.app_history import AppHistory
 from serviced_sched.model.artifacts import Artifact
 from serviced_sched.model.assignment import HostAssignments
+from serviced_sched.model.autoscale import Autoscale, parse_prometheus_url
 from serviced_sched.model.cluster import MIN_CERTIFICATE_LIFE, Settings
 from serviced_sched.model.endpoints import Backend
 from serviced_sched.model.errors import BadInput
@@ -80,6 +81,17 @@ def check_service(_name: str, service: Service) -> None:
     )
     if service.requires:
         parse_requirement(service.requires)
+    if service.autoscale:
+        _require(isinstance(count, int) and not service.batch, "it has no count to autoscale")
+        _check_autoscale(service.autoscale)
+
+
+def _check_autoscale(policy: Autoscale) -> None:
+    _require(
+        all(isinstance(t, int) or _PERCENTAGE.fullmatch(t) for t in (policy.cpu, policy.memory)),
+        "a target of its autoscale is neither a number nor a percentage",
+    )
+    _require(policy.per_instance or not policy.query, "its query has no target")
 
 
 def check_app_history(name: str, history: AppHistory) -> None:
@@ -204,6 +216,7 @@ def _check_cron(cron: str, zone: str, since: float) -> None:
 def check_settings(_name: str, settings: Settings) -> None:
     _require(settings.max_running_jobs, "it lets no job run")
     parse_range(settings.network_range)
+    parse_prometheus_url(settings.prometheus_url)
     _require(settings.certificate_life >= MIN_CERTIFICATE_LIFE, "its certificates last too briefly")
 
 

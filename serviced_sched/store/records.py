@@ -20,6 +20,7 @@ from serviced_sched.model.action import Proposal, Waiting
 from serviced_sched.model.app_history import AppHistory
 from serviced_sched.model.artifacts import Artifact
 from serviced_sched.model.assignment import HostAssignments
+from serviced_sched.model.autoscale import AutoscaleStatus
 from serviced_sched.model.brake import HostRulings
 from serviced_sched.model.cluster import Cluster, Member, Settings
 from serviced_sched.model.endpoints import Backend
@@ -551,6 +552,16 @@ WAITING = declare(
         check=record_checks.check_waiting,
         compressed=True,
         snapshot_table="waiting",
+        disposable=True,
+    )
+)
+AUTOSCALING = declare(
+    RecordKind(
+        "autoscaling",
+        AutoscaleStatus,
+        writer="leader",
+        consistency="loose",
+        snapshot_table="autoscaling",
         disposable=True,
     )
 )

@@ -18,6 +18,7 @@ from serviced_sched.model.action import Proposal, Waiting
 from serviced_sched.model.app_history import AppHistory
 from serviced_sched.model.artifacts import Artifact
 from serviced_sched.model.assignment import HostAssignments
+from serviced_sched.model.autoscale import AutoscaleStatus
 from serviced_sched.model.brake import HostRulings
 from serviced_sched.model.cluster import Cluster, Member, Orphan, Settings
 from serviced_sched.model.endpoints import Backend
@@ -75,6 +76,7 @@ KINDS = {
     "runs": RunStatus,
     "assignments": HostAssignments,
     "waiting": tuple[Waiting, ...],
+    "autoscaling": AutoscaleStatus,
     "backends": tuple[Backend, ...],
     "networks": NetworkRecord,
     "endpoints": ServiceEndpoints,

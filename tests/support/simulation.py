@@ -13,6 +13,7 @@ from serviced_sched.agent.worker.transfers import TransferLink
 from serviced_sched.agent.worker.worker import Worker
 from serviced_sched.model.cluster import FORMAT_VERSION, Member
 from serviced_sched.model.job import JobOptions, parse_dependency
+from serviced_sched.model.samples import HostSamples
 from serviced_sched.model.transfer import Contact
 from serviced_sched.operations.jobs import jobs_report
 from serviced_sched.operations.listings.query import Selection
@@ -85,6 +86,7 @@ class Simulation:
         self.folders = set()  # as if every path were on a share
         self.hosts, self.runtimes, self.workers = {}, {}, {}
         self.invariants = []
+        self.samples_of = lambda host: HostSamples(problem="nothing is measured")
         self.on_send = lambda source, target, final: None  # It may raise RuntimeFailure or Hang.
         self.disks = defaultdict(SavedState)  # by host; they outlive its agents
         self._views_factory = ViewsFactory()
@@ -172,6 +174,7 @@ class Simulation:
             self.clock,
             self._wake,
             lambda *_: self.solver,
+            lambda hosts: {name: self.samples_of(name) for name in hosts},
         )
 
     def behave(self, image, **behaviour):

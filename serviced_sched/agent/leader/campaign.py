@@ -4,7 +4,8 @@ import logging
 from collections.abc import Callable
 from concurrent.futures import Executor
 
-from serviced_sched.agent.leader.controller import Background
+from serviced_sched.agent.leader import prometheus
+from serviced_sched.agent.leader.controller import Background, LatestSamples
 from serviced_sched.agent.leader.cycle import LeaderCycle
 from serviced_sched.agent.leader.metrics import LeaderMetrics
 from serviced_sched.model.events import Event
@@ -31,10 +32,13 @@ class Leader:
         clock: Callable[[], float],
         wake: Callable[[], None],
         executor: Callable[[int, str], Executor],
+        samples: LatestSamples,
     ) -> None:
         self.metrics = LeaderMetrics()
         self.is_rushed: Callable[[], bool] = lambda: False  # whether commands are queuing up
-        self._background = Background(executor(1, "solver"), executor(1, "balancer"), wake)
+        solver, balancer = executor(1, "solver"), executor(1, "balancer")
+        queries = executor(prometheus.THREADS, "prometheus")
+        self._background = Background(solver, balancer, queries, wake, samples)
         self._election, self._cache, self._clock = election, cache, clock
         self._name, self._run = name, run
         self._yielding_since: float | None = None

@@ -4,7 +4,7 @@ To add a task, write a subclass of `Controller`, and list it in `CONTROLLERS` in
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Executor
 from math import inf
 from typing import NamedTuple
@@ -13,18 +13,23 @@ from serviced_sched.agent.leader.commands import LeaderCommands
 from serviced_sched.agent.leader.metrics import LeaderMetrics
 from serviced_sched.agent.leader.plan_writer import PlanWriter
 from serviced_sched.agent.leader.view import LeaderView
+from serviced_sched.model.samples import HostSamples
 from serviced_sched.planning.planner import Plan
 from serviced_sched.store.cache import StoreCache
 from serviced_sched.store.changes import Changes
 from serviced_sched.store.election import Term
 
+LatestSamples = Callable[[Collection[str]], Mapping[str, HostSamples]]
+
 
 class Background(NamedTuple):
-    """The threads for slow work. They outlast a term."""
+    """What works on other threads than the leader's. It outlasts a term."""
 
     solver: Executor
     rebalancer: Executor  # It is separate, so that a long search never delays the solver.
+    queries: Executor  # for Prometheus
     wake: Callable[[], None]  # makes the leader start its next cycle now
+    samples: LatestSamples  # returns what has arrived from these hosts, with no I/O
 
 
 class Controller(ABC):

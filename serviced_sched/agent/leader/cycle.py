@@ -1,5 +1,6 @@
 """Runs the leader's cycle: read what has changed, then let each controller take its step."""
 
+from serviced_sched.agent.leader.autoscaler import Autoscaler
 from serviced_sched.agent.leader.background import AutoRebalancer, RebalancePlanner
 from serviced_sched.agent.leader.controller import Background, Controller, LeaderContext
 from serviced_sched.agent.leader.endpoints import EndpointPublisher
@@ -29,6 +30,7 @@ CONTROLLERS: list[type[Controller]] = [
     # These change what should run, as an operator would. The plan of the same cycle sees it.
     ScheduleRunner,
     RunStarter,
+    Autoscaler,
     # These decide.
     PlanMaker,
     AutoRebalancer,

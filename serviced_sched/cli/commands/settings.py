@@ -24,12 +24,13 @@ from serviced_sched.operations.setting_values import (
 )
 
 _NAME = typer.Argument(metavar="NAME", help="A setting.", autocompletion=lambda: list(SETTINGS))
+_METAVARS = {"network-range": "CIDR", "prometheus-url": "URL"}
 
 
 def _make_setting_flag(name: str, default: object) -> tuple[str, Any, Any]:
     option = typer.Option(
-        metavar={bool: "yes|no", str: "CIDR"}.get(type(default), "N"),
-        help=f"{SETTINGS[name].about}. Default: {format_setting(default)}.",
+        metavar=_METAVARS.get(name, "yes|no" if isinstance(default, bool) else "N"),
+        help=f"{SETTINGS[name].about}. Default: {format_setting(default) or 'none'}.",
         rich_help_panel="Settings",
     )
     return name.replace("-", "_"), Annotated[str | None, option], field(default=None)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from serviced_sched.formats.native.autoscale import find_autoscale_conflicts
 from serviced_sched.formats.native.batch import find_batch_conflicts
 from serviced_sched.formats.native.imports import find_import_conflicts
 from serviced_sched.formats.native.source import Fault
@@ -44,6 +45,7 @@ def find_conflicts(service: Service) -> Iterator[Fault]:
             yield ("healthcheck",), "cannot connect with network_mode: none; give a `test` instead"
     yield from find_import_conflicts(task)
     yield from find_batch_conflicts(service)
+    yield from find_autoscale_conflicts(service)
     if any(port.ingress for port in task.ports) and (
         task.runtime == "process" or task.network_mode == "host"
     ):

@@ -46,6 +46,7 @@ from serviced_sched.formats.native.values import (
 )
 from serviced_sched.model.access import Grant, Quota, check_app_or_every, check_pattern
 from serviced_sched.model.address_range import parse_range
+from serviced_sched.model.autoscale import parse_prometheus_url
 from serviced_sched.model.cluster import DEFAULT_SETTINGS, Settings
 from serviced_sched.model.job import (
     AUTOMATIC,
@@ -203,6 +204,7 @@ class SettingsEntry(_Settings):
     network_range: Annotated[
         str, scalar(lambda text: str(parse_range(text))), json_type("string")
     ] = DEFAULT_SETTINGS.network_range
+    prometheus_url: Annotated[str, scalar(parse_prometheus_url), json_type("string")] = ""
 
     @classmethod
     def spellings(cls, key: str) -> tuple[str, ...]:

@@ -19,6 +19,7 @@ from pydantic import (
     model_validator,
 )
 
+from serviced_sched.formats.native.autoscale import AutoscaleEntry
 from serviced_sched.formats.native.batch import BatchEntry, CursorEntry, TimetableEntry
 from serviced_sched.formats.native.container_options import ContainerEntry
 from serviced_sched.formats.native.entry import Entry, get_context, one_or_more
@@ -321,6 +322,7 @@ class ServiceEntry(ConstrainedEntry):
         None,
         description="The number of instances. If absent: 1 at first, and later the live count.",
     )
+    autoscale: AutoscaleEntry | None = Field(None, description="Its count follows its load.")
     cpu: Cpu = Field(0, description="Cores reserved for each instance: 0.5 or 500m.")
     memory: Size = Field(0, description="Memory reserved for each instance: 512M, or bytes.")
     resources: ServiceResources = Field(
@@ -545,6 +547,7 @@ class ServiceEntry(ConstrainedEntry):
             instances=0 if batch else instances,
             min_instances=self.min_instances,
             max_instances=self.max_instances,
+            autoscale=self.autoscale.to_autoscale() if self.autoscale else None,
             cpu=self.cpu,
             memory=self.memory,
             resources=self.resources,

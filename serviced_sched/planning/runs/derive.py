@@ -109,6 +109,7 @@ def _derive(service: Service, run: Run, batch: Batch, task: Task) -> Service:
         cursor=NO_RUNS,
         min_instances=0,
         max_instances=None,
+        autoscale=None,
         min_available=0,
         standby=False,
         endpoint_mode="dnsrr",

@@ -1,0 +1,1 @@
+"""Decides how many instances an autoscaled service should have."""

@@ -337,6 +337,9 @@ def _service_detail(row: ServiceRow) -> str:
         parts.append(f"{row['outdated']} to replace")
     parts.append(f"stalled: {row['stalled']}" if row["stalled"] else row["reason"])
     parts.append(describe_schedule(row))
+    if scaling := row.get("autoscale"):  # An agent of the previous release omits it.
+        bounds = f"autoscaled from {scaling['min_instances']} to {scaling['max_instances']}"
+        parts.append(f"{bounds}: {scaling['reason']}" if scaling["reason"] else bounds)
     if row["rolled_back"]:
         parts.append(f"rolled back: {row['rolled_back']}")
     return "; ".join(filter(None, parts))

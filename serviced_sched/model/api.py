@@ -14,6 +14,7 @@ from typing import Annotated, Any, Literal, NotRequired, final
 from typing_extensions import TypedDict
 
 from serviced_sched.model.access import Privilege, TokenRole
+from serviced_sched.model.autoscale import AutoscaleState
 from serviced_sched.model.cluster import Role
 from serviced_sched.model.identity import Purpose
 from serviced_sched.model.job import FilterAction, JobKind, JobState
@@ -186,6 +187,7 @@ _SettingValues = TypedDict(
         "brake-share": float,
         "network-range": str,
         "certificate-life": float,
+        "prometheus-url": str,
     },
 )
 
@@ -396,6 +398,18 @@ class _ServiceSummary(TypedDict):
     rolled_back: Prose | None  # why the leader returned it to this version
 
 
+class AutoscaleSummary(TypedDict):
+    """What the autoscaler is doing with a service."""
+
+    min_instances: int
+    max_instances: int
+    target: str  # what one instance should take, like "cpu 70% of 500m"
+    state: AutoscaleState
+    reason: Prose  # empty if the state is `steady`
+    last_change: Prose | None  # the last decision, with its reason
+    changed: float | None  # when that was made
+
+
 class BatchSummary(TypedDict):
     """The settings and the latest run of a batch or scheduled service."""
 
@@ -427,6 +441,7 @@ class ServiceRow(_ServiceSummary):
     # If it is not None, the counts are those of the tasks of its current run. A scheduled service
     # has no counts.
     batch: BatchSummary | None
+    autoscale: AutoscaleSummary | None
 
 
 class VersionRow(TypedDict):
@@ -607,6 +622,7 @@ class Explanation(Slot):
     funnel: Funnel
     nearest: list[str]  # up to five refused hosts, with the closest to fitting first
     hosts: list[HostExplanation]
+    autoscale: NotRequired[AutoscaleSummary]  # present if its service is autoscaled
 
 
 # Events

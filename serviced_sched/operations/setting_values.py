@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from msgspec.structs import replace
 
 from serviced_sched.model.address_range import parse_range
+from serviced_sched.model.autoscale import parse_prometheus_url
 from serviced_sched.model.cluster import MIN_CERTIFICATE_LIFE, Settings
 from serviced_sched.model.errors import BadInput, NotFound, did_you_mean
 from serviced_sched.model.job import MAX_MOVES
@@ -85,6 +86,9 @@ SETTINGS = {
     "certificate-life": Setting(
         _parse_certificate_life, "How long a host's certificate is valid, in seconds"
     ),
+    "prometheus-url": Setting(
+        parse_prometheus_url, "The Prometheus that answers the queries of autoscaled services"
+    ),
 }
 
 
@@ -100,6 +104,7 @@ def settings_by_name(settings: Settings) -> "api.SettingValues":
         "brake-share": settings.brake_share,
         "network-range": settings.network_range,
         "certificate-life": settings.certificate_life,
+        "prometheus-url": settings.prometheus_url,
     }
 
 

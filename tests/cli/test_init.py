@@ -9,6 +9,7 @@ UNSET = {"SERVICED_SCHED_SERVER": None}
 def test_every_setting_is_a_flag(machine):
     given = dict.fromkeys(SETTINGS, 7) | {"predictive-queue": False, "auto-rebalance": True}
     given |= {"brake-share": 0.5, "network-range": "10.7.0.0/16", "certificate-life": 700_000}
+    given |= {"prometheus-url": "http://127.0.0.1:9090"}
     flags = [f"--{name}={value}" for name, value in given.items()]
     assert machine.json("init", "--data-dir", "d", *flags) == given
 

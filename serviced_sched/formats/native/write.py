@@ -21,6 +21,7 @@ from serviced_sched.formats.native.snapshot import find_draining_hosts
 from serviced_sched.formats.unique_names import make_unique_names
 from serviced_sched.model.access import Grant
 from serviced_sched.model.assignment import Assignment
+from serviced_sched.model.autoscale import Autoscale
 from serviced_sched.model.definitions import Definitions
 from serviced_sched.model.devices import WHOLE, Device, DeviceRequest
 from serviced_sched.model.host import Host, Pool, Size
@@ -454,7 +455,9 @@ def _write_service(service: Service, networks: Mapping[str, Keys], counted: bool
     unwritten = ("instances", "task", "project", "revision", "state", "restarts", "order", "run")
     derived = ("update_config", "image_check", "restart_unhealthy", "start_only", "restarts_with")
     keys |= _without(
-        non_default_fields(service, rollback_config=_write_update_policy),
+        non_default_fields(
+            service, rollback_config=_write_update_policy, autoscale=_write_autoscale
+        ),
         *keys,
         *unwritten,
         *derived,
@@ -507,6 +510,15 @@ def _write_health_settings(service: Service) -> Keys:
     elif task.image and not task.one_shot:
         keys["healthcheck"] = {"disable": True}
     return keys
+
+
+def _write_autoscale(policy: Autoscale) -> Keys:
+    return non_default_fields(
+        policy,
+        cpu=lambda target: target if isinstance(target, str) else f"{target}m",
+        warmup=_format_duration,
+        down_after=_format_duration,
+    )
 
 
 def _write_update_policy(policy: UpdatePolicy) -> Keys:

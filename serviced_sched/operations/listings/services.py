@@ -6,6 +6,7 @@ from serviced_sched.model import api
 from serviced_sched.model.builds import digest_of
 from serviced_sched.model.names import split_key
 from serviced_sched.model.service import PER_HOST, RunState, Service
+from serviced_sched.operations.listings.autoscaling import autoscale_summary
 from serviced_sched.operations.listings.batches import batch_state, batch_summary
 from serviced_sched.operations.listings.failures import describe_failure, find_current_update
 from serviced_sched.operations.listings.index import ListingIndex, SlotSummary
@@ -105,6 +106,7 @@ def _service_row(
         "job": job.id if job else None,
         "stalled": update.message if update and update.stalled else None,
         "batch": None,
+        "autoscale": autoscale_summary(listing_index.snapshot, service),
     }
     if service.batch:
         _add_batch(listing_index, service, row)

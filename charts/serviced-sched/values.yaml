@@ -142,6 +142,8 @@ workers:
       limits: {memory: 1Gi}
   pool: default
   labels: {}
+  # What each worker offers to services that have `resources`, like {licences: 4}.
+  namedResources: {}
   # Reserved for the host, and not available to services.
   # Default: 0.1 cores, and 256M for dind or a tenth of a node, up to 2G.
   reserveCpu: ""

@@ -92,6 +92,9 @@ data-dir: /var/lib/serviced-sched
 # GPUs and other devices that services can request. Give `path` for a device file. Default: none.
 #device: [{kind: gpu, model: T4, count: 2}, {kind: fpga, path: /dev/fpga0}]
 
+# Named resources that services can reserve, as whole numbers. Default: none.
+#resource: {licences: 4, bandwidth: 1000}
+
 # A burst host is used only by services that allow it, when no other host has room.
 #burst: false
 

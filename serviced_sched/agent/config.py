@@ -49,6 +49,7 @@ class AgentConfig:
     pool: str = DEFAULT_POOL
     labels: dict[str, str] = field(default_factory=dict)
     devices: tuple[Device, ...] = ()
+    resources: dict[str, int] = field(default_factory=dict)
     burst: bool = False
     cpu: int | None = None
     memory: int | None = None
@@ -80,6 +81,7 @@ class AgentConfig:
             runtimes=self.runtimes,
             address=self.address,
             devices=self.devices,
+            resources=self.resources,
             burst=self.burst,
             architecture=docker_architecture(platform.machine()),
         )

@@ -23,6 +23,7 @@ from serviced_sched.model.task import Task
 from serviced_sched.model.value import differing_fields
 from serviced_sched.operations.builds.record import has_tag, may_run, with_build
 from serviced_sched.operations.checks.data_changes import ServiceChange, check_storage_changes
+from serviced_sched.operations.checks.device_kinds import resolve_device_kinds
 from serviced_sched.operations.checks.domains import find_domain_conflicts
 from serviced_sched.operations.checks.ingress import find_port_conflicts
 from serviced_sched.operations.checks.network_names import resolve_networks
@@ -148,7 +149,9 @@ def edits_for_apply(
     edits = [Edit(snapshot.pools.get(pool.name), pool) for pool in definitions.pools]
     edits += (Edit(snapshot.datastores.get(new.name), new) for new in definitions.datastores)
     orders = count(snapshot.next_order())
-    services = list(keep_created_folders(snapshot, definitions.services))
+    services = list(
+        resolve_device_kinds(snapshot, keep_created_folders(snapshot, definitions.services))
+    )
     for service in resolve_networks(snapshot, services):
         service = with_build(snapshot, service, definitions.builds.get(service.key, ()))
         old = snapshot.services.get(service.key)

@@ -41,7 +41,7 @@ def find_warnings(after: Snapshot, edits: Sequence[Edit]) -> list[str]:
     new_or_changed = [
         e.after for e in edits if isinstance(e.after, Service) and e.outcome in _CREATED_OR_CHANGED
     ]
-    resized = [service for service, fields in changed if fields & {"cpu", "memory"}]
+    resized = [service for service, fields in changed if fields & {"cpu", "memory", "resources"}]
     with_grant = [service for service in new_or_changed if after.grant(service.app)]
     warnings = [
         *data_change_warnings(after, service_changes(edits)),
@@ -141,8 +141,11 @@ def _wrong_host_warnings(after: Snapshot, ledger: Ledger, service: Service) -> I
 def _overfull_host_warnings(ledger: Ledger, service: Service) -> Iterator[str]:
     table = ledger.table
     over = (table.used_cpu > table.total_cpu) | (table.used_memory > table.total_memory)
+    over &= not service.oversubscribe
+    for name in service.resources:
+        over |= ledger.named_resources.used(name) > ledger.named_resources.total(name)
     hosts = sorted({c.host for c in ledger.assignments_of(service.key) if over[table.row[c.host]]})
-    if hosts and not service.oversubscribe:
+    if hosts:
         yield (
             f"at its new size {service.key} overfills {counted(len(hosts), 'host')}, such as "
             f"{hosts[0]}; its instances stay until they are replaced or rebalanced"

@@ -74,7 +74,7 @@ class HostFacts:
 
 
 class Inventory:
-    """The labels and devices that a snapshot's hosts have. Each is gathered when first needed."""
+    """The labels, devices and named resources of the hosts. Each is gathered when first needed."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
@@ -93,6 +93,11 @@ class Inventory:
             for device in host.devices:
                 models.setdefault(device.kind, set()).add(device.model)
         return models
+
+    @cached_property
+    def resources(self) -> set[str]:
+        """The names of the hosts' named resources."""
+        return set[str]().union(*map(attrgetter("resources"), self.snapshot.hosts.values()))
 
     @cached_property
     def names(self) -> set[str]:

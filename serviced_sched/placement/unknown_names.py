@@ -20,7 +20,7 @@ from serviced_sched.placement.strategies import PLUGIN_ERRORS, find_strategy, st
 
 
 class UnknownName(NamedTuple):
-    """A label, fact, service, tag or device that a service refers to, but that does not exist."""
+    """A label, fact, service, tag, device or resource that a service names, but nothing has."""
 
     name: str  # as the service writes it
     problem: str
@@ -35,9 +35,8 @@ def uses_names(service: Service) -> bool:
     """Returns whether the service has any rule or option that could contain a misspelt name."""
     rules = (service.requires, service.spread, service.affinity, service.anti_affinity)
     selects_datastores = any(volume.requires or volume.rank for volume in service.task.volumes)
-    return (
-        any(rules) or selects_datastores or bool(service.task.devices or service.strategy_options)
-    )
+    needs = (service.task.devices, service.resources, service.strategy_options)
+    return any(rules) or selects_datastores or any(needs)
 
 
 def names_in_options(snapshot: Snapshot, service: Service) -> list[str]:
@@ -61,6 +60,7 @@ def find_unknown_names(inventory: Inventory, service: Service) -> list[UnknownNa
     if snapshot.hosts:
         found += _unknown_host_names(inventory, service)
         found += _unknown_devices(inventory, service)
+        found += _unknown_resources(inventory, service)
         found += _unknown_datastore_names(snapshot, service)
     found += _unknown_services(snapshot.services, service)
     return [each for each in found if each.name not in service.allow_unknown]
@@ -143,6 +143,19 @@ def _unknown_devices(inventory: Inventory, service: Service) -> Iterator[Unknown
                 close = _closest_word(model, models[kind])
                 # Real models differ by one character, like A100 and V100, so this only warns.
                 yield UnknownName(model, f"no host has a {kind} of model {model}", close, False)
+
+
+def _unknown_resources(inventory: Inventory, service: Service) -> Iterator[UnknownName]:
+    for name in service.resources:
+        if name in inventory.resources:
+            continue
+        problem = f"no host has the resource {name}"
+        if name in inventory.device_models:
+            yield UnknownName(name, f"{problem}, but some have devices of that kind", "", True)
+        elif close := _closest_word(name, inventory.resources):
+            yield UnknownName(name, problem, close, True)
+        else:
+            yield UnknownName(name, f"{problem}; give an agent `--resource {name}=N`", "", True)
 
 
 def _unknown_datastore_names(snapshot: Snapshot, service: Service) -> Iterator[UnknownName]:

@@ -90,7 +90,7 @@
   {{- end }}
 {{- end }}
 {{- if eq $workers.mode "external" }}
-  {{- range $key := list "labels" "registrySecret" "reserveCpu" "reserveMemory" "extraEnv" "pool" }}
+  {{- range $key := list "labels" "namedResources" "registrySecret" "reserveCpu" "reserveMemory" "extraEnv" "pool" }}
     {{- $value := get $workers $key }}
     {{- if and $value (ne (printf "%s=%v" $key $value) "pool=default") }}
     {{- $problems = append $problems (printf "workers.%s: the chart runs no workers while workers.mode is external; set this on the hosts" $key) }}

@@ -36,6 +36,7 @@ from serviced_sched.client.config import (
 )
 from serviced_sched.formats.native.devices import DeviceEntry, build_devices
 from serviced_sched.formats.native.entry import Context
+from serviced_sched.formats.native.named_resources import parse_resources
 from serviced_sched.formats.native.source import Source
 from serviced_sched.formats.native.values import parse_flag
 from serviced_sched.formats.native.yaml_text import parse_yaml
@@ -62,8 +63,14 @@ _MIN_PASSWORD_LENGTH = 24
 
 T = TypeVar("T")
 
-_LIST_SETTINGS = ("role", "runtime", "label", "device", "zookeeper", "dns_upstream")
-_PLURALS = {"devices": "device", "labels": "label", "roles": "role", "runtimes": "runtime"}
+_LIST_SETTINGS = ("role", "runtime", "label", "device", "resource", "zookeeper", "dns_upstream")
+_PLURALS = {
+    "devices": "device",
+    "labels": "label",
+    "resources": "resource",
+    "roles": "role",
+    "runtimes": "runtime",
+}
 # These have no flag, because every user of the machine can read a command line.
 SECRET_SETTINGS = (
     "token",
@@ -317,6 +324,7 @@ def read_config_without_tokens(
         pool=sources.parse_one("pool", check_name) or DEFAULT_POOL,
         labels=sources.parse_all("label", _parse_labels) or {},
         devices=sources.parse_all("device", parse_devices) or (),
+        resources=sources.parse_all("resource", parse_resources) or {},
         burst=sources.parse_one("burst", parse_flag) or False,
         cpu=sources.parse_one("cores", parse_cpu),
         memory=sources.parse_one("memory", parse_size),
@@ -464,7 +472,7 @@ def _parse_config(text: str, path: Path) -> dict[str, _RawSetting]:
 def _yaml_to_texts(name: str, value: object, where: str) -> list[str]:
     if isinstance(value, str):
         return _split_items(name, value)
-    if name == "label" and isinstance(value, dict):
+    if name in ("label", "resource") and isinstance(value, dict):
         value = [f"{k}={v or ''}" if isinstance(v, str | None) else v for k, v in value.items()]
     if name == "device" and value is not None:
         value = [_device_as_text(item) for item in (value if isinstance(value, list) else [value])]

@@ -120,6 +120,9 @@ class AgentFlags:
             "K=V,...", "GPUs or other devices, like kind=gpu,count=2; also model, id and path."
         ),
     ] = None
+    resource: Annotated[
+        _Texts, _host_flag("NAME=N", "A named resource of this host, like licences=4.")
+    ] = None
     burst: Annotated[
         bool | None,
         typer.Option(

@@ -30,6 +30,8 @@ _DEPLOY_KEYS = (
 _UPDATE_KEYS = "parallelism delay failure_action monitor max_failure_ratio order"
 
 _DEVICE_KINDS = ("gpu", "tpu")
+# A generic resource of such a kind, like NVIDIA-GPU, is a device. One like `output` is not.
+_ACCELERATOR = re.compile(r"[gt]pus?(?![a-z])", re.IGNORECASE)
 _CDI_GPU = re.compile(r"[\w.-]+/gpu=")
 
 
@@ -96,15 +98,19 @@ def translate_resources(service: Node) -> dict[str, object]:
     files = _translate_host_devices(
         service["devices"].with_value([*service["devices"].items(), *named])
     ).items()
+    generic = list(map(_translate_generic_resource, reserved["generic_resources"].items()))
     devices = [
         *(_translate_device_request(request) for request in requests if request not in by_cdi),
-        *map(_translate_generic_resource, reserved["generic_resources"].items()),
+        *filter(_is_accelerator, generic),
     ]
     # The last one, from an override, wins.
     by_kind = {device["kind"].text(): device for device in devices}
     return {
         "cpu": reserved["cpus"],
         "memory": reserved["memory"] or service["mem_reservation"],
+        "resources": {
+            each["kind"].text(): each["count"] for each in generic if not _is_accelerator(each)
+        },
         "limits": drop_empty(
             cpu=limits["cpus"] or service["cpus"],
             memory=None if memory.text("") == "-1" else memory,
@@ -216,7 +222,11 @@ def _translate_generic_resource(resource: Node) -> Node:
     check_keys(resource, "discrete_resource_spec")
     spec = resource["discrete_resource_spec"]
     check_keys(spec, "kind value")
-    return spec.with_value(drop_empty(kind=spec["kind"], count=spec["value"]))
+    return spec.with_value({"kind": spec["kind"], "count": spec["value"] or spec.with_value("1")})
+
+
+def _is_accelerator(resource: Node) -> bool:
+    return bool(_ACCELERATOR.search(resource["kind"].text()))
 
 
 def _translate_host_devices(entries: Node) -> Node:

@@ -1,5 +1,6 @@
 """The key `resources` of a host or a service, like `{licences: 4}`."""
 
+from collections.abc import Iterable
 from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, WithJsonSchema
@@ -12,7 +13,7 @@ from serviced_sched.model.named_resources import MAX_AMOUNT, MAX_NAMES, check_re
 _FOREIGN_KEYS = ("limits", "reservations", "requests")
 
 
-def parse_amount(text: str) -> int:
+def _parse_amount(text: str) -> int:
     try:
         return parse_whole(text, 0, MAX_AMOUNT)
     except ValueError:
@@ -22,11 +23,24 @@ def parse_amount(text: str) -> int:
         ) from None
 
 
-def check_count(amounts: dict[str, int]) -> dict[str, int]:
+def _check_count(amounts: dict[str, int]) -> dict[str, int]:
     """Returns the amounts in order of name. Raises ValueError if there are too many."""
     if len(amounts) > MAX_NAMES:
         raise ValueError(f"{len(amounts)} named resources are too many; give at most {MAX_NAMES}")
     return dict(sorted(amounts.items()))
+
+
+def parse_resources(texts: Iterable[str]) -> dict[str, int]:
+    """Parses the values of a `--resource` flag, like "licences=4". Raises ValueError."""
+    amounts: dict[str, int] = {}
+    for text in texts:
+        name, equals, written = map(str.strip, text.partition("="))
+        if not name or not equals:
+            raise ValueError(f"{quote(text)} is not a resource; write it like licences=4")
+        amount = _parse_amount(written)
+        if amounts.setdefault(check_resource_name(name), amount) != amount:
+            raise ValueError(f"{name} is given two amounts; keep one")
+    return _check_count(amounts)
 
 
 def _check_shape(value: object) -> object:
@@ -40,7 +54,7 @@ def _check_shape(value: object) -> object:
     return value
 
 
-def _without_zeros(amounts: dict[str, int]) -> dict[str, int]:
+def without_zeros(amounts: dict[str, int]) -> dict[str, int]:
     return {name: amount for name, amount in amounts.items() if amount}
 
 
@@ -53,10 +67,10 @@ _SCHEMA = WithJsonSchema(
 )
 
 HostResources = Annotated[
-    dict[Annotated[str, scalar(check_resource_name)], Annotated[int, scalar(parse_amount)]],
+    dict[Annotated[str, scalar(check_resource_name)], Annotated[int, scalar(_parse_amount)]],
     PAIRS,
     BeforeValidator(_check_shape),
-    AfterValidator(check_count),
+    AfterValidator(_check_count),
     _SCHEMA,
 ]
-ServiceResources = Annotated[HostResources, AfterValidator(_without_zeros)]
+ServiceResources = Annotated[HostResources, AfterValidator(without_zeros)]

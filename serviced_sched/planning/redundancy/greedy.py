@@ -120,7 +120,9 @@ def rows_by_fit(ledger: Ledger, service: Service, room: Vector, *, tightest: boo
     """Returns the rows that have room: the fullest first if `tightest`, else the emptiest."""
     table, rows = ledger.table, np.flatnonzero(room)
     spare = np.zeros(len(rows))
-    for free, asked in ((table.free_cpu, service.cpu), (table.free_memory, service.memory)):
+    needs = [(table.free_cpu, service.cpu), (table.free_memory, service.memory)]
+    needs += ((ledger.named_resources.free(n), asked) for n, asked in service.resources.items())
+    for free, asked in needs:
         if asked and len(rows):
             spare += free[rows] / max(free[rows].max(), 1)
     ordered: Vector = rows[np.argsort(spare if tightest else -spare, kind="stable")]
@@ -132,7 +134,16 @@ def arrange_greedily(ledger: Ledger, requests: Sequence[PlacementRequest]) -> Ar
     table = ledger.table
     memory, cpu = np.maximum(resources.total_free(table, table.is_open), 1).tolist()
     kinds = group_by_kind(requests)
-    kinds.sort(key=lambda kind: -kind[0].service.cpu / cpu - kind[0].service.memory / memory)
+    named = {
+        name: max(int(ledger.named_resources.free(name)[table.is_open].clip(0).sum()), 1)
+        for name in {name for kind in kinds for name in kind[0].service.resources}
+    }
+
+    def share_of_free_room(service: Service) -> float:
+        others = sum(amount / named[name] for name, amount in service.resources.items())
+        return service.cpu / cpu + service.memory / memory + others
+
+    kinds.sort(key=lambda kind: -share_of_free_room(kind[0].service))
     best = last = make_arrangement(requests, _one_pass(ledger, kinds, tightest=True))
     if best.unplaced:
         best = best._replace(min_unplaced=_lower_bound(ledger, kinds, best.unplaced))
@@ -174,11 +185,17 @@ def _diskless_kind(kinds: list[list[PlacementRequest]], key: str) -> list[Placem
 def unplaced_by_totals(ledger: Ledger, kinds: list[list[PlacementRequest]], hosts: Mask) -> int:
     """Returns how many instances remain once the smallest have used up these hosts' free room."""
     table, short = ledger.table, 0
-    services = [
-        request.service for kind in kinds for request in kind if not request.service.oversubscribe
+    services = [request.service for kind in kinds for request in kind]
+    limited = [service for service in services if not service.oversubscribe]
+    needs = [
+        (table.free_memory, [service.memory for service in limited]),
+        (table.free_cpu, [service.cpu for service in limited]),
     ]
-    for resource, free in zip(("memory", "cpu"), resources.free(table), strict=True):
-        if sizes := sorted(filter(None, (getattr(service, resource) for service in services))):
+    for name in {name for kind in kinds if kind for name in kind[0].service.resources}:
+        amounts = [service.resources.get(name, 0) for service in services]
+        needs.append((ledger.named_resources.free(name), amounts))
+    for free, amounts in needs:
+        if sizes := sorted(filter(None, amounts)):
             total = sum(free[hosts & (free >= sizes[0])].tolist())
             over, count = sum(sizes) - total, 0
             while over > 0:

@@ -11,6 +11,12 @@ pool: {{ quote $workers.pool }}
 labels:
   {{- toYaml . | nindent 2 }}
 {{- end }}
+{{- with $workers.namedResources }}
+resources:
+  {{- range $name, $amount := . }}
+  {{ quote $name }}: {{ int64 $amount }}
+  {{- end }}
+{{- end }}
 {{- if eq $workers.mode "dind" }}
 {{ include "serviced-sched.listenEverywhere" . }}
 # Measuring would give the whole node's.

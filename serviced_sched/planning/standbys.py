@@ -31,6 +31,7 @@ def find_standby_host(
     table, gone = ledger.table, ledger.table.only(primary)
     service, request = request.service, _request_away_from(ledger, request.on_host(None), primary)
     held = table.held_memory.copy(), table.held_cpu.copy()
+    held_named = {name: ledger.named_resources.held(name).copy() for name in service.resources}
     with ledger.trial() as trial:
         trial.restrict(~gone)
         trial.empty_hosts(gone)
@@ -41,6 +42,9 @@ def find_standby_host(
             costs.append((codes == codes[table.row[primary]]) | (codes == 0))
         costs.append(~table.only(kept) if kept else gone)
         # A standby costs nothing where it can share room that is already held for other standbys.
+        for name, amount in service.resources.items():
+            needed = ledger.named_resources.held(name) + amount
+            costs.append(np.maximum(needed - held_named[name], 0))
         costs.append(np.maximum(table.held_memory + service.memory - held[0], 0))
         costs.append(np.maximum(table.held_cpu + service.cpu - held[1], 0))
         costs.append((table.used_memory + held[0]) / np.maximum(table.total_memory, 1))
@@ -125,6 +129,7 @@ def _needs_recheck(ledger: Ledger, service: Service, standby: Assignment) -> boo
         table.cordoned[row]
         or table.short[row]
         or min(table.free_memory[row], table.free_cpu[row]) < 0
+        or any(ledger.named_resources.free(name)[row] < 0 for name in service.resources)
         or (is_kept_apart and ledger.siblings(service)[row])
         or ledger.snapshot.grant(service.app)
         or service.requires

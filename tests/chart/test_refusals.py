@@ -11,6 +11,8 @@ OUTSIDE_THE_SCHEMA = [
     {"workers.networks": ["10.0.0.300/8"]},
     {"workers.pool": "a b"},
     {"workers.labels": {"version": 1.1}},
+    {"workers.namedResources": {"licences": 0.5}},
+    {"workers.namedResources": {"memory": 1}},
     {"workers.dind.memory": "4"},
     {"workers.dind.cores": 0},
     {"workers.hostSocket.group": "docker"},

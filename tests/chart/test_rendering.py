@@ -302,6 +302,12 @@ def test_a_zero_reserve_and_a_large_group_id_survive_helm(helm):
         assert pod["worker"]["spec"]["securityContext"]["supplementalGroups"] == [group]
 
 
+def test_named_resources_reach_the_workers_as_whole_numbers(helm):
+    amounts = {"no": 0, "bandwidth": 10**10}
+    rendered = helm.render(MODES["dind"] | {"workers.namedResources": amounts})
+    assert worker_settings(rendered)["resources"] == amounts
+
+
 def worker_settings(rendered):
     return yaml.safe_load(rendered.part("ConfigMap", "worker")["data"]["agent.yaml"])
 

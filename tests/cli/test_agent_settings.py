@@ -60,6 +60,17 @@ def test_the_file_takes_lists_and_maps_and_keeps_values_as_typed(read, tmp_path)
     assert settings.labels == {"country": "no", "version": "1.10", "options": "a=1,b=2"}
 
 
+def test_named_resources_come_from_flags_the_environment_or_the_file(read):
+    found = [
+        read(name="a", resource=["licences=4", "bandwidth=0"]),
+        read("name: a\nresources: {licences: 4, bandwidth: 0}"),
+        read(env={"RESOURCE": "licences=4, bandwidth=0"}, name="a"),
+    ]
+    assert [each.measure_host().resources for each in found] == [
+        {"licences": 4, "bandwidth": 0}
+    ] * 3
+
+
 def test_only_a_scheduler_needs_the_token(read):
     assert read(env={"ROLE": "worker"}, name="a").token == ""
     with pytest.raises(BadInput, match="a scheduler needs"):
@@ -111,6 +122,10 @@ def refusal(machine, monkeypatch):
         ("pool", "a/b"),
         ("label", "zone"),
         ("label", "zone=a,zone=b"),
+        ("resource", "licences"),
+        ("resource", "licences=0.5"),
+        ("resource", "licences=1,licences=2"),
+        ("resource", "memory=1"),
         ("cores", "-1"),
         ("memory", "1.5"),
         ("reserve-cpu", "half"),

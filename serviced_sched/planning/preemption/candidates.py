@@ -1,7 +1,8 @@
 """What the search for moves and the search for victims have in common.
 
-`Candidates` knows which instances take room on which host. Its sums of memory and CPU rule out most
-hosts cheaply, so that a search asks the rules only about the rest. It also counts the work.
+`Candidates` knows which instances take room on which host. Its sums of memory, CPU and named
+resources rule out most hosts cheaply, so that a search asks the rules only about the rest. It also
+counts the work.
 """
 
 from collections.abc import Iterable
@@ -92,6 +93,16 @@ class Candidates:
         sizes = occupancy.sizes[occupancy.kind[selected]].T
         sums = [np.bincount(occupancy.row[selected], size, len(self.table)) for size in sizes]
         return np.array(sums).astype(np.int64)
+
+    def could_free_named(self, service: Service, services: Mask) -> Mask:
+        """Returns the hosts that would have a service's named resources if `services` left."""
+        hosts, shortfall = np.ones(len(self.table), bool), self.ledger.named_resources.shortfall
+        for name, lacking in zip(service.resources, shortfall(service), strict=True):
+            occupancy = self.occupancy
+            self.work += len(occupancy.row) // 100 + RULE_COST
+            amounts = services * [each.resources.get(name, 0) for each in occupancy.services]
+            hosts &= lacking <= np.bincount(occupancy.row, amounts[occupancy.kind], len(hosts))
+        return hosts
 
     def freed_by_largest(self, services: Mask, most: int) -> Vector:
         """Returns the most that 1, 2, ... `most` of these services' instances free on each host."""

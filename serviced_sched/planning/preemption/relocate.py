@@ -3,14 +3,15 @@
 The search tries to clear a host with one move, then with two, and so on. It then tries chains, in
 which the target of a move must itself be cleared first, if they could take fewer moves.
 
-Sums of memory and CPU pick the sets of instances that are worth trying, but the rules decide. Moves
+Sums of resources pick the sets of instances that are worth trying, but the rules decide. Moves
 are tried in the order in which they would be made, with the new instance already holding its room.
 Each move is checked as the job will check it.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
+from operator import sub
 from typing import NamedTuple
 
 import numpy as np
@@ -45,16 +46,15 @@ _MAX_HOSTS_EXPLAINED = 8  # This many hosts are examined to explain a failed sea
 
 class _Sized(NamedTuple):
     assignment: Assignment
-    memory: int  # This is what the move frees on the host that is being cleared.
-    cpu: int
+    # What the move frees on the host that is being cleared: memory, CPU, then named resources.
+    freed: tuple[int, ...]
 
     @classmethod
-    def of(cls, service: Service, assignment: Assignment, host: str) -> "_Sized":
-        return (
-            cls(assignment, service.memory, service.cpu)
-            if assignment.host == host
-            else cls(assignment, 0, 0)
-        )
+    def of(
+        cls, service: Service, assignment: Assignment, host: str, names: Iterable[str]
+    ) -> "_Sized":
+        size = service.memory, service.cpu, *(service.resources.get(name, 0) for name in names)
+        return cls(assignment, size if assignment.host == host else (0,) * len(size))
 
     @property
     def swap_key(self) -> object:
@@ -119,8 +119,9 @@ class MoveSearch:
     def why_no_moves(self, request: PlacementRequest) -> Reason | None:
         """Returns why no moves make room, or None if even an empty host would not take it."""
         candidates, service = self._candidates, request.service
-        freed_by_all = candidates.freed_by(np.ones(len(candidates.occupancy.services), bool))
-        hosts = candidates.closest_to_fitting(service, candidates.scope(request), freed_by_all)
+        everything = np.ones(len(candidates.occupancy.services), bool)
+        scope = candidates.scope(request) & candidates.could_free_named(service, everything)
+        hosts = candidates.closest_to_fitting(service, scope, candidates.freed_by(everything))
         unmovable, lacks_target = list[Assignment](), False
         for host in hosts[:_MAX_HOSTS_EXPLAINED]:
             assignments = candidates.in_the_way(service, host)
@@ -194,6 +195,8 @@ class MoveSearch:
         Moves do not add to the total, unless what moves may oversubscribe its new host.
         """
         table, hosts = self._table, self._open & self._table.in_pool(service.pool)
+        if not self._ledger.named_resources.totals_fit(service, hosts):
+            return False
         enough = resources.totals_fit(table, hosts, resources.size(service))
         return enough or any(
             s.oversubscribe for s in (service, *self._candidates.occupancy.services)
@@ -209,6 +212,7 @@ class MoveSearch:
         if not self._totals_fit(service) or not self._max_freed:
             return None
         scope = candidates.scope(request) & hosts
+        scope &= candidates.could_free_named(service, self._movable)
         best = self._try_shapes(request, scope, [(size, 0) for size in range(1, _MAX_MOVES + 1)])
         most = min(_MAX_CHAINED, len(best.moves) - 1) if best else _MAX_CHAINED
         shapes = [(total - n, n) for total in range(2, most + 1) for n in range(1, total)]
@@ -271,6 +275,7 @@ class MoveSearch:
         service = self._ledger.service(old.service)
         request = self._ledger.request(service, old.index)
         others = self._candidates.scope(request) & self._targets & ~self._table.only(old.host)
+        others &= self._candidates.could_free_named(service, self._movable)
         taken = [step.assignment for step in steps]
         for size in range(1, spare + 1):
             for host in self._hosts_to_clear(service, others, size, chained=size < spare):
@@ -353,12 +358,15 @@ class MoveSearch:
             each for each in candidates.in_the_way(service, host) if not self._why_unmovable(each)
         ]
         sized = [
-            _Sized.of(ledger.service(each.service), each, host)
+            _Sized.of(ledger.service(each.service), each, host, service.resources)
             for each in assignments
             if each not in taken
         ]
-        memory, cpu = candidates.shortfall(service)[:, self._table.row[host]].tolist()
-        if not _could_cover(sized, size, memory, cpu) or not (
+        row = self._table.row[host]
+        lacking = candidates.shortfall(service)[:, row].tolist()
+        if service.resources:
+            lacking += ledger.named_resources.shortfall(service)[:, row].tolist()
+        if not _could_cover(sized, size, lacking) or not (
             rules := candidates.refusing_rules(request, host)
         ):
             return
@@ -373,8 +381,8 @@ class MoveSearch:
                 for key in {each.assignment.service for each in sized}
             }
             sized = [e for e in sized if space[e.assignment.service] or e.assignment.host != host]
-        sized.sort(key=lambda each: (each.memory, each.cpu, each.assignment.service))
-        for to_move in _covering_sets(sized, size, memory, cpu, self._spend):
+        sized.sort(key=lambda each: (each.freed, each.assignment.service))
+        for to_move in _covering_sets(sized, size, lacking, self._spend):
             with ledger.trial() as trial:
                 trial.remove(to_move)
                 fits = not candidates.refusing_rules(request, host, rules)
@@ -387,36 +395,38 @@ class MoveSearch:
         return self._candidates.work < self._work_limit
 
 
-def _could_cover(sized: list[_Sized], size: int, memory: int, cpu: int) -> bool:
-    return (
-        size <= len(sized)
-        and sum(sorted(each.memory for each in sized)[-size:]) >= memory
-        and sum(sorted(each.cpu for each in sized)[-size:]) >= cpu
+def _could_cover(sized: list[_Sized], size: int, lacking: Sequence[int]) -> bool:
+    return size <= len(sized) and all(
+        sum(sorted(each.freed[n] for each in sized)[-size:]) >= amount
+        for n, amount in enumerate(lacking)
     )
 
 
 def _covering_sets(
-    sized: list[_Sized], size: int, memory: int, cpu: int, spend: Callable[[int], bool]
+    sized: list[_Sized], size: int, lacking: Sequence[int], spend: Callable[[int], bool]
 ) -> Iterator[tuple[Assignment, ...]]:
-    """Yields sets of `size` instances that free enough memory and CPU.
+    """Yields sets of `size` instances that free what is lacking.
 
     `sized` must be sorted by rising memory. Small sets come first, and each set starts with its
     largest instance. The sets end when `spend` says that the work limit is reached.
     """
     if not size:
-        if memory <= 0 and cpu <= 0:
+        if max(lacking) <= 0:
             yield ()
         return
-    most_cpu = list(accumulate((each.cpu for each in sized), max))
-    sums = [0, *accumulate(each.memory for each in sized)]
+    sums = [0, *accumulate(each.freed[0] for each in sized)]
+    # A set needs an instance from this position on, as those before it all free too little.
+    first = max(
+        next((n for n, each in enumerate(sized) if size * each.freed[r] >= amount), len(sized))
+        for r, amount in enumerate(lacking)
+    )
     for n, each in enumerate(sized):
         if not spend(1):
             return
         is_same_as_next = n + 1 < len(sized) and sized[n + 1].swap_key == each.swap_key
-        if is_same_as_next or n + 1 < size or size * most_cpu[n] < cpu:
+        if is_same_as_next or n + 1 < size or n < first:
             continue
-        if sums[n + 1] - sums[n + 1 - size] >= memory:
-            for rest in _covering_sets(
-                sized[:n], size - 1, memory - each.memory, cpu - each.cpu, spend
-            ):
+        if sums[n + 1] - sums[n + 1 - size] >= lacking[0]:
+            still_lacking = list(map(sub, lacking, each.freed))
+            for rest in _covering_sets(sized[:n], size - 1, still_lacking, spend):
                 yield each.assignment, *rest

@@ -85,6 +85,7 @@ class _Search:
             return None
         untried = candidates.scope(self._request)
         untried &= (candidates.shortfall(service) <= candidates.freed_by(lower)).all(axis=0)
+        untried &= candidates.could_free_named(service, lower)
         for level in np.unique(priorities[lower]).tolist():
             if not untried.any() or (self._best_cost and self._best_cost.priorities[0] < level):
                 break

@@ -34,7 +34,7 @@ class Autoscale(Value, frozen=True):
     memory: Target = 0
     query: str = ""  # PromQL for the load of the whole service
     per_instance: float = 0.0  # how much of the query's value one instance should take
-    warmup: float = 10.0  # An instance's use is ignored for this long after it becomes ready.
+    warmup: float = 5.0  # An instance's use is ignored for this long after it becomes ready.
     down_after: float = 300.0  # how long the load must stay low before each step down
 
 

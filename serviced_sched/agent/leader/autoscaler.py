@@ -100,7 +100,7 @@ class Autoscaler(Controller):
             if not (service and service.autoscale) or service.state == "removed":
                 self._forget(key)
             elif obstacle := why_left_alone(service, braked_pools):
-                self._tracked[key].trend, self._tracked[key].ready_times = NO_TREND, {}
+                self._tracked[key].trend = NO_TREND
                 self._queries.forget(key)
                 self._show(key, obstacle, now)
             else:

@@ -5,7 +5,7 @@ would have stayed well below their target for all of `down_after`. That margin a
 what keep it from oscillating.
 """
 
-from math import ceil
+from math import ceil, inf
 from typing import NamedTuple
 
 from serviced_sched.model.autoscale import AutoscaleState
@@ -27,8 +27,7 @@ class Trend(NamedTuple):
     until: float = 0.0
     # The times and counts of the needs that no later need has reached, so the first is the highest.
     peaks: tuple[tuple[float, int], ...] = ()
-    # While it needs more instances: since when, and the fewest that it has needed in that time.
-    rise: tuple[float, int] | None = None
+    short_since: float = inf  # Every measurement since this time has needed more instances.
 
 
 NO_TREND = Trend()
@@ -50,14 +49,14 @@ def decide(service: Service, load: Load | Obstacle, trend: Trend, now: float) ->
         allowed = min(max(count, lowest), highest)
         return Decision(NO_TREND, allowed, "steady", "its bounds have changed")
     if isinstance(load, Obstacle):
-        return Decision(trend._replace(rise=None), count, *load)
+        return Decision(trend._replace(short_since=inf), count, *load)
     trend = _extended(trend, service, load, now)
 
-    if trend.rise and load.taken > trend.rise[0] and now - trend.rise[0] >= SAMPLE_INTERVAL:
+    if load.taken > trend.short_since and now - trend.short_since >= SAMPLE_INTERVAL:
         if count == highest:
             reason = f"the load needs more than max_instances, which is {highest}"
             return Decision(trend, count, "at-max", reason)
-        wanted = min(trend.rise[1], count + max(count, _MIN_STEP_UP), highest)
+        wanted = min(_whole(load.instances), count + max(count, _MIN_STEP_UP), highest)
         return Decision(trend, wanted, "steady", load.text)
 
     if isinstance(service.min_available, int):
@@ -80,14 +79,12 @@ def _extended(trend: Trend, service: Service, load: Load, now: float) -> Trend:
     if basis != trend.basis or not 0 <= now - trend.until <= _MAX_GAP:
         trend = Trend(basis, now)
     # A step down may remove a working instance and keep a broken one, so those come on top.
-    to_keep = _whole(load.instances / _DOWN_MARGIN) + load.unproven
+    to_keep = _whole((load.instances + load.discounted) / _DOWN_MARGIN) + load.unproven
     start = now - service.autoscale.down_after
     peaks = tuple(peak for peak in trend.peaks if peak[0] >= start and peak[1] > to_keep)
-    rise = None
-    if (needed := _whole(load.instances)) > service.instances:
-        since, fewest = trend.rise or (now, needed)
-        rise = since, min(fewest, needed)
-    return Trend(basis, trend.since, now, (*peaks, (now, to_keep)), rise)
+    is_short = _whole(load.instances) > service.instances
+    short_since = min(trend.short_since, now) if is_short else inf
+    return Trend(basis, trend.since, now, (*peaks, (now, to_keep)), short_since)
 
 
 def _whole(instances: float) -> int:

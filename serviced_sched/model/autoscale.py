@@ -9,6 +9,8 @@ from serviced_sched.model.value import Value
 MAX_QUERY_LENGTH = 2000  # characters
 _URL_TEXT = re.compile(r"[\w.:/~%\[\]-]{1,500}", re.ASCII)
 
+NO_PROMETHEUS = "no Prometheus is set; have an administrator run `config set prometheus-url URL`"
+
 # An amount for each instance, in millicores or bytes, or a percentage like "70%". 0 means none.
 Target = int | str
 

@@ -20,6 +20,7 @@ from serviced_sched.operations.edits import (
     Edit,
     clamped_instances,
     edit_for_command,
+    keeps_live_count,
     with_dependent_restarts,
 )
 from serviced_sched.planning.version_history import is_same_definition, restore_version
@@ -221,6 +222,6 @@ def _edit_to_recreate(snapshot: Snapshot, goal: _Goal, order: int, now: float) -
 def _with_count(service: Service, goal: _Goal) -> Service:
     if service.batch or not isinstance(service.instances, int):
         return service
-    if isinstance(goal.instances, int):
+    if isinstance(goal.instances, int) and not keeps_live_count(service, goal.instances):
         service = replace(service, instances=goal.instances)
     return replace(service, instances=clamped_instances(service))

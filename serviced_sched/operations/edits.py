@@ -107,6 +107,8 @@ class Edit:
                 name: getattr(defaults, name)
                 for name in ("restarts", *version_history.BOOKKEEPING_FIELDS)
             }
+            if before.autoscale:  # Its count may change at any moment, and an apply keeps it.
+                ignored["instances"] = int(bool(before.instances))
             before = replace(before, **ignored)
         assert before
         return sha256(msgspec.json.encode(before, order="sorted")).hexdigest()[:16]
@@ -163,6 +165,7 @@ def edits_for_apply(
             new = replace(new, version=1, applied=now, restores=0, cause="", renamed_from=former)
         else:
             has_count = not (old.batch or service.batch)
+            uncounted |= keeps_live_count(service, old.instances)
             if (
                 uncounted
                 and has_count
@@ -444,6 +447,11 @@ def _with_state(service: Service, state: RunState, now: float) -> Service:
 
 def _has_instance_limits(service: Service) -> bool:
     return service.min_instances > 0 or service.max_instances is not None
+
+
+def keeps_live_count(service: Service, other_count: Count) -> bool:
+    """Whether the autoscaler's count outranks a written one. Going to or from 0 is the user's."""
+    return service.autoscale is not None and 0 not in (service.instances, other_count)
 
 
 def clamped_instances(service: Service) -> Count:

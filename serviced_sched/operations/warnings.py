@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
+from serviced_sched.model.autoscale import NO_PROMETHEUS
 from serviced_sched.model.endpoints import routing_of
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.model.snapshot import Snapshot
@@ -70,6 +71,11 @@ def find_warnings(after: Snapshot, edits: Sequence[Edit]) -> list[str]:
     )
     warnings += unknown_name_warnings(after, new_or_changed)
     warnings += unplaceable_run_warnings(after, new_or_changed)
+    warnings += (
+        f"{service.key} will not scale: {NO_PROMETHEUS}"
+        for service in new_or_changed
+        if service.autoscale and service.autoscale.query and not after.settings.prometheus_url
+    )
     warnings += unreachable_peer_warnings(after, _with_dependents(after, edits, new_or_changed))
     warnings += (
         f"{s.key}: {reason}" for s in new_or_changed for reason in routing_of(s.task).problems

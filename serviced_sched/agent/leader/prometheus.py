@@ -11,6 +11,7 @@ from typing import NamedTuple
 import httpx
 import msgspec
 
+from serviced_sched.model.autoscale import NO_PROMETHEUS
 from serviced_sched.model.samples import SAMPLE_INTERVAL
 from serviced_sched.planning.autoscale.load import Answer
 
@@ -20,8 +21,6 @@ THREADS = 8
 DEADLINE = 5.0  # for a whole query, however slowly its answer arrives
 _MAX_ANSWER_BYTES = 64 * 1024
 _MAX_QUOTE_LENGTH = 200
-
-NO_ADDRESS = "no Prometheus is set; an administrator runs `config set prometheus-url URL`"
 
 _Point = tuple[float, str]  # a time and a value
 
@@ -63,7 +62,7 @@ class QueryPoller:
     def poll(self, key: str, url: str, query: str, now: float) -> Answer | None:
         """Returns the service's latest answer at once, and asks again if that is due."""
         if not url:
-            return Answer(now, problem=NO_ADDRESS)
+            return Answer(now, problem=NO_PROMETHEUS)
         request, answer = self._requests.get(key), None
         if request and request.subject == (url, query):
             answer = _answer_to(request)

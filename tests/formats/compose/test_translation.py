@@ -344,3 +344,14 @@ def test_the_manuals_example_is_valid(shop):
     [example] = re.findall(r"```yaml\n(.*?)```", MANUAL.read_text(), re.DOTALL)
     shop.write({"compose.yaml": example})
     assert shop.load()["web"].min_available == 2
+
+
+def test_autoscale_goes_under_the_extension_key(shop):
+    own = "{min_instances: 2, max_instances: 9, autoscale: {cpu: 70%}}"
+    web = shop.web(f"cpus: 0.5\ndeploy: {{replicas: 3}}\nx-serviced-sched: {own}")
+    assert (web.autoscale.cpu, web.instances, web.max_instances) == ("70%", 3, 9)
+    shop.write_web("deploy: {mode: global}\nx-serviced-sched:\n  autoscale: {cpu: 70%}")
+    assert "compose.yaml:6: " in shop.refusal()
+    assert "a per-host service has no count" in shop.refusal()
+    shop.write_web("autoscale: {cpu: 70%}")
+    assert "put it under `x-serviced-sched:`" in shop.refusal()

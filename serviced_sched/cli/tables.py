@@ -175,6 +175,7 @@ def print_hosts(rows: Sequence[HostRow]) -> None:
             "CPU",
             "MEMORY",
             "DEVICES",
+            "RESOURCES",
             "STORAGE",
             "INSTANCES",
             "RUNTIMES",
@@ -190,6 +191,10 @@ def print_hosts(rows: Sequence[HostRow]) -> None:
                 f"{row['reserved']['cpu']}/{row['capacity']['cpu']}",
                 f"{format_size(row['reserved']['memory'])}/{format_size(row['capacity']['memory'])}",
                 _format_devices(row["devices"]),
+                ", ".join(
+                    f"{use['reserved']}/{use['total']} {name}"
+                    for name, use in row["resources"].items()
+                ),
                 ", ".join(map(_format_datastore, row["datastores"])),
                 row["instances"],
                 ",".join(row["runtimes"]),

@@ -283,6 +283,14 @@ class HostDeviceRow(TypedDict):
     free: float  # a share, from 0 to 1
 
 
+class HostResourceRow(TypedDict):
+    """How much of a named resource a host has, and how much of it is taken."""
+
+    total: int
+    reserved: int
+    held_for_standbys: int
+
+
 class HostDatastoreRow(TypedDict):
     """A datastore that a host has."""
 
@@ -313,6 +321,7 @@ class HostRow(_HostSummary):
     burst: bool
     load: float  # the measured share of its CPU that is busy, from 0 to 1
     devices: list[HostDeviceRow]
+    resources: dict[str, HostResourceRow]  # by name
     datastores: list[HostDatastoreRow]
     address: str
     network: NetworkKind

@@ -1,4 +1,4 @@
-"""Requirements, devices and datastores on real agents. A local folder acts as a network share."""
+"""The placement rules on real agents. A local folder acts as a network share."""
 
 import pytest
 
@@ -10,8 +10,10 @@ def cluster(module_cluster):
     cluster = module_cluster
     devices = ["kind=fpga,model=Z1,path=/dev/zero", "kind=null,path=/dev/null"]
     cluster.join(
-        cluster.launch("a", label="zone=a", device=devices),
-        cluster.launch("b", label="zone=b", role="worker", session_timeout=4),
+        cluster.launch("a", label="zone=a", device=devices, resource="licences=1"),
+        cluster.launch(
+            "b", label="zone=b", role="worker", session_timeout=4, resource="licences=2"
+        ),
     )
     return cluster
 
@@ -36,6 +38,23 @@ def test_a_device_reaches_its_container_and_no_other(cluster, service):
     assert [device["PathInContainer"] for device in mounted] == ["/dev/zero"]
     until(lambda: "fpga" in reason(cluster, app, "solver"), what="the other's reason")
     assert cluster.docker.running(app) == [holder]
+
+
+def test_licences_limit_each_host_and_pass_to_the_service_that_waits(cluster, service):
+    needs = {"resources": {"licences": 1}}
+    first = cluster.deploy(service("first", instances=3, **needs))
+    assert sorted(each.host for each in cluster.docker.running(first)) == ["a", "b", "b"]
+    assert [row["resources"]["licences"] for row in cluster.client.hosts()] == [
+        {"total": n, "reserved": n, "held_for_standbys": 0} for n in (1, 2)
+    ]
+
+    second = cluster.apply(service("second", resources={"licences": 2}))
+    until(lambda: "0 of its 2 licences free" in reason(cluster, second, "second"), what="a reason")
+    cluster.client.scale(f"{first}.first", 0)
+
+    (holder,) = until(lambda: cluster.docker.running(second), what="the waiting container")
+    assert holder.host == "b"
+    assert "b" not in [each.host for each in cluster.docker.running(first)]
 
 
 @pytest.mark.full

@@ -82,18 +82,23 @@ def _assignments_on(snapshot: Snapshot, host: Host) -> tuple[Assignment, ...]:
 
 
 def _make_claims_ledger(listing_index: ListingIndex, hosts: list[Host]) -> Ledger:
-    """Returns a small ledger that knows these hosts' devices, standbys and datastores.
+    """Returns a small ledger that knows these hosts' devices, resources, standbys and datastores.
 
     It includes every service that has disks, since a disk may be recorded on any host.
     """
     snapshot = listing_index.snapshot
     services = snapshot.services.values() if snapshot.datastores else ()
     with_disks = {service.key for service in services if service.sized_volumes}
+    with_resources = {key for key, service in snapshot.services.items() if service.resources}
     claiming = {
         host.name: [
             assignment
             for assignment in _assignments_on(snapshot, host)
-            if (assignment.goal == "standby" or (assignment.claims and host.devices))
+            if (
+                assignment.goal == "standby"
+                or (assignment.claims and host.devices)
+                or assignment.service in with_resources
+            )
             and assignment.service not in with_disks
         ]
         for host in hosts
@@ -125,6 +130,7 @@ def _host_row(
         "burst": host.burst,
         "load": report.load if report else 0.0,
         "devices": _device_rows(ledger, host, row),
+        "resources": _resource_rows(ledger, host, row),
         "datastores": _datastore_rows(ledger, row),
         "address": host.address,
         "network": listing_index.snapshot.network_kind(host),
@@ -150,6 +156,21 @@ def _device_rows(ledger: Ledger, host: Host, row: int) -> list[api.HostDeviceRow
             for device, free in zip(usage.devices[row], usage.free[row].tolist(), strict=False)
         ]
     return found
+
+
+def _resource_rows(ledger: Ledger, host: Host, row: int) -> dict[str, api.HostResourceRow]:
+    """Includes a resource that the host no longer offers, while its instances still reserve it."""
+    usage, names = ledger.named_resources, set(host.resources)
+    for assignment in ledger.assignments_on(host.name):
+        names.update(ledger.service(assignment.service).resources)
+    return {
+        name: {
+            "total": host.resources.get(name, 0),
+            "reserved": int(usage.used(name)[row]),
+            "held_for_standbys": int(usage.held(name)[row]),
+        }
+        for name in sorted(names)
+    }
 
 
 def _datastore_rows(ledger: Ledger, row: int) -> list[api.HostDatastoreRow]:

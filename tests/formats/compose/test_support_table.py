@@ -39,6 +39,7 @@ VALUES = yaml.safe_load("""
   memswap_limit: -1, blkio_config: {weight: 300}, mem_limit: 1g, gpus: all, devices: [/dev/fuse],
   deploy.resources.limits: {pids: 9}, deploy.resources.reservations: {cpus: 1},
   deploy.resources.reservations.devices: [{capabilities: [gpu]}], logging: {driver: none},
+  deploy.resources.reservations.generic_resources: [{discrete_resource_spec: {kind: a, value: 1}}],
   post_start: [{command: id}], pre_stop: [{command: id}], configs: [motd], secrets: [key],
   volumes: ["data:/data"], healthcheck: {test: id}, depends_on: [base], links: [base],
   restart: "no", deploy.restart_policy: {delay: 9s}, deploy.mode: global,

@@ -189,12 +189,13 @@ def _make_ideal_report(state: PlanState, host: str, document: HostAssignments) -
         is_final = known.is_failing or known.has_ended
         keeps_report = not state.in_contact(assignment) or (is_final and assignment.goal != "stop")
         reports[assignment.serial] = known if keeps_report else SETTLED[assignment.goal]
-    storage = state.snapshot.reports.get(host, HostReport()).storage
+    last = state.snapshot.reports.get(host, HostReport())
+    storage = last.storage
     transfers = {r.transfer.number: r.transfer for r in document.volumes if r.transfer}
     if transfers:
         progress = tuple(_ideal_transfer_report(host, each) for each in transfers.values())
         storage = replace(storage or StorageReport(), transfers=progress)
-    return HostReport(reports, storage=storage)
+    return HostReport(reports, last.load, storage=storage)
 
 
 def _ideal_transfer_report(host: str, transfer: Transfer) -> TransferReport:

@@ -87,6 +87,7 @@ def _warn_of_snapshot_keys(cluster: Snapshot) -> Iterator[str]:
         "filters": cluster.filters,
         "schedules": cluster.schedules,
         "runs": cluster.runs,
+        "estimates": cluster.estimates,
     }
     if keys := [key for key, given in records.items() if given]:
         yield f"keys that only a snapshot has are ignored ({', '.join(keys)}); {advice}"

@@ -120,9 +120,8 @@ class Snapshot:
 
         Change its services with `set_service`, which keeps the totals up to date.
         """
-        fork = self.fork(
-            sharing=("hosts", "host_assignments", "reports", "endpoints", "peers", "runs")
-        )
+        of_hosts = "hosts", "host_assignments", "reports", "peers"
+        fork = self.fork(sharing=(*of_hosts, "endpoints", "runs", "estimates"))
         fork.totals = self.totals
         fork.cached_usage = self.cached_usage and self.cached_usage.copy()
         return fork

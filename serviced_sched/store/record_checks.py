@@ -27,7 +27,7 @@ from serviced_sched.model.endpoints import Backend
 from serviced_sched.model.errors import BadInput
 from serviced_sched.model.expressions.ranking import parse_ranking
 from serviced_sched.model.expressions.requirement import parse_requirement
-from serviced_sched.model.host import Host, Pool
+from serviced_sched.model.host import Host, Pool, Size
 from serviced_sched.model.identity import Authority
 from serviced_sched.model.job import Filter, Job, JobStatus
 from serviced_sched.model.names import (
@@ -45,6 +45,7 @@ from serviced_sched.model.schedule import Schedule
 from serviced_sched.model.service import MAX_INSTANCES, Service
 from serviced_sched.model.storage import Datastore
 from serviced_sched.model.task import Task
+from serviced_sched.model.units import MAX_BYTES, MAX_CORES, MILLICORES
 from serviced_sched.store import network_checks
 
 JOB_ID = re.compile(r"a?[0-9]{1,15}")
@@ -155,6 +156,10 @@ def check_host(name: str, host: Host) -> None:
 def check_pool(_name: str, pool: Pool) -> None:
     ratios = pool.cpu_overcommit, pool.memory_overcommit
     _require(all(0 < each <= _MAX_OVERCOMMIT for each in ratios), "its overcommit is out of range")
+
+
+def check_estimate(_name: str, size: Size) -> None:
+    _require(size.cpu <= MAX_CORES * MILLICORES and size.memory <= MAX_BYTES, "it is too large")
 
 
 def check_datastore(_name: str, datastore: Datastore) -> None:

@@ -26,7 +26,7 @@ from serviced_sched.model.cluster import Cluster, Member, Settings
 from serviced_sched.model.endpoints import Backend
 from serviced_sched.model.ensemble import Ensemble
 from serviced_sched.model.events import EventPage
-from serviced_sched.model.host import Cordon, Host, Pool
+from serviced_sched.model.host import NO_SIZE, Cordon, Host, Pool, Size
 from serviced_sched.model.host_session import HostSession
 from serviced_sched.model.identity import Authority, Directory, HostIdentity, JoinToken
 from serviced_sched.model.job import Filter, Job, JobStatus
@@ -541,6 +541,18 @@ RUNS = declare(
         stand_in=record_recovery.failed_run,
         repair=record_recovery.repair_run,
         on_rollback=record_recovery.choose_run,
+    )
+)
+ESTIMATES = declare(
+    RecordKind(
+        "estimates",
+        Size,
+        writer="leader",
+        consistency="loose",
+        check=record_checks.check_estimate,
+        snapshot_table="estimates",
+        remedy=_REWRITTEN,
+        repair=lambda key, snapshot: snapshot.estimates.get(key, NO_SIZE),
     )
 )
 WAITING = declare(

@@ -24,7 +24,7 @@ from serviced_sched.model.cluster import Cluster, Member, Orphan, Settings
 from serviced_sched.model.endpoints import Backend
 from serviced_sched.model.ensemble import Ensemble
 from serviced_sched.model.events import EventPage
-from serviced_sched.model.host import Cordon, Host, Pool
+from serviced_sched.model.host import Cordon, Host, Pool, Size
 from serviced_sched.model.host_session import HostSession
 from serviced_sched.model.identity import Authority, Directory, HostIdentity, JoinToken
 from serviced_sched.model.job import Filter, Job, JobStatus
@@ -91,6 +91,7 @@ KINDS = {
     "leader/lock": Holder,
     "meta/cluster": Cluster,
     "ensemble/members": Ensemble,
+    "estimates": Size,
 }
 
 

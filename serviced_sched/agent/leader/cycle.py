@@ -4,6 +4,7 @@ from serviced_sched.agent.leader.autoscaler import Autoscaler
 from serviced_sched.agent.leader.background import AutoRebalancer, RebalancePlanner
 from serviced_sched.agent.leader.controller import Background, Controller, LeaderContext
 from serviced_sched.agent.leader.endpoints import EndpointPublisher
+from serviced_sched.agent.leader.estimates import UseEstimator
 from serviced_sched.agent.leader.maintenance import (
     FormatUpgrade,
     HostAdoption,
@@ -42,6 +43,7 @@ CONTROLLERS: list[type[Controller]] = [
     PlanCommitter,
     # No worker is waiting for these.
     SessionExpiry,
+    UseEstimator,
     RebalancePlanner,
     CARotation,
     Sweeper,

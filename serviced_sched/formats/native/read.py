@@ -53,6 +53,11 @@ def read_source(source: Source, context: Context) -> Contents:
         *_find_duplicates(source, "filters", [f"filter {rule.id}" for rule in document.filters]),
         *_find_duplicates(source, "schedules", [entry.name for entry in document.schedules]),
         *_find_duplicates(source, "runs", [entry.key(document.app) for entry in document.runs]),
+        *_find_duplicates(
+            source,
+            "estimates",
+            [f"the estimate of {e.key(document.app)}" for e in document.estimates],
+        ),
         *find_oversized_records(document, definitions),
         *_find_all_undeclared_networks(document),
         *find_build_faults(list(zip(services, document.services, strict=True))),

@@ -6,6 +6,7 @@ from pydantic import Field, field_validator
 from pydantic.json_schema import GenerateJsonSchema
 
 from serviced_sched.formats.native.entry import SKIP_AFTER_MANY_PROBLEMS, Entry
+from serviced_sched.formats.native.estimates import EstimateEntry
 from serviced_sched.formats.native.inventory import (
     HostEntry,
     PlacementEntry,
@@ -29,7 +30,7 @@ from serviced_sched.model.project import MAX_MARKS, Project
 
 SNAPSHOT_KEYS = (
     *("hosts", "placements", "data", "disks", "settings", "history", "jobs", "time"),
-    *("grants", "filters", "schedules", "runs", "restored"),
+    *("grants", "filters", "schedules", "runs", "estimates", "restored"),
 )
 
 _Item = TypeVar("_Item")
@@ -81,6 +82,9 @@ class Document(Entry):
     filters: _Section[FilterEntry] = Field((), description="Rules of the job queue.")
     schedules: _Section[ScheduleEntry] = ()
     runs: _Section[RunEntry] = Field((), description="Runs of batch and scheduled services.")
+    estimates: _Section[EstimateEntry] = Field(
+        (), description="What services were measured to use."
+    )
     restored: Flag = Field(
         False, description="The brake is on, because the store has gone back to an earlier state."
     )

@@ -69,6 +69,8 @@ def _list_service_references(document: Document) -> Iterator[tuple[KeyPath, str]
         yield ("placements", n, "service"), service_key(entry.app or document.app, entry.service)
     for n, earlier in enumerate(document.history):
         yield ("history", n, "name"), service_key(earlier.app or document.app, earlier.name)
+    for n, estimate in enumerate(document.estimates):
+        yield ("estimates", n, "service"), estimate.key(document.app)
     for n, job in enumerate(document.jobs):
         if job.service and job.progress.is_open:
             yield ("jobs", n, "service"), resolve_service_key(job.service, document.app)
@@ -188,6 +190,7 @@ def _add_records(document: Document, snapshot: Snapshot) -> None:
     if document.settings:
         snapshot.settings = document.settings.to_struct()
     snapshot.grants = {entry.app: entry.to_struct() for entry in document.grants}
+    snapshot.estimates = {entry.key(document.app): entry.to_size() for entry in document.estimates}
     snapshot.filters = {entry.id: entry.to_struct() for entry in document.filters}
     snapshot.schedules = {entry.name: entry.to_struct() for entry in document.schedules}
     for earlier in (

@@ -53,7 +53,7 @@ _SAFE_WITHOUT_QUOTES = re.compile(r"(?!(?i:y|n|yes|no|on|off|true|false|null)\Z)
 _OTHER_BREAKS = re.compile("[\r\x85\u2028\u2029]")
 # These reverse the text that follows them on a screen, and the emitter leaves them as they are.
 _BIDI_CONTROLS = re.compile("[\u202a-\u202e\u2066-\u2069]")
-_ONE_LINE_ITEMS = ("hosts", "placements", "data", "disks")
+_ONE_LINE_ITEMS = ("hosts", "placements", "data", "disks", "estimates")
 
 Keys = dict[str, Any]
 
@@ -125,6 +125,7 @@ def cluster_document(snapshot: Snapshot, now: float) -> Keys:
             for _, schedule in sorted(snapshot.schedules.items())
         ],
         "runs": list(_write_runs(snapshot)),
+        "estimates": list(_write_estimates(snapshot)),
         "restored": snapshot.restored,
         "time": now,
     }
@@ -491,6 +492,13 @@ def _write_runs(snapshot: Snapshot) -> Iterator[Keys]:
         if service:
             keys["definition"] = _write_service(service, {}, counted=False) | {"name": name}
         yield keys
+
+
+def _write_estimates(snapshot: Snapshot) -> Iterator[Keys]:
+    # The leader deletes a removed service's estimate a little later.
+    for key in sorted(snapshot.estimates.keys() & snapshot.services.keys()):
+        app, name = split_key(key)
+        yield {"app": app, "service": name} | _write_size(snapshot.estimates[key])
 
 
 def _write_dependency(service: Service, name: str) -> Keys:

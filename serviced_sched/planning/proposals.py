@@ -345,9 +345,11 @@ def _split_by_limits(
 
 
 def _totals_fit(state: PlanState, service: Service, count: int) -> bool:
-    """Returns whether the pool's free memory, CPU and devices add up to `count` instances."""
+    """Returns whether the pool's free resources and devices add up to `count` instances."""
     ledger, table = state.ledger, state.ledger.table
     hosts = table.is_open & table.in_pool(service.pool)
+    if not ledger.named_resources.totals_fit(service, hosts, count):
+        return False
     return resources.totals_fit(table, hosts, count * resources.size(service)) and all(
         np.maximum(ledger.devices.of_kind(wanted.kind).free[hosts], 0).sum()
         >= count * wanted.count * wanted.share

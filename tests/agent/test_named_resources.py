@@ -4,7 +4,6 @@ import pytest
 
 from serviced_sched.model.devices import Device, DeviceRequest
 from serviced_sched.model.errors import BadInput
-from serviced_sched.operations.jobs import jobs_report
 from tests.support.builders import host
 
 CAD = {"name": "cad", "resources": {"licences": 1}}
@@ -63,7 +62,7 @@ def test_a_drain_moves_only_to_a_free_licence(licensed):
     sim.drain("c")
     sim.run(10)
     assert sim.placed("cad") == [(0, "c")]
-    assert "b has no licences" in str(jobs_report(sim.snapshot()))
+    assert "b has no licences" in str(sim.job("2"))
 
 
 def test_a_larger_amount_restarts_nothing_and_warns_of_an_overfull_host(licensed):

@@ -73,6 +73,14 @@ groups:
           summary: "Hosts on which instances fail that work elsewhere: {{ $value }}."
           action: "`serviced-sched hosts` names them, and `events` gives the failures."
 
+      - alert: ServicedSchedHostsShort
+        expr: max by (job, resource) (serviced_sched_short_hosts) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Hosts that are short of {{ $labels.resource }}, and get no new work: {{ $value }}."
+          action: "`serviced-sched hosts` names them, and `events` says why no instance was moved."
+
       - alert: ServicedSchedInstancesPending
         expr: max by (job) (serviced_sched_pending_age_seconds) > 900
         labels: {severity: warning}

@@ -122,6 +122,11 @@ data-dir: /var/lib/serviced-sched
 #reserve-cpu: 0.5
 #reserve-memory: 2G
 
+# With less free than this, the host gets no new work. 0 turns the check off.
+# Default: a tenth of memory and a twentieth of a disk, but little over 1G on a large host.
+#min-free-memory: 2G
+#min-free-disk: 10G
+
 # --- Monitoring
 
 # A token that gives access to /metrics and nothing else. Default: none.

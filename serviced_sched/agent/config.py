@@ -12,6 +12,7 @@ from serviced_sched.model.host import Host, docker_architecture
 from serviced_sched.model.logs import DEFAULT_KEPT_BYTES
 from serviced_sched.model.names import DEFAULT_POOL
 from serviced_sched.model.network_view import NetworkSettings
+from serviced_sched.model.pressure import Thresholds
 from serviced_sched.model.task import RuntimeName
 from serviced_sched.model.units import MILLICORES
 from serviced_sched.security.identity_folder import IdentityFolder
@@ -55,6 +56,7 @@ class AgentConfig:
     memory: int | None = None
     reserve_cpu: int | None = None
     reserve_memory: int | None = None
+    min_free: Thresholds = field(default_factory=Thresholds)
     kept_logs: int = DEFAULT_KEPT_BYTES  # for the output of removed containers
 
     @property

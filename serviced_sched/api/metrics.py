@@ -24,12 +24,18 @@ from serviced_sched.model.cluster import Role
 from serviced_sched.model.ensemble import Ensemble
 from serviced_sched.model.host import Host
 from serviced_sched.model.job import JobState
+from serviced_sched.model.pressure import Resource
 from serviced_sched.model.service import BY_HOST, RunState
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import to_cores
 from serviced_sched.operations.builds.artifacts import services_with_lost_artifacts
 from serviced_sched.operations.jobs import jobs_report
-from serviced_sched.operations.listings.hosts import HOST_STATES, host_states, sum_usage
+from serviced_sched.operations.listings.hosts import (
+    HOST_STATES,
+    host_states,
+    short_hosts,
+    sum_usage,
+)
 from serviced_sched.operations.listings.instances import INSTANCE_STATES, count_instances
 from serviced_sched.operations.listings.views import ViewsFactory
 from serviced_sched.store.interface import StoreUnavailable
@@ -131,6 +137,9 @@ def cluster_metrics(
 
     states_of_hosts = (_host_state(*each, index.lost) for each in host_states(snapshot, hosts))
     yield _gauges("hosts", "Hosts by state.", "state", _count_each(states_of_hosts, _HOST_STATES))
+    lacking = Counter(resource for each in short_hosts(snapshot).values() for resource in each)
+    short = {resource: lacking[resource] for resource in get_args(Resource)}
+    yield _gauges("short_hosts", "Hosts that are short of a resource.", "resource", short)
     held = sum(len(brake.hosts) for brake in brakes(snapshot).values())
     yield _gauge("braked_hosts", "Absent hosts whose instances the brake keeps in place.", held)
     yield _gauge("store_restored", "1 while a restored store awaits release.", snapshot.restored)

@@ -89,6 +89,7 @@ class SnapshotFile:
             "agents": status["agents"],
             "brake": status["brake"],
             "hosts": status["hosts"],
+            "short_hosts": status["short_hosts"],
             "services": status["services"],
             "instances": status["instances"],
             "jobs": status["jobs"],

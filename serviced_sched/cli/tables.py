@@ -11,6 +11,7 @@ from serviced_sched.cli.output import print_line, print_table
 from serviced_sched.model.builds import has_digest, short_digest
 from serviced_sched.model.cluster import FORMAT_VERSION
 from serviced_sched.model.names import DEFAULT_APP
+from serviced_sched.model.pressure import describe_pressure
 from serviced_sched.model.service_state import derive_service_state
 from serviced_sched.model.units import counted, format_duration, format_list, format_size
 from serviced_sched.model.upgrade import describe_next_step
@@ -221,6 +222,7 @@ def print_status(status: BasicStatus, rolled_back: Sequence[ServiceRow]) -> None
         "Brake": "; ".join(f"on: {row['reason']}" for row in status["brake"]),
         "Agents": ", ".join(counted(number, role) for role, number in sorted(roles.items())),
         "Hosts": _format_counts(status["hosts"].items()),
+        "Short": _describe_short_hosts(status),
         "Services": _format_counts(status["services"].items()),
         "Instances": _format_counts(status["instances"].items()),
         "Jobs": _format_counts(status["jobs"].items()) if status["jobs"] else None,
@@ -232,6 +234,12 @@ def print_status(status: BasicStatus, rolled_back: Sequence[ServiceRow]) -> None
     if live:
         for key, problem in sorted(live["corrupt"].items()):
             print_fields({"Corrupt": f"{key}: {problem}"})
+
+
+def _describe_short_hosts(status: BasicStatus) -> str | None:
+    short = status.get("short_hosts") or {}
+    names = [f"{host} ({', '.join(resources)})" for host, resources in short.items()]
+    return f"no new work goes to {format_list(names)}; see `hosts`" if names else None
 
 
 def _describe_lost_images(status: Status) -> str | None:
@@ -366,6 +374,8 @@ def _host_detail(row: HostRow) -> str:
     parts = ["cordoned"] if row["cordoned"] and row["state"] in _DOWN_STATES else []
     if row["state"] != "unreachable":
         parts += row["faults"].values()
+        if pressure := row.get("pressure"):
+            parts.append(f"{describe_pressure(pressure)}, so it gets no new work")
         if row["burst"]:
             parts.append("burst host")
         if row["avoided_until"]:

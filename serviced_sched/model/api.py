@@ -216,6 +216,7 @@ class StateCounts(TypedDict):
 
     brake: list[BrakeRow]  # empty while the brake is off
     hosts: dict[HostState, int]
+    short_hosts: dict[str, list[str]]  # each reachable host that lacks `memory` or `disk`
     services: dict[CountedServiceState, int]
     instances: dict[CountedInstanceState, int]
 
@@ -307,6 +308,7 @@ class _HostSummary(TypedDict):
     pool: str
     capacity: Resources  # what services may reserve
     reserved: Resources
+    pressure: dict[str, Prose]  # why it is short of `memory` or `disk`, and gets no new work
 
 
 class HostRow(_HostSummary):

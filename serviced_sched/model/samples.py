@@ -9,13 +9,29 @@ from serviced_sched.model.units import MAX_BYTES, MAX_CORES
 SAMPLE_INTERVAL = 5.0  # the usual number of seconds between two samples
 MAX_SAMPLE_INTERVAL = 120.0
 
+_Bytes = Annotated[int, Meta(ge=0, le=MAX_BYTES)]
+
 
 class Sample(Struct, frozen=True, array_like=True, gc=False):
     """What one instance uses. A figure that is not known is None, and never zero."""
 
     # The average number of cores since the previous sample, which the first sample of a run lacks.
     cpu: Annotated[float, Meta(ge=0, le=MAX_CORES)] | None = None
-    memory: Annotated[int, Meta(ge=0, le=MAX_BYTES)] | None = None  # its working set, in bytes
+    memory: _Bytes | None = None  # its working set
+    cache: _Bytes = 0  # the part of that which is cached files
+
+    @property
+    def held(self) -> int:
+        """The memory that the kernel cannot take back without killing it, or 0 if not known."""
+        return max((self.memory or 0) - self.cache, 0)
+
+
+class Headroom(Struct, frozen=True, array_like=True, gc=False):
+    """How far a host's free memory is from its thresholds."""
+
+    to_minimum: _Bytes  # what it must free to be out of danger
+    to_recover: _Bytes  # what it must free to end a shortage
+    room: _Bytes  # what instances that are moved to it may use
 
 
 class SampleReport(Struct, frozen=True):
@@ -24,6 +40,7 @@ class SampleReport(Struct, frozen=True):
     samples: dict[int, Sample]  # by the assignment's serial
     age: Annotated[float, Meta(ge=0)]  # the seconds since they were taken
     interval: Annotated[float, Meta(ge=0, le=MAX_SAMPLE_INTERVAL)]  # until the next ones
+    headroom: Headroom | None = None  # when they were taken
 
 
 class HostSamples(Struct, frozen=True):
@@ -35,3 +52,4 @@ class HostSamples(Struct, frozen=True):
     samples: dict[int, Sample] = {}
     time: float | None = None  # when they were taken, by this agent's clock
     problem: str = ""  # why there are none
+    headroom: Headroom | None = None

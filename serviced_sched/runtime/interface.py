@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple, Protocol
 from serviced_sched.model.builds import Names, RegistryAnswer
 from serviced_sched.model.debug import Exec
 from serviced_sched.model.network import Group
+from serviced_sched.model.pressure import Supply
 from serviced_sched.model.report import Endpoint
 from serviced_sched.model.storage import FoundVolume
 from serviced_sched.model.task import HealthCheck, Task, Terminal, Volume
@@ -74,6 +75,7 @@ class Reading(NamedTuple):
     cpu_seconds: float  # of its latest run
     memory: int | None  # its working set in bytes, if the host counts that
     cost: float = 0.0  # the CPU seconds that reading it took outside the calling thread
+    cache: int = 0  # the part of `memory` that is cached files
 
 
 class TimedOutput(NamedTuple):
@@ -226,6 +228,12 @@ class Runtime(Protocol):
         """Reads these running or paused copies, and leaves out any that it cannot read.
 
         Only one thread calls it, and always with all such copies.
+        """
+
+    def supplies(self) -> list[Supply]:
+        """Returns the memory and disks that all its copies share, as far as the agent sees them.
+
+        It never fails, and is cheap enough to call each second. It is not called during `measure`.
         """
 
     def prepare(self, task: Task) -> Names:

@@ -148,7 +148,7 @@ def test_with_only_a_token_of_ones_own_every_port_has_tls_and_the_store_has_pass
 READ_MEMORY = """python -c '
 from serviced_sched.runtime.docker.cgroups import Cgroups
 [found] = (cgroups := Cgroups()).locate([("{}", None)])
-print(cgroups.memory(found))'"""
+print(cgroups.memory(found)[0])'"""
 
 
 def test_a_dind_worker_has_its_own_identity_and_capacity_and_runs_a_service_with_a_secret(

@@ -130,6 +130,8 @@ def refusal(machine, monkeypatch):
         ("memory", "1.5"),
         ("reserve-cpu", "half"),
         ("reserve-memory", "some"),
+        ("min-free-memory", "10%"),
+        ("min-free-disk", "-1G"),
     ],
 )
 def test_the_error_for_a_bad_setting_names_its_flag_variable_or_line(refusal, setting, value):

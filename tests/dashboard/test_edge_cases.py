@@ -59,6 +59,14 @@ def test_previews_are_drawn_on_the_cluster_that_they_were_planned_for(page, visi
     expect(cell(page, "c2")).to_contain_text("+")
 
 
+def test_a_short_host_is_marked_and_says_why(visit, stage):
+    stage.join(replace(host("c1", zone="c"), pressure={"disk": "1M of 9G was free at /x"}))
+    page = visit()
+    expect(cell(page, "c1")).to_have_attribute("data-mark", "closed")
+    cell(page, "c1").click()
+    expect(page.locator("#host-facts")).to_contain_text("Short of disk, so it gets no new work: 1M")
+
+
 def test_a_drain_does_not_bring_a_host_back(visit, stage):
     page = visit()
     cell(page, "a1").focus()

@@ -56,6 +56,7 @@ FAULTS = [
     ("StoreRestored", "store_restored{}", "0+0x49 1+0x10"),
     ("NotRedundant", 'redundant{by="host"}', "0+0x60"),
     ("HostsAvoided", 'hosts{state="avoided"}', "1+0x40 0 0 1+0x6 0 1+0x9"),
+    ("HostsShort", 'short_hosts{resource="disk"}', "1+0x60"),
     ("RunFailed", 'last_run_failed{app="a",service="s"}', "0+0x49 1+0x10"),
     ("RunsSkipped", 'last_run_skipped{app="a",service="s"}', "1+0x60"),
     ("JobStalled", 'jobs{state="stalled"}', "1+0x60"),

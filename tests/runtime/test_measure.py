@@ -154,7 +154,7 @@ def test_version_2_is_read_under_any_driver_and_parent(tmp_path, group):
 
     assert cgroups.locate([(A, 2.0)]) == {A}
     assert cgroups.locate([(A, 2.0), (B, 2.0)]) == {A, B}
-    assert (cgroups.cpu_seconds(A), cgroups.memory(A)) == (2.5, 700)
+    assert (cgroups.cpu_seconds(A), cgroups.memory(A)) == (2.5, (700, 100))
     with pytest.raises(FileNotFoundError):
         cgroups.memory(B)
 

@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from serviced_sched.model.mounts import is_network_storage
 from serviced_sched.model.names import split_key
 from serviced_sched.model.network import gateway_of, subnet_of
+from serviced_sched.model.pressure import Supply
 from serviced_sched.model.report import Endpoint
 from serviced_sched.model.storage import FoundVolume
 from serviced_sched.model.task import HealthCheck, Task
@@ -48,6 +49,7 @@ class Behaviour:
     image_check: HealthCheck | None = None
     cpu: float = 0.0  # the cores that it keeps busy
     memory: int = 1 << 20
+    cache: int = 0  # the part of its memory that is cached files
     pullable: bool = True
     startable: bool = True
     volumes: tuple = ()  # the paths that the image declares
@@ -75,6 +77,8 @@ class FakeRuntime:
         self.stored = {}  # volumes by (app, name), each with the cluster that created it
         self.folders = set()  # those of bind mounts and disks; several runtimes may share one set
         self.cluster = "own"
+        self.total_memory, self.other_memory = 1 << 40, 0  # Other programs use the second.
+        self.free_disk = 50 << 30
         self.data = FakeVolumeStore(self)
         self._clock = clock
         self._copies = {}
@@ -126,8 +130,19 @@ class FakeRuntime:
                 end = copy.paused_at if copy.seen.state == "paused" else now
                 age = end - copy.seen.started_at - copy.paused_for
                 behaviour = self._behaviour(copy.task)
-                readings[ref] = Reading(now, age * behaviour.cpu, behaviour.memory)
+                readings[ref] = Reading(
+                    now, age * behaviour.cpu, behaviour.memory, cache=behaviour.cache
+                )
         return readings
+
+    def supplies(self):
+        live = (c for c in list(self._copies.values()) if c.seen.state in ("running", "paused"))
+        behaviours = [self._behaviour(copy.task) for copy in live]
+        used = self.other_memory + sum(each.memory - each.cache for each in behaviours)
+        return [
+            Supply("memory", "on the machine", self.total_memory - used, self.total_memory),
+            Supply("space", "at /fake", self.free_disk, 100 << 30),
+        ]
 
     def prepare(self, task):
         self.check_up()

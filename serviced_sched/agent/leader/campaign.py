@@ -37,8 +37,9 @@ class Leader:
         self.metrics = LeaderMetrics()
         self.is_rushed: Callable[[], bool] = lambda: False  # whether commands are queuing up
         solver, balancer = executor(1, "solver"), executor(1, "balancer")
+        reliever = executor(1, "reliever")
         queries = executor(prometheus.THREADS, "prometheus")
-        self._background = Background(solver, balancer, queries, wake, samples)
+        self._background = Background(solver, balancer, reliever, queries, wake, samples)
         self._election, self._cache, self._clock = election, cache, clock
         self._name, self._run = name, run
         self._yielding_since: float | None = None

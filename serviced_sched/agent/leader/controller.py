@@ -27,6 +27,7 @@ class Background(NamedTuple):
 
     solver: Executor
     rebalancer: Executor  # It is separate, so that a long search never delays the solver.
+    reliever: Executor  # A host that is short of memory cannot wait for either.
     queries: Executor  # for Prometheus
     wake: Callable[[], None]  # makes the leader start its next cycle now
     samples: LatestSamples  # returns what has arrived from these hosts, with no I/O

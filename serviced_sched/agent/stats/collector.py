@@ -139,6 +139,8 @@ class Collector:
             if is_leading:
                 documents = cache.snapshot.host_assignments
                 hosts += (host for host, document in documents.items() if document.assignments)
+                if cache.snapshot.settings.auto_rebalance:  # It moves instances to empty hosts too.
+                    hosts += cache.snapshot.hosts
             return {host: cache.agents.get(host) for host in hosts if host != self._name}
 
     def _follow_only(self, members: dict[str, Member | None]) -> None:
@@ -202,7 +204,8 @@ class Collector:
     def _received(self, report: SampleReport, spacing: float) -> tuple[HostSamples, float]:
         """Samples expire once their worker has missed two rounds, as it does if Docker hangs."""
         life = 3 * report.interval + 2 * spacing - report.age
-        return HostSamples(report.samples, self._clock() - report.age), self._steady() + life
+        samples = HostSamples(report.samples, self._clock() - report.age, headroom=report.headroom)
+        return samples, self._steady() + life
 
     def _stop_waiting_for(self, host: str) -> None:
         if host not in self._known:

@@ -5,7 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from math import inf
 from typing import NamedTuple
 
-from serviced_sched.model.samples import MAX_SAMPLE_INTERVAL, SAMPLE_INTERVAL, Sample, SampleReport
+from serviced_sched.model.samples import (
+    MAX_SAMPLE_INTERVAL,
+    SAMPLE_INTERVAL,
+    Headroom,
+    Sample,
+    SampleReport,
+)
 from serviced_sched.runtime.interface import Observed, Reading, Runtime
 
 # Measuring may take this share of a core, and more in proportion beyond this many instances.
@@ -20,15 +26,20 @@ class _Round(NamedTuple):
     samples: dict[int, Sample]
     time: float
     interval: float
+    headroom: Headroom | None = None
 
 
 class Sampler:
+    """`check_pressure` is called in every step, with the memory that all instances hold."""
+
     def __init__(
         self,
         running: Callable[[], Mapping[Runtime, Sequence[Observed]]],
         steady: Callable[[], float],
         spent: Callable[[], float] = time.thread_time,
+        check_pressure: Callable[[int], Headroom | None] = lambda _held: None,
     ) -> None:
+        self._check_pressure = check_pressure
         self._running, self._steady, self._spent = running, steady, spent
         self._readings: dict[_Run, Reading] = {}
         self._settled: set[_Run] = set()  # the runs that were there in both of the last two rounds
@@ -42,8 +53,9 @@ class Sampler:
 
     def report(self) -> SampleReport:
         """Returns the latest samples. Any thread may call it."""
-        samples, taken, interval = self._round
-        return SampleReport(samples, self._steady() - taken if samples else 0.0, interval)
+        samples, taken, interval, headroom = self._round
+        age = self._steady() - taken if samples or headroom else 0.0
+        return SampleReport(samples, age, interval, headroom)
 
     def step(self) -> float:
         """Takes a round of samples if one is due. Returns how long to sleep."""
@@ -53,6 +65,8 @@ class Sampler:
         if now >= max(self._round.time + wait, self._affordable_at):
             self._take_round(running)
             self._settled, self._last_runs = runs & self._last_runs, runs
+        else:
+            self._check_pressure(_held_by(self._round.samples))
         return _SHORTEST_INTERVAL
 
     def _take_round(self, running: Mapping[Runtime, Sequence[Observed]]) -> None:
@@ -62,13 +76,19 @@ class Sampler:
             found = runtime.measure(copies)
             readings |= {_run_of(copy): found[copy.ref] for copy in copies if copy.ref in found}
         samples = {
-            run[0]: Sample(_cores(self._readings.get(run), reading), reading.memory)
+            run[0]: Sample(_cores(self._readings.get(run), reading), reading.memory, reading.cache)
             for run, reading in readings.items()
         }
         cost = self._spent() - spent + sum(reading.cost for reading in readings.values())
         pause = min(cost / (_CPU_SHARE * max(1, len(readings) / _INSTANCES)), MAX_SAMPLE_INTERVAL)
         self._readings, self._affordable_at = readings, began + pause
-        self._round = _Round(samples, self._steady(), max(pause, SAMPLE_INTERVAL))
+        # Both are of one moment, so the leader can tell what a stopped instance has freed since.
+        headroom = self._check_pressure(_held_by(samples))
+        self._round = _Round(samples, self._steady(), max(pause, SAMPLE_INTERVAL), headroom)
+
+
+def _held_by(samples: Mapping[int, Sample]) -> int:
+    return sum(sample.held for sample in samples.values())
 
 
 def _run_of(copy: Observed) -> _Run:

@@ -112,10 +112,14 @@ class WorkerSession:
         self._owes_offer = False  # until an offer has told the leader
         self._pulse = 0  # the highest count of reports that it has stored or read
         self.reported = HostReport()  # the last report that is known to be stored
+        self.earlier_pressure: dict[str, str] = {}  # from before its agent restarted
 
     def read_last_report(self) -> HostReport:
-        """Returns the host's report from before its agent restarted."""
-        stored = self._stored_report(self._store.read([self._status_key]))
+        """Returns the host's report from before its agent restarted. Sets `earlier_pressure`."""
+        records = self._store.read([self._status_key, self._host_key])
+        with suppress(KeyError, layout.CorruptRecord):
+            self.earlier_pressure = layout.decode(records[self._host_key].data, Host).pressure
+        stored = self._stored_report(records)
         self.reported = stored or HostReport()
         if stored and 0 < stored.pulse < self._saved.state.pulse:
             self._is_rewound = self._owes_offer = True

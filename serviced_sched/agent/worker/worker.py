@@ -11,6 +11,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from serviced_sched.agent.network.worker_network import WorkerNetwork
+from serviced_sched.agent.stats.pressure import PressureMonitor
 from serviced_sched.agent.worker import health, lifecycle
 from serviced_sched.agent.worker.archives import Exporter, Importer
 from serviced_sched.agent.worker.builds import CopyBuilds, with_build
@@ -61,6 +62,7 @@ class Worker:
         fetch_artifacts: Callable[[str, Task], None] = lambda _app, _task: None,
         log_keeper: LogKeeper | None = None,
         transfer_link: TransferLink = NO_LINK,
+        pressure: PressureMonitor | None = None,
     ) -> None:
         self.registered = False
         self._log_keeper = log_keeper
@@ -80,6 +82,9 @@ class Worker:
         self._first_new_serial: int | None = None
         self._progress: dict[CopyRef, Progress] = {}
         last = session.read_last_report()
+        self._pressure = pressure
+        if pressure:
+            pressure.start(session.earlier_pressure)
         self._earlier_reports = dict(last.assignments)
         self._load, self._revised_load = last.load, revised_load
         self._volumes = HostVolumes(
@@ -106,7 +111,8 @@ class Worker:
         self._was_suspended |= self._lease.was_suspended()
         network = self._network
         network_fault = {NETWORK_FAULT: network.fault} if network and network.fault else {}
-        host = replace(self._host, faults=self._faults | network_fault)
+        pressure = self._pressure.pressure if self._pressure else {}
+        host = replace(self._host, faults=self._faults | network_fault, pressure=pressure)
         with suppress(StoreUnavailable, Conflict):
             self._sync_with_store(host, in_cluster)
         self._session.account_for_unknown_copies(self._seen, is_complete=not self._faults)

@@ -24,6 +24,8 @@ export function clusterOf(overview) {
 }
 
 export const isDown = (host) => host.state === "unreachable" || host.state === "lost";
+/** Words like "short of memory", or "" if the host has enough. */
+export const shortageOf = ({ pressure }) => Object.keys(pressure).map((resource) => `short of ${resource}`).join(", ");
 export const instancesOn = (host) => sum(host.loads, (load) => load.count);
 export const isCritical = (host) => ["stuck", "blocked"].includes(host.risk?.verdict);
 
@@ -93,6 +95,7 @@ function searchTextOf(host) {
     host.name,
     host.state,
     isDown(host) && "unreachable",
+    shortageOf(host),
     host.pool,
     host.zone,
     isCritical(host) && "critical",

@@ -208,6 +208,7 @@ function facts(host, use, apps) {
       gauge(`${title}, measured`, use?.[name] ?? null, host.capacity[name], inWords, "good"),
     ]),
     apps.length > 0 && remark(`The measured figures count only ${apps.join(", ")}.`),
+    Object.entries(host.pressure).map(([name, why]) => el("p.toned.warn.small", `Short of ${name}, so it gets no new work: ${why}.`)),
     gap && el("p.toned.warn.small", gap),
     isCritical(host) && el("p.toned.warn.small", `Critical: ${pluralise(host.risk.unplaced, "instance")} ${describeRisk(host.risk)}.`),
   ];

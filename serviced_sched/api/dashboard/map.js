@@ -1,6 +1,6 @@
 // Hosts by pool and zone. A host's instances are drawn as one gradient, so elements grow with hosts, not instances.
 
-import { instancesOn, isCritical, isDown, compareNames } from "./cluster.js";
+import { instancesOn, isCritical, isDown, compareNames, shortageOf } from "./cluster.js";
 import { NEUTRAL, colourOf } from "./colours.js";
 import { el, fill, printable, reconcile, set } from "./dom.js";
 import { pluralise, number, percent, sum } from "./format.js";
@@ -67,7 +67,7 @@ function usage(hosts) {
 function markOf(host) {
   if (isDown(host)) return "down";
   if (host.loads.some((load) => load.failing)) return "failing";
-  if (host.state !== "ready") return "closed";
+  if (host.state !== "ready" || shortageOf(host)) return "closed";
   return isCritical(host) ? "risk" : null;
 }
 
@@ -96,6 +96,7 @@ function drawHost(cell, host, look) {
     "span.line",
     el("span.name", host.name),
     look.size === "cards" && host.state !== "ready" && badge(host.state),
+    look.size === "cards" && shortageOf(host) && badge("short", "warn"),
     lost > 0 && badge(`−${lost}`, "warn"),
     gained > 0 && badge(`+${gained}`, "good"),
   );
@@ -107,6 +108,7 @@ function describe(host) {
   return [
     host.name,
     host.state,
+    shortageOf(host),
     pluralise(instancesOn(host), "instance"),
     failing && `${number(failing)} failing`,
     usage([host]),

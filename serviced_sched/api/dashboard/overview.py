@@ -156,6 +156,7 @@ def _host_summary(snapshot: Snapshot, row: api.HostRow) -> api.OverviewHost:
         "pool": row["pool"],
         "capacity": row["capacity"],
         "reserved": row["reserved"],
+        "pressure": row["pressure"],
         "zone": row["labels"].get("zone"),
         "services": counts,
     }

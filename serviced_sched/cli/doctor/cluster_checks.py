@@ -20,6 +20,7 @@ from serviced_sched.cli.doctor.findings import (
 from serviced_sched.cli.doctor.probes import ClusterFacts, MemberFacts, StoreAnswer
 from serviced_sched.model.cluster import FORMAT_VERSION
 from serviced_sched.model.ensemble import spare_voters
+from serviced_sched.model.pressure import describe_pressure
 from serviced_sched.model.units import counted
 from serviced_sched.model.upgrade import describe_next_step
 from serviced_sched.store.zookeeper.diagnostics import EnsembleMember
@@ -291,6 +292,13 @@ def _check_hosts(facts: ClusterFacts) -> Iterator[Finding]:
             f"degraded: {format_names(host.name for host in degraded)}",
             f"run `serviced-sched doctor` there; {first.name} says: "
             + "; ".join(first.faults.values()),
+        )
+    if short := [host for host in in_service if host.pressure]:
+        first = min(short, key=lambda host: host.name)
+        yield warning(
+            "hosts",
+            f"no new work goes to {format_names(host.name for host in short)}",
+            f"free some there; {first.name} is {describe_pressure(first.pressure)}",
         )
 
 

@@ -114,6 +114,7 @@ class HostFacts(msgspec.Struct):
     runtimes: tuple[str, ...] = ()
     network: str = "local"
     taken_ports: tuple[str, ...] = ()
+    pressure: dict[str, str] = {}
 
 
 class MemberFacts(msgspec.Struct):
@@ -344,6 +345,7 @@ def _host_facts(snapshot: Snapshot, host: Host) -> HostFacts:
         host.runtimes,
         snapshot.network_kind(host),
         report.network.taken_ports if report and report.network else (),
+        host.pressure if host.reachable else {},
     )
 
 

@@ -46,6 +46,7 @@ from serviced_sched.model.errors import BadInput, did_you_mean
 from serviced_sched.model.limits import RECORD_SIZE, record_size
 from serviced_sched.model.logs import DEFAULT_KEPT_BYTES, MIN_KEPT_BYTES
 from serviced_sched.model.names import DEFAULT_POOL, check_host_name, check_name
+from serviced_sched.model.pressure import Thresholds
 from serviced_sched.model.task import RuntimeName
 from serviced_sched.model.units import parse_cpu, parse_duration, parse_size
 from serviced_sched.security.identity_folder import IdentityFolder
@@ -330,6 +331,10 @@ def read_config_without_tokens(
         memory=sources.parse_one("memory", parse_size),
         reserve_cpu=sources.parse_one("reserve_cpu", parse_cpu),
         reserve_memory=sources.parse_one("reserve_memory", parse_size),
+        min_free=Thresholds(
+            sources.parse_one("min_free_memory", parse_size),
+            sources.parse_one("min_free_disk", parse_size),
+        ),
         kept_logs=_read_kept_logs(sources),
     )
 

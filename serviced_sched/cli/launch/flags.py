@@ -143,6 +143,14 @@ class AgentFlags:
         _Text,
         _host_flag("SIZE", "Not offered to services. Default: a tenth, up to 2G, if measured."),
     ] = None
+    min_free_memory: Annotated[
+        _Text,
+        _host_flag("SIZE", "With less it gets no new work; 0 for no check. Default: by its size."),
+    ] = None
+    min_free_disk: Annotated[
+        _Text,
+        _host_flag("SIZE", "With less it gets no new work; 0 for no check. Default: by its size."),
+    ] = None
     kept_logs: Annotated[
         _Text, _host_flag("SIZE", "For removed containers' output; 0 keeps none. Default: 200M.")
     ] = None

@@ -57,6 +57,12 @@ def host_states(snapshot: Snapshot, hosts: Iterable[Host]) -> Iterator[tuple[Hos
         yield host, "draining" if state == "cordoned" and host.name in draining else state
 
 
+def short_hosts(snapshot: Snapshot) -> dict[str, list[str]]:
+    """Returns what each host is short of. What an unreachable host last said is out of date."""
+    short = (host for host in snapshot.hosts.values() if host.pressure and host.reachable)
+    return dict(sorted((host.name, list(host.pressure)) for host in short))
+
+
 def sum_usage(snapshot: Snapshot, hosts: Iterable[Host]) -> Iterator[Usage]:
     cpu: dict[str, int] = {}
     memory: dict[str, int] = {}
@@ -138,6 +144,7 @@ def _host_row(
         "runtimes": list(host.runtimes),
         "architecture": host.architecture,
         "faults": host.faults,
+        "pressure": host.pressure if host.reachable else {},
         "cores": to_cores(host.cpu),
         "memory": host.memory,
         "capacity": _resources(table.total_cpu[row], table.total_memory[row]),

@@ -11,7 +11,7 @@ from serviced_sched.model.devices import claimed_devices
 from serviced_sched.model.names import split_key
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
-from serviced_sched.operations.listings.hosts import host_states, list_hosts
+from serviced_sched.operations.listings.hosts import host_states, list_hosts, short_hosts
 from serviced_sched.operations.listings.index import AssignmentsByService, ListingIndex
 from serviced_sched.operations.listings.instances import (
     count_instances,
@@ -76,6 +76,7 @@ class Views:
         return {
             "brake": brake_report(snapshot),
             "hosts": sort_counts(Counter(state for _, state in hosts)),
+            "short_hosts": short_hosts(snapshot),
             "services": sort_counts(counted.services),
             "instances": sort_counts(counted.states),
         }

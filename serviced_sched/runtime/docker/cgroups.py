@@ -10,40 +10,59 @@ import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-CGROUP_ROOT = Path("/sys/fs/cgroup")
+from serviced_sched.model.pressure import Supply
+from serviced_sched.runtime.supplies import (
+    CGROUP_ROOT,
+    memory_hierarchy,
+    memory_supplies,
+    read_counters,
+)
 
 # Docker's `cgroupfs` driver uses the bare id, and its `systemd` driver a scope.
 _CONTAINER_GROUP = re.compile(r"(?:docker-)?([0-9a-f]{64})(?:\.scope)?")
 
 
-def working_set(usage: int, counters: Mapping[str, int]) -> int:
-    """Leaves out the file cache that the kernel would drop first, as `docker stats` does."""
+def working_set(usage: int, counters: Mapping[str, int]) -> tuple[int, int]:
+    """Returns the working set, and the part of it that is cached files.
+
+    It leaves out the file cache that the kernel would drop first, as `docker stats` does.
+    """
+    active = counters.get("total_active_file", counters.get("active_file", 0))
     inactive = counters.get("total_inactive_file", counters.get("inactive_file", 0))
-    return usage - inactive if inactive < usage else usage
+    return usage - inactive if inactive < usage else usage, active
 
 
 class Cgroups:
     def __init__(self, root: Path = CGROUP_ROOT) -> None:
-        self._is_unified = (root / "cgroup.controllers").exists()
+        self._root, self._is_unified = root, memory_hierarchy(root) == root
         self._cpu = _Hierarchy(root if self._is_unified else root / "cpuacct")
         self._memory = self._cpu if self._is_unified else _Hierarchy(root / "memory")
+        self._parents: set[Path] = set()  # They are kept while no container runs.
 
     def locate(self, runs: Collection[tuple[str, float | None]]) -> set[str]:
         """Returns the ids of the containers that can be read. Each run is an id and its start."""
-        return self._cpu.locate(runs) & self._memory.locate(runs)
+        found = self._cpu.locate(runs) & self._memory.locate(runs)
+        parents = [set(folder.parents) for folder in self._memory.folders.values()]
+        # A limit over only some containers, as `cgroup_parent` sets, is not the host's.
+        self._parents = set.intersection(*parents) if parents else self._parents
+        return found
+
+    def supplies(self) -> list[Supply]:
+        """Returns the memory limits over all the containers that `locate` last found."""
+        return memory_supplies(self._parents, self._root)
 
     def cpu_seconds(self, container: str) -> float:
         """Raises OSError if the container has ended."""
         folder = self._cpu.folders[container]
         if self._is_unified:
-            return _read_counters(folder / "cpu.stat")["usage_usec"] / 1e6
+            return read_counters(folder / "cpu.stat")["usage_usec"] / 1e6
         return int((folder / "cpuacct.usage").read_bytes()) / 1e9
 
-    def memory(self, container: str) -> int:
-        """Raises OSError if the container has ended, or if the kernel does not count its memory."""
+    def memory(self, container: str) -> tuple[int, int]:
+        """Returns its `working_set`. Raises OSError if it has ended, or if that is not counted."""
         folder = self._memory.folders[container]
         usage = folder / ("memory.current" if self._is_unified else "memory.usage_in_bytes")
-        return working_set(int(usage.read_bytes()), _read_counters(folder / "memory.stat"))
+        return working_set(int(usage.read_bytes()), read_counters(folder / "memory.stat"))
 
 
 class _Hierarchy:
@@ -75,8 +94,3 @@ def _search(top: Path, containers: set[str]) -> dict[str, Path]:
         if len(found) == len(containers):
             break
     return found
-
-
-def _read_counters(path: Path) -> dict[str, int]:
-    words = path.read_bytes().decode().split()
-    return dict(zip(words[::2], map(int, words[1::2]), strict=True))

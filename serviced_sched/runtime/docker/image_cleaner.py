@@ -12,7 +12,7 @@ from docker.errors import APIError, NotFound
 from serviced_sched.model.builds import has_digest, is_built, short_digest
 from serviced_sched.runtime.docker.engine import Engine, error_text
 from serviced_sched.runtime.docker.fetched_images import FetchedImage, FetchedImages, names_of
-from serviced_sched.runtime.docker.images import add_tag, find_image, uses_containerd_store
+from serviced_sched.runtime.docker.images import add_tag, find_image, images_folder
 from serviced_sched.runtime.docker.kept_images import is_kept_by
 
 log = logging.getLogger(__name__)
@@ -21,11 +21,6 @@ log = logging.getLogger(__name__)
 # same defaults.
 LOW_SHARE, ENOUGH_SHARE = 0.15, 0.2
 
-# Docker does not say where a containerd that it does not run itself keeps the images.
-_SYSTEM_CONTAINERD, _SYSTEM_CONTAINERD_ROOT = (
-    "/run/containerd/containerd.sock",
-    "/var/lib/containerd",
-)
 _REMOVAL_TIMEOUT = 600
 
 # Given what each image has been called, by id, it returns the ids that a kept version runs.
@@ -131,10 +126,7 @@ class ImageCleaner:
         """Returns 1 if this process cannot see Docker's folder, as with Docker Desktop."""
         if not self._folder:
             with self._engine.session("find Docker's folder") as api:
-                info = api.info()
-            is_shared = (info.get("Containerd") or {}).get("Address") == _SYSTEM_CONTAINERD
-            is_elsewhere = is_shared and uses_containerd_store(info)
-            self._folder = _SYSTEM_CONTAINERD_ROOT if is_elsewhere else info["DockerRootDir"]
+                self._folder = images_folder(api.info())
         try:
             disk = shutil.disk_usage(self._folder)
         except OSError as error:

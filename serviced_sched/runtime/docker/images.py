@@ -91,6 +91,13 @@ def uses_containerd_store(info: Document) -> bool:
     return dict(info.get("DriverStatus") or ()).get("driver-type") == "io.containerd.snapshotter.v1"
 
 
+def images_folder(info: Document) -> str:
+    """Docker does not say where a containerd that it does not run itself keeps the images."""
+    is_shared = (info.get("Containerd") or {}).get("Address") == "/run/containerd/containerd.sock"
+    is_elsewhere = is_shared and uses_containerd_store(info)
+    return "/var/lib/containerd" if is_elsewhere else str(info["DockerRootDir"])
+
+
 def is_same_repository(name: str, other: str) -> bool:
     return _full_name(name) == _full_name(other)
 

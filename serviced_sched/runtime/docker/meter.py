@@ -40,10 +40,10 @@ class ContainerMeter:
                 cpu, now = self._cgroups.cpu_seconds(container.id), time.monotonic()
             except OSError:
                 continue
-            memory = None
+            memory, cache = None, 0
             with suppress(OSError):
-                memory = self._cgroups.memory(container.id)
-            yield container.ref, Reading(now, cpu, memory)
+                memory, cache = self._cgroups.memory(container.id)
+            yield container.ref, Reading(now, cpu, memory, cache=cache)
 
     def _ask(self, containers: Sequence[Observed]) -> dict[CopyRef, Reading]:
         """Returns what Docker gives before it fails. The worker reports Docker's faults itself."""
@@ -61,7 +61,8 @@ def _reading_in(answer: Document) -> Reading | None:
     """Docker gives zeros for a container that has ended, and for what the kernel does not count."""
     nanoseconds = answer.get("cpu_stats", {}).get("cpu_usage", {}).get("total_usage")
     memory = answer.get("memory_stats", {})
-    used = working_set(memory["usage"], memory.get("stats") or {}) if memory.get("usage") else None
+    usage = memory.get("usage")
+    used, cache = working_set(usage, memory.get("stats") or {}) if usage else (None, 0)
     if not nanoseconds:
         return None
-    return Reading(time.monotonic(), nanoseconds / 1e9, used, _COST_OF_ASKING)
+    return Reading(time.monotonic(), nanoseconds / 1e9, used, _COST_OF_ASKING, cache)

@@ -1,5 +1,6 @@
 """The `Runtime` that runs each copy as a plain process, under a small supervisor of its own."""
 
+import os
 import re
 import threading
 from collections.abc import Callable, Generator, Sequence
@@ -12,6 +13,7 @@ from msgspec.structs import replace
 from serviced_sched.model.builds import Names
 from serviced_sched.model.debug import Exec
 from serviced_sched.model.names import check_name, split_key
+from serviced_sched.model.pressure import Supply
 from serviced_sched.model.quoted_output import QuotedAction
 from serviced_sched.model.storage import FoundVolume
 from serviced_sched.model.task import Task, Volume
@@ -39,6 +41,12 @@ from serviced_sched.runtime.process.root_folder import (
     source_of,
 )
 from serviced_sched.runtime.process.volume_store import ProcessVolumeStore
+from serviced_sched.runtime.supplies import (
+    disk_supplies,
+    machine_memory,
+    memory_supplies,
+    own_memory_group,
+)
 
 _COPY_NAME = re.compile(r"(?P<service>.+)\.(?P<slot>[0-9]+)\.(?P<serial>[0-9]+)")
 
@@ -68,6 +76,12 @@ class ProcessRuntime:
                 if (run := self._folder(copy.ref).latest_run()) and run.state != "exited":
                     supervisors[copy.ref] = run.session
         return dict(measure_trees(supervisors))
+
+    def supplies(self) -> list[Supply]:
+        """The processes inherit the agent's cgroup. The folders appear with the first of them."""
+        folders = (self._copies, self._volumes)
+        nearest = (next(filter(os.path.exists, (each, *each.parents))) for each in folders)
+        return [machine_memory(), *memory_supplies([own_memory_group()]), *disk_supplies(nearest)]
 
     def prepare(self, task: Task) -> Names:
         """A process has nothing to fetch."""

@@ -170,5 +170,12 @@ def test_a_cordon_fails_nothing(hosts, statuses):
     assert {finding.status for finding in findings if finding.check == "hosts"} == statuses
 
 
+def test_a_short_host_is_a_warning():
+    known = [HostFacts("a", "ready", {}, pressure={"disk": "1M of 9G was free at /x"})]
+    findings = check_cluster(ClusterFacts("c", "a", "ZooKeeper", [], {}, known), "1")
+    [warning] = (each for each in findings if (each.check, each.status) == ("hosts", "warning"))
+    assert "a is short of disk (1M of 9G was free at /x)" in warning.fix
+
+
 def test_long_lists_of_names_are_cut():
     assert format_names("gfedcba") == "a, b, c, d, e and 2 more"

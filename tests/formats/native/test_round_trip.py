@@ -289,6 +289,7 @@ hosts = build_with(
     labels=pairs,
     runtimes=short_tuples(members(task.RuntimeName), str),
     faults=st.dictionaries(members(task.RuntimeName), texts),
+    pressure=st.dictionaries(st.sampled_from(["memory", "disk"]), texts),
     address=texts,
     devices=short_tuples(host_devices, lambda device: device.id),
     resources=st.dictionaries(names, amounts),

@@ -242,7 +242,9 @@ def _hash_problem(planner: Planner, plan: Plan, held: frozenset[str]) -> int:
     ledger, table = planner.state.ledger, planner.state.ledger.table
     starts = [(a.service, a.index, a.host) for a in plan.actions if a.kind == "start"]
     services = [repr(ledger.service(key)) for key in sorted(held)]
+    names = sorted({name for key in held for name in ledger.service(key).resources})
     hosts = (
+        *map(ledger.named_resources.free, names),
         table.total_cpu - table.used_cpu,
         table.total_memory - table.used_memory,
         table.reachable,

@@ -30,6 +30,7 @@ from serviced_sched.model.expressions.requirement import parse_requirement
 from serviced_sched.model.host import Host, Pool, Size
 from serviced_sched.model.identity import Authority
 from serviced_sched.model.job import Filter, Job, JobStatus
+from serviced_sched.model.named_resources import MAX_AMOUNT, MAX_NAMES, check_resource_name
 from serviced_sched.model.names import (
     check_host_name,
     check_name,
@@ -80,6 +81,7 @@ def check_service(_name: str, service: Service) -> None:
         isinstance(minimum, int) or _PERCENTAGE.fullmatch(minimum),
         "its min_available is neither a number nor a percentage",
     )
+    _check_resources(service.resources, 1)
     if service.requires:
         parse_requirement(service.requires)
     if service.autoscale:
@@ -149,8 +151,16 @@ def check_host(name: str, host: Host) -> None:
     _require(
         host.reachable and not (host.cordon or host.ruling), "it has fields that are never stored"
     )
+    _check_resources(host.resources, 0)
     if host.network:
         network_checks.check_host_network(host.network)
+
+
+def _check_resources(amounts: dict[str, int], least: int) -> None:
+    _require(len(amounts) <= MAX_NAMES, "it has too many named resources")
+    for name, amount in amounts.items():
+        check_resource_name(name)
+        _require(least <= amount <= MAX_AMOUNT, f"its amount of {name} is out of range")
 
 
 def check_pool(_name: str, pool: Pool) -> None:

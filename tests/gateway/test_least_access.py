@@ -118,6 +118,7 @@ def offer(**fields):
 REFUSED = {
     "another pool": ("hosts/a", networked_host("a", pool="vault"), "it joined pool default"),
     "another name": ("hosts/a", networked_host("b"), "does not match its name"),
+    "a huge amount": ("hosts/a", networked_host("a", resources={"x": 2**50}), "out of range"),
     "a ruling": ("hosts/a", networked_host("a", ruling="dead"), "never stored"),
     "a large host": ("hosts/a", networked_host("a", labels={"x": "y" * 300_000}), "it is over"),
     "a scheduler's role": ("agents/a", member("a", roles=("scheduler",)), "joined as a worker"),

@@ -130,7 +130,11 @@ class Agent:
             has_docker=self.images is not None,
         )
         self.rewind_guard = RewindGuard(store, self.cache, self._saved, system.clock)
-        self.sampler = Sampler(lambda: self.worker.running() if self.worker else {}, system.steady)
+        self.sampler = Sampler(
+            lambda: self.worker.running() if self.worker else {},
+            system.steady,
+            sampled_often=lambda: self.worker.sampled_often() if self.worker else (),
+        )
         self._sampling = system.loop("the sampling loop", self.sampler.step)
         self.samples = Collector(
             config.name,

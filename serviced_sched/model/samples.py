@@ -34,6 +34,14 @@ class Headroom(Struct, frozen=True, array_like=True, gc=False):
     room: _Bytes  # what instances that are moved to it may use
 
 
+class ExtraSamples(Struct, frozen=True, array_like=True):
+    """Samples of autoscaled instances, from a worker that cannot sample all its instances often."""
+
+    samples: dict[int, Sample]
+    # The seconds from the host's other samples to these. It is negative if these are older.
+    offset: float
+
+
 class SampleReport(Struct, frozen=True):
     """A worker's latest samples, as it sends them."""
 
@@ -41,6 +49,7 @@ class SampleReport(Struct, frozen=True):
     age: Annotated[float, Meta(ge=0)]  # the seconds since they were taken
     interval: Annotated[float, Meta(ge=0, le=MAX_SAMPLE_INTERVAL)]  # until the next ones
     headroom: Headroom | None = None  # when they were taken
+    extra: ExtraSamples | None = None
 
 
 class HostSamples(Struct, frozen=True):
@@ -53,3 +62,12 @@ class HostSamples(Struct, frozen=True):
     time: float | None = None  # when they were taken, by this agent's clock
     problem: str = ""  # why there are none
     headroom: Headroom | None = None
+    extra: ExtraSamples | None = None
+
+    def shortest(self, serial: int) -> tuple[Sample, float | None]:
+        """Returns the instance's sample that covers the shortest time, and when it was taken."""
+        if self.extra and self.time is not None:
+            sample = self.extra.samples.get(serial, Sample())
+            if sample.cpu is not None:
+                return sample, self.time + self.extra.offset
+        return self.samples.get(serial, Sample()), self.time

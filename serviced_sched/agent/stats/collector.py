@@ -204,7 +204,8 @@ class Collector:
     def _received(self, report: SampleReport, spacing: float) -> tuple[HostSamples, float]:
         """Samples expire once their worker has missed two rounds, as it does if Docker hangs."""
         life = 3 * report.interval + 2 * spacing - report.age
-        samples = HostSamples(report.samples, self._clock() - report.age, headroom=report.headroom)
+        taken = self._clock() - report.age
+        samples = HostSamples(report.samples, taken, headroom=report.headroom, extra=report.extra)
         return samples, self._steady() + life
 
     def _stop_waiting_for(self, host: str) -> None:

@@ -1,13 +1,17 @@
-"""Samples the CPU and memory of this host's instances, within a fixed share of a core."""
+"""Samples the CPU and memory of this host's instances, within a fixed share of a core.
+
+If that share allows only rare samples, autoscaled instances get extra ones on top of it.
+"""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from math import inf
 from typing import NamedTuple
 
 from serviced_sched.model.samples import (
     MAX_SAMPLE_INTERVAL,
     SAMPLE_INTERVAL,
+    ExtraSamples,
     Headroom,
     Sample,
     SampleReport,
@@ -29,6 +33,9 @@ class _Round(NamedTuple):
     headroom: Headroom | None = None
 
 
+_NO_ROUND = _Round({}, -inf, SAMPLE_INTERVAL)
+
+
 class Sampler:
     """`check_pressure` is called in every step, with the memory that all instances hold."""
 
@@ -38,24 +45,28 @@ class Sampler:
         steady: Callable[[], float],
         spent: Callable[[], float] = time.thread_time,
         check_pressure: Callable[[int], Headroom | None] = lambda _held: None,
+        sampled_often: Callable[[], Collection[int]] = tuple,
     ) -> None:
-        self._check_pressure = check_pressure
+        self._check_pressure, self._sampled_often = check_pressure, sampled_often
         self._running, self._steady, self._spent = running, steady, spent
         self._readings: dict[_Run, Reading] = {}
         self._settled: set[_Run] = set()  # the runs that were there in both of the last two rounds
         self._last_runs: set[_Run] = set()
-        self._round = _Round({}, -inf, SAMPLE_INTERVAL)
+        self._round = self._extra_round = _NO_ROUND
+        self._extra_readings: dict[_Run, Reading] = {}
         self._affordable_at = -inf
 
     @property
     def last_round_time(self) -> float:
-        return self._round.time
+        return max(self._round.time, self._extra_round.time)
 
     def report(self) -> SampleReport:
         """Returns the latest samples. Any thread may call it."""
         samples, taken, interval, headroom = self._round
-        age = self._steady() - taken if samples or headroom else 0.0
-        return SampleReport(samples, age, interval, headroom)
+        later = self._extra_round
+        extra = ExtraSamples(later.samples, later.time - taken) if later.samples else None
+        age = self._steady() - taken if samples or headroom or extra else 0.0
+        return SampleReport(samples, age, interval, headroom, extra)
 
     def step(self) -> float:
         """Takes a round of samples if one is due. Returns how long to sleep."""
@@ -67,24 +78,56 @@ class Sampler:
             self._settled, self._last_runs = runs & self._last_runs, runs
         else:
             self._check_pressure(_held_by(self._round.samples))
+        if self._round.interval <= SAMPLE_INTERVAL or not (serials := self._sampled_often()):
+            self._extra_round, self._extra_readings = _NO_ROUND, {}
+        elif now >= self._extra_round.time + SAMPLE_INTERVAL:
+            self._take_extra_round(running, serials)
         return _SHORTEST_INTERVAL
+
+    def _take_extra_round(
+        self, running: Mapping[Runtime, Sequence[Observed]], serials: Collection[int]
+    ) -> None:
+        """Also reads the copies that cost nothing, since a meter forgets those that it skips."""
+        began = self._steady()
+        free = {run for run, reading in self._readings.items() if not reading.cost}
+        chosen = {
+            runtime: [
+                each for each in copies if each.ref.serial in serials or _run_of(each) in free
+            ]
+            for runtime, copies in running.items()
+            if any(each.ref.serial in serials for each in copies)
+        }
+        readings = {run: each for run, each in _measure(chosen).items() if run[0] in serials}
+        samples = _samples_between(self._extra_readings, readings)
+        self._extra_readings, self._extra_round = readings, _Round(samples, began, SAMPLE_INTERVAL)
 
     def _take_round(self, running: Mapping[Runtime, Sequence[Observed]]) -> None:
         began, spent = self._steady(), self._spent()
-        readings: dict[_Run, Reading] = {}
-        for runtime, copies in running.items():
-            found = runtime.measure(copies)
-            readings |= {_run_of(copy): found[copy.ref] for copy in copies if copy.ref in found}
-        samples = {
-            run[0]: Sample(_cores(self._readings.get(run), reading), reading.memory, reading.cache)
-            for run, reading in readings.items()
-        }
+        readings = _measure(running)
+        samples = _samples_between(self._readings, readings)
         cost = self._spent() - spent + sum(reading.cost for reading in readings.values())
         pause = min(cost / (_CPU_SHARE * max(1, len(readings) / _INSTANCES)), MAX_SAMPLE_INTERVAL)
         self._readings, self._affordable_at = readings, began + pause
         # Both are of one moment, so the leader can tell what a stopped instance has freed since.
         headroom = self._check_pressure(_held_by(samples))
         self._round = _Round(samples, self._steady(), max(pause, SAMPLE_INTERVAL), headroom)
+
+
+def _measure(running: Mapping[Runtime, Sequence[Observed]]) -> dict[_Run, Reading]:
+    readings: dict[_Run, Reading] = {}
+    for runtime, copies in running.items():
+        found = runtime.measure(copies)
+        readings |= {_run_of(copy): found[copy.ref] for copy in copies if copy.ref in found}
+    return readings
+
+
+def _samples_between(
+    before: Mapping[_Run, Reading], now: Mapping[_Run, Reading]
+) -> dict[int, Sample]:
+    return {
+        run[0]: Sample(_cores(before.get(run), reading), reading.memory, reading.cache)
+        for run, reading in now.items()
+    }
 
 
 def _held_by(samples: Mapping[int, Sample]) -> int:

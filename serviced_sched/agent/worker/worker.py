@@ -169,6 +169,11 @@ class Worker:
                 found[runtime].append(seen)
         return found
 
+    def sampled_often(self) -> set[int]:
+        """Returns the serials of the instances that are autoscaled. Any thread may call it."""
+        assignments = self._session.document.assignments
+        return {each.serial for each in assignments if each.supervision.sampled_often}
+
     def stop_all(self) -> None:
         """Removes every copy but leaves the assignments, so the next agent starts them again."""
         self._operations.wait_for("start", "pause", "resume", "remove", "fence", "discard")

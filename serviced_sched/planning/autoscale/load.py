@@ -159,11 +159,11 @@ def _sample_of(
     if not resources:
         return Sample(), now
     host = samples.get(assignment.host, HostSamples())
-    sample, sampled = host.samples.get(assignment.serial, Sample()), host.time
+    sample, sampled = host.shortest(assignment.serial)
     if sampled is None or any(resource.use_in(sample) is None for resource in resources):
         why = host.problem or "it has not been measured"
         return Obstacle("no-data", f"instance {assignment.index} has no sample: {why}")
-    if now - sampled > MAX_AGE:
+    if abs(now - sampled) > MAX_AGE:
         return Obstacle("no-data", f"the sample of instance {assignment.index} is out of date")
     return sample, sampled
 

@@ -216,3 +216,15 @@ def test_a_runs_tasks_count_for_its_service(cluster):
         "train",
         "web",
     }
+
+
+@pytest.mark.full
+def test_a_service_is_autoscaled_on_a_host_that_takes_samples_only_every_two_minutes(cluster):
+    runtime = cluster.w1.runtime
+    measure = runtime.measure
+    runtime.measure = lambda copies: {r: x._replace(cost=5) for r, x in measure(copies).items()}
+    until(lambda: cluster.w1.agent.sampler.report().interval == 120)
+    runtime.behave("api", cpu=0.9)
+    api = {"name": "api", "image": "api", "host": "w1", "max_instances": 2}
+    cluster.admin.apply({"app": "api", "services": [api | {"autoscale": {"cpu": "70%"}}]})
+    until(lambda: cluster.admin.services(app="api")[0]["instances"] == 2, 90)

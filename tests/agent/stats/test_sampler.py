@@ -1,7 +1,7 @@
 import pytest
 
 from serviced_sched.agent.stats.sampler import Sampler
-from serviced_sched.model.samples import Sample
+from serviced_sched.model.samples import HostSamples, Sample
 from serviced_sched.model.task import Task
 from serviced_sched.runtime.interface import CopyRef
 from tests.support.fake_runtime import FakeRuntime
@@ -15,13 +15,17 @@ class Host(FakeRuntime):
         super().__init__(lambda: self.now)
         self.behave("busy", cpu=0.5, memory=100)
         self.prepare(TASK)
-        self.sampler = Sampler(self._up, lambda: self.now, spent=lambda: 0.0)
+        self.autoscaled, self.readings = set(), 0
+        self.sampler = Sampler(
+            self._up, lambda: self.now, spent=lambda: 0.0, sampled_often=lambda: self.autoscaled
+        )
 
     def _up(self):
         return {self: [each for each in self.observe() if each.state != "exited"]}
 
     def measure(self, copies):
         self.rounds += 1
+        self.readings += len(copies)
         return {ref: r._replace(cost=self.cost) for ref, r in super().measure(copies).items()}
 
     def run(self, seconds):
@@ -79,3 +83,26 @@ def test_instances_that_keep_starting_do_not_break_the_budget():
             host.remove(ref(serial - 100))
             host.run(1)
     assert host.rounds == 2
+
+
+@pytest.mark.parametrize(("cost", "readings"), [(0.01, 100 + 2 * 17), (0.0, 100 * 17)])
+def test_autoscaled_instances_are_sampled_every_five_seconds_whatever_that_costs(cost, readings):
+    host = Host()
+    host.cost, host.autoscaled = cost, {0, 1}
+    for serial in range(100):
+        host.start(ref(serial), TASK)
+    host.run(100)
+    host.pause(ref(1))
+    host.run(10)
+    host.readings = 0
+    for _ in range(85):
+        host.run(1)
+        report = host.sampler.report()
+        known = HostSamples(report.samples, host.now - report.age, extra=report.extra)
+        for serial, cores in ((0, 0.5), (1, 0.0)):
+            sample, taken = known.shortest(serial)
+            assert (sample.cpu, 0 <= host.now - taken < 5) == (cores, True)
+    assert host.readings == readings
+    host.autoscaled = set()
+    host.run(1)
+    assert host.sampler.report().extra is None

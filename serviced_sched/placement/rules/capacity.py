@@ -36,6 +36,12 @@ class _ResourceRule(LoadRule):
             return None
         return resources.room(self.free(), amount)
 
+    def amounts(self, service: Service) -> Mapping[str, int]:
+        return {self.name: self.amount(service)}
+
+    def free_amount(self, name: str) -> Vector:
+        return self.free()
+
     def distance(self, request: PlacementRequest) -> NDArray[np.float64]:
         return 1 - self.free() / self.amount(request.service)
 
@@ -111,6 +117,14 @@ class InstanceCeilingRule(LoadRule):
 
     def fix(self, request: PlacementRequest, row: int) -> str:
         return f"with a higher max_instances_per_host for pool {request.service.pool}"
+
+    def amounts(self, service: Service) -> Mapping[str, int]:
+        return {self.name: 1}
+
+    def free_amount(self, name: str) -> Vector:
+        pools = self.table.pools
+        ceilings = self.table.column(lambda host: pools[host.pool].max_instances_per_host)
+        return ceilings - self.table.instances
 
     def _ceiling(self, service: Service) -> int:
         return self.ledger.snapshot.pool(service.pool).max_instances_per_host

@@ -3,7 +3,7 @@
 A share must fit on one device: the free parts of different devices do not add up.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -85,6 +85,14 @@ class DeviceRule(ClaimingRule, HostLocalRule):
 
     def locality(self, service: Service) -> Locality:
         return "host" if service.task.devices else "fixed"
+
+    def amounts(self, service: Service) -> Mapping[str, int]:
+        """Returns the least that an instance takes of all devices of a kind together."""
+        return {wanted.kind: wanted.count * wanted.share for wanted in service.task.devices}
+
+    def free_amount(self, name: str) -> Vector:
+        free: Vector = self.ledger.devices.of_kind(name).free.clip(0).sum(axis=1)
+        return free
 
     def requirement(self, service: Service) -> Hashable:
         return service.task.devices

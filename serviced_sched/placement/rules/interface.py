@@ -122,6 +122,9 @@ class Rule(ABC):
     # Set it to True if an instance of a per-host service must stop as soon as this rule puts its
     # host out of scope. Otherwise it runs until it is replaced.
     stops_per_host_instances: ClassVar[bool] = False
+    # Set it to True if the rule allows every host that has the `amounts` free. The packing search
+    # then need not ask it.
+    is_only_amounts: ClassVar[bool] = False
 
     def __init__(self, ledger: LedgerView) -> None:
         """Sets up the rule for one host table.
@@ -302,6 +305,18 @@ class Rule(ABC):
         """
         return self.locality(service) != "fixed"
 
+    def amounts(self, service: Service) -> Mapping[str, int]:
+        """Returns, by name, how much an instance takes of things that each host has a supply of.
+
+        The packing search never gives a host more than its `free_amount` of each. Without amounts
+        it obeys the rule too, but only by trial and error.
+        """
+        return {}
+
+    def free_amount(self, name: str) -> Vector:
+        """Returns what each host has left of one of the `amounts`. It may be negative."""
+        return self.table.unlimited
+
     def related(self, service: Service) -> Collection[str]:
         """Returns the keys of the services that can change the rule's answer from a distance.
 
@@ -418,6 +433,8 @@ class LoadRule(HostLocalRule):
     Do not use it for any other rule. The searches compute these three limits themselves, and so
     skip a `LoadRule`.
     """
+
+    is_only_amounts = True
 
     def requirement(self, service: Service) -> Hashable:
         return None

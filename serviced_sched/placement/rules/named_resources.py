@@ -4,7 +4,7 @@ Unlike the rules for CPU and memory, it also limits a service that oversubscribe
 short of CPU runs slowly, but a licence that is missing cannot be shared.
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,7 @@ from serviced_sched.placement.table import Vector
 
 class NamedResourceRule(HostLocalRule):
     name, stage = "resources", "room"
+    is_only_amounts = True
 
     def room(self, request: PlacementRequest) -> Vector | None:
         if not (wanted := request.service.resources):
@@ -52,6 +53,12 @@ class NamedResourceRule(HostLocalRule):
 
     def locality(self, service: Service) -> Locality:
         return "host" if service.resources else "fixed"
+
+    def amounts(self, service: Service) -> Mapping[str, int]:
+        return service.resources
+
+    def free_amount(self, name: str) -> Vector:
+        return self.ledger.named_resources.free(name)
 
     def requirement(self, service: Service) -> Hashable:
         return frozenset(service.resources.items())

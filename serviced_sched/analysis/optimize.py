@@ -3,14 +3,22 @@
 The ordinary plan is the one that the planner makes by itself, one service at a time. The solver
 instead chooses hosts for all vacant slots together. Its answer is then replayed through the real
 planner, which checks every rule, and is kept only if the result is better.
+
+For the fewest hosts, the packing search goes first, as it handles any size. The solver then starts
+from its plan, if the problem is small enough and something is left to improve or to prove.
 """
 
 import time
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, NamedTuple
 
+from serviced_sched.analysis.packing.budget import Budget, Clock
+from serviced_sched.analysis.packing.from_ledger import Item
+from serviced_sched.analysis.packing.problem import NO_HOST
+from serviced_sched.analysis.packing.vacancies import pack_vacancies
 from serviced_sched.analysis.preview import Preview, preview
 from serviced_sched.analysis.solver.constraints import why_not_formulated
 from serviced_sched.analysis.solver.integer_program import TooLarge
@@ -20,7 +28,7 @@ from serviced_sched.model.action import LIFETIME, Proposal, Suggestion
 from serviced_sched.model.service import PER_HOST
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import counted
-from serviced_sched.placement.feasibility import why_unpredictable
+from serviced_sched.placement.feasibility import offered_room, why_unpredictable
 from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.planning.planner import Planner
 from serviced_sched.planning.proposals import is_tractable, slot_key
@@ -28,6 +36,14 @@ from serviced_sched.planning.slots import compute_demand, slots_of
 from serviced_sched.planning.state import PlanState
 
 Status = Literal["optimal", "feasible", "restricted", "too-large"]
+
+# Up to this many pairs of a service and a host, the solver gets a share of the time. With more, it
+# gets only what the packing search leaves.
+_SMALL_PAIRS_PER_SECOND = 150
+_SOLVER_SHARE = 0.5
+_TIMED_REQUESTS = 50
+_QUERIES_PER_CHECK = 3  # Checking a suggestion takes as long as asking the rules this many times.
+_REFUSED = "the rules did not allow all of the solver's answer"
 
 
 class PlanCounts(NamedTuple):
@@ -69,18 +85,20 @@ def optimize(
     time_limit: float,
     aim: Aim = "strategies",
     only: Collection[str] | None = None,
+    *,
+    clock: Clock = time.monotonic,
 ) -> Optimization:
-    """Returns the better of the ordinary plan and the solver's plan.
+    """Returns the best of the ordinary plan and the plans that the searches find.
 
-    `only` names the services that the solver may place. This function reads the clock, so the
-    planner must not call it.
+    `only` names the services that they may place. This function reads the clock, so the planner
+    must not call it.
     """
-    began = time.monotonic()
+    began = clock()
     snapshot = snapshot.fork()
     snapshot.proposals.clear()
     ordinary_preview = preview(snapshot, now)
-    # Leave time to replay the solver's answer.
-    deadline = began + time_limit - 1.5 * (time.monotonic() - began)
+    # Leave time to replay the answer.
+    budget = Budget(deadline=began + time_limit - 1.5 * (clock() - began), clock=clock)
     planner = Planner(snapshot)
     requests = [each for each in planner.openings(now) if only is None or each.service.key in only]
     state = planner.state
@@ -91,41 +109,194 @@ def optimize(
         wanted[service.priority] += vacant[service.key]
     ordinary = _count_plan(state, vacant, ordinary_preview)
     result = Optimization(ordinary_preview, wanted, ordinary, ordinary, dict(wanted))
-
-    kept = {each.service.key: why for each in requests if (why := _why_keep_ordinary(state, each))}
-    result.notes = [f"{key} is as in the ordinary plan: {why}" for key, why in kept.items()]
-    if not_ready := wanted.total() - len(requests):
-        result.notes.append(
-            f"left to the ordinary plan: {counted(not_ready, 'instance')} that cannot start yet"
-        )
-    if any(
-        assignment.goal == "stop"
-        for key in snapshot.services
-        for assignment in state.ledger.assignments_of(key)
-    ):
-        result.notes.append("the solver did not count the room that stopping instances will free")
-    restricted = bool(result.notes)
-    try:
-        solution = _solve(snapshot, state, requests, kept, aim, deadline)
-    except TooLarge:
-        result.status = "too-large"
-        result.notes.append(f"too large to solve in {time_limit:g} s; this is the ordinary plan")
-        return result
-    if solution.suggestions:
-        _replay_solution(result, snapshot, state, vacant, solution, aim)
-    if not restricted:
-        _record_bounds(result, state, solution, aim)
-    elif aim == "fewest-hosts":
+    run = _Run(snapshot, state, requests, vacant, aim, budget, result)
+    run.note_what_is_left_out()
+    if aim == "fewest-hosts":
         result.hosts_bound = 0
-    if not solution.finished:
+    needs_solver = run.pack() if aim == "fewest-hosts" and requests and snapshot.hosts else True
+    try:
+        if needs_solver:
+            run.solve()
+    except TooLarge:
+        if aim != "fewest-hosts":
+            result.status = "too-large"
+            result.notes.append(
+                f"too large to solve in {time_limit:g} s; this is the ordinary plan"
+            )
+            return result
+    if not run.is_finished:
         result.notes.append("the time ran out before the solver had finished every objective")
     if result.gap:
-        result.status = "restricted" if restricted and solution.finished else "feasible"
+        result.status = "restricted" if run.is_restricted and run.is_finished else "feasible"
     return result
 
 
-def _why_keep_ordinary(state: PlanState, request: PlacementRequest) -> str:
-    """Says why the solver must leave this slot as in the ordinary plan. Empty if it need not."""
+@dataclass
+class _Run:
+    """One optimization. Its methods improve `result`."""
+
+    snapshot: Snapshot
+    state: PlanState
+    requests: list[PlacementRequest]
+    vacant: dict[str, int]  # The number of vacant slots of each service.
+    aim: Aim
+    budget: Budget
+    result: Optimization
+    kept: set[str] = field(default_factory=set)  # The services that stay as in the ordinary plan.
+    is_restricted: bool = False
+    is_finished: bool = True
+
+    def note_what_is_left_out(self) -> None:
+        state, notes = self.state, self.result.notes
+        distinct = {(_batch_key(each), bool(each.replaces)): each for each in self.requests}
+        kept = {
+            each.service.key: why for each in distinct.values() if (why := _why_keep(state, each))
+        }
+        notes += (f"{key} is as in the ordinary plan: {why}" for key, why in kept.items())
+        if not_ready := self.result.wanted.total() - len(self.requests):
+            notes.append(
+                f"left to the ordinary plan: {counted(not_ready, 'instance')} that cannot start yet"
+            )
+        if any(
+            assignment.goal == "stop"
+            for key in self.snapshot.services
+            for assignment in state.ledger.unordered_assignments(key)
+        ):
+            notes.append("the solver did not count the room that stopping instances will free")
+        self.kept, self.is_restricted = set(kept), bool(notes)
+
+    def pack(self) -> bool:
+        """Runs the packing search, and returns whether the solver could add anything."""
+        result, budget = self.result, self.budget
+        slots = list(map(Item, self.requests, self._starts))
+        budget.deadline -= self._estimate_checking_time()
+        is_small = self._pairs <= _SMALL_PAIRS_PER_SECOND * budget.seconds_left
+        deadline = budget.hold_back(_SOLVER_SHARE if is_small else 0)
+        packed = pack_vacancies(self.state.ledger, slots, self.kept, budget)
+        budget.deadline, self.is_finished = deadline, packed.is_finished
+        table = self.state.ledger.table
+        rows = {(each.service, each.index): table.row[each.host] for each in packed.suggestions}
+        # The planner puts a slot that has no suggestion on a burst host again, if it did before.
+        starts = [
+            rows.get((request.service.key, request.index), old if table.burst[old] else NO_HOST)
+            for request, old in zip(self.requests, self._starts, strict=True)
+        ]
+        if starts != self._starts and self._replay(packed.suggestions, packed.has_preferences):
+            self._starts = starts
+        if not self.is_restricted:
+            is_complete = len(packed.suggestions) == len(self.requests)
+            least = packed.hosts_bound if is_complete else self._hosts_in_use
+            result.hosts_bound = min(least, result.best.hosts)
+        return bool(result.gap or result.best.bursting or (is_small and packed.has_preferences))
+
+    def solve(self) -> None:
+        """Runs the solver, on batches of interchangeable slots. May raise TooLarge."""
+        ledger, result = self.state.ledger, self.result
+        services = {request.service.key: request.service for request in self.requests}
+        seconds, solution = self.budget.seconds_left, Solution()
+        if not is_tractable(self._pairs, len(self.requests), seconds * 2):
+            raise TooLarge
+        deadline = time.monotonic() + seconds
+        source = "the packing search has it" if result.suggestions else "in the ordinary plan"
+        for key, service in services.items():
+            if key not in self.kept and (why := why_not_formulated(ledger, service)):
+                result.notes.append(f"{key} is as {source}: {why}")
+                self.kept.add(key)
+                self.is_restricted = True
+        if self.requests:
+            batches: dict[Hashable, Batch] = {}
+            for request, start in zip(self.requests, self._starts, strict=True):
+                is_kept = request.service.key in self.kept
+                batch = batches.setdefault(_batch_key(request), Batch(request, is_kept))
+                batch.slots.append(request.index)
+                if start != NO_HOST:
+                    batch.ordinary[request.index] = start
+            solution = solve(ledger, list(batches.values()), self.aim, deadline)
+        self.is_finished = solution.finished
+        if solution.suggestions:
+            self._replay(solution.suggestions, solution.preferred and self.aim != "ordinary")
+        if not self.is_restricted:
+            self._record_bounds(solution)
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        """For each request, the row of its host in the plan from which the next search starts."""
+        hosts, row = (
+            _find_ordinary_hosts(self.snapshot, self.state.now),
+            self.state.ledger.table.row,
+        )
+        return [row.get(hosts.get(slot_key(request), ""), NO_HOST) for request in self.requests]
+
+    @cached_property
+    def _pairs(self) -> int:
+        """The number of pairs of a service and a host of its pool."""
+        hosts = Counter(host.pool for host in self.snapshot.hosts.values())
+        return sum({each.service.key: hosts[each.service.pool] for each in self.requests}.values())
+
+    @property
+    def _hosts_in_use(self) -> int:
+        table = self.state.ledger.table
+        return int(((table.instances > 0) & ~table.lost).sum())
+
+    def _estimate_checking_time(self) -> float:
+        """Returns how long the planner will take to check a suggestion for every request."""
+        sample = self.requests[:: -(-len(self.requests) // _TIMED_REQUESTS)]
+        began = self.budget.clock()
+        for request in sample:
+            offered_room(self.state.ledger, request)
+        each = (self.budget.clock() - began) / len(sample)
+        return _QUERIES_PER_CHECK * each * len(self.requests)
+
+    def _replay(self, suggested: Sequence[Suggestion], wins_ties: bool) -> bool:
+        """Runs the planner with these suggestions, and keeps that plan if it is better.
+
+        Returns whether it was kept, and follows all the suggestions.
+        """
+        result, suggestions, now = self.result, tuple(suggested), self.state.now
+        snapshot = self.snapshot.fork()
+        snapshot.proposals["replay"] = Proposal(suggestions, now + LIFETIME)
+        replayed = preview(snapshot, now)
+        counts = _count_plan(self.state, self.vacant, replayed)
+
+        def cost(counts: PlanCounts) -> tuple[int, ...]:
+            placed = (-counts.placed[priority] for priority in sorted(result.wanted, reverse=True))
+            hosts = counts.hosts if self.aim == "fewest-hosts" else 0
+            return *placed, counts.waiting, counts.bursting, hosts
+
+        starts = Counter((a.service, a.host) for a in replayed.actions if a.kind == "start")
+        followed = Counter((each.service, each.host) for each in suggestions) <= starts
+        is_better = cost(counts) < cost(result.best) or (
+            wins_ties and followed and cost(counts) == cost(result.best)
+        )
+        if is_better:
+            result.preview, result.best, result.suggestions = replayed, counts, suggestions
+        if not followed and _REFUSED not in result.notes:
+            result.notes.append(_REFUSED)
+        return is_better and followed
+
+    def _record_bounds(self, solution: Solution) -> None:
+        """Copies the solver's bounds into the result.
+
+        The bound for a priority assumes the solver's counts at the higher priorities. So it is
+        copied only if the best plan reached those counts.
+        """
+        result = self.result
+        for priority, bound in solution.bounds.items():
+            result.bounds[priority] = max(bound, result.best.placed[priority])
+            if result.best.placed[priority] != bound:
+                break
+        if result.hosts_bound is not None:
+            is_proved = all(result.best.placed[p] >= most for p, most in result.bounds.items())
+            least = self._hosts_in_use + (solution.min_new_hosts if is_proved else 0)
+            result.hosts_bound = min(max(least, result.hosts_bound), result.best.hosts)
+
+
+def _batch_key(request: PlacementRequest) -> Hashable:
+    return request.service.key, request.only_host, *sorted(request.disks.items())
+
+
+def _why_keep(state: PlanState, request: PlacementRequest) -> str:
+    """Says why a search must leave this slot as in the ordinary plan. Empty if it need not."""
     service, has_data = request.service, request.only_host or request.disks
     if service.disposable_data and service.instances != PER_HOST and has_data:
         return "it goes back to the host that has its disposable data, if it can"
@@ -133,34 +304,7 @@ def _why_keep_ordinary(state: PlanState, request: PlacementRequest) -> str:
         return "it is per-host, and so is placed before others"
     if service.standby and not request.replaces:
         return "it needs room for a standby too"
-    return why_unpredictable(state.ledger, service) or why_not_formulated(state.ledger, service)
-
-
-def _solve(
-    snapshot: Snapshot,
-    state: PlanState,
-    requests: list[PlacementRequest],
-    kept: Collection[str],
-    aim: Aim,
-    deadline: float,
-) -> Solution:
-    """Groups interchangeable slots into batches, and runs the solver. May raise TooLarge."""
-    hosts = Counter(host.pool for host in snapshot.hosts.values())
-    pairs = sum({each.service.key: hosts[each.service.pool] for each in requests}.values())
-    if not requests:
-        return Solution()
-    if not is_tractable(pairs, len(requests), max(deadline - time.monotonic(), 0) * 2):
-        raise TooLarge
-    ordinary_hosts = _find_ordinary_hosts(snapshot, state.now)
-    batches: dict[tuple[object, ...], Batch] = {}
-    for request in requests:
-        key = request.service.key
-        batch_key = key, request.only_host, *sorted(request.disks.items())
-        batch = batches.setdefault(batch_key, Batch(request, key in kept))
-        batch.slots.append(request.index)
-        if host := ordinary_hosts.get(slot_key(request)):
-            batch.ordinary[request.index] = state.ledger.table.row[host]
-    return solve(state.ledger, list(batches.values()), aim, deadline)
+    return why_unpredictable(state.ledger, service)
 
 
 def _find_ordinary_hosts(snapshot: Snapshot, now: float) -> dict[tuple[str, int | str | None], str]:
@@ -176,52 +320,6 @@ def _find_ordinary_hosts(snapshot: Snapshot, now: float) -> dict[tuple[str, int 
             hosts[start.service, start.index] = hosts[start.service, start.host] = start.host
         more = step.has_more_work
     return hosts
-
-
-def _replay_solution(
-    result: Optimization,
-    snapshot: Snapshot,
-    state: PlanState,
-    vacant: dict[str, int],
-    solution: Solution,
-    aim: Aim,
-) -> None:
-    """Runs the planner with the solver's answer, and puts that plan in `result` if it is better."""
-    suggestions = tuple(solution.suggestions)
-    snapshot.proposals["replay"] = Proposal(suggestions, state.now + LIFETIME)
-    replayed = preview(snapshot, state.now)
-    counts = _count_plan(state, vacant, replayed)
-
-    def cost(counts: PlanCounts) -> tuple[int, ...]:
-        placed = (-counts.placed[priority] for priority in sorted(result.wanted, reverse=True))
-        hosts = counts.hosts if aim == "fewest-hosts" else 0
-        return *placed, counts.waiting, counts.bursting, hosts
-
-    starts = Counter((a.service, a.host) for a in replayed.actions if a.kind == "start")
-    followed = Counter((each.service, each.host) for each in suggestions) <= starts
-    preferred = solution.preferred and followed and aim != "ordinary"
-    if cost(counts) < cost(result.ordinary) or (
-        preferred and cost(counts) == cost(result.ordinary)
-    ):
-        result.preview, result.best, result.suggestions = replayed, counts, suggestions
-    if not followed:
-        result.notes.append("the rules did not allow all of the solver's answer")
-
-
-def _record_bounds(result: Optimization, state: PlanState, solution: Solution, aim: Aim) -> None:
-    """Copies the solver's bounds into `result`.
-
-    The bound for a priority assumes the solver's counts at the higher priorities. So it is copied
-    only if the best plan reached those counts.
-    """
-    for priority, bound in solution.bounds.items():
-        result.bounds[priority] = max(bound, result.best.placed[priority])
-        if result.best.placed[priority] != bound:
-            break
-    if aim == "fewest-hosts":
-        in_use = int(((state.ledger.table.instances > 0) & ~state.ledger.table.lost).sum())
-        new_hosts = 0 if result.gap else solution.min_new_hosts
-        result.hosts_bound = min(in_use + new_hosts, result.best.hosts)
 
 
 def _count_plan(state: PlanState, vacant: dict[str, int], result: Preview) -> PlanCounts:

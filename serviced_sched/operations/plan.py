@@ -3,6 +3,7 @@
 Other operations use these reports for their dry runs.
 """
 
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, get_args
@@ -11,6 +12,7 @@ from msgspec import Struct, structs
 
 from serviced_sched.analysis.after_loss import find_blocked_repairs, snapshot_after_loss
 from serviced_sched.analysis.optimize import Optimization, optimize
+from serviced_sched.analysis.packing.budget import Clock
 from serviced_sched.analysis.preview import Preview, preview
 from serviced_sched.analysis.solver.solve import Aim
 from serviced_sched.model import api
@@ -54,10 +56,11 @@ class Optimize(NamedTuple):
 
     time_limit: float
     fewest_hosts: bool = False
+    clock: Clock = time.monotonic  # It measures the time limit. A benchmark may count CPU time.
 
     def run(self, snapshot: Snapshot, now: float) -> Optimization:
         aim: Aim = "fewest-hosts" if self.fewest_hosts else "strategies"
-        return optimize(snapshot, now, self.time_limit, aim)
+        return optimize(snapshot, now, self.time_limit, aim, clock=self.clock)
 
 
 class PlanRequest(Struct, frozen=True):

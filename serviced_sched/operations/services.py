@@ -351,6 +351,15 @@ def store_service_edits(
     return Change(answer, change.records, change.events)
 
 
+def _split_proposal(proposal: Proposal) -> list[Proposal]:
+    """Returns parts that each fit in a record. The planner joins all proposals again."""
+    if limits.record_size(proposal) <= limits.PROPOSAL_SIZE.most:
+        return [proposal]
+    half = len(proposal.suggestions) // 2
+    parts = proposal.suggestions[:half], proposal.suggestions[half:]
+    return [each for part in parts for each in _split_proposal(Proposal(part, proposal.expires))]
+
+
 def _store_edits(
     cluster: ClusterView,
     verb: str,
@@ -365,7 +374,7 @@ def _store_edits(
     records: list[Record] = [edit.after for edit in needed]
     records += override_overdue(snapshot.schedules.values(), verb, edits, now)
     if proposal:
-        records.append(Proposal(tuple(proposal), now + LIFETIME))
+        records += _split_proposal(Proposal(tuple(proposal), now + LIFETIME))
     events = [_edit_event(verb, edit, now) for edit in needed]
     updated = (edit.after for edit in edits if isinstance(edit.after, Service))
     update_jobs = build_update_jobs(snapshot, updated) if verb in _UPDATE_VERBS else []

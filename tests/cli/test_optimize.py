@@ -1,8 +1,10 @@
 import pytest
 
 from serviced_sched.agent.leader import background
+from serviced_sched.model import limits
 from tests.support.local import IDLE
 from tests.support.stage import Stage, host
+from tests.support.waiting import until
 
 SERVICES = [
     {"name": "small", "instances": 2, "memory": "3G"} | IDLE,
@@ -65,3 +67,13 @@ def test_the_leader_uses_the_solver_by_itself(tmp_path, monkeypatch):
     with Stage(tmp_path, [host(name, gigabytes=8) for name in "abc"]) as stage:
         stage.apply("shop", small, big)
         assert [row["state"] for row in stage.client.instances()] == ["running"] * 4
+
+
+def test_a_proposal_that_is_too_large_for_one_record_is_still_followed(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "PROPOSAL_SIZE", limits.PROPOSAL_SIZE._replace(most=100))
+    web = {"name": "web", "instances": 8, "memory": "1G", "image": "web"}
+    with Stage(tmp_path, [host(name, gigabytes=8) for name in "abc"]) as stage:
+        stage.client.apply({"app": "shop", "services": [web]}, optimize={"fewest_hosts": True})
+        until(lambda: all(row["settled"] for row in stage.client.services()))
+        placed = [row["host"] for row in stage.client.instances()]
+        assert placed == placed[:1] * 8

@@ -1,10 +1,12 @@
 """Searches for moves that empty whole hosts, for `rebalance --consolidate`.
 
-The search goes through the hosts from the least used to the most used. It tries to move all of a
-host's instances, largest first, to hosts that stay in use, and undoes those moves if any instance
+A greedy stage goes through the hosts from the least used to the most used. It tries to move all of
+a host's instances, largest first, to hosts that stay in use, and undoes those moves if any instance
 does not fit. It does this for three orders of the hosts, and keeps the plan that leaves the fewest
 hosts in use. If data may move, it tries each order with the hosts that have the least data first
 too, and of two plans that empty as many hosts it keeps the one that copies less.
+
+The packing search then starts from that plan. See `repack.py`.
 """
 
 from collections.abc import Iterator
@@ -12,10 +14,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from serviced_sched.analysis.packing.from_ledger import assignments_using, find_used_hosts
 from serviced_sched.analysis.rebalance.evenness import Numbers
+from serviced_sched.analysis.rebalance.repack import repack
 from serviced_sched.analysis.rebalance.score import SlotId, slot_of
-from serviced_sched.analysis.rebalance.trial_plan import Step, TrialPlan
-from serviced_sched.model.service import PER_HOST
+from serviced_sched.analysis.rebalance.trial_plan import TrialPlan
 from serviced_sched.placement import resources
 from serviced_sched.placement.table import Mask, Vector
 
@@ -28,31 +31,31 @@ class _Order(NamedTuple):
     least_data_first: bool
 
 
-def _slots_using(plan: TrialPlan, host: str) -> list[SlotId]:
-    """Returns the slots that keep the host in use. Standbys do, and per-host instances do not."""
-    assignments = (
-        assignment for assignment in plan.ledger.assignments_on(host) if assignment.goal != "stop"
-    )
-    return [slot_of(c) for c in assignments if plan.ledger.service(c.service).instances != PER_HOST]
-
-
-def find_used_hosts(plan: TrialPlan) -> Mask:
-    return plan.table.column(lambda host: bool(_slots_using(plan, host.name))) > 0
-
-
 def empty_hosts(plan: TrialPlan, max_moves: int, work: int) -> None:
-    """Leaves in `plan` the moves that empty the most hosts, using about `work` units of work.
+    """Leaves in `plan` the moves that empty the most hosts. `work` limits each stage."""
+    _empty_greedily(plan, max_moves, work)
+    greedy, greedy_rank = list(plan.steps), _rank(plan)
+    repack(plan, max_moves, work)
+    if _rank(plan) >= greedy_rank:
+        plan.restore(greedy)
+    elif not plan.is_cut_short:
+        # The new packing may have room for instances that the packing search could not move.
+        _empty_greedily(plan, max_moves, work)
+
+
+def _empty_greedily(plan: TrialPlan, max_moves: int, work: int) -> None:
+    """Adds moves to the plan that empty hosts without disturbing the others.
 
     Starting with the hosts that are cheapest to empty does not always empty the most, so several
     orders are tried.
     """
-    best: list[Step] = []
+    best = first = list(plan.steps)
     best_rank = _rank(plan)
     end = plan.scorecard.work + work
     by_data = (True, False) if plan.groups else (False,)
     orders = [_Order(number, each) for each in by_data for number in range(3)]
     for order in orders:
-        plan.undo()
+        plan.restore(first)
         # Each order gets half of the remaining work, so the first gets the most. One complete plan
         # is worth more than three that are cut short.
         limit = (plan.scorecard.work + end) // 2
@@ -72,7 +75,11 @@ def empty_hosts(plan: TrialPlan, max_moves: int, work: int) -> None:
 
 def _rank(plan: TrialPlan) -> tuple[int, float, int]:
     """Returns a sort key, which is lowest for the best plan."""
-    return int(find_used_hosts(plan).sum()), round(plan.price_of_copies(), 12), len(plan.moved)
+    return (
+        int(find_used_hosts(plan.ledger).sum()),
+        round(plan.price_of_copies(), 12),
+        len(plan.moved),
+    )
 
 
 def _prices_of_leaving(plan: TrialPlan) -> Numbers:
@@ -86,7 +93,7 @@ def _prices_of_leaving(plan: TrialPlan) -> Numbers:
 
 def _empty_in_order(plan: TrialPlan, order: _Order, max_moves: int, work_limit: int) -> bool:
     """Tries to empty each host once, in one of the orders. Returns whether any was emptied."""
-    table, used, progress = plan.table, find_used_hosts(plan), False
+    table, used, progress = plan.table, find_used_hosts(plan.ledger), False
     keys = [
         (table.used_memory, table.instances),
         (table.instances, table.total_cpu, table.total_memory),
@@ -97,7 +104,7 @@ def _empty_in_order(plan: TrialPlan, order: _Order, max_moves: int, work_limit: 
     # The hosts that would be emptied last are filled first.
     host_ranks = np.argsort(rows)
     for row in rows[used[rows]].tolist():
-        slots = _slots_using(plan, table.names[row])
+        slots = list(map(slot_of, assignments_using(plan.ledger, table.names[row])))
         if not _may_all_leave(plan, slots, row) or not plan.may_work(work_limit):
             continue
         if len(plan.moved.keys() | slots) > max_moves:
@@ -133,8 +140,10 @@ def _move_all(plan: TrialPlan, slots: list[SlotId], host_ranks: Vector) -> bool:
     slots = [slot for slot in slots if plan.members(slot)[0] == slot]
     slots.sort(key=lambda slot: ((-plan.load(slot)).tolist(), slot))
     choices, retries = list[Iterator[str]](), _MAX_BACKTRACKS
+    targets = plan.open_targets
     marks = [len(plan.steps)]  # The number of steps before each choice.
     while (depth := len(marks) - 1) < len(slots):
+        plan.open_targets = targets & _with_expected_room(plan, slots[depth])
         if depth == len(choices):
             choices.append(iter(_find_candidates(plan, slots[depth], host_ranks)))
         if any(plan.move_without_penalty(slots[depth], target) for target in choices[depth]):
@@ -148,6 +157,14 @@ def _move_all(plan: TrialPlan, slots: list[SlotId], host_ranks: Vector) -> bool:
         marks.pop()
         plan.undo(marks[-1])
     return True
+
+
+def _with_expected_room(plan: TrialPlan, slot: SlotId) -> Mask:
+    """Returns the hosts that have room if estimates count, so that no instance counts as free."""
+    running = group.running if (group := plan.groups.get(slot)) else (slot,)
+    sizes = (resources.expected(plan.ledger.expected_size(plan.service(s))) for s in running)
+    hosts: Mask = (sum(sizes) <= resources.expected_free(plan.table).T).all(1)
+    return hosts
 
 
 def _find_candidates(plan: TrialPlan, slot: SlotId, host_ranks: Vector) -> list[str]:

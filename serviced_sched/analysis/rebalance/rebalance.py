@@ -8,13 +8,14 @@ alone, and keeps the best plan. `consolidate.py` has the search that empties hos
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
+from serviced_sched.analysis.packing.from_ledger import find_used_hosts
 from serviced_sched.analysis.rebalance import work_units
 from serviced_sched.analysis.rebalance.annealing import anneal
 from serviced_sched.analysis.rebalance.carried_data import (
     MAX_BYTES_TO_EMPTY_HOST,
     find_hosts_too_costly_to_empty,
 )
-from serviced_sched.analysis.rebalance.consolidate import empty_hosts, find_used_hosts
+from serviced_sched.analysis.rebalance.consolidate import empty_hosts
 from serviced_sched.analysis.rebalance.fix_violations import fix_violations
 from serviced_sched.analysis.rebalance.greedy import GreedySearch
 from serviced_sched.analysis.rebalance.move_matrix import MoveMatrix
@@ -97,7 +98,7 @@ def rebalance(
         raise NotFound(f"no pool named {pool!r}{did_you_mean(pool, pools)}")
     plan = TrialPlan(snapshot, now, pool, left_out, move_data=move_data)
     move_limit = MAX_MOVES if max_moves is None else min(max_moves, MAX_MOVES)
-    before, used = plan.scorecard.terms(), find_used_hosts(plan)
+    before, used = plan.scorecard.terms(), find_used_hosts(plan.ledger)
     too_costly = find_hosts_too_costly_to_empty(plan.groups) if consolidate else []
     plan.keep_data_on(too_costly)
     if move_limit and plan.assignments:
@@ -117,7 +118,7 @@ def check_moves(
 ) -> Rebalance:
     """Returns the rebalance that makes exactly these moves. Raises Stale if one is not allowed."""
     plan = TrialPlan(snapshot, now, None, (), move_data=move_data)
-    before, used, listed = plan.scorecard.terms(), find_used_hosts(plan), set[SlotId]()
+    before, used, listed = plan.scorecard.terms(), find_used_hosts(plan.ledger), set[SlotId]()
     for service, index, source, target in moves:
         slot = service, index
         is_there = slot in plan.original and plan.original[slot].host == source
@@ -136,7 +137,7 @@ def check_moves(
 
 def _result_of(plan: TrialPlan, before: list[Term], used: Mask) -> Rebalance:
     moves = (Move.of(step.removed[0], step.added[0].host) for step in plan.steps)
-    unused = used & ~find_used_hosts(plan)
+    unused = used & ~find_used_hosts(plan.ledger)
     emptied = [name for name, is_empty in zip(plan.table.names, unused, strict=True) if is_empty]
     warnings = [
         f"{s.removed[0].service}/{s.removed[0].index} {s.warning}" for s in plan.steps if s.warning

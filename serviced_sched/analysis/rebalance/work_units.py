@@ -16,6 +16,8 @@ LOSS_SEARCH_PER_INSTANCE = 10
 ANNEALING_BATCH = 80  # One batch of random moves in simulated annealing.
 ARRAY_OPERATION = 8  # Rating several moves at once with arrays.
 CELLS_PER_UNIT = 200  # The cells of such arrays that take one more unit.
+PACKING = 400_000  # The limit of the packing search, when consolidating.
+SAVING_MOVES = 100_000  # The limit for making its result need fewer moves.
 
 _PER_INSTANCE = 600
 # The number of instances is kept within this range when the limit is computed.

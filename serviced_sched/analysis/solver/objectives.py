@@ -10,9 +10,10 @@ from collections.abc import Collection
 import numpy as np
 
 from serviced_sched.analysis.solver.constraints import find_spread_groups
-from serviced_sched.analysis.solver.integer_program import Terms, sum_of
+from serviced_sched.analysis.solver.integer_program import Terms, Values, sum_of
 from serviced_sched.analysis.solver.problem import Problem
 from serviced_sched.model.service import Service
+from serviced_sched.placement import resources
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.strategies import Objective, find_strategy, strategy_of
 from serviced_sched.placement.table import Vector
@@ -42,6 +43,30 @@ def new_hosts(problem: Problem) -> Terms:
             parts = [(c, getattr(batch.service, resource) / total) for batch, c in fitting]
             program.add_row([*parts, (indicators[-1], -1.000001)], 0)
     return sum_of(indicators)
+
+
+def limit_expected_use(problem: Problem, values: Values) -> None:
+    """Keeps the search for fewer hosts from treating what is not reserved as free.
+
+    With the estimates, no host may get more than it has free, or than it has in `values` or in the
+    ordinary plan. So the estimates leave no instance pending.
+    """
+    ledger, table = problem.ledger, problem.table
+    sizes = {
+        key: resources.expected(ledger.expected_size(s)) for key, s in problem.services.items()
+    }
+    free, estimated = resources.expected_free(table), resources.free(table)
+    estimated -= free
+    for row, entries in problem.on_host.items():
+        columns = [column for _, column in entries]
+        expected = np.array([sizes[batch.service.key] for batch, _ in entries]).T
+        reserved = np.array([resources.size(batch.service) for batch, _ in entries]).T
+        loads = expected @ values[columns], expected @ [problem.ordinary[c] for c in columns]
+        most = np.maximum.reduce([free[:, row], *loads])
+        for resource in np.flatnonzero((expected != reserved).any(1) | (estimated[:, row] > 0)):
+            unit = expected[resource].max()
+            terms = list(zip(columns, (expected[resource] / unit).tolist(), strict=True))
+            problem.program.force_row(terms, most[resource] / unit)
 
 
 def changes_from_ordinary(problem: Problem, keys: Collection[str]) -> Terms:

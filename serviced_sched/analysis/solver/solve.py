@@ -89,6 +89,8 @@ def solve(ledger: Ledger, batches: Sequence[Batch], aim: Aim, deadline: float) -
     if aim == "ordinary" and values is ordinary:
         return solution
     for terms in tie_breakers:
+        if terms is new_host_terms:
+            objectives.limit_expected_use(problem, values)
         until = (
             deadline
             if terms is tie_breakers[-1]

@@ -64,6 +64,7 @@ _PANELS = {
         "services": "commands.reports:services",
         "hosts": "commands.reports:hosts",
         "stats": "commands.stats:stats",
+        "recommend": "commands.recommend:recommend",
         "status": "commands.reports:status",
         "dashboard": "commands.dashboard:dashboard",
         "snapshot": "commands.reports:snapshot",

@@ -105,6 +105,18 @@ class Client(Connection):
         query = without_none(app=app, host=host, pool=pool) | {"service": list(services)}
         return self._call("GET", "/v1/stats/hosts", params=query)
 
+    def recommend(
+        self, *services: str, app: str | None = None, min_history: float | None = None
+    ) -> list[api.Recommendation]:
+        query = without_none(app=app, min_history=min_history) | {"service": list(services)}
+        return self._call("GET", "/v1/recommendations", params=query)
+
+    def recommended_hosts(
+        self, *services: str, app: str | None = None, min_history: float | None = None
+    ) -> api.RecommendedHosts:
+        query = without_none(app=app, min_history=min_history) | {"service": list(services)}
+        return self._call("GET", "/v1/recommendations/hosts", params=query)
+
     def endpoints(
         self,
         *services: str,

@@ -1,7 +1,9 @@
 """Reads input within the size limits, and refuses what is too large before it is parsed."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from glob import glob
 from pathlib import Path
 from typing import BinaryIO
@@ -13,6 +15,21 @@ from serviced_sched.model.limits import Allowance
 _CHUNK_SIZE = 1024**2
 
 STANDARD_INPUT = Path("-")
+
+_substitutes: ContextVar[Mapping[Path, str] | None] = ContextVar("substitutes", default=None)
+
+
+@contextmanager
+def substitute_texts(texts: Mapping[Path, str]) -> Iterator[None]:
+    """Makes `read_text` return these texts for the files at these resolved paths.
+
+    An edit can then be tried without writing it, even in a file that another one includes.
+    """
+    token = _substitutes.set(texts)
+    try:
+        yield
+    finally:
+        _substitutes.reset(token)
 
 
 def _read_stream(stream: BinaryIO, name: str, allowance: Allowance) -> bytearray:
@@ -36,6 +53,8 @@ def display_name(path: Path) -> str:
 def read_text(path: Path, allowance: Allowance) -> str:
     """Returns the UTF-8 text of a file or of standard input. Raises BadInput."""
     name = display_name(path)
+    if (texts := _substitutes.get()) and path.resolve() in texts:
+        return texts[path.resolve()]
     try:
         text = _read_bytes(path, allowance).decode("utf-8-sig")
     except OSError as error:

@@ -148,6 +148,15 @@ def convert(*paths: Path, options: ComposeOptions = NO_OPTIONS) -> tuple[dict[st
     return document, contents.warnings + mounts.warnings + unset
 
 
+def read_inputs(paths: Sequence[Path], options: ComposeOptions) -> list[tuple[str, Contents]]:
+    """Returns the name and contents of each input, where `load_definitions` would combine them."""
+    parts, problems = _read_all(paths, lambda _: False, options)
+    _, clashes = _merge_definitions([(name, contents.definitions) for name, contents in parts])
+    if problems or clashes:
+        raise BadInput(*problems, *(combine_problems(clashes).problems))
+    return parts
+
+
 def _read_one(
     path: Path, is_snapshot: Callable[[Source], bool], options: ComposeOptions
 ) -> Contents:

@@ -552,6 +552,46 @@ class HostStats(SummedUse):
     reason: Prose  # why the host gives no samples, or empty
 
 
+class KnownAmounts(TypedDict):
+    """Cores and bytes for one instance. A figure that is not known is None."""
+
+    cpu: float | None
+    memory: int | None
+
+
+class Recommendation(KnownAmounts):
+    """The reservations that are proposed for a service."""
+
+    app: AppName
+    service: str
+    reserved: Resources
+    needed: KnownAmounts  # what its history calls for, whatever its limits and its pool allow
+    peak: KnownAmounts  # of its busiest instance; CPU is averaged over five minutes
+    history: int  # for how many seconds it was measured
+    provisional: bool  # its history is too short to act on
+    oom_kills: int
+    notes: list[Prose]
+
+
+class HostCount(TypedDict):
+    """The cluster after `rebalance --consolidate`."""
+
+    hosts: int  # in use
+    new_hosts: int  # how many of those the cluster does not have
+    pending: int  # instances
+    overfull: list[str]  # the hosts whose instances would not fit, and cannot move
+
+
+class RecommendedHosts(TypedDict):
+    """How many hosts the proposals would take. Provisional ones are left out."""
+
+    resized: int  # how many services would change
+    in_use: int
+    current: HostCount
+    proposed: HostCount
+    freed: int  # negative if the proposals need more hosts
+
+
 class LogRow(SlotOnHost):
     """A container whose output can be read."""
 

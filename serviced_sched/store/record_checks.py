@@ -47,6 +47,7 @@ from serviced_sched.model.service import MAX_INSTANCES, Service
 from serviced_sched.model.storage import Datastore
 from serviced_sched.model.task import Task
 from serviced_sched.model.units import MAX_BYTES, MAX_CORES, MILLICORES
+from serviced_sched.model.use_history import MAX_SPANS, UseHistory
 from serviced_sched.store import network_checks
 
 JOB_ID = re.compile(r"a?[0-9]{1,15}")
@@ -107,6 +108,11 @@ def check_app_history(name: str, history: AppHistory) -> None:
             if change.before:
                 _require(change.before.key == key, WRONG_NAME)
                 check_service(key, change.before)
+
+
+def check_use_history(_name: str, history: UseHistory) -> None:
+    _require(len(history.spans) <= MAX_SPANS, "it has too many spans")
+    _require(all(a.start < b.start for a, b in pairwise(history.spans)), "it is out of order")
 
 
 def _check_runs(service: Service) -> None:

@@ -40,6 +40,7 @@ from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot, version_key
 from serviced_sched.model.storage import Datastore, VolumeRequest
 from serviced_sched.model.task import Task, revision_of
+from serviced_sched.model.use_history import UseHistory
 from serviced_sched.store import network_checks, record_checks, record_recovery
 from serviced_sched.store.record_recovery import Rollback, RollbackChoice
 
@@ -586,6 +587,18 @@ BACKENDS = declare(
         check=record_checks.check_backends,
         compressed=True,
         disposable=True,
+    )
+)
+USE = declare(
+    RecordKind(
+        "use",
+        UseHistory,
+        writer="leader",
+        consistency="loose",
+        check=record_checks.check_use_history,
+        disposable=True,
+        # A rollback does not undo what was measured.
+        on_rollback=lambda record: "current" if record.current else "backup",
     )
 )
 EVENTS = declare(

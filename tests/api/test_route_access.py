@@ -63,6 +63,8 @@ EXPECTED = {
     "GET /v1/stats": SELECTIONS,
     "GET /v1/stats/services": SELECTIONS,
     "GET /v1/stats/hosts": [FOR_ALL, *SELECTIONS[1:]],
+    "GET /v1/recommendations": SELECTIONS,
+    "GET /v1/recommendations/hosts": [VIEWER_ONLY],
     "GET /v1/endpoints": [FOR_ALL, *SELECTIONS[1:]],
     "GET /v1/endpoints/prometheus": [FOR_ALL, *SELECTIONS[1:]],
     "GET /v1/endpoints/traefik": [FOR_ALL, *SELECTIONS[1:]],

@@ -36,6 +36,7 @@ from serviced_sched.model.secret import SealedSecret
 from serviced_sched.model.service import Service
 from serviced_sched.model.storage import Datastore, VolumeRequest
 from serviced_sched.model.task import Task, revision_of
+from serviced_sched.model.use_history import UseHistory
 from serviced_sched.store.election import Holder
 from serviced_sched.store.layout import FOLDERS, decode, encode
 from serviced_sched.store.staging import chunks
@@ -91,6 +92,7 @@ KINDS = {
     "leader/lock": Holder,
     "meta/cluster": Cluster,
     "ensemble/members": Ensemble,
+    "use": UseHistory,
     "estimates": Size,
 }
 

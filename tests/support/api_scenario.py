@@ -183,6 +183,8 @@ def _read_everything(_cluster, admin):
     for route in ("/stats", "/stats/services", "/stats/hosts"):
         admin.get(route)
         admin.get(route, app="shop", host="a1")
+    for route in ("/recommendations", "/recommendations/hosts"):
+        admin.get(route, app="shop", min_history=0)
     for route in ("/endpoints", "/endpoints/prometheus", "/endpoints/traefik"):
         admin.get(route)
         admin.get(route, network="proxy")

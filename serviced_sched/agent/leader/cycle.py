@@ -18,6 +18,7 @@ from serviced_sched.agent.leader.rotation import CARotation
 from serviced_sched.agent.leader.runs import RunStarter
 from serviced_sched.agent.leader.schedules import ScheduleRunner
 from serviced_sched.agent.leader.sessions import SessionExpiry
+from serviced_sched.agent.leader.use_history import UseHistorian
 from serviced_sched.model.events import Event
 from serviced_sched.store.cache import StoreCache
 from serviced_sched.store.election import Term
@@ -46,6 +47,7 @@ CONTROLLERS: list[type[Controller]] = [
     UseEstimator,
     RebalancePlanner,
     CARotation,
+    UseHistorian,
     Sweeper,
 ]
 

@@ -92,7 +92,7 @@ def _translate_and_read(
     }
     document = root.with_value({"app": app, **sections})
     context = Context(project.folder.absolute(), allowance=variables.allowance)
-    contents = read_source(Translation.of(document, title), context)
+    contents = read_source(Translation.of(document, root, title), context)
     local = contents.definitions.local
     if options.makes_folders:
         create_missing_folders(variables.warnings, project.folder, local.mounts)
@@ -113,6 +113,7 @@ def _translate_and_read(
     return Contents(
         definitions,
         [*variables.warnings.format(title), *contents.warnings],
+        source=contents.source,
     )
 
 

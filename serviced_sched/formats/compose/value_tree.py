@@ -169,14 +169,15 @@ class Translation(Source):
     """A native document that reports its problems at the Compose keys that it came from."""
 
     root: Node
+    original: Node  # the merged Compose files
 
     @classmethod
-    def of(cls, root: Node, name: str) -> "Translation":
+    def of(cls, root: Node, original: Node, name: str) -> "Translation":
         def line(path: KeyPath) -> int:
             node = _find_nearest_node(root, path)
             return node.file.source.line(node.path) if node.file.source.line else 0
 
-        return cls(root.plain(), name, line, root=root)
+        return cls(root.plain(), name, line, root=root, original=original)
 
     def origin(self, path: KeyPath) -> str:
         node = _find_nearest_node(self.root, path)

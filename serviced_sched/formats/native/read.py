@@ -25,6 +25,7 @@ class Contents:
     warnings: list[str]
     cluster: Snapshot | None = None  # set if the input describes a cluster
     time: float = 0.0
+    source: Source | None = None  # the native document, or a Compose project's translation to one
 
 
 def parse_definitions(document: object) -> Definitions:
@@ -74,7 +75,7 @@ def read_source(source: Source, context: Context) -> Contents:
         for key in find_unused_keys(service.task)
     ]
     cluster = build_snapshot(document, definitions, source) if describes_cluster(source) else None
-    return Contents(definitions, warnings, cluster, document.time)
+    return Contents(definitions, warnings, cluster, document.time, source)
 
 
 def _build_definitions(document: Document, source: Source, context: Context) -> Definitions:

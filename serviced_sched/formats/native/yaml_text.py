@@ -34,7 +34,7 @@ _TAGS = frozenset(
 )
 RESET = "!reset"
 _MERGE_TAGS = (RESET, "!override")
-_LINE_END = re.compile("\r\n?|[\n\x85\u2028\u2029]")  # as YAML counts lines
+LINE_END = re.compile("\r\n?|[\n\x85\u2028\u2029]")  # as YAML counts lines
 _TAB_FIRST = re.compile(" *\t")
 _QUOTE_IT = "if this is text, put it in quotes"
 
@@ -83,7 +83,7 @@ def _explain_syntax_error(error: yaml.MarkedYAMLError, text: str, name: str) -> 
     # Its errors have no code, and this one has no type of its own, so only the text identifies it.
     if "nesting depth" in str(error.problem):
         return Problem(limits.DEPTH.refusal, f"{name}:{index + 1}")
-    above = next(islice(_LINE_END.finditer(text), index - 1, None), None) if index else None
+    above = next(islice(LINE_END.finditer(text), index - 1, None), None) if index else None
     message = f"not valid YAML: {error.problem}"
     if error.context_mark and error.context_mark.line != index:
         message += f" ({error.context} from line {error.context_mark.line + 1})"

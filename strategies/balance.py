@@ -6,11 +6,13 @@ from serviced_sched.placement import HostLoad, Rank, ServiceConfig, StrategyHost
 
 objective = "spread"
 accepts_any_host = True
+uses_estimates = True
 
 
 def rank(service: ServiceConfig, load: HostLoad) -> Rank:
     fits, fullness = score(service, load)
-    return -fits, fullness, fits * load.instances
+    # serviced has no tie-break among hosts that are overfull.
+    return -fits, fullness, load.instances if service.counts_estimates else fits * load.instances
 
 
 def select_host(service: ServiceConfig, hosts: Sequence[StrategyHost]) -> StrategyHost | None:

@@ -31,6 +31,7 @@ from serviced_sched.placement import (
 )
 
 accepts_any_host = True
+uses_estimates = True
 
 # All sums use integers, so that no result depends on which hosts were evaluated together.
 Integers: TypeAlias = NDArray[np.int64]
@@ -71,15 +72,16 @@ def place(service: ServiceConfig, view: HostView, count: int) -> Iterator[int]:
         start += 2 * free.shape[1]
     states, demand = np.maximum(np.column_stack(columns), 0), _demand(mix, tuple(kinds))
     shape = Shape(service.requested_millicores, service.requested_memory_bytes, service.devices)
+    # An instance that reserves nothing strands nothing, so it goes to the least full host.
+    spreads = service.counts_estimates and service.reserves_nothing and not service.devices
 
     def ranks(at: slice) -> Integers:
         part = HostLoad(*(column[at] for column in load))
         fits, fullness = score(service, part)
         tie_break = 0 if service.devices else spread_if_free(service, part)
         costs = demand.costs(shape, states[at]).T
-        return np.array(
-            np.broadcast_arrays(-fits, (1 - fits) * fullness, tie_break, *costs, -fullness)
-        )
+        spreading = fullness if spreads else (1 - fits) * fullness
+        return np.array(np.broadcast_arrays(-fits, spreading, tie_break, *costs, -fullness))
 
     # A pick changes only its own host's rank, so no more than `count` hosts can matter.
     first = ranks(slice(None))

@@ -8,6 +8,7 @@ from serviced_sched.placement import HostView, ServiceConfig, room_that_fits
 
 objective = "spread"
 accepts_any_host = True
+uses_estimates = True
 
 _DECIMALS = 12  # Scores are rounded so that floating-point error does not break ties.
 

@@ -6,6 +6,7 @@ from serviced_sched.placement import HostLoad, Rank, ServiceConfig, StrategyHost
 
 objective = "pack"
 accepts_any_host = True
+uses_estimates = True
 
 
 def rank(service: ServiceConfig, load: HostLoad) -> Rank:

@@ -7,6 +7,7 @@ import numpy as np
 from serviced_sched.placement import HostView, ServiceConfig, parse_ranking, room_that_fits
 
 accepts_any_host = True
+uses_estimates = True
 
 PRESETS = {
     "striping": "-instances",

@@ -15,6 +15,7 @@ from serviced_sched.placement import (
 objective = "spread"
 separation = "require"
 accepts_any_host = True
+uses_estimates = True
 
 
 def accepts(service: ServiceConfig, load: HostLoad) -> object:

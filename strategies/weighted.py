@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from serviced_sched.placement import HostView, ServiceConfig, room_that_fits
 
 accepts_any_host = True
+uses_estimates = True
 
 Prices: TypeAlias = NDArray[np.float64]
 Counts: TypeAlias = NDArray[np.int64]

@@ -12,6 +12,7 @@ import time
 from typing import NamedTuple
 
 from serviced_sched.analysis.exact_repair import solve_loss
+from serviced_sched.analysis.overload import Overload, find_overloads
 from serviced_sched.analysis.pending_changes import apply_pending_changes
 from serviced_sched.analysis.repair_blockers import Blocker, Blockers, Cause
 from serviced_sched.model.api import CheckVerdict
@@ -55,6 +56,7 @@ class Check(NamedTuple):
     failures: list[Failure]
     warnings: list[str]
     unreserved: dict[str, int]  # The instances that reserve no memory, counted by service.
+    overloads: list[Overload]
 
 
 def check(
@@ -100,7 +102,9 @@ def check(
             name = str(domains.values[code])
             failures[name] = _describe_blocked(name, found, failures.get(name))
     ordered = [failures[name] for name in sorted(failures)]
-    return Check(len(codes), ordered, warnings, count_unreserved(state.ledger))
+    unreserved = count_unreserved(state.ledger)
+    overloads = find_overloads(state, label, failures)  # This is last, as it spoils the state.
+    return Check(len(codes), ordered, warnings, unreserved, overloads)
 
 
 def count_unreserved(ledger: Ledger) -> dict[str, int]:

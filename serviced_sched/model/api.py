@@ -16,6 +16,7 @@ from typing_extensions import TypedDict
 from serviced_sched.model.access import Privilege, TokenRole
 from serviced_sched.model.autoscale import AutoscaleState
 from serviced_sched.model.cluster import Role
+from serviced_sched.model.estimates import EstimateSource
 from serviced_sched.model.identity import Purpose
 from serviced_sched.model.job import FilterAction, JobKind, JobState
 from serviced_sched.model.network import NetworkKind, TunnelKind
@@ -638,6 +639,14 @@ class HostExplanation(TypedDict):
     score: int  # serviced's score, with the instance on this host
     siblings: int  # how many instances of the same service it has
     instances: int
+    busy: bool  # whether its measured load leaves no room for this instance's estimate
+
+
+class InstanceEstimate(Resources):
+    """What an instance counts as. A resource that has no estimate is 0, and has no source."""
+
+    cpu_source: EstimateSource | None
+    memory_source: EstimateSource | None
 
 
 class MakeRoomOption(TypedDict):
@@ -668,6 +677,8 @@ class Explanation(Slot):
     today: Prose | None  # how that host compares with the others now
     fix: Prose | None  # the smallest change that would let it fit
     pool: str
+    estimate: InstanceEstimate | None  # None if its strategy was given no estimate for it
+    counts_estimates: bool  # whether the hosts' scores count its own or other instances' estimates
     make_room: MakeRoomOption | None
     preempt: PreemptOption | None
     funnel: Funnel
@@ -1010,6 +1021,13 @@ class LossRow(LossSummary):
     instances: list[UnplacedInstance]  # the first few
 
 
+class OverloadRow(TypedDict):
+    """A loss that the leader would repair, but that would overfill a host by estimates."""
+
+    lose: str
+    instances: int  # how many would find no room
+
+
 class CheckResult(TypedDict):
     """Whether the leader would repair the loss of any one host, or any one value of a label."""
 
@@ -1017,6 +1035,7 @@ class CheckResult(TypedDict):
     by: str  # `host`, or the label
     losses: int  # how many were tried
     failures: list[LossRow]
+    overloads: list[OverloadRow]  # the first few
     unreserved: int  # how many instances reserve no memory
     warnings: list[Prose]
 

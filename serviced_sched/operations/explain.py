@@ -8,10 +8,12 @@ from msgspec import Struct
 from serviced_sched.model import api
 from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.errors import NotFound
+from serviced_sched.model.estimates import NO_ESTIMATE, Estimate
 from serviced_sched.model.job import Move
 from serviced_sched.model.run import Run
 from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.units import to_cores
 from serviced_sched.operations.cron import format_local_time
 from serviced_sched.operations.listings.rows import move_row, slot_row
 from serviced_sched.operations.listings.views import Views
@@ -19,6 +21,7 @@ from serviced_sched.operations.operation import ClusterView, query
 from serviced_sched.operations.run_timetable import next_run_time
 from serviced_sched.operations.service_lookup import find_service
 from serviced_sched.operations.visibility import resolve_name
+from serviced_sched.placement import resources
 from serviced_sched.placement.explain import compare_host, explain_hosts, find_gang_fix
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.planning.preemption.make_room import find_offer
@@ -77,6 +80,10 @@ def explain(cluster: ClusterView, request: ExplainRequest) -> api.Explanation:
         make_room, preempt = _find_moves_that_made_room(state, service, placed), None
     else:
         make_room, preempt = _find_ways_to_make_room(state, service, index)
+    by_estimates = ledger.places_by_estimates(service)
+    estimate = ledger.estimate(service) if by_estimates else NO_ESTIMATE
+    busy = {ledger.table.names[row] for row in ledger.too_busy_for(service) if by_estimates}
+    others_count = by_estimates and bool(resources.estimated(ledger.table).any())
     return {
         **slot_row(service.key, index),
         "state": "placed" if placed else "pending",
@@ -87,6 +94,8 @@ def explain(cluster: ClusterView, request: ExplainRequest) -> api.Explanation:
         "today": today,
         "fix": fix,
         "pool": service.pool,
+        "estimate": _estimate_row(estimate),
+        "counts_estimates": others_count or estimate != NO_ESTIMATE,
         "make_room": make_room,
         "preempt": preempt,
         "funnel": {
@@ -106,9 +115,21 @@ def explain(cluster: ClusterView, request: ExplainRequest) -> api.Explanation:
                 "score": result.score,
                 "siblings": result.siblings,
                 "instances": result.instances,
+                "busy": result.host in busy,
             }
             for result in found.results
         ],
+    }
+
+
+def _estimate_row(estimate: Estimate) -> api.InstanceEstimate | None:
+    if estimate == NO_ESTIMATE:
+        return None
+    return {
+        "cpu": to_cores(estimate.cpu),
+        "memory": estimate.memory,
+        "cpu_source": estimate.cpu_source,
+        "memory_source": estimate.memory_source,
     }
 
 

@@ -14,7 +14,7 @@ from serviced_sched.model.names import DEFAULT_POOL
 from serviced_sched.model.service import BY_HOST, Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.task import Task, revision_of
-from serviced_sched.model.units import format_list, parse_cpu, parse_size, to_cores
+from serviced_sched.model.units import counted, format_list, parse_cpu, parse_size, to_cores
 from serviced_sched.operations.checks.data_warnings import (
     disposable_data_notes,
     pinned_by_data_notes,
@@ -94,6 +94,11 @@ def check_report(
         for assignment in failure.reasons
     ]
     notes = pinned_by_data_notes(snapshot, unplaced) + disposable_data_notes(snapshot)
+    notes += (
+        f"by estimates, {counted(each.instances, 'instance')} would overload the other hosts after "
+        f"losing {each.lose if lose == BY_HOST else f'{lose}={each.lose}'}"
+        for each in result.overloads
+    )
     return {
         "redundant": not result.failures,
         "by": lose,
@@ -115,6 +120,7 @@ def check_report(
             }
             for failure in result.failures
         ],
+        "overloads": [{"lose": e.lose, "instances": e.instances} for e in result.overloads],
         "unreserved": sum(result.unreserved.values()),
         "warnings": result.warnings + notes + _unreserved_warnings(result.unreserved),
     }

@@ -6,8 +6,7 @@ import numpy as np
 
 from serviced_sched.model.expressions import parse_ranking
 from serviced_sched.model.service import Service
-from serviced_sched.placement.facts import HostFacts
-from serviced_sched.placement.host_view import host_loads
+from serviced_sched.placement.host_view import RankingFacts, host_loads
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.placement.rules.interface import Restriction, Rule, Stage
@@ -115,9 +114,7 @@ def _strategy_restrictions(ledger: Ledger, service: Service) -> list[Rule]:
         accepts = find_strategy(config.host_policy).accepts
         if not accepts or not isinstance(service.instances, int):
             return []
-        accepted = accepts(
-            config, HostLoad(*(column.copy() for column in host_loads(ledger, service)))
-        )
+        accepted = accepts(config, host_loads(ledger, service))
         mask = np.broadcast_to(accepted, len(ledger.table)).astype(bool)
     except PLUGIN_ERRORS:  # The service's pending reason reports the error.
         return []
@@ -154,8 +151,14 @@ def _why_winner_wins(
     for what, cost, _ in preferences_for(ledger, find_strategy(name), service):
         if cost[rows[0]] != cost[rows[1]]:
             return f"it is better for {what}"
+    if ledger.places_by_estimates(service):
+        busy = ledger.too_busy_for(service)
+        fits = score(ledger.service_adapter(service), host_loads(ledger, service)).fits
+        winner_fits, loser_fits = np.broadcast_to(fits, len(ledger.table))[rows]
+        if winner_fits and not loser_fits:
+            return f"{loser.host} is {'busy' if rows[1] in busy else 'full by estimates'}"
     if not (rank := find_strategy(name).rank):  # This strategy does not use serviced's score.
-        facts = HostFacts(ledger, service)
+        facts = RankingFacts(ledger, service)
         values = {
             fact: parse_ranking(f'"{fact}"').value(facts)[rows]
             for fact in names_in_options(ledger.snapshot, service)

@@ -6,7 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from serviced_sched.model.expressions import parse_ranking
+from serviced_sched.model.expressions.facts import Column
 from serviced_sched.model.service import Service
+from serviced_sched.model.units import MILLICORES
+from serviced_sched.placement import resources
 from serviced_sched.placement.facts import HostFacts
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.rules.interface import Rule
@@ -32,7 +35,7 @@ class HostView:
 
     @property
     def load(self) -> HostLoad:
-        return HostLoad(*(column.copy() for column in host_loads(self._ledger, self._service)))
+        return host_loads(self._ledger, self._service)
 
     @property
     def mix(self) -> tuple[tuple[Shape, int], ...]:
@@ -57,17 +60,19 @@ class HostView:
 
         They hold each host's reserved share, what one more instance would add to that share, and
         whether the host counts in this pool's score. Each has a row for memory and a row for CPU,
-        and a column for each host.
+        and a column for each host. The shares include estimates if `load` does.
         """
-        table = self._ledger.table
-        used, totals = reservations(table)
+        ledger, table = self._ledger, self._ledger.table
+        (used, totals), size = reservations(table), resources.size(self._service)
+        if ledger.places_by_estimates(self._service):
+            used += resources.estimated(table)
+            size = resources.expected(ledger.expected_size(self._service))
         weights = (totals > 0) / np.maximum(totals, 1)
-        size = np.array([[self._service.memory], [self._service.cpu]])
-        return used * weights, size * weights, (totals > 0) & self.in_pool & ~table.burst
+        return used * weights, size[:, None] * weights, (totals > 0) & self.in_pool & ~table.burst
 
     def evaluate(self, ranking: str) -> NDArray[np.float64]:
         """Returns each host's value of an arithmetic expression over host facts and labels."""
-        return parse_ranking(ranking).value(HostFacts(self._ledger, self._service))
+        return parse_ranking(ranking).value(RankingFacts(self._ledger, self._service))
 
     def free_cards(self, kind: str) -> Vector:
         """Returns the free thousandths of each device of this kind, such as "gpu".
@@ -84,6 +89,25 @@ class HostView:
         """
         names, codes = _device_models(self._ledger.devices.of_kind(kind))
         return names, codes.copy()
+
+
+class RankingFacts(HostFacts):
+    """The facts that a strategy ranks by. Unlike those of `requires`, they may count estimates."""
+
+    def __init__(self, ledger: Ledger, service: Service) -> None:
+        super().__init__(ledger, service)
+        self._table, self._counts_estimates = ledger.table, ledger.places_by_estimates(service)
+
+    def column(self, name: str) -> Column | None:
+        column, (kind, _, resource) = super().column(name), name.lower().partition("_")
+        is_changed = kind in ("used", "free") and resource in ("cpu", "memory")
+        if not (self._counts_estimates and is_changed and isinstance(column, np.ndarray)):
+            return column
+        table = self._table
+        estimated = (
+            table.estimated_cpu / MILLICORES if resource == "cpu" else table.estimated_memory
+        )
+        return column + estimated if kind == "used" else column - estimated
 
 
 @lru_cache(maxsize=8)  # The models in a matrix never change.
@@ -111,7 +135,14 @@ def _reserves_and_totals(table: HostTable) -> tuple[NDArray[np.float64], NDArray
 
 
 def host_loads(ledger: Ledger, service: Service) -> HostLoad:
-    """Returns the load of all hosts. The arrays are the ledger's own, so do not change them."""
+    """Returns the load of all hosts as the service's strategy sees it, in new arrays."""
     table = ledger.table
-    used = table.used_cpu, table.used_memory, table.instances, ledger.siblings(service)
-    return HostLoad(table.total_cpu, table.total_memory, *used)
+    if ledger.places_by_estimates(service):
+        cpu, memory = table.expected_cpu, table.expected_memory
+        # The instances still count on a busy host, so that busy hosts too fill evenly.
+        if busy := ledger.too_busy_for(service):
+            cpu[busy] += table.total_cpu[busy]
+    else:
+        cpu, memory = table.used_cpu.copy(), table.used_memory.copy()
+    counts = table.instances.copy(), ledger.siblings(service).copy()
+    return HostLoad(table.total_cpu.copy(), table.total_memory.copy(), cpu, memory, *counts)

@@ -14,7 +14,13 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from serviced_sched.model.assignment import Assignment, primary_claim
-from serviced_sched.model.estimates import NO_ESTIMATE, Estimate, estimate_of
+from serviced_sched.model.estimates import (
+    BUSY_LOAD,
+    BUSY_MARGIN,
+    NO_ESTIMATE,
+    Estimate,
+    estimate_of,
+)
 from serviced_sched.model.host import Host, Size
 from serviced_sched.model.names import parent_name
 from serviced_sched.model.report import HostReport
@@ -68,7 +74,7 @@ class Ledger:
         self._services = {
             key: with_default_size(snapshot, each) for key, each in snapshot.services.items()
         }
-        # This holds only the services that leave a resource unreserved.
+        # This holds only the services that have an estimate.
         self._estimates: dict[str, Estimate] = {}
         self._runs_of: dict[str, set[str]] = {}  # by the key of their service
         for service in self._services.values():
@@ -123,7 +129,9 @@ class Ledger:
         # A memoryview changes one cell much faster than NumPy does.
         self._used = table.used_cpu.data, table.used_memory.data, table.instances.data
         self._estimated = table.estimated_cpu.data, table.estimated_memory.data
-        self._adapters: dict[int, StrategyHost] = {}
+        # These are by row, and then by whether they count estimates.
+        self._adapters: dict[int, dict[bool, StrategyHost]] = {}
+        self._measured_load: NDArray[np.float64] | None = None
         self._busy_cpu: NDArray[np.float64] | None = None
         self.devices: DeviceUsage = DeviceUsage(table)
         self.standbys: StandbyUsage = StandbyUsage(table)
@@ -167,6 +175,31 @@ class Ledger:
         if self._services.get(service.key) is service:
             return self._estimates.get(service.key, NO_ESTIMATE)
         return estimate_of(service, self.snapshot.estimates.get(service.parent))
+
+    @property
+    def estimated_services(self) -> Collection[str]:
+        """The keys of the services that have an estimate now."""
+        return self._estimates.keys()
+
+    def places_by_estimates(self, service: Service) -> bool:
+        """Returns whether the figures that the service's strategy gets include estimates."""
+        # With `oversubscribe`, the choices must be serviced's, which knows only reservations.
+        if not self._estimates or service.oversubscribe:
+            return False
+        return self.traits(service).uses_estimates
+
+    def too_busy_for(self, service: Service) -> list[int]:
+        """Returns the rows of the busy hosts, if the service's CPU is an estimate."""
+        if not self.estimate(service).cpu:
+            return []
+        if (load := self._measured_load) is None:
+            reports = map(self.snapshot.reports.get, self.table.names)
+            load = self._measured_load = np.array([r.load if r else 0.0 for r in reports])
+        if not len(rows := (load >= BUSY_LOAD).nonzero()[0]):
+            return []
+        quietest = load[self.table.in_pool(service.pool) & self.table.is_open].min(initial=1)
+        busy: list[int] = rows[load[rows] > quietest + BUSY_MARGIN].tolist()
+        return busy
 
     def expected_size(self, service: Service) -> Size:
         """Returns what an instance reserves of each resource, or else its estimate."""
@@ -239,17 +272,25 @@ class Ledger:
         if measured:
             self.snapshot.estimates[key] = measured
         for each in (key, *self._runs_of.get(key, ())):
-            if each in self._estimates:
-                assignments = list(self.unordered_assignments(each))
-                self.count(assignments, -1)
-                self._index_estimate(self._services[each])
-                self.count(assignments, 1)
+            if not (service := self._services.get(each)):
+                continue
+            old = self._estimates.pop(each, NO_ESTIMATE)
+            self._index_estimate(service)
+            new = self._estimates.get(each, NO_ESTIMATE)
+            for assignment in self.unordered_assignments(each):
+                if assignment.takes_room:
+                    row = self.table.row[assignment.host]
+                    self.table.estimated_cpu[row] += new.cpu - old.cpu
+                    self.table.estimated_memory[row] += new.memory - old.memory
+                    self._adapters.pop(row, None)
 
     def set_report(self, host: str, report: HostReport) -> None:
         self.snapshot.reports[host] = report
         self._busy_cpu = None
         if host in self.table.row:
             self.volumes.set_report(host, report)
+            if self._measured_load is not None:
+                self._measured_load[self.table.row[host]] = report.load
 
     def set_host(self, host: Host) -> None:
         """Updates a host of which only the condition (reachability or faults) has changed."""
@@ -443,31 +484,42 @@ class Ledger:
         return self._busy_cpu / np.maximum(self.table.real_cpu, 1)
 
     def service_adapter(self, service: Service) -> ServiceConfig:
-        """Returns the service in the form that strategies receive."""
+        """Returns the service in the form that its strategy receives."""
+        return self._service_adapter(service, self.places_by_estimates(service))
+
+    def _service_adapter(self, service: Service, with_estimates: bool) -> ServiceConfig:
         policy, options = strategy_of(self.snapshot, service)
-        size = to_percent(service.cpu), service.memory
+        estimate = self.estimate(service) if with_estimates else NO_ESTIMATE
         return ServiceConfig(
-            service.key, *size, policy, MappingProxyType(options), service.task.devices
+            service.key,
+            to_percent(service.cpu + estimate.cpu),
+            service.memory + estimate.memory,
+            policy,
+            MappingProxyType(options),
+            service.task.devices,
+            with_estimates,
+            not (service.cpu or service.memory),
         )
 
-    def host_adapter(self, row: int) -> StrategyHost:
+    def host_adapter(self, row: int, with_estimates: bool) -> StrategyHost:
         """Returns the host in the form that strategies receive."""
-        if row not in self._adapters:
+        forms = self._adapters.setdefault(row, {})
+        if with_estimates not in forms:
             name = self.table.names[row]
             assignments = [
                 assignment for assignment in self.assignments_on(name) if assignment.takes_room
             ]
-            self._adapters[row] = StrategyHost(
+            forms[with_estimates] = StrategyHost(
                 name,
                 to_cores(int(self.table.total_cpu[row])),
                 int(self.table.total_memory[row]),
                 tuple(
-                    self.service_adapter(self.service(assignment.service))
+                    self._service_adapter(self.service(assignment.service), with_estimates)
                     for assignment in assignments
                 ),
                 MappingProxyType(self.table.labels[row]),
             )
-        return self._adapters[row]
+        return forms[with_estimates]
 
     def _renumber_hosts(self) -> None:
         """Rebuilds the host table after a change in `snapshot.hosts`.
@@ -522,11 +574,12 @@ class Ledger:
         estimate = estimate_of(service, self.snapshot.estimates.get(service.parent))
         if estimate is not NO_ESTIMATE:
             self._estimates[service.key] = estimate
-            if service.run:
-                self._runs_of.setdefault(service.parent, set()).add(service.key)
+        if service.run:
+            self._runs_of.setdefault(service.parent, set()).add(service.key)
 
     def _forget_estimate(self, service: Service) -> None:
-        if self._estimates.pop(service.key, None) and service.run:
+        self._estimates.pop(service.key, None)
+        if service.run:
             self._runs_of[service.parent].remove(service.key)
             if not self._runs_of[service.parent]:
                 del self._runs_of[service.parent]

@@ -33,9 +33,14 @@ def expected(expected_size: Size) -> Vector:
     return np.array((expected_size.memory, expected_size.cpu), np.int64)
 
 
+def estimated(table: HostTable) -> Vector:
+    """Returns the sum of the estimates on each host."""
+    return np.array((table.estimated_memory, table.estimated_cpu))
+
+
 def expected_free(table: HostTable) -> Vector:
     """Returns what each host has left once estimates count too. It steers, and never refuses."""
-    return free(table) - np.array((table.estimated_memory, table.estimated_cpu))
+    return free(table) - estimated(table)
 
 
 def total_free(table: HostTable, hosts: Mask) -> Vector:

@@ -20,6 +20,7 @@ _ALLOWED_VALUES = {
     "objective": get_args(Objective),
     "separation": get_args(Separation),
     "accepts_any_host": (True, False),
+    "uses_estimates": (True, False),
 }
 
 
@@ -38,6 +39,7 @@ class StrategyTraits:
     objective: Objective | None = None
     separation: Separation = "none"
     accepts_any_host: bool = False
+    uses_estimates: bool = False
 
     @classmethod
     def of(cls, plugin: object) -> "StrategyTraits":

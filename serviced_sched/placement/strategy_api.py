@@ -14,6 +14,9 @@ from serviced_sched.model.devices import DeviceRequest
 from serviced_sched.model.units import MILLICORES
 
 _MILLICORES_PER_PERCENT = MILLICORES // 100
+# A host that is short of CPU is slow, but one that is short of memory kills. So this is added to
+# the score where estimates exceed the memory.
+_SHORT_OF_MEMORY = 1000
 
 
 Figure: TypeAlias = Any  # a number for one host, or an array with a number for each host
@@ -30,6 +33,9 @@ class ServiceConfig:
     host_policy: str  # the name of its strategy
     options: Mapping[str, str] = field(default_factory=dict, hash=False)  # `strategy_options`
     devices: tuple[DeviceRequest, ...] = ()
+    # Whether its size, and what the hosts have in use, include estimates.
+    counts_estimates: bool = False
+    reserves_nothing: bool = False
 
     @property
     def requested_millicores(self) -> int:
@@ -45,6 +51,7 @@ class StrategyHost:
     total_memory: int
     running_services: tuple[ServiceConfig, ...]  # one for each instance assigned to it
     labels: Mapping[str, str] = field(default_factory=dict, hash=False)
+    is_busy: bool = False  # Its measured load leaves no room for the estimate of the one to place.
 
 
 def to_percent(millicores: int) -> float:
@@ -68,11 +75,11 @@ class HostLoad(NamedTuple):
 
     @classmethod
     def of(cls, host: StrategyHost, service: ServiceConfig) -> "HostLoad":
-        running = host.running_services
+        running, total_cpu = host.running_services, round(host.total_cores * MILLICORES)
         return cls(
-            round(host.total_cores * MILLICORES),
+            total_cpu,
             host.total_memory,
-            sum(other.requested_millicores for other in running),
+            sum(other.requested_millicores for other in running) + host.is_busy * total_cpu,
             sum(other.requested_memory_bytes for other in running),
             len(running),
             sum(other.service_id == service.service_id for other in running),
@@ -89,14 +96,23 @@ class Shape(NamedTuple):
 
 class Score(NamedTuple):
     fits: Figure  # 1 or 0
-    # Percent of CPU plus percent of memory. If the instance does not fit, it is memory alone.
+    # Percent of CPU plus percent of memory. If an instance that oversubscribes does not fit, it is
+    # memory alone.
     value: Figure
 
 
 def score(service: ServiceConfig, load: HostLoad) -> Score:
     """Returns how full a host would be with one more instance, rounded as serviced rounds it."""
-    cpu = _percent(load.used_cpu, service.requested_millicores, load.total_cpu)
-    memory = _percent(load.used_memory, service.requested_memory_bytes, load.total_memory)
+    wanted_cpu, wanted_memory = service.requested_millicores, service.requested_memory_bytes
+    # A resource that the instance does not want is left out, as None.
+    all_cpu = load.used_cpu + wanted_cpu if wanted_cpu else None
+    all_memory = load.used_memory + wanted_memory if wanted_memory else None
+    cpu, memory = _percent(all_cpu, load.total_cpu), _percent(all_memory, load.total_memory)
+    if service.counts_estimates:
+        # The rounded figures would let several small instances onto a large host that is full.
+        lacks_cpu = all_cpu is not None and all_cpu > load.total_cpu
+        lacks_memory = all_memory is not None and all_memory > load.total_memory
+        return Score(1 - (lacks_cpu | lacks_memory), cpu + memory + _SHORT_OF_MEMORY * lacks_memory)
     fits = 1 * ((cpu <= 100) & (memory <= 100))
     return Score(fits, memory + fits * cpu)
 
@@ -104,17 +120,17 @@ def score(service: ServiceConfig, load: HostLoad) -> Score:
 def spread_if_free(service: ServiceConfig, load: HostLoad) -> Figure:
     """Returns a tie-break that spreads services that reserve nothing.
 
-    Such a service has the same score on every host. Use this as the last part of a rank.
+    Such a service adds little or nothing to the score. Use this as the last part of a rank.
     """
-    reserves = service.requested_core_percent or service.requested_memory_bytes
-    return 0 if reserves else load.instances
+    has_size = service.requested_core_percent or service.requested_memory_bytes
+    return 0 if has_size and not service.reserves_nothing else load.instances
 
 
 def room_that_fits(service: ServiceConfig, load: HostLoad, room: Figure) -> Figure:
     """Limits `room` to what fits in each host's CPU and memory. It takes arrays for all hosts.
 
-    When a service oversubscribes, the rules leave CPU and memory to its strategy. If the instance
-    fits nowhere, only the least overfull host gets room, for one instance.
+    The rules leave that to the strategy for estimates, and for a service that oversubscribes. If
+    the instance fits nowhere, only the least overfull hosts get room, for one instance each.
     """
     fitting_room, fullness = room, np.zeros(len(room))
     for request, used, total in (
@@ -126,6 +142,9 @@ def room_that_fits(service: ServiceConfig, load: HostLoad, room: Figure) -> Figu
             fullness = np.maximum(fullness, (used + request) / np.maximum(total, 1))
     if fitting_room.any():
         return fitting_room
+    if service.counts_estimates:
+        scores = np.where(room > 0, score(service, load).value, np.inf)
+        return np.minimum(room, scores == scores.min())
     return 1 * (np.arange(len(room)) == np.where(room > 0, fullness, np.inf).argmin())
 
 
@@ -142,14 +161,14 @@ def best_host(
     )
 
 
-def _percent(used: Figure, request: int, total: Figure) -> Figure:
-    """Returns the percentage in use after the request, rounded down.
+def _percent(used: Figure | None, total: Figure) -> Figure:
+    """Returns the percentage in use, rounded down.
 
     A host that has none of the resource counts as full.
     """
-    if not request:
+    if used is None:
         return 100 * (total == 0)
-    asked = (used + request) * 100
+    asked = used * 100
     if not isinstance(total, np.ndarray):
         return asked // total if total else 100
     # Float division is several times faster, and is just as exact for hosts of up to 80 TB.

@@ -34,12 +34,10 @@ class _Ranking:
         """Keeps the `most` best-ranked hosts among those that have room."""
         assert strategy.rank
         self._rank, self._accepts = strategy.rank, strategy.accepts
-        self._service, self._config = service, ledger.service_adapter(service)
+        self._config = config = ledger.service_adapter(service)
+        self._cpu, self._memory = config.requested_millicores, config.requested_memory_bytes
         self._room, self._taken = room.copy().data, dict[int, int]()
-        rows, self._loads = (
-            room.nonzero()[0],
-            HostLoad(*[c.copy() for c in host_loads(ledger, service)]),
-        )
+        rows, self._loads = room.nonzero()[0], host_loads(ledger, service)
         rows, ranks = self._rank_hosts(rows, 0)
         best = _lowest_positions(ranks, len(rows), most)
         self._order = _make_entries([part[best] for part in ranks], rows := rows[best])
@@ -87,7 +85,9 @@ class _Ranking:
         """Returns the rows that the strategy accepts, and their ranks, after `taken` picks each."""
 
         def loads_of(rows: Vector) -> HostLoad:
-            load = HostLoad(*[column[rows] for column in self._loads])
+            # Usually every host has room, and then picking out the rows would only copy them.
+            is_whole = len(rows) == len(self._room) and not taken
+            load = HostLoad(*[c.copy() if is_whole else c[rows] for c in self._loads])
             return self._add_instances(load, taken) if taken else load
 
         if self._accepts:
@@ -96,7 +96,7 @@ class _Ranking:
 
     def _add_instances(self, load: HostLoad, more: int) -> HostLoad:
         cores, size, cpu, memory, instances, siblings = load
-        cpu, memory = cpu + more * self._service.cpu, memory + more * self._service.memory
+        cpu, memory = cpu + more * self._cpu, memory + more * self._memory
         return HostLoad(cores, size, cpu, memory, instances + more, siblings + more)
 
 
@@ -132,8 +132,12 @@ class _Candidates:
         self.service = ledger.service_adapter(service)
         self._row = ledger.table.row
         self._room = room.tolist()
-        adapters = map(ledger.host_adapter, np.flatnonzero(room).tolist())
+        with_estimates = self.service.counts_estimates
+        adapters = (ledger.host_adapter(r, with_estimates) for r in np.flatnonzero(room).tolist())
         self._hosts = {host.host_id: host for host in adapters}
+        for row in ledger.too_busy_for(service) if with_estimates else ():
+            if host := self._hosts.get(ledger.table.names[row]):
+                self._hosts[host.host_id] = dataclasses.replace(host, is_busy=True)
 
     def hosts(self) -> list[StrategyHost]:
         return list(self._hosts.values())
@@ -179,10 +183,13 @@ def _lowest_positions(ranks: Sequence[NDArray[Any]], size: int, most: int) -> Ve
         last = values[values.argmin()] if most == 1 else np.partition(values, most - 1)[most - 1]
         if last != last:  # NaN, which sorts last but equals nothing
             return np.lexsort(ranks[::-1])[:wanted]
+        is_tied = values == last
+        if is_tied.all():  # This is common, as when the instance fits on every host.
+            continue
         if most > 1:
             ahead.append(tied[values < last])
             most -= len(ahead[-1])
-        tied = tied[values == last]
+        tied = tied[is_tied]
     if not ahead and most == 1:
         return tied[:1]
     positions = np.concatenate([*ahead, tied[:most]])

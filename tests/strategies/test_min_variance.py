@@ -33,10 +33,10 @@ def test_each_instance_goes_where_it_leaves_the_lowest_score(seed):
     assert list(where(preview(cluster(hosts, [web]), 0).outcome, "web").values()) == expected
 
 
-def test_instances_that_reserve_nothing_are_spread_by_count():
+def test_instances_that_reserve_nothing_are_spread_over_the_hosts_that_have_a_size():
     web = service("web", 6, memory=0, strategy="min-variance")
     outcome = preview(cluster(["a", "b", host("c", cpu=0, memory=0)], [web]), 0).outcome
-    assert spread(outcome, "web") == {"a": 2, "b": 2, "c": 2}
+    assert spread(outcome, "web") == {"a": 3, "b": 3}
 
 
 def test_it_oversubscribes_only_once_nothing_fits():

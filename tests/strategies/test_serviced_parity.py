@@ -4,6 +4,7 @@ Each case lists the hosts that serviced's own code picks, over every order of th
 """
 
 import json
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
@@ -21,15 +22,21 @@ def service_config(running, key="service"):
     return ServiceConfig(running[key], running["cpu_percent"], running["memory_bytes"], "")
 
 
-def chosen_by_select_host(case):
+def config_with_estimates(running, key="service"):
+    config = replace(service_config(running, key), counts_estimates=True)
+    if running["cpu_percent"] or running["memory_bytes"]:
+        return config
+    default = {"requested_core_percent": 10, "requested_memory_bytes": 128 * 1024**2}
+    return replace(config, reserves_nothing=True, **default)
+
+
+def chosen_by_select_host(case, config_of=service_config):
     hosts = [
-        StrategyHost(
-            h["id"], h["cores"], h["memory_bytes"], tuple(map(service_config, h["running"]))
-        )
+        StrategyHost(h["id"], h["cores"], h["memory_bytes"], tuple(map(config_of, h["running"])))
         for h in case["hosts"]
     ]
     strategy = import_module(f"serviced_strategies.{case['strategy'].replace('-', '_')}")
-    chosen = strategy.select_host(service_config(case["service"], "id"), hosts)
+    chosen = strategy.select_host(config_of(case["service"], "id"), hosts)
     return chosen and chosen.host_id
 
 
@@ -70,11 +77,12 @@ def has_exact_room(each, request):
     return fits("cpu_percent", each["cores"] * 100) and fits("memory_bytes", each["memory_bytes"])
 
 
-def test_without_oversubscribing_the_ranking_is_the_same_over_hosts_with_exact_room():
+def test_without_oversubscribing_the_ranking_counts_estimates_over_hosts_with_exact_room():
     differing = 0
     for case in CASES:
         with_room = [each for each in case["hosts"] if has_exact_room(each, case["service"])]
         exact = chosen_by_planner(case, oversubscribe=False)
-        assert exact == chosen_by_select_host(case | {"hosts": with_room}), case["name"]
+        expected = chosen_by_select_host(case | {"hosts": with_room}, config_with_estimates)
+        assert exact == expected, case["name"]
         differing += exact != chosen_by_planner(case)
     assert differing > 40  # This shows that the cases distinguish the two modes.

@@ -29,12 +29,18 @@ from tests.support.docker_view import DockerView
 from tests.support.waiting import until
 
 COMMAND = (sys.executable, "-m", "serviced_sched")
+# The hosts of a test share this machine, so each would measure all its load. One that had reported
+# that already would then count as busy, and placements would depend on timing.
+_WITHOUT_LOAD = (
+    "import psutil, runpy; times = psutil.cpu_times(); psutil.cpu_times = lambda: times; "
+    "runpy.run_module('serviced_sched', run_name='__main__', alter_sys=True)"
+)
 
 
 class AgentProcess:
     """An agent process. It keeps its flags, folders and log from one start to the next."""
 
-    command = COMMAND
+    command = (sys.executable, "-c", _WITHOUT_LOAD)
     source = None  # another source tree to run from, at the next start
     patience = 60
     _host = "127.0.0.1"

@@ -114,7 +114,7 @@ class JoinedAgent(AgentProcess):
         words = [*command, "--foreground"] if command else ["agent"]
         with self._log.open("ab") as log:
             self.process = self._spawn(
-                [*COMMAND, *map(str, words), *as_arguments(flags)],
+                [*self.command, *map(str, words), *as_arguments(flags)],
                 env=self._environment,
                 stdin=stdin,
                 stdout=log,

@@ -17,6 +17,7 @@ from serviced_sched.analysis.optimize import optimize
 from serviced_sched.analysis.rebalance.rebalance import Rebalance, find_moving_job, rebalance
 from serviced_sched.analysis.rebalance.score import total_score
 from serviced_sched.model.action import DEFAULT_TIME_LIMIT, LIFETIME, Proposal, Suggestion
+from serviced_sched.model.estimates import BUSY_LOAD
 from serviced_sched.model.job import PRIORITIES, Job
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning.planner import Plan, Planner
@@ -75,7 +76,9 @@ class Optimizer:
                 del self._answers[next(iter(self._answers))]
             self._answers[run.problem] = _take_answer(run.answer)
             _propose(planner, self._answers[run.problem], now)
-        before = planner.state.snapshot.fork(sharing=("hosts", "reports", "services", "history"))
+        before = planner.state.snapshot.fork(
+            sharing=("hosts", "reports", "services", "history", "estimates")
+        )
         plan = planner.step(now)
         is_repair = is_repair_open(planner.state, plan.actions)
         if self._is_catching_up and not is_repair:
@@ -162,7 +165,16 @@ class AutoRebalancer(_RebalanceController):
         fork = snapshot.fork()
         ready = [fork.report(assignment).ready for assignment in fork.assignments()]
         tables = fork.hosts, fork.pools, fork.services, fork.host_assignments, fork.datastores
-        inputs = *tables, fork.settings, ready, left_out, len(fork.open_jobs())
+        busy = {host for host, report in fork.reports.items() if report.load >= BUSY_LOAD}
+        inputs = (
+            *tables,
+            fork.estimates,
+            busy,
+            fork.settings,
+            ready,
+            left_out,
+            len(fork.open_jobs()),
+        )
         if inputs == self._last_searched:
             return
         try:

@@ -41,7 +41,7 @@ class Group(NamedTuple):
     data: DataGroup  # as it is before the plan
     running: tuple[SlotId, ...]  # The first stands for the group in a search.
     slots: tuple[SlotId, ...]  # This adds the members that have finished their work.
-    load: Numbers  # what the running members reserve together
+    load: Numbers  # what the running members count as together, with their estimates
     size: int  # the bytes that are known
     volume_bytes: int  # the room that it needs on its target, apart from its disks
     is_measured: bool
@@ -153,7 +153,7 @@ def _describe(
 ) -> Group:
     ledger = state.ledger
     loads = {
-        slot_of(each): size_of(ledger.service(each.service))
+        slot_of(each): size_of(ledger, ledger.service(each.service))
         for each in data.members
         if not is_finished(state, each)
     }

@@ -1,7 +1,7 @@
-"""Measures how unevenly memory and CPU are reserved, which is one part of the cluster score.
+"""Measures how unevenly memory and CPU are taken, which is one part of the cluster score.
 
 For each pool and resource, the measure is the standard deviation of the share of each host that is
-reserved.
+reserved. An estimate counts as a reservation here.
 """
 
 from typing import Any, TypeAlias
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from serviced_sched.model.service import Service
 from serviced_sched.placement import resources
 from serviced_sched.placement.host_view import reservations
+from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.table import HostTable, Mask, Vector
 
 Numbers: TypeAlias = NDArray[np.float64]
@@ -19,8 +20,9 @@ Numbers: TypeAlias = NDArray[np.float64]
 RESOURCES = ("memory", "cpu")  # The first axis of every array of sizes, in this order.
 
 
-def size_of(service: Service) -> Numbers:
-    return resources.size(service).astype(float)
+def size_of(ledger: Ledger, service: Service) -> Numbers:
+    """Returns what one instance counts as: its reservation, or else its estimate."""
+    return resources.expected(ledger.expected_size(service)).astype(float)
 
 
 class Evenness:
@@ -34,11 +36,17 @@ class Evenness:
         number = {name: position for position, name in enumerate(self.pools)}
         self.pool = table.column(lambda host: number[host.pool])
         self.used, totals = reservations(table)
+        self.used += resources.estimated(table)
         totals *= counted
         # The share of each host that one byte or one millicore is.
         self.weight: Numbers = (totals > 0) / np.maximum(totals, 1)
         self.hosts = np.maximum(self._by_pool(totals > 0), 1)
         self.mean_total = self._by_pool(totals) / self.hosts
+        # If estimates exceed a whole pool, each host may take its share of the excess.
+        lacking = -self._by_pool(resources.expected_free(table) * counted)
+        excess = lacking.clip(0, self._by_pool(resources.estimated(table) * counted))
+        share = excess / np.maximum(self._by_pool(totals), 1)
+        self.excess: Numbers = np.ceil(share[:, self.pool] * totals)
         self.recount()
 
     def recount(self) -> None:

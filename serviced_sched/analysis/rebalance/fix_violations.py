@@ -162,7 +162,7 @@ def _find_in_the_way(plan: TrialPlan, slot: SlotId, unmovable: set[SlotId]) -> I
     ledger, table, scorecard, service = plan.ledger, plan.table, plan.scorecard, plan.service(slot)
     hosts = plan.open_targets & ledger.scope(service)
     hosts[plan.row(slot)] = False
-    size = plan.load(slot).astype(int)
+    size = plan.reserved(slot)
     shortfall = resources.shortfall(table, size)
     rows = np.argsort((shortfall / np.maximum(size, 1)[:, None]).sum(0), kind="stable")
     scorecard.work += work_units.RULE_QUERY
@@ -170,7 +170,8 @@ def _find_in_the_way(plan: TrialPlan, slot: SlotId, unmovable: set[SlotId]) -> I
     for row in rows[hosts[rows]].tolist():
         others = [slot_of(assignment) for assignment in ledger.assignments_on(table.names[row])]
         scorecard.work += len(others)
-        sizes = {s: plan.load(s) for s in others if s in plan.assignments and s not in unmovable}
+        candidates = (s for s in others if s in plan.assignments and s not in unmovable)
+        sizes = {s: plan.reserved(s) for s in candidates}
         enough = [s for s in sizes if plan.row(s) == row and (sizes[s] >= shortfall[:, row]).all()]
         movable = list(filter(plan.is_cheap_to_move, enough))
         for other in sorted(
@@ -267,5 +268,5 @@ def _find_candidates(plan: TrialPlan, slot: SlotId, *, anywhere: bool = False) -
     if not allowed.any():
         return []
     changes = scorecard.evenness.change_from_moves(plan.load(slot)[:, None], np.array([row]))[0]
-    rows = np.lexsort([changes.round(9), *reversed(ranks)])
+    rows = np.lexsort([changes.round(9), ~plan.fits_by_estimates(slot), *reversed(ranks)])
     return [plan.table.names[each] for each in rows[allowed[rows]][:_MAX_HOSTS_TRIED]]

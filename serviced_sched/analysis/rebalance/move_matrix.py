@@ -12,7 +12,6 @@ import numpy as np
 from serviced_sched.analysis.rebalance.evenness import Numbers
 from serviced_sched.analysis.rebalance.score import SlotId
 from serviced_sched.analysis.rebalance.trial_plan import TrialPlan
-from serviced_sched.placement import resources
 from serviced_sched.placement.rules.interface import UNLIMITED, LoadRule
 from serviced_sched.placement.table import Mask, Vector
 
@@ -38,20 +37,17 @@ class MoveMatrix:
         scorecard, table = plan.scorecard, plan.table
         self.evenness = deepcopy(scorecard.evenness)
         self.evenness.recount()
-        self.limit = self.evenness.used + resources.free(table)
+        self.limit = self.evenness.used + plan.expected_free()
         movable = [
             s for s in plan.assignments if plan.is_cheap_to_move(s) and plan.wants_even_load(s)
         ]
         if plan.groups:
             movable = [s for s in movable if plan.members(s)[0] == s and not plan.is_broken(s)]
-        sized = [s for s in movable if plan.service(s).memory or plan.service(s).cpu]
         self.slots = [
-            s for s in sized if scorecard.counted[plan.row(s)] and not scorecard.is_broken(s)
+            s for s in movable if scorecard.counted[plan.row(s)] and not scorecard.is_broken(s)
         ]
-        services = [plan.service(slot) for slot in self.slots]
-        self.sizes: Numbers = np.array(
-            [[s.memory for s in services], [s.cpu for s in services]], float
-        )
+        sizes = [plan.ledger.expected_size(plan.service(slot)) for slot in self.slots]
+        self.sizes: Numbers = np.array([[s.memory for s in sizes], [s.cpu for s in sizes]], float)
         self.counts: Vector = np.ones(len(self.slots), np.int64)
         with_data = [n for n, slot in enumerate(self.slots) if plan.keeps_data(slot)]
         for n in with_data:
@@ -180,5 +176,6 @@ def _find_allowed_hosts(plan: TrialPlan, slot: SlotId) -> tuple[Mask, bool]:
         mask = (room > 0) & plan.scorecard.counted & checker.find_no_worse_hosts(service, row)
         if group := plan.groups.get(slot):
             mask &= plan.find_hosts_for_group(group)
+    mask[plan.too_busy_for(slot)] = False
     mask[row] = True
     return mask, bool((room[mask] < UNLIMITED).any())

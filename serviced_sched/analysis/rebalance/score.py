@@ -155,7 +155,8 @@ class Scorecard:
         return {slot: self._set_violations(slot, known) for slot, known in violations.items()}
 
     def _move_load(self, old: Assignment, new: Assignment) -> None:
-        size, row = size_of(self._ledger.service(new.service)), self._ledger.table.row
+        ledger = self._ledger
+        size, row = size_of(ledger, ledger.service(new.service)), ledger.table.row
         if not old.is_freed:  # An instance that has finished its work may move with its data.
             self.evenness.add(row[old.host], -size)
         if not new.is_freed:

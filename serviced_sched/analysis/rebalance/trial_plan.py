@@ -7,6 +7,7 @@ import operator
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 from msgspec.structs import replace
 
 from serviced_sched.analysis.rebalance import work_units
@@ -28,7 +29,7 @@ from serviced_sched.placement import resources
 from serviced_sched.placement.ledger import Trial
 from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.placement.rules.interface import LoadRule
-from serviced_sched.placement.table import Mask
+from serviced_sched.placement.table import Mask, Vector
 from serviced_sched.placement.usage.volumes import VolumeChange
 from serviced_sched.planning import standbys
 from serviced_sched.planning.data_moves.groups import find_group
@@ -110,8 +111,31 @@ class TrialPlan:
         return group.slots if (group := self.groups.get(slot)) else (slot,)
 
     def load(self, slot: SlotId) -> Numbers:
-        """Returns the memory and CPU that move when this instance does."""
-        return group.load if (group := self.groups.get(slot)) else size_of(self.service(slot))
+        """Returns the memory and CPU that move when this instance does, estimates included."""
+        group = self.groups.get(slot)
+        return group.load if group else size_of(self.ledger, self.service(slot))
+
+    def reserved(self, slot: SlotId) -> Vector:
+        """Returns the part of `load` that is reserved."""
+        return resources.total_size(map(self.service, self._running(slot)))
+
+    def expected_free(self) -> Numbers:
+        """Returns what moves may still add to each host, with estimates counted."""
+        return resources.expected_free(self.table) + self.scorecard.evenness.excess
+
+    def too_busy_for(self, slot: SlotId) -> list[int]:
+        """Returns the rows of the hosts whose measured load leaves no room for the instance."""
+        return max(
+            (self.ledger.too_busy_for(self.service(s)) for s in self._running(slot)), key=len
+        )
+
+    def fits_by_estimates(self, slot: SlotId) -> Mask:
+        """Returns the hosts that have room for the instance when estimates count."""
+        if not self.ledger.estimated_services:
+            return np.ones(len(self.table), bool)
+        fits: Mask = (self.load(slot)[:, None] <= np.maximum(self.expected_free(), 0)).all(0)
+        fits[self.too_busy_for(slot)] = False
+        return fits
 
     def keeps_data(self, slot: SlotId) -> bool:
         """Whether the instance may move with its data, be that local or on shared storage."""
@@ -198,10 +222,10 @@ class TrialPlan:
     def find_targets(self, slot: SlotId) -> Mask:
         """Returns the hosts worth trying. Take the instance out before the call."""
         if group := self.groups.get(slot):
-            is_short = resources.shortfall(self.table, group.load.astype(int)).any(0)
+            is_short = resources.shortfall(self.table, self.reserved(slot)).any(0)
             hosts: Mask = self.open_targets & ~is_short & self.find_hosts_for_group(group)
             hosts[self.row(slot)] = False
-            return hosts
+            return self._narrow_by_estimates(slot, hosts)
         service, row = self.service(slot), self.row(slot)
         self.scorecard.work += self.scorecard.checker.query_cost(service)
         # Even a service that may oversubscribe is not moved to a host that lacks room for it.
@@ -209,7 +233,7 @@ class TrialPlan:
         if not self.scorecard.is_broken(slot):
             allowed &= self.scorecard.checker.find_no_worse_hosts(service, row)
         allowed[row] = False
-        return allowed
+        return self._narrow_by_estimates(slot, allowed)
 
     def move(self, slot: SlotId, target: str = "") -> bool:
         """Moves the instance if that is allowed, and returns whether it moved.
@@ -300,6 +324,19 @@ class TrialPlan:
             for slot in made:
                 del waiting[slot]
         return True
+
+    def _running(self, slot: SlotId) -> tuple[SlotId, ...]:
+        return group.running if (group := self.groups.get(slot)) else (slot,)
+
+    def _narrow_by_estimates(self, slot: SlotId, hosts: Mask) -> Mask:
+        """As in placement, rules, preferences and a host with no sibling outrank estimates."""
+        scorecard = self.scorecard
+        if not self.ledger.estimated_services or any(map(scorecard.penalty_of, self.members(slot))):
+            return hosts
+        siblings = scorecard.checker.count_siblings(self.service(slot))
+        separates = (siblings == 0) & (siblings[self.row(slot)] > 0)
+        narrowed: Mask = hosts & (self.fits_by_estimates(slot) | separates)
+        return narrowed
 
     def _replay_move(self, slot: SlotId, target: str) -> bool:
         if slot in self.moved:  # It has moved with its group.

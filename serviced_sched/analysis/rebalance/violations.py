@@ -139,7 +139,11 @@ class ViolationChecker:
             alone = len(self._ledger.assignments_of(service.key)) == 1 and not self.related(service)
             nameless = replace(service, name="", order=0)
             self._kinds[assignment.service] = (
-                (msgspec.msgpack.encode(nameless), self._ledger.requirements(service))
+                (
+                    msgspec.msgpack.encode(nameless),
+                    self._ledger.requirements(service),
+                    self._ledger.estimate(service),
+                )
                 if alone
                 else service.key
             )

@@ -109,10 +109,11 @@ def fullness(problem: Problem) -> Terms:
         if ledger.traits(s).accepts_any_host
     }
     terms = changes_from_ordinary(problem, [key for key, goal in goals.items() if not goal])
-    table, program = problem.table, problem.program
+    program = problem.program
+    expected_cpu, expected_memory = problem.table.expected_cpu, problem.table.expected_memory
     for row, entries in problem.on_host.items():
         totals = _host_totals(problem, row)
-        used = {"cpu": int(table.used_cpu[row]), "memory": int(table.used_memory[row])}
+        used = {"cpu": int(expected_cpu[row]), "memory": int(expected_memory[row])}
         if packing := [c for batch, c in entries if goals.get(batch.service.key) == "pack"]:
             full = max((used[resource] / total for resource, total in totals.items()), default=0)
             terms.append((program.add_indicator(packing), max(1 - full, 0.01)))
@@ -124,7 +125,8 @@ def fullness(problem: Problem) -> Terms:
             added = program.add_column(integer=False)
             parts = [(c, getattr(batch.service, resource) / total) for batch, c in balancing]
             program.add_row([*parts, (added, -1)], 0)
-            for at in np.linspace(before, 1, _TANGENTS).tolist():
+            unreserved = 1 - int(getattr(problem.table, f"used_{resource}")[row]) / total
+            for at in np.linspace(before, before + unreserved, _TANGENTS).tolist():
                 program.add_row([(added, 2 * at), (square, -1)], (at - before) ** 2)
             terms.append((square, 1))
     return terms
@@ -134,7 +136,10 @@ def _find_objective(ledger: Ledger, service: Service) -> Objective | None:
     """Returns the objective of the service's strategy, or None if the solver cannot imitate it.
 
     The solver rates each host alone, so it cannot imitate a strategy that compares all the hosts.
+    It knows no estimate of a new instance either.
     """
+    if service.key in ledger.estimated_services and ledger.places_by_estimates(service):
+        return None
     strategy = find_strategy(strategy_of(ledger.snapshot, service)[0])
     return None if strategy.place or strategy.select_hosts else strategy.traits.objective
 

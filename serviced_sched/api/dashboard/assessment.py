@@ -103,7 +103,7 @@ def _assessment_inputs(snapshot: Snapshot) -> object:
     """Returns what an assessment depends on. Comparing these is quick, as records are shared."""
     s = snapshot
     records = s.hosts, s.services, s.host_assignments, s.pools, s.datastores, s.grants
-    return records, s.settings, s.restored, _failing_dependencies(snapshot)
+    return records, s.estimates, s.settings, s.restored, _failing_dependencies(snapshot)
 
 
 def _failing_dependencies(snapshot: Snapshot) -> list[str]:

@@ -107,5 +107,5 @@ function drawAssessment(assessment, hosts) {
     const words = hosts.some(isDown) ? "survives losing one more host" : "survives losing any one host";
     drawTile("redundancy", el("span.toned.good", "Redundant"), el("span.quiet", words), age);
   }
-  drawTile("score", score(assessment.score), el("span.quiet", "by reservations; lower is better"), age);
+  drawTile("score", score(assessment.score), el("span.quiet", "by reservations and estimates; lower is better"), age);
 }

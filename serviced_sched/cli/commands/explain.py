@@ -13,7 +13,7 @@ from serviced_sched.cli.options import Instances, split_instance
 from serviced_sched.cli.output import print_line, print_table
 from serviced_sched.cli.tables import instance_name
 from serviced_sched.cli.target import Target
-from serviced_sched.model.units import counted
+from serviced_sched.model.units import counted, format_size
 
 if TYPE_CHECKING:
     from serviced_sched.model.api import Explanation, HostExplanation
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 _MAX_ROWS = 20  # With more hosts than this, the table groups them by reason.
 _MAX_CANDIDATES = 5
 _STAGES = {"pool": "in its pool", "allowed": "allowed", "room": "with room", "matching": "matching"}
+
+_SOURCES = {"measured": "its measured use", "limit": "its limit", "default": "the default"}
 
 
 @command("explain web/0")
@@ -42,6 +44,7 @@ def _print_explanation(report: Explanation) -> None:
         print_line(f"{name} {verb} {report['host']}{why}")
         for line in filter(None, (report["today"], report["reason"])):
             print_line(f"  {line}")
+    _print_estimate(report)
     print_line()
     funnel: Mapping[str, object] = report["funnel"]
     stages = (f"{funnel[stage]} {words}" for stage, words in _STAGES.items())
@@ -62,6 +65,18 @@ def _print_explanation(report: Explanation) -> None:
         print_line()
         print_line(f"Nearest fix: {report['fix']}.")
     _print_ways_to_make_room(report)
+
+
+def _print_estimate(report: Explanation) -> None:
+    if estimate := report["estimate"]:
+        amounts = (
+            (f"{estimate['cpu']} cpu", estimate["cpu_source"]),
+            (f"{format_size(estimate['memory'])} of memory", estimate["memory_source"]),
+        )
+        parts = (f"{amount} ({_SOURCES[source]})" for amount, source in amounts if source)
+        print_line(f"  it counts by an estimate: {' and '.join(parts)}")
+    elif report["counts_estimates"]:
+        print_line("  the scores count estimates for what other instances do not reserve")
 
 
 def _print_ways_to_make_room(report: Explanation) -> None:
@@ -107,6 +122,7 @@ def _print_hosts(hosts: Sequence[HostExplanation], chosen: str | None) -> None:
             figures = (
                 f"score {host['score']}, siblings {host['siblings']}, instances {host['instances']}"
             )
+            figures += ", busy" if host["busy"] else ""
             rows.append((name, "chosen" if name == chosen else "fits", figures))
         else:
             reasons = (reason.removeprefix(f"{name} ") for reason in host["refusals"])

@@ -73,14 +73,19 @@ def capacity(
     target.show(report, _print_capacity)
 
 
+def _print_verdict_by_estimates(report: CheckResult) -> None:
+    by, count = report["by"], report["unreserved"]
+    headline, outcome = "Fits by estimates", f"everything fits after losing any one {by}"
+    if report["overloads"]:
+        headline, outcome = "Fits by reservations only", f"losing one {by} overloads the rest"
+    unreserved = f"no memory is reserved for {counted(count, 'instance')}, and " if count else ""
+    print_line(f"{headline}: {unreserved}by estimates {outcome} ({report['losses']} checked).")
+
+
 def _print_check(report: CheckResult) -> None:
     failures, by = report["failures"], report["by"]
-    if not failures and (unreserved := report["unreserved"]):
-        instances = counted(unreserved, "instance")
-        print_line(
-            f"Fits by reservations only: no memory is reserved for {instances}, "
-            f"so losing one {by} may overload the rest ({report['losses']} checked)."
-        )
+    if not failures and (report["unreserved"] or report["overloads"]):
+        _print_verdict_by_estimates(report)
         return
     if not failures:
         print_line(

@@ -421,6 +421,8 @@ def snapshots(draw):
             snapshot.reports[host.name] = report
     snapshot.settings = draw(cluster_settings)
     for n, service in enumerate(snapshot.services.values()):
+        if measured := draw(st.none() | st.builds(Size, amounts, amounts)):
+            snapshot.estimates[service.key] = measured
         if service.version > 1:
             earlier = structs.replace(service, version=1, order=0, cpu=draw(amounts))
             snapshot.history[version_key(service.key, 1)] = earlier

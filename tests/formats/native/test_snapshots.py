@@ -136,3 +136,16 @@ def test_an_inconsistent_snapshot_is_refused(problems, text, expected):
 def test_a_bad_host_is_refused(problems, keys, expected):
     [problem] = problems(f"hosts: [{{name: a}}, {{{keys}}}]")
     assert expected in problem
+
+
+@pytest.mark.parametrize(
+    ("entries", "problem"),
+    [
+        ("{service: wbe}", "app shop has no service wbe"),
+        ("{service: web}, {service: web, app: shop}", "estimate of shop.web is already defined"),
+        ("{service: web, cpu: -1}", "cpu"),
+    ],
+)
+def test_a_wrong_estimate_is_refused(problems, entries, problem):
+    [found] = problems(f"{CLUSTER}estimates: [{entries}]")
+    assert problem in found

@@ -13,6 +13,7 @@ from serviced_sched.cli.output import print_warnings
 from serviced_sched.formats.load import load_snapshot
 from serviced_sched.formats.native.read import parse_definitions
 from serviced_sched.model import api
+from serviced_sched.model.named_resources import as_pairs
 from serviced_sched.model.names import service_key
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.operations import (
@@ -182,8 +183,11 @@ class SnapshotFile:
     def check(self, *, lose: str, time_limit: float) -> api.CheckResult:
         return self.run(redundancy.check, redundancy.CheckRequest(lose, time_limit))
 
-    def capacity(self, service: str | None, **size: str | None) -> api.CapacityResult:
-        return self.run(redundancy.capacity, redundancy.CapacityRequest(service, **size))
+    def capacity(
+        self, service: str | None, *, resources: Mapping[str, int], **size: str | None
+    ) -> api.CapacityResult:
+        request = redundancy.CapacityRequest(service, resources=as_pairs(resources), **size)
+        return self.run(redundancy.capacity, request)
 
     # The rest are always dry runs, so what a command says of its job does not matter.
 

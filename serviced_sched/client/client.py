@@ -16,6 +16,7 @@ from serviced_sched.client.connection import (
 )
 from serviced_sched.model.errors import BadInput, Blocked
 from serviced_sched.model.gzip_stream import GzipUpload
+from serviced_sched.model.named_resources import as_pairs
 from serviced_sched.model.names import check_name
 from serviced_sched.security.join_token import join_token_id
 
@@ -521,9 +522,11 @@ class Client(Connection):
         memory: str | None = None,
         pool: str | None = None,
         lose: str | None = None,
+        resources: Mapping[str, int] | None = None,
     ) -> api.CapacityResult:
         """Counts how many more instances fit, of a service or of a size like `memory="2G"`."""
         params = without_none(service=service, cpu=cpu, memory=memory, pool=pool, lose=lose)
+        params["resource"] = as_pairs(resources or {})
         return self._call("GET", "/v1/capacity", params=params, no_read_timeout=True)
 
     # Jobs, their filters, and the cluster's settings

@@ -1052,6 +1052,7 @@ class CapacityResult(Resources):
 
     service: ServiceKey | None  # None if a size was given
     pool: str
+    resources: dict[str, int]  # the named resources of each instance
     fit: int
     fit_redundant: int  # how many fit if the cluster must still survive every loss
     by: str  # `host`, or the label

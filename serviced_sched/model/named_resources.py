@@ -21,6 +21,6 @@ def check_resource_name(name: str) -> str:
     return check_name(name)
 
 
-def format_resources(amounts: Mapping[str, int]) -> str:
-    """Returns text like "bandwidth=500, licences=4"."""
-    return ", ".join(f"{name}={amount}" for name, amount in sorted(amounts.items()))
+def as_pairs(amounts: Mapping[str, int]) -> tuple[str, ...]:
+    """Returns each amount as a flag or a query gives it, like "licences=4"."""
+    return tuple(f"{name}={amount}" for name, amount in amounts.items())

@@ -6,10 +6,11 @@ from msgspec import Struct
 
 from serviced_sched.analysis import redundancy_check
 from serviced_sched.analysis.capacity import capacity as count_capacity
+from serviced_sched.formats.native.named_resources import parse_resources, without_zeros
 from serviced_sched.model import api
 from serviced_sched.model.action import DEFAULT_TIME_LIMIT
 from serviced_sched.model.control_plane import UNKNOWN_CONTROL_PLANE, ControlPlane
-from serviced_sched.model.errors import BadInput, parsed_field
+from serviced_sched.model.errors import BadInput, NotFound, parsed_field
 from serviced_sched.model.names import DEFAULT_POOL
 from serviced_sched.model.service import BY_HOST, Service
 from serviced_sched.model.snapshot import Snapshot
@@ -23,6 +24,8 @@ from serviced_sched.operations.listings.rows import slot_row
 from serviced_sched.operations.operation import ClusterView, query
 from serviced_sched.operations.service_lookup import find_service
 from serviced_sched.operations.visibility import resolve_name
+from serviced_sched.placement.facts import Inventory
+from serviced_sched.placement.unknown_names import find_unknown_names
 
 _IMAGINARY_SERVICE = "(new)"  # no service can have this name
 
@@ -40,6 +43,7 @@ class CapacityRequest(Struct, frozen=True):
     memory: str | None = None
     pool: str | None = None
     lose: str | None = None  # by default, the loss that the pool must survive
+    resources: tuple[str, ...] = ()  # part of the size, each like "licences=1"
 
 
 @query("viewer")
@@ -54,12 +58,12 @@ def capacity(cluster: ClusterView, request: CapacityRequest) -> api.CapacityResu
     service = None if request.service is None else resolve_name(cluster, request.service)
     snapshot, cpu, memory, pool = cluster.snapshot, request.cpu, request.memory, request.pool
     if service is None:
-        wanted = _make_service_of_size(cpu, memory, DEFAULT_POOL if pool is None else pool)
-    elif (cpu, memory, pool) == (None, None, None):
+        wanted = _make_service_of_size(snapshot, request)
+    elif (cpu, memory, pool) == (None, None, None) and not request.resources:
         wanted = find_service(snapshot, service)
     else:
         raise BadInput(
-            "a service has its own size and pool; give either it or cpu, memory and pool"
+            "a service has its own size and pool; give either it or cpu, memory, resource and pool"
         )
     label = (
         snapshot.pool(wanted.pool).redundancy or BY_HOST if request.lose is None else request.lose
@@ -70,6 +74,7 @@ def capacity(cluster: ClusterView, request: CapacityRequest) -> api.CapacityResu
         "pool": wanted.pool,
         "cpu": to_cores(result.service.cpu),
         "memory": result.service.memory,
+        "resources": wanted.resources,
         "fit": result.fit,
         "fit_redundant": result.redundant,
         "by": label,
@@ -135,14 +140,21 @@ def _unreserved_warnings(counts: dict[str, int]) -> list[str]:
     ]
 
 
-def _make_service_of_size(cpu: str | None, memory: str | None, pool: str) -> Service:
+def _make_service_of_size(snapshot: Snapshot, request: CapacityRequest) -> Service:
     """Returns an imaginary service of this size, whose instances `capacity` can count."""
-    cores, size = _parse_amount("cpu", parse_cpu, cpu), _parse_amount("memory", parse_size, memory)
-    if not (cores or size):
-        raise BadInput("name a service, or give a cpu or a memory above 0, such as --memory 2G")
-    return Service(
-        _IMAGINARY_SERVICE, revision=revision_of(Task()), cpu=cores, memory=size, pool=pool
+    service = Service(
+        _IMAGINARY_SERVICE,
+        revision=revision_of(Task()),
+        cpu=_parse_amount("cpu", parse_cpu, request.cpu),
+        memory=_parse_amount("memory", parse_size, request.memory),
+        resources=without_zeros(parsed_field("resource", parse_resources, request.resources)),
+        pool=DEFAULT_POOL if request.pool is None else request.pool,
     )
+    if not (service.cpu or service.memory or service.resources):
+        raise BadInput("name a service, or give a size above 0, such as --memory 2G")
+    if unknown := find_unknown_names(Inventory(snapshot), service):
+        raise NotFound(str(unknown[0]))
+    return service
 
 
 def _parse_amount(name: str, parse: Callable[[str], int], text: str | None) -> int:

@@ -2,8 +2,9 @@ import pytest
 
 from tests.support.losses import GANETI
 
+HOST = {"cores": 8, "memory": "8G", "resources": {"licences": 5}}
 FULL = {
-    "hosts": [{"name": n, "cores": 8, "memory": "8G", "labels": {"zone": f"z{n}"}} for n in "abc"],
+    "hosts": [HOST | {"name": n, "labels": {"zone": f"z{n}"}} for n in "abc"],
     "services": [{"name": "db", "instances": 3, "memory": "5G"}],
     "placements": [{"service": "db", "index": n, "host": at} for n, at in enumerate("abc")],
 }
@@ -32,6 +33,12 @@ def test_a_redundant_cluster_exits_with_zero(machine):
     assert (report["redundant"], report["failures"]) == (True, [])
 
 
+def test_capacity_counts_named_resources(machine, full):
+    report = machine.json("capacity", "--resource", "licences=2", *full)
+    assert (report["resources"], report["fit"]) == ({"licences": 2}, 6)
+    assert "of 2 licences, in" in machine.run("capacity", "--resource", "licences=2", *full).out
+
+
 def test_capacity_prints_both_counts(machine, full):
     out = machine.run("capacity", "--memory", "1G", *full).out
     assert [line.split("  ")[0] for line in out.splitlines()[2:]] == [
@@ -55,6 +62,10 @@ def test_capacity_prints_both_counts(machine, full):
         ("capacity --memory lots", "like 512M"),
         ("capacity --memory 1G --pool defualt", "did you mean default?"),
         ("capacity db --cpu 1", "its own size"),
+        ("capacity db --resource licences=1", "its own size"),
+        ("capacity --resource licences=0", "above 0"),
+        ("capacity --resource licences=half", "--resource: 'half' is not an amount"),
+        ("capacity --resource licenses=1", "did you mean licences?"),
         ("capacity dc", "no service"),
     ],
 )

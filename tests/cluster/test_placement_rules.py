@@ -48,6 +48,10 @@ def test_licences_limit_each_host_and_pass_to_the_service_that_waits(cluster, se
         {"total": n, "reserved": n, "held_for_standbys": 0} for n in (1, 2)
     ]
 
+    assert cluster.client.capacity(resources={"licences": 1})["limits"] == [
+        {"rule": "resources", "hosts": 2}
+    ]
+
     second = cluster.apply(service("second", resources={"licences": 2}))
     until(lambda: "0 of its 2 licences free" in reason(cluster, second, "second"), what="a reason")
     cluster.client.scale(f"{first}.first", 0)

@@ -34,6 +34,7 @@ def capacity(
     memory: str | None = None,
     pool: str | None = None,
     lose: str | None = None,
+    resource: Annotated[list[str] | None, Query(description="Like licences=1")] = None,
 ) -> redundancy.CapacityRequest:
     """Returns how many more instances of a service or of a size fit, with and without N+1."""
-    return redundancy.CapacityRequest(service, cpu, memory, pool, lose)
+    return redundancy.CapacityRequest(service, cpu, memory, pool, lose, tuple(resource or ()))

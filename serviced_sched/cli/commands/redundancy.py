@@ -15,6 +15,7 @@ from serviced_sched.cli.output import print_line, print_table, print_warnings
 from serviced_sched.cli.tables import instance_name
 from serviced_sched.cli.target import Target
 from serviced_sched.model.action import DEFAULT_TIME_LIMIT, parse_time_limit
+from serviced_sched.model.errors import parsed_field
 from serviced_sched.model.service import BY_HOST, MAX_INSTANCES
 from serviced_sched.model.units import counted, format_size
 
@@ -56,6 +57,9 @@ def capacity(
     memory: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Of each instance, like 512M or 2G.")
     ] = None,
+    resource: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=N", help="Of each instance, like licences=1.")
+    ] = None,
     pool: Annotated[
         str | None, typer.Option(metavar="NAME", help="The pool to count in. Default: default.")
     ] = None,
@@ -67,8 +71,11 @@ def capacity(
     target: Target,
 ) -> None:
     """Count how many more instances of a service or a size fit, with and without N+1."""
+    from serviced_sched.formats.native.named_resources import parse_resources
+
+    named = parsed_field("--resource", parse_resources, resource or [])
     source = target.open()
-    report = source.capacity(service, cpu=cpu, memory=memory, pool=pool, lose=lose)
+    report = source.capacity(service, cpu=cpu, memory=memory, pool=pool, lose=lose, resources=named)
     print_warnings(report["warnings"])
     target.show(report, _print_capacity)
 
@@ -121,6 +128,7 @@ def _print_capacity(report: CapacityResult) -> None:
     size = [f"{report['cpu']} cpu"] if report["cpu"] else []
     if report["memory"]:
         size.append(f"{format_size(report['memory'])} of memory")
+    size += (f"{amount} {name}" for name, amount in report["resources"].items())
     what = f"{report['service']}, with " if report["service"] else ""
     print_line(
         f"More instances of {what}{' and '.join(size) or 'no size'}, in pool {report['pool']}:"

@@ -89,7 +89,7 @@ def make_day(random: Random, largest: int) -> list[Event]:
     def draw(percentages: dict[int, int]) -> int:
         return random.choices(list(percentages), list(percentages.values()))[0]
 
-    template, events = Service("", task=_TASK, revision=revision_of(_TASK)), []
+    template, events = Service("", task=_TASK, revision=revision_of(_TASK)), list[Event]()
     times = sorted(random.triangular(0, 24 * HOUR, 24 * HOUR) for _ in range(arrivals))
     for n, time in enumerate(times):
         cpu = draw(sizes)
@@ -163,9 +163,8 @@ def measure(
         raise BrokenRun("a host is overfull")
     if [key for key, count in missing.items() if count] != [refused.key]:
         raise BrokenRun(f"{refused.key} is not the one service that lacks an instance")
-    fits = (free >= (refused.cpu, refused.memory)).all(axis=1)
-    fits[[row[each.host] for each in placed if apart and each.service == refused.key]] = False
-    if fits.any():
+    fitting = set(np.flatnonzero((free >= (refused.cpu, refused.memory)).all(axis=1)).tolist())
+    if fitting - {row[each.host] for each in placed if apart and each.service == refused.key}:
         raise BrokenRun(f"{refused.key} was refused although it would have fitted")
     percentages: list[float] = (100 * free.sum(axis=0) / total.sum(axis=0)).tolist()
     return percentages

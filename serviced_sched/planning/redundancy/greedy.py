@@ -141,7 +141,7 @@ def arrange_greedily(ledger: Ledger, requests: Sequence[PlacementRequest]) -> Ar
 
     def share_of_free_room(service: Service) -> float:
         others = sum(amount / named[name] for name, amount in service.resources.items())
-        return service.cpu / cpu + service.memory / memory + others
+        return float(service.cpu / cpu + service.memory / memory + others)
 
     kinds.sort(key=lambda kind: -share_of_free_room(kind[0].service))
     best = last = make_arrangement(requests, _one_pass(ledger, kinds, tightest=True))

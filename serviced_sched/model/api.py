@@ -684,7 +684,7 @@ class Explanation(Slot):
     funnel: Funnel
     nearest: list[str]  # up to five refused hosts, with the closest to fitting first
     hosts: list[HostExplanation]
-    autoscale: NotRequired[AutoscaleSummary]  # present if its service is autoscaled
+    autoscale: AutoscaleSummary | None
 
 
 # Events

@@ -15,6 +15,7 @@ from serviced_sched.model.service import PER_HOST, Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import to_cores
 from serviced_sched.operations.cron import format_local_time
+from serviced_sched.operations.listings.autoscaling import autoscale_summary
 from serviced_sched.operations.listings.rows import move_row, slot_row
 from serviced_sched.operations.listings.views import Views
 from serviced_sched.operations.operation import ClusterView, query
@@ -119,6 +120,7 @@ def explain(cluster: ClusterView, request: ExplainRequest) -> api.Explanation:
             }
             for result in found.results
         ],
+        "autoscale": autoscale_summary(snapshot, service),
     }
 
 

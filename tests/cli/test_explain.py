@@ -213,3 +213,16 @@ def test_a_tie_is_not_explained_by_a_number_that_the_strategy_ignores(explain):
     }
     report = explain(document, "web/1", "-o", "json", status=0).json
     assert report["today"] == "today a would still beat b: they tie, and the lower name wins"
+
+
+def test_an_autoscaled_service_shows_what_its_percentage_is_of(explain):
+    web = {"name": "web", "image": "web", "max_instances": 8, "autoscale": {"cpu": "70%"}}
+    document = {
+        "hosts": [host("a")],
+        "services": [web],
+        "placements": [{"service": "web", "host": "a"}],
+    }
+    assert explain(document, "web", status=0).out.splitlines()[-2:] == [
+        "Autoscaled from 1 to 8 instances, for cpu 70% of 1000m in each.",
+        "  measuring: no instance has been measured yet",
+    ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -13,10 +14,10 @@ from serviced_sched.cli.options import Instances, split_instance
 from serviced_sched.cli.output import print_line, print_table
 from serviced_sched.cli.tables import instance_name
 from serviced_sched.cli.target import Target
-from serviced_sched.model.units import counted, format_size
+from serviced_sched.model.units import counted, format_duration, format_size
 
 if TYPE_CHECKING:
-    from serviced_sched.model.api import Explanation, HostExplanation
+    from serviced_sched.model.api import AutoscaleSummary, Explanation, HostExplanation
 
 _MAX_ROWS = 20  # With more hosts than this, the table groups them by reason.
 _MAX_CANDIDATES = 5
@@ -65,6 +66,20 @@ def _print_explanation(report: Explanation) -> None:
         print_line()
         print_line(f"Nearest fix: {report['fix']}.")
     _print_ways_to_make_room(report)
+    if scaling := report.get("autoscale"):  # An agent of the previous release omits it.
+        _print_autoscaling(scaling)
+
+
+def _print_autoscaling(scaling: AutoscaleSummary) -> None:
+    print_line()
+    print_line(
+        f"Autoscaled from {scaling['min_instances']} to {scaling['max_instances']} instances, "
+        f"for {scaling['target']} in each."
+    )
+    print_line(f"  {': '.join(filter(None, (scaling['state'], scaling['reason'])))}")
+    if scaling["changed"]:
+        age = format_duration(time.time() - scaling["changed"])
+        print_line(f"  last changed {age} ago, {scaling['last_change']}")
 
 
 def _print_estimate(report: Explanation) -> None:

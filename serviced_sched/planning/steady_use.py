@@ -6,7 +6,8 @@ a jump of the clock changes nothing.
 """
 
 from collections import deque
-from itertools import count
+from itertools import accumulate, repeat
+from operator import mul
 from typing import NamedTuple
 
 READING_INTERVAL = 10.0  # seconds
@@ -25,7 +26,8 @@ class Scale(NamedTuple):
     tolerance: int  # A smaller difference is ignored, or an idle service's noise would count.
 
     def round_up(self, amount: float) -> int:
-        values = (step * self.base**power for power in count() for step in self.steps)
+        factors = accumulate(repeat(self.base), mul, initial=1)
+        values = (step * factor for factor in factors for step in self.steps)
         return next(value for value in values if value >= amount)
 
 

@@ -133,7 +133,8 @@ class TrialPlan:
         """Returns the hosts that have room for the instance when estimates count."""
         if not self.ledger.estimated_services:
             return np.ones(len(self.table), bool)
-        fits: Mask = (self.load(slot)[:, None] <= np.maximum(self.expected_free(), 0)).all(0)
+        (memory, cpu), (free_memory, free_cpu) = self.load(slot), self.expected_free().clip(0)
+        fits: Mask = (memory <= free_memory) & (cpu <= free_cpu)
         fits[self.too_busy_for(slot)] = False
         return fits
 

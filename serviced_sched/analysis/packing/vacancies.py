@@ -8,6 +8,8 @@ from collections.abc import Collection, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
+import numpy as np
+
 from serviced_sched.analysis.packing.budget import Budget
 from serviced_sched.analysis.packing.from_ledger import Item, packing_of
 from serviced_sched.analysis.packing.preferences import meet_preferences
@@ -17,6 +19,7 @@ from serviced_sched.model.action import Suggestion
 from serviced_sched.model.devices import claimed_devices
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.rules.interface import Rule
+from serviced_sched.placement.table import Mask
 
 _PREFERENCES_SHARE = 0.2  # of the time
 _PENDING_SHARE = 0.5  # This much is left to the solver if some slots stay vacant.
@@ -43,6 +46,7 @@ def pack_vacancies(
         for slot in slots
         if slot.request.service.key not in kept
     ]
+    items = _avoid_busy_hosts(ledger, items)
     with ledger.trial() as trial:
         for request, start, *_ in slots:
             if request.service.key in kept and start != NO_HOST:
@@ -74,6 +78,20 @@ def pack_vacancies(
                 devices = tuple(claim for claim in claims if claimed_devices([claim]))
                 suggestions.append(Suggestion(request.service.key, request.index, host, devices))
             return Packed(suggestions, search.bound, bool(checker.with_preferences), is_finished)
+
+
+def _avoid_busy_hosts(ledger: Ledger, items: Sequence[Item]) -> list[Item]:
+    """Keeps a service off hosts that are too busy for it, unless the ordinary plan uses them."""
+    services = {item.request.service.key: item.request.service for item in items}
+    masks: dict[str, Mask] = {}
+    for key, service in services.items():
+        if busy := ledger.too_busy_for(service):
+            masks[key] = np.ones(len(ledger.table), bool)
+            masks[key][busy] = False
+    for request, start, *_ in items:
+        if request.service.key in masks and start != NO_HOST:
+            masks[request.service.key][start] = True
+    return [item._replace(hosts=masks.get(item.request.service.key)) for item in items]
 
 
 def _find_groups_to_add(ledger: Ledger, items: Sequence[Item]) -> Iterator[list[list[int]]]:

@@ -20,7 +20,7 @@ from serviced_sched.analysis.rebalance.repack import repack
 from serviced_sched.analysis.rebalance.score import SlotId, slot_of
 from serviced_sched.analysis.rebalance.trial_plan import TrialPlan
 from serviced_sched.placement import resources
-from serviced_sched.placement.table import Mask, Vector
+from serviced_sched.placement.table import Vector
 
 _MAX_HOSTS_TRIED = 6  # The limit for one instance.
 _MAX_BACKTRACKS = 24  # The limit for one host.
@@ -143,7 +143,7 @@ def _move_all(plan: TrialPlan, slots: list[SlotId], host_ranks: Vector) -> bool:
     targets = plan.open_targets
     marks = [len(plan.steps)]  # The number of steps before each choice.
     while (depth := len(marks) - 1) < len(slots):
-        plan.open_targets = targets & _with_expected_room(plan, slots[depth])
+        plan.open_targets = targets & plan.fits_by_estimates(slots[depth])
         if depth == len(choices):
             choices.append(iter(_find_candidates(plan, slots[depth], host_ranks)))
         if any(plan.move_without_penalty(slots[depth], target) for target in choices[depth]):
@@ -157,14 +157,6 @@ def _move_all(plan: TrialPlan, slots: list[SlotId], host_ranks: Vector) -> bool:
         marks.pop()
         plan.undo(marks[-1])
     return True
-
-
-def _with_expected_room(plan: TrialPlan, slot: SlotId) -> Mask:
-    """Returns the hosts that have room if estimates count, so that no instance counts as free."""
-    running = group.running if (group := plan.groups.get(slot)) else (slot,)
-    sizes = (resources.expected(plan.ledger.expected_size(plan.service(s))) for s in running)
-    hosts: Mask = (sum(sizes) <= resources.expected_free(plan.table).T).all(1)
-    return hosts
 
 
 def _find_candidates(plan: TrialPlan, slot: SlotId, host_ranks: Vector) -> list[str]:

@@ -140,14 +140,17 @@ def _find_hosts(plan: TrialPlan, slot: SlotId, caution: _Caution) -> Mask | None
         or checker.wants_separation(service)
         or checker.list_preferences(service)
     )
-    if not (caution or has_preferences or slot in plan.groups):
+    busy = plan.too_busy_for(slot)
+    if not (caution or has_preferences or busy or slot in plan.groups):
         return None
     with ledger.trial() as trial:
         plan.take_out(trial, slot)
         if group := plan.groups.get(slot):
-            return plan.find_hosts_for_group(group)
-        hosts = checker.find_no_worse_hosts(service, plan.row(slot))
-        if caution:
+            hosts = plan.find_hosts_for_group(group)
+        else:
+            hosts = checker.find_no_worse_hosts(service, plan.row(slot))
+        if caution and not group:
             rules = (rule for rule in ledger.rules if not rule.is_only_amounts)
             hosts &= room_under(ledger, plan.request(slot), rules) > 0
-        return hosts
+    hosts[busy] = False
+    return hosts

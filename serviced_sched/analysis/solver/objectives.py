@@ -55,8 +55,7 @@ def limit_expected_use(problem: Problem, values: Values) -> None:
     sizes = {
         key: resources.expected(ledger.expected_size(s)) for key, s in problem.services.items()
     }
-    free, estimated = resources.expected_free(table), resources.free(table)
-    estimated -= free
+    free, estimated = resources.expected_free(table), resources.estimated(table)
     for row, entries in problem.on_host.items():
         columns = [column for _, column in entries]
         expected = np.array([sizes[batch.service.key] for batch, _ in entries]).T
@@ -64,7 +63,7 @@ def limit_expected_use(problem: Problem, values: Values) -> None:
         loads = expected @ values[columns], expected @ [problem.ordinary[c] for c in columns]
         most = np.maximum.reduce([free[:, row], *loads])
         for resource in np.flatnonzero((expected != reserved).any(1) | (estimated[:, row] > 0)):
-            unit = expected[resource].max()
+            unit = expected[resource].max(initial=1)
             terms = list(zip(columns, (expected[resource] / unit).tolist(), strict=True))
             problem.program.force_row(terms, most[resource] / unit)
 

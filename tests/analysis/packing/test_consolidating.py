@@ -100,6 +100,15 @@ def test_unreserved_instances_count_by_their_estimates(strategy):
     assert (len(plan.emptied), len(plan.moves)) == (3, 3)
 
 
+def test_an_unreserved_instance_does_not_move_to_a_busy_host():
+    snapshot = cluster(
+        "ab", [service("db", host="a"), service("web", memory=0)], {"db": "a", "web": "b"}
+    )
+    assert consolidate(snapshot).emptied == ["b"]
+    snapshot.reports["a"] = replace(snapshot.reports["a"], load=0.98)
+    assert consolidate(snapshot).moves == ()
+
+
 def hosts_left(snapshot, plan):
     return len({each.host for each in snapshot.assignments()}) - len(plan.emptied)
 

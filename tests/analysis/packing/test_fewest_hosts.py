@@ -154,6 +154,18 @@ def test_unreserved_instances_count_by_their_estimates(request, solver):
     assert len(where(pack(snapshot).preview.outcome, "web")) == 6
 
 
+def test_unreserved_instances_stay_off_a_busy_host(no_solver):
+    snapshot = cluster("abc", [service("old"), service("web", 4, memory=0)], {"old": "a"})
+    snapshot.reports["a"] = replace(snapshot.reports["a"], load=0.98)
+    assert used(pack(snapshot)) == {"a": 1, "b": 4}
+
+
+def test_the_solver_allows_for_an_estimate_that_no_new_instance_has():
+    services = [service("old", memory=0), service("web", 4, spread=(Spread("zone"),))]
+    result = pack(cluster(hosts(3), services, {"old": ["h00"]}))
+    assert (result.best.hosts, result.status) == (1, "optimal")
+
+
 def test_burst_hosts_get_only_what_fits_nowhere_else(no_solver):
     services = [service("s", 2, memory=3 * G), service("t", 2, memory=6 * G, burst=True)]
     result = pack(cluster(["a", "b", *(host(name, burst=True) for name in "cd")], services))

@@ -30,7 +30,7 @@ from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import counted
 from serviced_sched.placement.feasibility import offered_room, why_unpredictable
 from serviced_sched.placement.request import PlacementRequest
-from serviced_sched.planning.planner import Planner
+from serviced_sched.planning.planner import Plan, Planner
 from serviced_sched.planning.proposals import is_tractable, slot_key
 from serviced_sched.planning.slots import compute_demand, slots_of
 from serviced_sched.planning.state import PlanState
@@ -109,7 +109,7 @@ def optimize(
         wanted[service.priority] += vacant[service.key]
     ordinary = _count_plan(state, vacant, ordinary_preview)
     result = Optimization(ordinary_preview, wanted, ordinary, ordinary, dict(wanted))
-    run = _Run(snapshot, state, requests, vacant, aim, budget, result)
+    run = _Run(snapshot, state, requests, vacant, aim, budget, result, ordinary_preview.first_step)
     run.note_what_is_left_out()
     if aim == "fewest-hosts":
         result.hosts_bound = 0
@@ -142,6 +142,7 @@ class _Run:
     aim: Aim
     budget: Budget
     result: Optimization
+    first_step: Plan | None  # of the ordinary plan
     kept: set[str] = field(default_factory=set)  # The services that stay as in the ordinary plan.
     is_restricted: bool = False
     is_finished: bool = True
@@ -221,10 +222,8 @@ class _Run:
     @cached_property
     def _starts(self) -> list[int]:
         """For each request, the row of its host in the plan from which the next search starts."""
-        hosts, row = (
-            _find_ordinary_hosts(self.snapshot, self.state.now),
-            self.state.ledger.table.row,
-        )
+        hosts = _find_ordinary_hosts(self.snapshot, self.state.now, self.first_step)
+        row = self.state.ledger.table.row
         return [row.get(hosts.get(slot_key(request), ""), NO_HOST) for request in self.requests]
 
     @cached_property
@@ -307,18 +306,25 @@ def _why_keep(state: PlanState, request: PlacementRequest) -> str:
     return why_unpredictable(state.ledger, service)
 
 
-def _find_ordinary_hosts(snapshot: Snapshot, now: float) -> dict[tuple[str, int | str | None], str]:
+def _find_ordinary_hosts(
+    snapshot: Snapshot, now: float, first_step: Plan | None
+) -> dict[tuple[str, int | str | None], str]:
     """Returns the host that the ordinary plan gives each slot.
 
-    No worker reports during these steps, so the plan uses only the room that is free now.
+    No worker reports during these steps, so the plan uses only the room that is free now. A
+    preview's first step is the same, unless it is paced or the preview has added runs.
     """
-    planner, more = Planner(snapshot), True
+    has_runs = any(service.batch for service in snapshot.services.values())
+    if first_step and not (first_step.has_more_work or has_runs):
+        steps = [first_step]
+    else:
+        planner = Planner(snapshot)
+        steps = [planner.step(now)]
+        while steps[-1].has_more_work:
+            steps.append(planner.step(now))
     hosts: dict[tuple[str, int | str | None], str] = {}
-    while more:
-        step = planner.step(now)
-        for start in (action for action in step.actions if action.kind == "start"):
-            hosts[start.service, start.index] = hosts[start.service, start.host] = start.host
-        more = step.has_more_work
+    for start in (action for step in steps for action in step.actions if action.kind == "start"):
+        hosts[start.service, start.index] = hosts[start.service, start.host] = start.host
     return hosts
 
 

@@ -43,6 +43,7 @@ class Preview:
     # What blocks each drain, by job.
     blocked: dict[str, list[Obstacle]] = field(default_factory=dict)
     copies: list[Action] = field(default_factory=list)  # The moves of data that begin.
+    first_step: Plan | None = None
 
 
 def preview(snapshot: Snapshot, now: float) -> Preview:
@@ -56,9 +57,10 @@ def preview(snapshot: Snapshot, now: float) -> Preview:
         for host, initial in snapshot.host_assignments.items()
         if host in snapshot.hosts
     }
-    contested, copies = False, list[Action]()
+    contested, copies, first_step = False, list[Action](), None
     for number in range(_MAX_STEPS_PER_SLOT * _count_max_slots(outcome)):
         step = planner.step(now)
+        first_step = first_step or step
         contested = contested or bool(planner.contested(step))
         actions += (action for action in step.actions if action.kind in VISIBLE_ACTIONS)
         copies += (action for action in step.actions if action.kind == "copy")
@@ -80,7 +82,7 @@ def preview(snapshot: Snapshot, now: float) -> Preview:
             planner.set_report(host, _make_ideal_report(planner.state, host, document))
         to_report = {}
         actions += _fast_forward_updates(planner, step)
-    return Preview(actions, outcome, contested, blocked, copies)
+    return Preview(actions, outcome, contested, blocked, copies, first_step)
 
 
 def _start_batches(planner: Planner, now: float) -> None:

@@ -70,14 +70,16 @@ def pack_vacancies(
                 budget.hold_back(_PENDING_SHARE)
             deadline = budget.hold_back(_PREFERENCES_SHARE if checker.with_preferences else 0)
             search.empty_hosts()
-            is_finished, budget.deadline = not budget.is_spent, deadline
+            bound = search.bound
+            is_finished = packing.hosts_used <= bound or not budget.is_spent
+            budget.deadline = deadline
             meet_preferences(packing, checker, budget)
             for number in packing.placed.tolist():
                 request, host = items[number].request, table.names[packing.host_of[number]]
                 claims = made.claims or () if (made := packing.assignments.get(number)) else ()
                 devices = tuple(claim for claim in claims if claimed_devices([claim]))
                 suggestions.append(Suggestion(request.service.key, request.index, host, devices))
-            return Packed(suggestions, search.bound, bool(checker.with_preferences), is_finished)
+            return Packed(suggestions, bound, bool(checker.with_preferences), is_finished)
 
 
 def _avoid_busy_hosts(ledger: Ledger, items: Sequence[Item]) -> list[Item]:

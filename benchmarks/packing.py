@@ -146,7 +146,7 @@ def consolidate(instance: Instance, hosts: int, clock: Callable[[], float]) -> R
     request = rebalance.RebalanceRequest(consolidate=True)
     report = run_without_storing(rebalance.rebalance, view, request)
     elapsed = clock() - began
-    moves = [(int(move["service"][1:]), move["from"], move["to"]) for move in report["moves"]]
+    moves = [(int(move["service"][1:]), move["from"], move["to"] or "") for move in report["moves"]]
     return Result(count_hosts(instance, apply_moves(instance, placed, moves)), elapsed, len(moves))
 
 

@@ -35,12 +35,12 @@ def hosts_needed(snapshot: Snapshot) -> HostsNeeded:
         for each in ledger.assignments_on(host)
         if _may_move(state, each)
     ]
-    # An instance starts where it is, unless the new sizes overfill that host.
-    is_overfull = (table.free_cpu < 0) | (table.free_memory < 0)
+    # An instance starts where it is, unless that host is closed or the new sizes overfill it.
+    must_leave = ~table.is_open | (table.free_cpu < 0) | (table.free_memory < 0)
     items = []
     for each in movable:
         item, row = Item(PlacementRequest(ledger.service(each.service))), table.row[each.host]
-        items.append(item if is_overfull[row] else item._replace(start=row))
+        items.append(item if must_leave[row] else item._replace(start=row))
     with ledger.trial() as trial:
         trial.remove(movable)
         in_use, budget = find_used_hosts(ledger) & ~table.lost, Budget(_WORK)

@@ -7,9 +7,16 @@ import pytest
 from msgspec.structs import replace
 
 from serviced_sched.model.autoscale import Autoscale
+from serviced_sched.model.samples import HostSamples, Sample
 from serviced_sched.planning.autoscale.decide import NO_TREND, decide
-from serviced_sched.planning.autoscale.load import Load, Obstacle
-from tests.support.builders import service
+from serviced_sched.planning.autoscale.load import (
+    Answer,
+    Load,
+    Obstacle,
+    find_load,
+    revise_ready_times,
+)
+from tests.support.builders import cluster, service
 from tests.support.traffic import reversals
 
 
@@ -25,6 +32,29 @@ def follow(load_at, seconds, count=1, **fields):
             changes.append((now, web.instances, count))
             web = replace(web, instances=count)
     return changes
+
+
+@pytest.mark.parametrize(
+    ("cores", "answer", "expected"),
+    [
+        (1.0, Answer(100, 30), 3),
+        (2.0, Answer(100, 30), 4),
+        (math.nan, Answer(100, 30), None),
+        (2.0, Answer(100, math.nan), None),
+        (2.0, Answer(100, math.inf), None),
+        (2.0, Answer(50, 30), None),
+        (2.0, Answer(100, problem="it is down"), None),
+        (2.0, None, None),
+    ],
+)
+def test_there_is_a_load_only_if_every_target_has_a_usable_figure(cores, answer, expected):
+    web = service("web", max_instances=9, autoscale=Autoscale(500, query="q", per_instance=10))
+    snapshot = cluster("a", [web], {"web": "a"})
+    assignments = list(snapshot.assignments())
+    ready_times = revise_ready_times({}, snapshot, assignments, 0)
+    samples = {"a": HostSamples({1: Sample(cores)}, 100)}
+    load = find_load(snapshot, web, assignments, ready_times, samples, answer, 100)
+    assert load.instances == expected if expected else load.state == "no-data"
 
 
 def test_a_step_up_at_most_doubles_or_adds_four():

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from serviced_sched.model.value import Value
 
 WHOLE = 1000  # a share is counted in thousandths of one device
+MAX_DEVICES = 256  # of one host
 
 _CLAIM = "device:"
 

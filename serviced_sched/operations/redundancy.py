@@ -6,11 +6,11 @@ from msgspec import Struct
 
 from serviced_sched.analysis import redundancy_check
 from serviced_sched.analysis.capacity import capacity as count_capacity
-from serviced_sched.formats.native.named_resources import parse_resources, without_zeros
 from serviced_sched.model import api
 from serviced_sched.model.action import DEFAULT_TIME_LIMIT
 from serviced_sched.model.control_plane import UNKNOWN_CONTROL_PLANE, ControlPlane
 from serviced_sched.model.errors import BadInput, NotFound, parsed_field
+from serviced_sched.model.named_resources import parse_resources, without_zeros
 from serviced_sched.model.names import DEFAULT_POOL
 from serviced_sched.model.service import BY_HOST, Service
 from serviced_sched.model.snapshot import Snapshot

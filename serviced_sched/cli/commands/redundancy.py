@@ -16,6 +16,7 @@ from serviced_sched.cli.tables import instance_name
 from serviced_sched.cli.target import Target
 from serviced_sched.model.action import DEFAULT_TIME_LIMIT, parse_time_limit
 from serviced_sched.model.errors import parsed_field
+from serviced_sched.model.named_resources import parse_resources
 from serviced_sched.model.service import BY_HOST, MAX_INSTANCES
 from serviced_sched.model.units import counted, format_size
 
@@ -71,8 +72,6 @@ def capacity(
     target: Target,
 ) -> None:
     """Count how many more instances of a service or a size fit, with and without N+1."""
-    from serviced_sched.formats.native.named_resources import parse_resources
-
     named = parsed_field("--resource", parse_resources, resource or [])
     source = target.open()
     report = source.capacity(service, cpu=cpu, memory=memory, pool=pool, lose=lose, resources=named)

@@ -36,7 +36,6 @@ from serviced_sched.client.config import (
 )
 from serviced_sched.formats.native.devices import DeviceEntry, build_devices
 from serviced_sched.formats.native.entry import Context
-from serviced_sched.formats.native.named_resources import parse_resources
 from serviced_sched.formats.native.source import Source
 from serviced_sched.formats.native.values import parse_flag
 from serviced_sched.formats.native.yaml_text import parse_yaml
@@ -45,6 +44,7 @@ from serviced_sched.model.devices import Device
 from serviced_sched.model.errors import BadInput, did_you_mean
 from serviced_sched.model.limits import RECORD_SIZE, record_size
 from serviced_sched.model.logs import DEFAULT_KEPT_BYTES, MIN_KEPT_BYTES
+from serviced_sched.model.named_resources import parse_resources
 from serviced_sched.model.names import DEFAULT_POOL, check_host_name, check_name
 from serviced_sched.model.pressure import Thresholds
 from serviced_sched.model.task import RuntimeName

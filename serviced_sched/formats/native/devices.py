@@ -23,10 +23,8 @@ from serviced_sched.formats.native.values import (
     whole_number,
 )
 from serviced_sched.model import limits
-from serviced_sched.model.devices import WHOLE, Device, DeviceRequest
+from serviced_sched.model.devices import MAX_DEVICES, WHOLE, Device, DeviceRequest
 from serviced_sched.model.names import check_host_name
-
-MAX_DEVICES = 256
 
 _DECIMAL = re.compile(r"[0-9]{1,9}(?:\.[0-9]*)?|\.[0-9]+")
 CDI_NAME = re.compile(r"[\w.-]+/[\w.-]+=[\w.:-]+", re.ASCII)

@@ -7,8 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
 
-from serviced_sched.formats.native.devices import MAX_DEVICES
-from serviced_sched.model.devices import DeviceRequest
+from serviced_sched.model.devices import MAX_DEVICES, DeviceRequest
 from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.task import revision_of

@@ -39,11 +39,12 @@ from serviced_sched.api.server import ApiServer
 from serviced_sched.api.use_metrics import use_metrics
 from serviced_sched.cli.launch.process import tune_interpreter
 from serviced_sched.model.samples import SAMPLE_INTERVAL, Sample, SampleReport
-from serviced_sched.runtime.docker.cgroups import CGROUP_ROOT, Cgroups
+from serviced_sched.runtime.docker.cgroups import Cgroups
 from serviced_sched.runtime.docker.engine import Engine
 from serviced_sched.runtime.docker.meter import ContainerMeter
 from serviced_sched.runtime.interface import CopyRef, Observed
 from serviced_sched.runtime.processes import all_processes
+from serviced_sched.runtime.supplies import CGROUP_ROOT
 from serviced_sched.security.tls import KeyPair, server_context
 from serviced_sched.store.sqlite import SqliteDatabase
 from tests.dashboard.clusters import fill_large_cluster

@@ -22,6 +22,7 @@ from serviced_sched.agent.network.worker_network import WorkerNetwork
 from serviced_sched.agent.patience import ELECTION_TIME, Patience
 from serviced_sched.agent.rewind_guard import RewindGuard
 from serviced_sched.agent.stats.collector import Collector
+from serviced_sched.agent.stats.pressure import PressureMonitor
 from serviced_sched.agent.stats.sampler import Sampler
 from serviced_sched.agent.system import REAL_SYSTEM, DataDir, Loop, System
 from serviced_sched.agent.worker import executor
@@ -130,9 +131,16 @@ class Agent:
             has_docker=self.images is not None,
         )
         self.rewind_guard = RewindGuard(store, self.cache, self._saved, system.clock)
+        self._pressure = PressureMonitor(
+            lambda: [each for runtime in self._runtimes.values() for each in runtime.supplies()],
+            system.steady,
+            config.min_free,
+            config.memory,
+        )
         self.sampler = Sampler(
             lambda: self.worker.running() if self.worker else {},
             system.steady,
+            check_pressure=self._pressure.step,
             sampled_often=lambda: self.worker.sampled_often() if self.worker else (),
         )
         self._sampling = system.loop("the sampling loop", self.sampler.step)
@@ -366,6 +374,7 @@ class Agent:
                 fetch_artifacts=self.artifacts.fetch,
                 log_keeper=LogKeeper(kept, self.clock) if kept and kept.limit else None,
                 transfer_link=self._transfer_link(),
+                pressure=self._pressure,
             )
         if self._session_joins != (joins := self.membership.joins):
             self._session_joins = joins

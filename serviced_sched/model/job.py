@@ -16,7 +16,9 @@ from serviced_sched.model.errors import BadInput
 from serviced_sched.model.service import Service
 from serviced_sched.model.value import Value
 
-JobKind = Literal["rollout", "restart", "rollback", "drain", "reschedule", "rebalance", "make-room"]
+JobKind = Literal[
+    "rollout", "restart", "rollback", "drain", "reschedule", "rebalance", "make-room", "relieve"
+]
 # A job that is `waiting` has one of the queue's slots, but not yet its locks.
 JobState = Literal[
     "queued", "waiting", "running", "done", "failed", "cancelled", "superseded", "rejected"
@@ -48,6 +50,7 @@ class JobTraits(NamedTuple):
     follows_slots: bool = False  # Its moves apply even if an assignment has since been replaced.
     rebalances: bool = False  # The rebalancer chooses its moves.
     makes_room: bool = False  # Its moves free room for a waiting instance of its service.
+    relieves: bool = False  # Its moves free memory on its host, which is short of it.
 
 
 JOB_TRAITS: dict[JobKind, JobTraits] = {
@@ -58,6 +61,7 @@ JOB_TRAITS: dict[JobKind, JobTraits] = {
     "reschedule": JobTraits(follows_slots=True),
     "rebalance": JobTraits(rebalances=True),
     "make-room": JobTraits(makes_room=True),
+    "relieve": JobTraits("host", relieves=True),
 }
 
 
@@ -102,7 +106,7 @@ class Job(Value, frozen=True):
     after: tuple[Dependency, ...] = ()
     # The moves are ordered so that each one fits. A drain takes them only as suggestions.
     moves: tuple[Move, ...] = ()
-    host: str = ""  # The host to drain, or to make room on.
+    host: str = ""  # The host to drain, to relieve, or to make room on.
     ignore_soft: bool = False
     pool: str = ""  # The pool to rebalance. Empty means all pools.
     max_moves: int | None = None

@@ -12,7 +12,8 @@ import pytest
 
 from serviced_sched.model.units import parse_size
 from serviced_sched.runtime.docker import runtime as docker_runtime
-from serviced_sched.runtime.docker.cgroups import CGROUP_ROOT, Cgroups
+from serviced_sched.runtime.docker.cgroups import Cgroups
+from serviced_sched.runtime.supplies import CGROUP_ROOT
 from tests.runtime.benches import OTHER, WEB
 from tests.support.waiting import until
 

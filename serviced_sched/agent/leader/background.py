@@ -16,8 +16,10 @@ from serviced_sched.analysis.exact_repair import solve_repairs
 from serviced_sched.analysis.optimize import optimize
 from serviced_sched.analysis.rebalance.rebalance import Rebalance, find_moving_job, rebalance
 from serviced_sched.analysis.rebalance.score import total_score
+from serviced_sched.analysis.relief import find_overfilled_hosts
 from serviced_sched.model.action import DEFAULT_TIME_LIMIT, LIFETIME, Proposal, Suggestion
 from serviced_sched.model.estimates import BUSY_LOAD
+from serviced_sched.model.host import Host
 from serviced_sched.model.job import PRIORITIES, Job
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.planning.planner import Plan, Planner
@@ -122,7 +124,7 @@ class _RebalanceController(Controller):
             old = self.leader.view.snapshot.hosts.get(name)
             if not new:
                 self._changed_at.pop(name, None)
-            elif not old or old.state != new.state or name not in self._changed_at:
+            elif not old or _condition(old) != _condition(new) or name not in self._changed_at:
                 self._changed_at[name] = self.leader.now
 
     def _unsettled_hosts(self, snapshot: Snapshot, now: float) -> set[str]:
@@ -197,7 +199,10 @@ class AutoRebalancer(_RebalanceController):
         hosts = {host for move in plan.moves for host in (move.source, move.target)}
         searched, latest = search.snapshot.host_assignments, snapshot.host_assignments
         has_changed = any(searched.get(host) != latest.get(host) for host in hosts)
-        is_unsettled = bool(hosts & self._unsettled_hosts(snapshot, now))
+        # The score knows reservations and estimates, which may be far below one instance's use.
+        overfilled = find_overfilled_hosts(plan.moves, self.leader.background.samples(hosts))
+        self._changed_at |= dict.fromkeys(overfilled, now)  # The next searches leave them out.
+        is_unsettled = bool(overfilled or hosts & self._unsettled_hosts(snapshot, now))
         if has_changed or is_unsettled or not _may_rebalance(snapshot, now):
             return None
         reason = (
@@ -247,6 +252,10 @@ class RebalancePlanner(_RebalanceController):
         answer = executor.submit(search, state.snapshot.fork(), state.now, job.max_moves)
         self._wake_when_done(answer)
         return answer
+
+
+def _condition(host: Host) -> tuple[str, bool]:
+    return host.state, bool(host.pressure)
 
 
 def _hash_problem(planner: Planner, plan: Plan, held: frozenset[str]) -> int:

@@ -14,6 +14,7 @@ from serviced_sched.agent.leader.maintenance import (
 from serviced_sched.agent.leader.metrics import LeaderMetrics
 from serviced_sched.agent.leader.network_records import NetworkPublisher
 from serviced_sched.agent.leader.planning import PlanCommitter, PlanMaker, PlanRecorder
+from serviced_sched.agent.leader.relief import PressureRelief
 from serviced_sched.agent.leader.rotation import CARotation
 from serviced_sched.agent.leader.runs import RunStarter
 from serviced_sched.agent.leader.schedules import ScheduleRunner
@@ -35,6 +36,7 @@ CONTROLLERS: list[type[Controller]] = [
     Autoscaler,
     # These decide.
     PlanMaker,
+    PressureRelief,
     AutoRebalancer,
     # These queue their writes, and the last one commits them. Assignments come before the records
     # that send traffic to them.

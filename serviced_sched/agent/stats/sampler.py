@@ -22,6 +22,7 @@ from serviced_sched.runtime.interface import Observed, Reading, Runtime
 _CPU_SHARE, _INSTANCES = 0.012, 100
 # A new instance has no CPU figure until it has been read twice, so both readings come early.
 _SHORTEST_INTERVAL = 1.0
+_HURRY_EVERY = 30.0  # A host whose memory hovers at its minimum must not measure all the time.
 
 _Run = tuple[int, float | None]  # an assignment's serial, and when its container last started
 
@@ -54,7 +55,7 @@ class Sampler:
         self._last_runs: set[_Run] = set()
         self._round = self._extra_round = _NO_ROUND
         self._extra_readings: dict[_Run, Reading] = {}
-        self._affordable_at = -inf
+        self._affordable_at = self._hurried_at = -inf
 
     @property
     def last_round_time(self) -> float:
@@ -73,16 +74,25 @@ class Sampler:
         running, now = self._running(), self._steady()
         runs = {_run_of(copy) for copies in running.values() for copy in copies}
         wait = SAMPLE_INTERVAL if runs <= self._settled else _SHORTEST_INTERVAL
-        if now >= max(self._round.time + wait, self._affordable_at):
+        if now >= max(self._round.time + wait, self._affordable_at) or self._check_for_danger(now):
             self._take_round(running)
             self._settled, self._last_runs = runs & self._last_runs, runs
-        else:
-            self._check_pressure(_held_by(self._round.samples))
         if self._round.interval <= SAMPLE_INTERVAL or not (serials := self._sampled_often()):
             self._extra_round, self._extra_readings = _NO_ROUND, {}
         elif now >= self._extra_round.time + SAMPLE_INTERVAL:
             self._take_extra_round(running, serials)
         return _SHORTEST_INTERVAL
+
+    def _check_for_danger(self, now: float) -> bool:
+        """Returns whether memory has run short since the last round, so that the next cannot wait.
+
+        The leader moves nothing until the samples show the shortage.
+        """
+        before, headroom = self._round.headroom, self._check_pressure(_held_by(self._round.samples))
+        is_new = bool(headroom and headroom.to_minimum and not (before and before.to_minimum))
+        if is_urgent := is_new and now >= self._hurried_at + _HURRY_EVERY:
+            self._hurried_at = now
+        return is_urgent
 
     def _take_extra_round(
         self, running: Mapping[Runtime, Sequence[Observed]], serials: Collection[int]

@@ -98,3 +98,25 @@ class MakeRoomHandler(MoveListHandler):
 
     def describe_move(self, job: Job) -> str:
         return f"to make room for {job.service}"
+
+
+class ReliefHandler(MoveListHandler):
+    is_urgent = True  # The kernel will not wait for its turn.
+
+    def locks(self, snapshot: Snapshot, job: Job, updating: Collection[str]) -> Locks:
+        """It waits only for updates of its own services, since other jobs may copy data for hours.
+
+        That is safe because all moves share a budget, and each is checked when its turn comes.
+        """
+        return Locks((Lock("service", move.service) for move in job.moves), in_cluster=False)
+
+    def describe_move(self, job: Job) -> str:
+        return f"{job.host} is short of memory"
+
+    def step(self, state: PlanState, mover: Mover, job: Job) -> None:
+        host, status = state.snapshot.hosts.get(job.host), state.jobs.status(job)
+        has_begun = status.total > 0
+        if has_begun or (host and "memory" in host.pressure):
+            super().step(state, mover, job)
+        else:
+            state.jobs.close(job, "superseded", f"{job.host} has enough memory again", state.now)

@@ -10,6 +10,7 @@ from serviced_sched.planning.jobs.move_list import (
     MakeRoomHandler,
     MoveListHandler,
     RebalanceHandler,
+    ReliefHandler,
 )
 from serviced_sched.planning.queue.locks import Locks
 from serviced_sched.planning.replace.moves import Mover
@@ -23,6 +24,7 @@ HANDLERS: dict[JobKind, JobHandler] = {
     "reschedule": MoveListHandler(),
     "rebalance": RebalanceHandler(),
     "make-room": MakeRoomHandler(),
+    "relieve": ReliefHandler(),
 }
 
 

@@ -28,9 +28,10 @@ class Locks:
     A job takes all of its locks at once or none, so two jobs can never wait for each other.
     """
 
-    def __init__(self, locks: Iterable[Lock]) -> None:
+    def __init__(self, locks: Iterable[Lock], *, in_cluster: bool = True) -> None:
+        """With `in_cluster`, the job also shares the lock on the whole cluster."""
         # For each level and name, this says whether the lock is exclusive.
-        self.levels: dict[Level, dict[str, bool]] = {"cluster": {"": False}}
+        self.levels: dict[Level, dict[str, bool]] = {"cluster": {"": False} if in_cluster else {}}
         for level, name, exclusive in locks:
             names = self.levels.setdefault(level, {})
             names[name] = exclusive or names.get(name, False)
@@ -68,7 +69,7 @@ class LockHolders:
         The weight never falls as jobs are added. Unlike in Ganeti, a free lock adds nothing, so
         jobs that do not conflict keep their order.
         """
-        if locks.levels["cluster"][""]:
+        if locks.levels["cluster"].get(""):
             return _CLUSTER_LOCK_WEIGHT
         levels = (level for level in _WEIGHTED_LEVELS if level in locks.levels)
         return 1 + _CONFLICT_WEIGHT * sum(

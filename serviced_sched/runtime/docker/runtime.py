@@ -16,6 +16,7 @@ from serviced_sched.model.builds import Names, is_build_of, is_built
 from serviced_sched.model.debug import Exec
 from serviced_sched.model.names import is_run_key, split_key
 from serviced_sched.model.network import Attachment
+from serviced_sched.model.pressure import Supply
 from serviced_sched.model.quoted_output import QuotedAction
 from serviced_sched.model.storage import FoundVolume
 from serviced_sched.model.task import Task, Volume
@@ -75,6 +76,7 @@ from serviced_sched.runtime.docker.mounts import (
     remove_volume,
 )
 from serviced_sched.runtime.docker.options import check_nothing_dropped
+from serviced_sched.runtime.docker.supplies import DockerSupplies
 from serviced_sched.runtime.docker.volume_store import DockerVolumeStore
 from serviced_sched.runtime.interface import (
     Console,
@@ -112,7 +114,9 @@ class DockerRuntime:
         self._engine = Engine()
         self._commands = CommandRunner()
         self._consoles = WaitingConsoles(self._engine)
-        self._meter = ContainerMeter(self._engine, Cgroups())
+        cgroups = Cgroups()
+        self._meter = ContainerMeter(self._engine, cgroups)
+        self._supplies = DockerSupplies(self._engine, cgroups)
         self._files = FileVolumes(self._owner, blobs)
         self._helpers = HelperContainers(self._engine, self._owner)
         self.data = DockerVolumeStore(self._engine, self._owner, self._helpers)
@@ -145,6 +149,9 @@ class DockerRuntime:
 
     def measure(self, copies: Sequence[Observed]) -> dict[CopyRef, Reading]:
         return self._meter.measure(copies)
+
+    def supplies(self) -> list[Supply]:
+        return self._supplies.measure()
 
     def prepare(self, task: Task) -> Names:
         with self._engine.session(f"fetch {task.image}", _PULL_TIMEOUT) as api:

@@ -1,3 +1,5 @@
+from itertools import count
+
 import pytest
 
 from serviced_sched.agent.stats.pressure import PressureMonitor
@@ -100,3 +102,17 @@ def test_a_declared_total_counts_what_instances_hold_but_not_their_cached_files(
         sampler.step()
     assert bool(monitor.pressure) == is_short
     assert sampler.report().headroom.to_recover == (100 * M if is_short else 0)
+
+
+def test_a_host_that_samples_slowly_hurries_when_it_falls_short():
+    now, runtime = 0, FakeRuntime(float)
+    monitor = PressureMonitor(runtime.supplies, lambda: now, DEFAULTS)
+    monitor.start({})
+    sampler = Sampler(dict, lambda: now, count().__next__, monitor.step)  # A round costs a second.
+    rounds = set()
+    while (now := now + 1) < 30:
+        runtime.other_memory = runtime.total_memory if now >= 10 else 0
+        sampler.step()
+        rounds.add(sampler.last_round_time)
+    assert rounds == {1, 10}
+    assert sampler.report().headroom.to_minimum > 0

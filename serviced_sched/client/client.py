@@ -749,9 +749,12 @@ class Client(Connection):
         index: int | None = None,
         service: str | None = None,
         old: bool = False,
+        location: str | None = None,
         dry_run: bool = False,
     ) -> api.VolumesResult:
-        selection = without_none(name=name, app=app, host=host, index=index, service=service)
+        selection = without_none(
+            name=name, app=app, host=host, index=index, service=service, location=location
+        )
         return self._change(dry_run, "/v1/volumes/adopt", json=selection | {"old": old})
 
     def remove_volume(
@@ -763,13 +766,16 @@ class Client(Connection):
         index: int | None = None,
         service: str | None = None,
         old: bool = False,
+        location: str | None = None,
         dry_run: bool = False,
     ) -> api.VolumesResult:
         """Deletes the volumes' data without asking.
 
         They stay in `volumes()` until they are gone.
         """
-        selection = without_none(name=name, app=app, host=host, index=index, service=service)
+        selection = without_none(
+            name=name, app=app, host=host, index=index, service=service, location=location
+        )
         body = selection | {"old": old, "dry_run": dry_run}
         return self._call("POST", "/v1/volumes/remove", json=body)
 

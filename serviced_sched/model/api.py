@@ -86,6 +86,7 @@ VolumeState = Literal[
     "receiving",
     "old",
     "incomplete",
+    "locked",
 ]
 
 

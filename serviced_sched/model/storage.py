@@ -8,7 +8,7 @@ import msgspec
 
 from serviced_sched.model.names import parent_key, service_key
 from serviced_sched.model.project import Project
-from serviced_sched.model.transfer import DataSize, Transfer, TransferReport
+from serviced_sched.model.transfer import IMPORT_LOCKS, DataSize, Transfer, TransferReport
 from serviced_sched.model.value import Value
 
 _CLAIM = "disk:"
@@ -84,6 +84,15 @@ class VolumeRecord(Value, frozen=True):
         """Whether it is a copy that a move is filling, or has given up."""
         return bool(self.id.move) and not self.moved_to
 
+    def is_shut_out_by(self, lock: int) -> bool:
+        """Whether this lock of a move keeps the record's users from mounting the data."""
+        return lock > max(self.generation, *IMPORT_LOCKS) and not self.transfer
+
+    def at(self, location: str) -> "VolumeRecord":
+        """Returns the record of the same volume under another name."""
+        location = "" if location == self.id.default_location else location
+        return msgspec.structs.replace(self, location=location, docker_name="", generation=0)
+
     @property
     def place(self) -> tuple[str, VolumeKind, str]:
         """Identifies the data on its host, even if its id has changed."""
@@ -113,12 +122,19 @@ def free_location(volume: VolumeId, taken: Container[tuple[str, VolumeKind, str]
     return next(name for name in others if (volume.app, volume.kind, name) not in taken)
 
 
+def without_number(location: str) -> str:
+    """Returns the usual name from which `free_location` may have made this one."""
+    usual, _, number = location.rpartition(".")
+    return usual if usual and number.isascii() and number.isdecimal() else location
+
+
 class FoundVolume(Value, frozen=True):
     """A volume that a runtime has found. One that has its own Docker name belongs to no app."""
 
     name: str
     app: str = ""
     cluster: str = ""  # the cluster that created it, if that is known and is not the host's
+    lock: int = 0  # see `transfer.py`
 
     @property
     def volume_id(self) -> VolumeId:
@@ -163,10 +179,18 @@ class StorageReport(Value, frozen=True):
 class VolumeRequest(Value, frozen=True):
     """An operator's command, which the leader carries out in the hosts' documents."""
 
-    action: Literal["adopt", "remove", "create"]
+    # `recheck` says that the store has gone back in time while these volumes were moving.
+    action: Literal["adopt", "remove", "create", "recheck"]
     volumes: tuple[tuple[str, VolumeId], ...]  # each with its host
     expires: float  # so that a request from an old backup deletes nothing
     record: VolumeRecord | None = None  # for `create`, by which an import claims its volume
+    locations: tuple[str, ...] = ()  # the name of each of the volumes on its host
+    unlock: bool = False  # for `adopt`: even if a move has locked the data
+
+    def places(self) -> list[tuple[str, VolumeId, str]]:
+        """Returns each volume with its host and its location, which may be empty."""
+        names = self.locations or [""] * len(self.volumes)
+        return [(*volume, name) for volume, name in zip(self.volumes, names, strict=True)]
 
 
 class Datastore(Value, frozen=True):

@@ -8,6 +8,7 @@ from serviced_sched.model import api
 from serviced_sched.model.errors import NotFound, did_you_mean
 from serviced_sched.model.events import Event
 from serviced_sched.model.snapshot import Snapshot
+from serviced_sched.model.storage import VolumeRequest
 from serviced_sched.operations.hosts import make_rulings
 from serviced_sched.operations.listings.rows import brake_report
 from serviced_sched.operations.operation import Change, ClusterView, CommandRequest, command, query
@@ -37,9 +38,21 @@ def release_brake(cluster: ClusterView, request: ReleaseBrakeRequest) -> Change[
         outcome = predict_consequences(after, now)
         answer["actions"], answer["pending"] = outcome["actions"], outcome["pending"]
     events = [Event(now, "brake", f"released: {row['reason']}") for row in released]
-    records = [make_rulings(snapshot, hosts, "released")] if hosts else []
-    deletions = [layout.RESTORED] if snapshot.restored and request.pool is None else []
-    return Change(answer, records, events, deletions)
+    rulings = [make_rulings(snapshot, hosts, "released")] if hosts else []
+    if not snapshot.restored or request.pool is not None:
+        return Change(answer, rulings, events)
+    return Change(answer, [*rulings, *_recheck_moves(snapshot, now)], events, [layout.RESTORED])
+
+
+def _recheck_moves(snapshot: Snapshot, now: float) -> list[VolumeRequest]:
+    """Tells the leader which moves of data may have gone further than the store knows."""
+    moving = tuple(
+        (host, record.id)
+        for host, document in sorted(snapshot.host_assignments.items())
+        for record in document.volumes
+        if record.transfer and record.transfer.stage == "final"
+    )
+    return [VolumeRequest("recheck", moving, now)] if moving else []
 
 
 def _find_brakes_to_release(snapshot: Snapshot, pool: str | None) -> list[api.BrakeRow]:

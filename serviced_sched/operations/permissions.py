@@ -178,7 +178,7 @@ def _check_record(token: Token, snapshot: Snapshot, record: Record) -> None:
             _check_job(token, snapshot, record)
         case AppHistory() | Artifact() | SealedSecret() | Schedule():
             check_app(token, record.app)
-        case Cordon(removed=False) | Proposal() | HostRulings():
+        case Cordon(removed=False) | Proposal() | HostRulings() | VolumeRequest(action="recheck"):
             check_app(token, None)
         case VolumeRequest(action="remove" | "create"):
             for _, volume in record.volumes:

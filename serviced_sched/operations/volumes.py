@@ -1,6 +1,6 @@
 """The operations that list, adopt and remove volumes."""
 
-from collections.abc import Iterator
+from collections import defaultdict
 from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
@@ -9,11 +9,17 @@ from serviced_sched.model import api
 from serviced_sched.model.access import Token
 from serviced_sched.model.errors import BadInput, Blocked, NotFound, did_you_mean
 from serviced_sched.model.events import Event
-from serviced_sched.model.mounts import volume_id
 from serviced_sched.model.names import split_key
-from serviced_sched.model.storage import FoundVolume, VolumeId, VolumeRecord, VolumeRequest
+from serviced_sched.model.storage import (
+    FoundVolume,
+    VolumeId,
+    VolumeRecord,
+    VolumeRequest,
+    without_number,
+)
 from serviced_sched.model.units import format_list
 from serviced_sched.operations.checks.stored_data import build_data_state
+from serviced_sched.operations.found_volumes import find_reported_volumes
 from serviced_sched.operations.hosts import find_host
 from serviced_sched.operations.operation import Change, ClusterView, CommandRequest, command, query
 from serviced_sched.operations.permissions import check_app
@@ -34,6 +40,7 @@ class VolumesRequest(CommandRequest, frozen=True):
     slot: int | None = None
     service: str | None = None
     old: bool = False  # only the old and incomplete copies that moves have left
+    location: str | None = None  # its name on its host
 
 
 class HostVolume(NamedTuple):
@@ -44,15 +51,25 @@ class HostVolume(NamedTuple):
     state: api.VolumeState
     cluster: str = ""  # the other cluster that created it
 
+    @property
+    def location(self) -> str:
+        return self.record.place[2]
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether a move has left it. The store may have forgotten that move."""
+        return bool(self.record.id.move) or self.state == "locked"
+
 
 @query("viewer", per_app=True)
 def list_volumes(cluster: ClusterView, _request_from_leader: None) -> list[api.VolumeRow]:
     state = build_data_state(cluster.snapshot)
     requests = cluster.snapshot.volume_requests.values()
-    requested = {volume: request.action for request in requests for volume in request.volumes}
+    requested = {place: request.action for request in requests for place in request.places()}
     rows = []
     for entry in _list_host_volumes(state):
-        row, action = volume_row(state, entry), requested.get((entry.host, entry.record.id))
+        row = volume_row(state, entry)
+        action = requested.get((entry.host, entry.record.id, entry.location))
         # The row already shows the effect of a request that the leader has not handled yet.
         if action == "remove":
             row["state"], row["problem"] = "removing", ""
@@ -69,7 +86,8 @@ def remove_volume(cluster: ClusterView, request: VolumesRequest) -> Change[api.V
     state = build_data_state(cluster.snapshot)
     selected = select_volumes(cluster.token, state, request)
     # One command never deletes both the data and its copies.
-    selected = [entry for entry in selected if not entry.record.id.move] or selected
+    selected = [entry for entry in selected if not entry.is_copy] or selected
+    _check_one_place(selected)
     for entry in selected:
         _check_removable(state, entry)
     answer: api.VolumesResult = {"volumes": [volume_row(state, entry) for entry in selected]}
@@ -83,30 +101,43 @@ def remove_volume(cluster: ClusterView, request: VolumesRequest) -> Change[api.V
 @command("admin")
 def adopt_volume(cluster: ClusterView, request: VolumesRequest) -> Change[api.VolumesResult]:
     state = build_data_state(cluster.snapshot)
-    selected = select_volumes(cluster.token, state, replace(request, host=None))
+    if request.location and not request.host:
+        raise BadInput("--location needs --host")
+    anywhere = replace(request, host=None, location=None, old=False)
+    selected = select_volumes(cluster.token, state, anywhere)
     for entry in selected:
         check_not_moving(entry)
     copies = [
-        each for each in selected if each.record.id.move and request.host in (None, each.host)
+        each
+        for each in selected
+        if each.record.id.move and request.host in (None, each.host)
+        if request.location in (None, each.location)
     ]
-    selected = [entry for entry in selected if not entry.record.id.move]
-    if request.old:
+    known = selected = [entry for entry in selected if not entry.record.id.move]
+    if request.old and (copies or not request.host):
         selected = _select_copies(state, request, copies)
-    elif copies and not any(request.host in (None, entry.host) for entry in selected):
+    elif copies and (
+        request.location or not any(request.host in (None, entry.host) for entry in selected)
+    ):
         raise Blocked(
             f"{copies[0].host} has only an {copies[0].state} copy of {copies[0].record.id}, which "
             "lacks later writes; add --old to go back to it"
         )
+    elif not selected:
+        raise NotFound(f"{request.name} has only old or incomplete copies; see `volume list`")
     elif request.host:
-        selected = _select_on_host(state, selected, find_host(cluster.snapshot, request.host).name)
+        host = find_host(cluster.snapshot, request.host).name
+        selected = _select_on_host(state, request, selected, host)
     else:
+        selected = [entry for entry in selected if not entry.is_copy] or selected
         selected = [entry for entry in selected if entry.cluster] or selected
         if len({entry.record.id for entry in selected}) < len(selected):
             hosts = format_list(sorted({entry.host for entry in selected}))
             raise BadInput(f"{request.name} is on {hosts}; choose one with --host")
-    return _request_from_leader(
-        "adopt", selected, {"volumes": [volume_row(state, k) for k in selected]}, cluster.now
-    )
+    if not request.old:
+        _check_unlocked(selected, known)
+    answer: api.VolumesResult = {"volumes": [volume_row(state, entry) for entry in selected]}
+    return _request_from_leader("adopt", selected, answer, cluster.now, unlock=request.old)
 
 
 def _request_from_leader(
@@ -114,6 +145,8 @@ def _request_from_leader(
     selected: list[HostVolume],
     answer: api.VolumesResult,
     now: float,
+    *,
+    unlock: bool = False,
 ) -> Change[api.VolumesResult]:
     if len(selected) > _MAX_VOLUMES_PER_REQUEST:
         raise BadInput(
@@ -124,7 +157,9 @@ def _request_from_leader(
         Event(now, f"volume-{action}", f"{volume} requested", volume.app, host=host)
         for host, volume in volumes
     ]
-    return Change(answer, [VolumeRequest(action, volumes, now + REQUEST_LIFETIME)], events)
+    locations = tuple(entry.location for entry in selected)
+    request = VolumeRequest(action, volumes, now + REQUEST_LIFETIME, None, locations, unlock)
+    return Change(answer, [request], events)
 
 
 def select_volumes(token: Token, state: PlanState, request: VolumesRequest) -> list[HostVolume]:
@@ -139,7 +174,7 @@ def select_volumes(token: Token, state: PlanState, request: VolumesRequest) -> l
         raise NotFound(f"no volume named {request.name!r}{hint or '; `volume list` lists them'}")
     selected = [entry for entry in named if _is_selected(entry, request)]
     if not selected:
-        what = "old copy there" if request.old else "such host, index or service"
+        what = "old copy there" if request.old else "such host, index, service or location"
         raise NotFound(f"{request.name} has no {what}; see `volume list`")
     check_unambiguous(request.name, [entry.record.id for entry in selected])
     return selected
@@ -162,7 +197,8 @@ def _is_selected(entry: HostVolume, request: VolumesRequest) -> bool:
         request.host in (None, entry.host)
         and (request.slot is None or (volume.per_instance and volume.slot == request.slot))
         and request.service in (None, volume.service, *_service_names(entry.record))
-        and (bool(volume.move) or not request.old)
+        and request.location in (None, entry.location)
+        and (entry.is_copy or not request.old)
     )
 
 
@@ -216,26 +252,68 @@ def check_not_moving(entry: HostVolume) -> None:
         )
 
 
-def _select_on_host(state: PlanState, selected: list[HostVolume], host: str) -> list[HostVolume]:
+def _select_on_host(
+    state: PlanState, request: VolumesRequest, selected: list[HostVolume], host: str
+) -> list[HostVolume]:
     """Returns the volumes to adopt on this host.
 
-    An operator has put the data there, and the instances that use it are to move to it.
+    An operator or a forgotten move has put the data there, and its instances are to move to it.
     """
-    volumes = dict.fromkeys(entry.record.id for entry in selected)
-    on_host = {entry.record.id: entry for entry in selected if entry.host == host}
-    if on_host:
-        volumes = dict.fromkeys(on_host)
-    elif len(volumes) > 1:
+    here = (e for e in selected if e.host == host and request.location in (None, e.location))
+    on_host = _one_place_each(request, list(here))
+    if not on_host and len({entry.record.id for entry in selected}) > 1:
         raise BadInput("that matches the data of several instances; choose one with --index")
-    for volume in volumes:
-        if volume not in on_host and volume.kind in ("volume", "docker"):
-            raise Blocked(f"{host} has no {volume}; create it there and copy the data into it")
-        is_in_use = volume in on_host and on_host[volume].record.users
-        if not is_in_use:
-            for entry in selected:
-                if entry.record.id == volume:
-                    _check_not_in_use(state, entry)
-    return [on_host.get(v) or HostVolume(host, VolumeRecord(v), "unrecorded") for v in volumes]
+    chosen = on_host or [_unlisted_folder(request, host, selected[0])]
+    for new in (entry for entry in chosen if not entry.record.users):
+        for entry in selected:
+            if entry.record.id == new.record.id:
+                _check_not_in_use(state, entry)
+    return chosen
+
+
+def _unlisted_folder(request: VolumesRequest, host: str, elsewhere: HostVolume) -> HostVolume:
+    """Workers list only volumes, so the operator is believed about a disk or a path."""
+    volume, location = elsewhere.record.id, request.location or elsewhere.location
+    if volume.kind in ("volume", "docker"):
+        what = f"{volume} named {request.location}" if request.location else volume
+        raise Blocked(f"{host} has no {what}; create it there and copy the data into it")
+    usual = {volume.default_location, elsewhere.location}
+    if location not in usual and (volume.kind != "disk" or without_number(location) not in usual):
+        raise BadInput(f"{location} is not a name that a move gives to {volume}")
+    return HostVolume(host, VolumeRecord(volume).at(location), "unrecorded")
+
+
+def _one_place_each(request: VolumesRequest, entries: list[HostVolume]) -> list[HostVolume]:
+    """Chooses among the names under which one host has each volume."""
+    chosen = []
+    for volume in dict.fromkeys(entry.record.id for entry in entries):
+        places = [entry for entry in entries if entry.record.id == volume]
+        chosen += [each for each in places if each.is_copy == request.old] or places
+    _check_one_place(chosen)
+    return chosen
+
+
+def _check_one_place(entries: list[HostVolume]) -> None:
+    names = defaultdict(list)
+    for entry in entries:
+        names[entry.host, entry.record.id].append(entry.location)
+    for (host, volume), locations in names.items():
+        if len(locations) > 1:
+            raise BadInput(
+                f"{host} has {volume} as {format_list(sorted(locations))}; "
+                "choose one with --location"
+            )
+
+
+def _check_unlocked(chosen: list[HostVolume], known: list[HostVolume]) -> None:
+    for entry in (each for each in chosen if each.state == "locked"):
+        volume = entry.record.id
+        others = {each.host for each in known if each.record.id == volume and not each.is_copy}
+        where = f"adopt the data on {format_list(sorted(others))}, or " if others else ""
+        raise Blocked(
+            f"a move has locked {volume} on {entry.host}, so it is an old or incomplete copy, or "
+            f"the move was in its last step; {where}add --old --host {entry.host} to use it anyway"
+        )
 
 
 def _check_removable(state: PlanState, entry: HostVolume) -> None:
@@ -264,44 +342,29 @@ def _check_not_in_use(state: PlanState, entry: HostVolume) -> None:
 
 
 def _list_host_volumes(state: PlanState) -> list[HostVolume]:
-    index, found = state.ledger.volumes, []
-    for host, record in index.all():
-        is_own = record.adopted or record.id.move
-        reported = None if is_own else index.reported_locations(record.id).get(host)
-        cluster = reported.cluster if reported and not record.external else ""
-        found.append(
-            HostVolume(
-                host, record, "foreign" if cluster else _volume_state(state, host, record), cluster
-            )
-        )
-    places = {(entry.host, entry.record.place) for entry in found}
-    for host, volume, reported in _find_reported_volumes(state):
-        record = VolumeRecord(volume, exists=True)
+    index = state.ledger.volumes
+    entries = [_recorded_volume(state, host, record) for host, record in index.all()]
+    places = {(entry.host, entry.record.place) for entry in entries}
+    for host, record, found in find_reported_volumes(state):
         if (host, record.place) not in places:
-            found.append(
-                HostVolume(
-                    host, record, "foreign" if reported.cluster else "unrecorded", reported.cluster
-                )
-            )
-    return sorted(found, key=lambda k: (k.record.id.app, k.record.id.name, k.record.id, k.host))
+            entries.append(_reported_volume(host, record, "unrecorded", found))
+    return sorted(entries, key=lambda k: (k.record.id.app, k.record.id.name, k.record.id, k.host))
 
 
-def _find_reported_volumes(state: PlanState) -> Iterator[tuple[str, VolumeId, FoundVolume]]:
-    """Yields each volume that a worker has found, with its host and its id.
+def _recorded_volume(state: PlanState, host: str, record: VolumeRecord) -> HostVolume:
+    is_own = record.id.move or record.external
+    found = None if is_own else state.ledger.volumes.reported_at(host, record.place)
+    return _reported_volume(host, record, _volume_state(state, host, record), found)
 
-    A volume with a custom name is included only if a service mounts it.
-    """
-    named: dict[str, set[VolumeId]] = {}
-    for service in state.snapshot.services.values():
-        for mount in (m for m in service.task.volumes if m.name and not m.external):
-            if volume := volume_id(service.key, 0, mount):
-                named.setdefault(volume.name, set()).add(volume)
-    for host, report in sorted(state.snapshot.reports.items()):
-        if not report.storage or host not in state.snapshot.hosts:
-            continue
-        for reported in report.storage.found:
-            volumes = [reported.volume_id] if reported.app else sorted(named.get(reported.name, ()))
-            yield from ((host, volume, reported) for volume in volumes)
+
+def _reported_volume(
+    host: str, record: VolumeRecord, state: api.VolumeState, found: FoundVolume | None
+) -> HostVolume:
+    """Corrects the state that the store gives a volume by what its worker has found."""
+    cluster = found.cluster if found and not record.adopted else ""
+    if found and record.is_shut_out_by(found.lock) and not record.remove_by:
+        return HostVolume(host, record, "locked", cluster)
+    return HostVolume(host, record, "foreign" if cluster else state, cluster)
 
 
 def _volume_state(state: PlanState, host: str, record: VolumeRecord) -> api.VolumeState:
@@ -339,7 +402,7 @@ def volume_row(state: PlanState, entry: HostVolume) -> api.VolumeRow:
         "problem": record.problem,
         "peer": _peer_of(record) or None,
         "move": volume.move or None,
-        "location": record.place[2],
+        "location": entry.location,
     }
 
 

@@ -18,6 +18,7 @@ from serviced_sched.model.network import Subnet
 from serviced_sched.model.receipts import Part, proven_parts
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.storage import VolumeId, VolumeRecord
+from serviced_sched.planning.volumes import before_final_copy
 
 
 def adopt_offered_documents(
@@ -106,12 +107,9 @@ def _proven_subnets(
 
 def _adopt_record(record: VolumeRecord, known: Container[VolumeId]) -> VolumeRecord:
     """Allows for a switch of moved data that the store, or this host, does not know of."""
-    if record.transfer and record.transfer.stage == "final":
-        # A cancellation in this stage would unseal data that may be an old copy by now.
-        return replace(record, transfer=replace(record.transfer, stage="stop"))
     if record.moved_to and record.id not in known:
         return replace(record, review_with=record.moved_to)
-    return record
+    return before_final_copy(record)
 
 
 def _adopt_assignment(assignment: Assignment, host: str) -> Assignment:

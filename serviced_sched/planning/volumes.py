@@ -35,7 +35,9 @@ def update_records(state: PlanState) -> list[str]:
     state.adopting = set()
     requests = sorted(state.snapshot.volume_requests.items(), key=lambda pair: pair[1].expires)
     for _, request in requests:
-        if state.now < request.expires:
+        if request.action == "recheck":
+            _recheck(state.ledger.volumes, request)
+        elif state.now < request.expires:
             _apply_request(state, request)
         if request.action == "adopt":
             _adopt_copies(state, request)
@@ -121,8 +123,25 @@ def _record_removals(index: VolumeIndex, host: str, removals: Iterable[Removal])
             index.erase(host, removal.id)
 
 
-def _apply_request(state: PlanState, request: VolumeRequest) -> None:
+def _recheck(index: VolumeIndex, request: VolumeRequest) -> None:
     for host, volume in request.volumes:
+        if record := index.locations(volume).get(host):
+            index.put(host, before_final_copy(record))
+
+
+def before_final_copy(record: VolumeRecord) -> VolumeRecord:
+    """Takes a move one stage back, as a restored store may have forgotten the switch.
+
+    A cancellation in the final copy unseals the source, which may be an old copy by now. The move
+    reaches that stage again only if the target says that it is still waiting for the data.
+    """
+    if record.transfer and record.transfer.stage == "final":
+        return replace(record, transfer=replace(record.transfer, stage="stop"))
+    return record
+
+
+def _apply_request(state: PlanState, request: VolumeRequest) -> None:
+    for host, volume, location in request.places():
         if host not in state.snapshot.hosts:
             continue
         index = state.ledger.volumes
@@ -133,10 +152,8 @@ def _apply_request(state: PlanState, request: VolumeRequest) -> None:
             _create(index, host, request.record)
         elif request.action == "adopt":
             if not volume.move:
-                _adopt(state, host, volume)
-        elif record := state.ledger.volumes.locations(volume).get(host) or _find_unrecorded(
-            state, host, volume
-        ):
+                _adopt(state, host, volume, location, unlock=request.unlock)
+        elif record := _find_to_remove(state, host, volume, location):
             _remove(state, host, record)
 
 
@@ -147,10 +164,24 @@ def _create(index: VolumeIndex, host: str, record: VolumeRecord) -> None:
         index.put(host, replace(known.get(host, record), exists=True))
 
 
-def _find_unrecorded(state: PlanState, host: str, volume: VolumeId) -> VolumeRecord | None:
-    """Returns a new record for a volume that a worker found, unless another cluster made it."""
-    found = state.ledger.volumes.reported_locations(volume).get(host)
-    return VolumeRecord(volume, exists=True) if found and not found.cluster else None
+def _find_to_remove(
+    state: PlanState, host: str, volume: VolumeId, location: str
+) -> VolumeRecord | None:
+    """Returns the volume's record, or a new one if a worker has found it and it is not foreign."""
+    index = state.ledger.volumes
+    record = index.locations(volume).get(host)
+    if record and location in ("", record.place[2]):
+        return record
+    new = VolumeRecord(volume, exists=True).at(location or volume.default_location)
+    found = index.reported_at(host, new.place)
+    if not found or found.cluster or _is_recorded(index, host, new):
+        return None
+    # A host has only one record of the volume itself.
+    return as_old_copy(new, next_move_number(state, [host]), host) if record else new
+
+
+def _is_recorded(index: VolumeIndex, host: str, data: VolumeRecord) -> bool:
+    return any(record.place == data.place for record in index.on_host(host))
 
 
 def _remove(state: PlanState, host: str, record: VolumeRecord) -> None:
@@ -176,7 +207,7 @@ def is_deleted_by_remove(index: VolumeIndex, stored: StoredVolume) -> bool:
     return record.id.kind in ("volume", "disk")
 
 
-def _adopt(state: PlanState, host: str, volume: VolumeId) -> None:
+def _adopt(state: PlanState, host: str, volume: VolumeId, location: str, *, unlock: bool) -> None:
     """Makes this host's data the data of every stopped instance that used the volume elsewhere."""
     index = state.ledger.volumes
     others = [
@@ -184,8 +215,12 @@ def _adopt(state: PlanState, host: str, volume: VolumeId) -> None:
     ]
     record = index.locations(volume).get(host)
     if not record and others:
-        record = replace(others[0].record, users=(), docker_name="", path="")
+        record = replace(others[0].record, users=(), docker_name="", path="", generation=0)
     record = record or VolumeRecord(volume)
+    if location not in ("", record.place[2]):
+        if not _make_way(state, host, record.at(location)):
+            return
+        record = record.at(location)
     users = set(record.users)
     if not users:
         for holder, other in () if _are_replicas(state, others) else others:
@@ -200,9 +235,23 @@ def _adopt(state: PlanState, host: str, volume: VolumeId) -> None:
                 kept = tuple(user for user in other.users if user not in users)
                 index.put(holder, replace(other, users=kept))
     adopted = replace(record, exists=True, adopted=True, mount_point="", remove_by=0.0, problem="")
-    # A restored record may be older than a lock that a move has left on the data.
-    generation = next_move_number(state, [host])
+    generation = next_move_number(state, [host]) if unlock else record.generation
     index.put(host, replace(adopted, users=tuple(sorted(users)), generation=generation))
+
+
+def _make_way(state: PlanState, host: str, new: VolumeRecord) -> bool:
+    """Keeps what the host has under the volume's former name as an old copy, unless it is busy."""
+    index = state.ledger.volumes
+    former = index.locations(new.id).get(host)
+    if _is_recorded(index, host, new):
+        return False
+    if former:
+        if former.remove_by or services_using(state, StoredVolume(host, former)):
+            return False
+        index.put(
+            host, as_old_copy(with_path(state, former), next_move_number(state, [host]), host)
+        )
+    return True
 
 
 def _are_replicas(state: PlanState, stored: Iterable[StoredVolume]) -> bool:

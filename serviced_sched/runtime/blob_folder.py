@@ -19,6 +19,7 @@ from serviced_sched.model.builds import short_digest
 from serviced_sched.model.errors import BadInput, Blocked, NotFound
 from serviced_sched.model.gzip_stream import CHUNK_BYTES, GZIP_WINDOW, compressed
 from serviced_sched.model.units import format_size
+from serviced_sched.runtime.data_folders import sync_folders
 
 # A blob that nothing uses stays for this long, so that the `apply` that it was sent for finds it.
 UNUSED_SECONDS = 3600.0
@@ -195,8 +196,7 @@ class IncomingBlob:
             limits.APP_BLOBS_SIZE.check(self.size + sum(map(_size_of, others)), where)
             os.fsync(file.fileno())
             self._path.replace(self._target)
-            _sync_folder(folder)
-            _sync_folder(folder.parent)
+            sync_folders(folder, folder.parent)
         return self.size
 
 
@@ -266,11 +266,3 @@ def _size_of(file: os.DirEntry[str]) -> int:
     with suppress(FileNotFoundError):
         return file.stat().st_size
     return 0
-
-
-def _sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -105,8 +105,13 @@ def write_folder_lock(folder: Path, lock: int) -> None:
         path.unlink()
     else:
         return
-    for parent in folder.parents[:2]:  # The folder's own parent may be new too.
-        descriptor = os.open(parent, os.O_RDONLY)
+    sync_folders(*folder.parents[:2])  # The folder's own parent may be new too.
+
+
+def sync_folders(*folders: Path) -> None:
+    """Waits until the names in these folders are on disk."""
+    for folder in folders:
+        descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:

@@ -7,11 +7,14 @@ import io
 
 import pytest
 
+from serviced_sched.model.errors import BadInput, Blocked
+from serviced_sched.model.task import Volume
 from serviced_sched.runtime.interface import RuntimeFailure
 from serviced_sched.store import backup
 from serviced_sched.store.restore import restore
 from tests.support.builders import host
 from tests.support.moving_data import Writers, deploy, run_to, stage, volumes
+from tests.support.operations import volumes_report
 from tests.support.simulation import Hang
 
 DB = {"name": "db", "volumes": ["data:/data"]}
@@ -222,20 +225,109 @@ def restore_and_restart(sim, saved, *, release=True):
         sim.run(20)
 
 
-def test_a_restore_does_not_unseal_a_source_whose_data_has_moved(sim):
+@pytest.mark.parametrize("is_target_away", [False, True])
+@pytest.mark.parametrize("at", ["copy", "stop", "final"])
+def test_a_restore_does_not_unseal_a_source_whose_data_has_moved(sim, at, is_target_away):
     deploy(sim, DB, others="b")
     sim.operator.reschedule("db", 0, "b")
-    run_to(sim, "final")
+    run_to(sim, at)
     saved = take_backup(sim)
     run_to(sim, "start")
     sim.kill_agent("a")  # It never hears of the switch.
     sim.run()
     sim.operator.command("stop", ["db"])
     sim.run()
-    restore_and_restart(sim, saved)
+    restore_and_restart(sim, saved, release=False)
+    if is_target_away:
+        sim.kill_agent("b")
+        sim.run()
+    sim.operator.release_brake()
+    sim.run(400)
     assert sim.placed("db") == []
     [report] = sim.snapshot().reports["a"].assignments.values()
     assert "choose the data with `volume adopt`" in report.message
+
+
+def stored_as(sim):
+    return sorted(
+        (row["host"], row["location"], row["state"]) for row in volumes_report(sim.snapshot())
+    )
+
+
+def forget_a_round_trip(sim):
+    """The data goes to b, and comes back under another name. The store then forgets both moves."""
+    deploy(sim, DB, others="b")
+    sim.operator.command("stop", ["db"])
+    sim.run()
+    saved = take_backup(sim)
+    sim.operator.command("start", ["db"])
+    sim.run()
+    for target in "ba":
+        sim.operator.reschedule("db", 0, target)
+        sim.run(10)
+    sim.operator.command("stop", ["db"])
+    sim.run()
+    restore_and_restart(sim, saved)
+    assert stored_as(sim) == [
+        ("a", "data", "locked"),
+        ("a", "data.1", "unrecorded"),
+        ("b", "data", "locked"),
+    ]
+
+
+@pytest.mark.parametrize("on", ["a", None])
+def test_adopting_after_a_restore_finds_the_data_under_a_numbered_name(sim, on):
+    forget_a_round_trip(sim)
+    sim.operator.adopt_volume("data", host=on)
+    sim.operator.command("start", ["db"])
+    sim.run()
+    assert sim.placed("db") == [(0, "a")]
+    assert stored_as(sim) == [
+        ("a", "data", "old"),
+        ("a", "data.1", "in use"),
+        ("b", "data", "locked"),
+    ]
+    sim.operator.remove_volume("data", old=True)
+    sim.run(10)
+    assert stored_as(sim) == [("a", "data.1", "in use")]
+    assert [list(sim.runtimes[name].data.locks) for name in "ab"] == [[], []]
+
+
+def test_a_forgotten_old_copy_is_adopted_only_on_purpose(sim):
+    forget_a_round_trip(sim)
+    with pytest.raises(Blocked, match="adopt the data on a, or add --old --host b to use it"):
+        sim.operator.adopt_volume("data", host="b")
+    sim.invariants.clear()
+    sim.operator.adopt_volume("data", host="b", old=True)
+    sim.operator.command("start", ["db"])
+    sim.run()
+    assert sim.placed("db") == [(0, "b")]
+
+
+def test_removing_a_volume_that_has_the_usual_name_leaves_the_data_beside_it(sim):
+    deploy(sim, DB, others="b")
+    sim.operator.reschedule("db", 0, "b")
+    sim.run(10)
+    sim.operator.command("stop", ["db"])
+    app = volumes_report(sim.snapshot())[0]["app"]
+    sim.runtimes["b"].data.create(app, Volume("volume", "data.7", "/"))
+    sim.run(10)
+    with pytest.raises(BadInput, match=r"b has volume data as data, data\.7; choose one"):
+        sim.operator.remove_volume("data", host="b")
+    sim.operator.remove_volume("data", host="b", location="data.7")
+    sim.run(10)
+    assert stored_as(sim) == [("a", "data", "old"), ("b", "data", "unused")]
+
+
+def test_a_deleted_lock_of_an_old_copy_comes_back(sim):
+    deploy(sim, DB, others="b")
+    sim.operator.reschedule("db", 0, "b")
+    sim.run(10)
+    locks = sim.runtimes["a"].data.locks
+    before = dict(locks)
+    locks.clear()
+    sim.run(610)
+    assert locks == before != {}
 
 
 def test_adopting_after_a_restore_takes_the_instance_off_the_other_record(sim):

@@ -54,6 +54,16 @@ def test_a_lock_needs_no_volume_and_outlives_the_agent(bench, volume):
     assert data.read_lock("shop", volume) == 0
 
 
+def test_a_volume_is_listed_with_its_lock(bench):
+    data = bench.runtime.data
+    data.create("shop", DATA)
+    data.write_lock("shop", DATA, 7)
+    found = bench.runtime.volumes()
+    data.write_lock("shop", DATA, 0)
+    assert FoundVolume("data", "shop", lock=7) in found
+    assert FoundVolume("data", "shop") in bench.runtime.volumes()
+
+
 @pytest.mark.full
 def test_a_created_volume_is_the_one_that_an_instance_mounts(bench, volume):
     data = bench.runtime.data

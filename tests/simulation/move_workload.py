@@ -61,8 +61,10 @@ class MoveWorkload(Workload):
             with self._all_stopped(8):
                 for host, volume, data in forgotten:
                     slot = volume.slot if volume.per_instance else None
+                    # The operator knows where the data is, even if a move has left it locked.
+                    is_locked = data.name in self._world.machines[data.host].daemon.storage.locks
                     adopted = self._operator.call(
-                        Commands.adopt_volume, volume.name, data.host, slot=slot
+                        Commands.adopt_volume, volume.name, data.host, is_locked, slot, data.name
                     )
                     # Replicas share this name, so one goes to that host only when it has no data.
                     if adopted and volume.name == "apart" and data.host != host:

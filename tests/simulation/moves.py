@@ -252,9 +252,7 @@ def _restore(favoured, world):
     operator.do(operator.call, Commands.release_brake)
     world.run(10)
     faults.end()
-    # A documented limit: `volume adopt` finds unrecorded data only under its usual name.
-    if all(data.name == v.default_location for _, v, data in world.moves.find_forgotten()):
-        converge(world, workload)
+    converge(world, workload)
 
 
 def _hit(faults, kind, victim):

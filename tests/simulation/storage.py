@@ -83,7 +83,11 @@ class Storage:
             data.rows = data.synced
 
     def volumes(self):
-        return [FoundVolume(d.name, d.app) for d in self.local.values() if d.exists and d.app]
+        return [
+            FoundVolume(d.name, d.app, lock=self.locks.get(d.name, 0))
+            for d in self.local.values()
+            if d.exists and d.app
+        ]
 
     def mount_point_of(self, path):
         return SHARE if self.has_share and path.startswith(SHARE) else ""

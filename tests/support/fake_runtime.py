@@ -226,7 +226,12 @@ class FakeRuntime:
     def volumes(self):
         self.check_up()
         return [
-            FoundVolume(name, app, "" if creator == self.cluster else creator)
+            FoundVolume(
+                name,
+                app,
+                "" if creator == self.cluster else creator,
+                self.data.locks.get((app, name), 0),
+            )
             for (app, name), creator in self.stored.items()
         ]
 

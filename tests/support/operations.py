@@ -203,12 +203,14 @@ class Commands(Operations):
     def cancel_run(self, run):
         return self._run(runs.cancel_run, runs.ChangeRunRequest(run))
 
-    def adopt_volume(self, name, host=None, old=False, slot=None):
-        request = volumes.VolumesRequest(name, host=host, old=old, slot=slot)
+    def adopt_volume(self, name, host=None, old=False, slot=None, location=None):
+        request = volumes.VolumesRequest(name, host=host, old=old, slot=slot, location=location)
         return self._run(volumes.adopt_volume, request)
 
-    def remove_volume(self, name, host=None, slot=None, dry_run=False, old=False):
-        request = volumes.VolumesRequest(name, host=host, slot=slot, old=old, dry_run=dry_run)
+    def remove_volume(self, name, host=None, slot=None, dry_run=False, old=False, location=None):
+        request = volumes.VolumesRequest(
+            name, host=host, slot=slot, old=old, location=location, dry_run=dry_run
+        )
         return self._run(volumes.remove_volume, request)
 
     def _run(self, operation, request):

@@ -121,7 +121,9 @@ class Sending:
 
     def _measure(self, volume: VolumeId) -> None:
         store, app, mount = local = self._volumes[volume]
-        self._locks.open_for_use(local, except_for=self._transfer.number + SEALED)
+        # A seal in an earlier stage means that a restored store has forgotten the rest of the move.
+        own_seal = self._transfer.number + SEALED if self._transfer.stage == "final" else 0
+        self._locks.open_for_use(local, except_for=own_seal)
         if not store.exists(app, mount):
             raise missing_data(str(volume))
         self.sizes[volume] = store.measure(app, mount)

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from serviced_sched.agent.transfers.interface import Incoming, LocalVolume, Sender
 from serviced_sched.agent.worker.attempts import Attempts
+from serviced_sched.agent.worker.lifecycle import is_in_future
 from serviced_sched.agent.worker.mounts import mount_for_record
 from serviced_sched.agent.worker.receiving import NewVolume, Receiving
 from serviced_sched.agent.worker.sending import Sending
@@ -30,6 +31,7 @@ _MEASURED_AT_ONCE = 4
 _MAX_SIZES = 2000  # keeps a host's report within one request
 # The reported free space changes only by more than this share, so that the store stays quiet.
 _NOTABLE_CHANGE = 0.1
+_REVIEW_LOCKS_EVERY = 600.0  # `docker volume prune` may have deleted a lock and kept its volume.
 
 
 def _cannot_send(_volume: LocalVolume) -> Sender:
@@ -71,6 +73,7 @@ class HostTransfers:
         self._measuring: dict[VolumeId, Future[MeasuredVolume]] = {}
         self._locking = self._new_attempts()
         self._settled: set[tuple[object, ...]] = set()
+        self._next_review = 0.0
 
     @property
     def is_active(self) -> bool:
@@ -182,6 +185,8 @@ class HostTransfers:
         incomplete copy, which a restored store could then have deleted.
         """
         self._locking.collect(now)
+        if not is_in_future(self._next_review, now, _REVIEW_LOCKS_EVERY):
+            self._next_review, self._settled = now + _REVIEW_LOCKS_EVERY, set()
         if not self._locking.may_begin(now):
             return
         moved = (r for r in self._records if (r.moved_to or r.generation) and not r.remove_by)

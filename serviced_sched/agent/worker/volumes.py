@@ -104,11 +104,11 @@ class HostVolumes:
         )
         if self._found is None and not (self._used or removals or self.transfers.is_active):
             return None
-        recorded = {(r.id.app, r.place[2]) for r in self._stored if r.id.kind == "volume"}
+        recorded = {(r.id.app, r.place[2]): r for r in self._stored if r.id.kind == "volume"}
         found = [
             each
             for each in self._found or ()
-            if each.cluster or (each.app, each.name) not in recorded
+            if _is_news(each, recorded.get((each.app, each.name)))
         ]
         report = StorageReport(self._used, tuple(found[:_MAX_FOUND]), removals)
         return self.transfers.add_to(report)
@@ -206,6 +206,12 @@ class HostVolumes:
         gone = app, record.place[2]
         self._found = [each for each in self._found or () if (each.app, each.name) != gone]
         self._listing = None
+
+
+def _is_news(found: FoundVolume, record: VolumeRecord | None) -> bool:
+    if found.cluster or not record:
+        return True
+    return not record.id.move and record.is_shut_out_by(found.lock)
 
 
 def _is_recorded(seen: VolumeRecord, stored: VolumeRecord | None) -> bool:

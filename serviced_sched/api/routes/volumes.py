@@ -16,10 +16,11 @@ class VolumesBody(DryRunBody):
     index: int | None = Field(None, description="The instance, for a per-instance volume")
     service: str | None = None
     old: bool = Field(False, description="Only the old and incomplete copies that moves have left")
+    location: str | None = Field(None, description="Its name on its host, such as pgdata.1")
 
     def request(self) -> volumes.VolumesRequest:
         selection = self.name, self.app, self.host, self.index, self.service
-        return volumes.VolumesRequest(*selection, self.old)
+        return volumes.VolumesRequest(*selection, self.old, self.location)
 
 
 @router.get("/volumes")

@@ -29,6 +29,7 @@ from serviced_sched.cli.typer_ext import command_group
 from serviced_sched.cli.wait import ProgressLine, format_timeout, poll
 from serviced_sched.client import Client
 from serviced_sched.model.errors import BadInput
+from serviced_sched.model.storage import without_number
 from serviced_sched.model.units import counted, format_size
 
 if TYPE_CHECKING:
@@ -44,6 +45,10 @@ _Index = Annotated[int | None, typer.Option(metavar="N", min=0, help="Only this 
 _OfService = Annotated[str | None, typer.Option(metavar="NAME", help="Only this service's.")]
 _Old = Annotated[
     bool, typer.Option("--old", help="The old or incomplete copy that a move has left.")
+]
+_Location = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="Its name on its host, if it has several, such as pgdata.1."),
 ]
 
 
@@ -72,6 +77,7 @@ def adopt_volume(
     index: _Index = None,
     service: _OfService = None,
     old: _Old = False,
+    location: _Location = None,
     *,
     target: AgentTarget,
     dry_run: DryRun = False,
@@ -79,7 +85,14 @@ def adopt_volume(
     """Use data that another cluster created, that you have copied, or that a move has left."""
     client = target.connect()
     answer = client.adopt_volume(
-        name, app=app, host=host, index=index, service=service, old=old, dry_run=dry_run
+        name,
+        app=app,
+        host=host,
+        index=index,
+        service=service,
+        old=old,
+        location=location,
+        dry_run=dry_run,
     )
     if dry_run:
         _show_dry_run(answer, lambda row: f"This would adopt {_describe_volume(row)}.", target)
@@ -87,9 +100,7 @@ def adopt_volume(
 
     def progress(requested: VolumeRow, current: VolumeRow | None) -> ProgressLine:
         label = _describe_volume(requested)
-        # An adopted copy becomes the volume itself, and so leaves the list.
-        is_adopted = current is None if requested["move"] else current and current["adopted"]
-        if is_adopted:
+        if current and current["adopted"] and not current["move"]:
             return ProgressLine(label, f"{label} is adopted", "done")
         return ProgressLine(label, f"{label} is being adopted", "waiting")
 
@@ -104,6 +115,7 @@ def remove_volume(
     index: _Index = None,
     service: _OfService = None,
     old: _Old = False,
+    location: _Location = None,
     yes: Yes = False,
     *,
     target: AgentTarget,
@@ -112,7 +124,14 @@ def remove_volume(
     """Delete a volume that no instance is using, with its data. It asks first."""
     client = target.connect()
     remove = partial(
-        client.remove_volume, name, app=app, host=host, index=index, service=service, old=old
+        client.remove_volume,
+        name,
+        app=app,
+        host=host,
+        index=index,
+        service=service,
+        old=old,
+        location=location,
     )
     if dry_run:
         _show_dry_run(remove(dry_run=True), partial(_describe_removal, verb="would"), target)
@@ -276,8 +295,9 @@ def _wait_and_report(
         raise typer.Exit(1)
 
 
-def _identity(row: VolumeRow) -> tuple[str, int | None]:
-    return _describe_volume(row), row["move"]
+def _identity(row: VolumeRow) -> tuple[str, str, str, str]:
+    """Stays the same when a copy is adopted, or when the leader first records a volume."""
+    return row["app"], row["host"], row["name"], row["location"]
 
 
 def _describe_volume(row: VolumeRow) -> str:
@@ -287,7 +307,14 @@ def _describe_volume(row: VolumeRow) -> str:
     noun = "disk" if row["kind"] == "disk" else "volume"
     if row["move"]:
         noun = f"the {'old' if row['peer'] else 'incomplete'} copy of {noun}"
-    return f"{noun} {row['app']}.{row['name']}{index} on {row['host']}"
+    location = f" (stored as {row['location']})" if _has_other_name(row) else ""
+    return f"{noun} {row['app']}.{row['name']}{index} on {row['host']}{location}"
+
+
+def _has_other_name(row: VolumeRow) -> bool:
+    """Whether it has a number because its usual name was taken."""
+    usual = row["name"] if row["index"] is None else f"{row['name']}.{row['index']}"
+    return without_number(row["location"]) == usual != row["location"]
 
 
 def _print_volumes(rows: Sequence[VolumeRow]) -> None:
@@ -309,6 +336,10 @@ def _format_note(row: VolumeRow) -> str:
     if row["peer"]:
         verb = {"moving": "to", "receiving": "from"}.get(row["state"], "the data moved to")
         notes.append(f"{verb} {row['peer']}")
+    if row["state"] == "locked":
+        notes.append("an old or incomplete copy, from a move that the cluster has forgotten")
+    if _has_other_name(row):
+        notes.append(f"stored as {row['location']}")
     if row["cluster"]:
         notes.append(f"created by cluster {row['cluster']}")
     if row["target"]:

@@ -168,13 +168,14 @@ class FoundVolumeEntry(Entry):
     name: Text
     app: Name = Field("", description="Absent if the volume has a custom Docker name.")
     cluster: Text = Field("", description="The other cluster that created it.")
+    lock: int = Field(0, ge=0, description="Set if a move or an import has locked it.")
 
     @classmethod
     def long_form(cls, text: str) -> object:
         return {"name": text}
 
     def to_found_volume(self) -> FoundVolume:
-        return FoundVolume(self.name, self.app, self.cluster)
+        return FoundVolume(self.name, self.app, self.cluster, self.lock)
 
 
 def merge_volume_records(records: Iterable[VolumeRecord]) -> tuple[VolumeRecord, ...]:

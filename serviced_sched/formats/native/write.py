@@ -261,7 +261,7 @@ def _write_storage_report(report: StorageReport) -> Keys:
     keys: Keys = {}
     if not report.omits_found:
         keys["volumes"] = [
-            non_default_fields(each) if each.app or each.cluster else each.name
+            non_default_fields(each) if each.app or each.cluster or each.lock else each.name
             for each in report.found
         ]
     if report.free is not None:  # Some network file systems claim more than any size in a file.

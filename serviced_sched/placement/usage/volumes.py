@@ -216,6 +216,13 @@ class VolumeIndex:
             return {}
         return self._found.get((app, volume.default_location), {})
 
+    def reported_at(self, host: str, place: tuple[str, VolumeKind, str]) -> FoundVolume | None:
+        """Returns what this host's worker has found in a record's place."""
+        app, kind, name = place
+        if kind not in ("volume", "docker"):
+            return None
+        return self._found.get((app if kind == "volume" else "", name), {}).get(host)
+
     # Questions about a service's data.
 
     def is_local(self, record: VolumeRecord) -> bool:

@@ -34,6 +34,7 @@ from serviced_sched.runtime.docker.container import (
     needs_short_syntax,
 )
 from serviced_sched.runtime.docker.images import missing_image
+from serviced_sched.runtime.docker.volume_locks import locks_by_place
 from serviced_sched.runtime.interface import RuntimeFailure
 
 _CLUSTER_LABEL = f"{PREFIX}.cluster"
@@ -53,17 +54,18 @@ def ensure_volumes(api: APIClient, owner: Owner, app: str, task: Task) -> Task:
 
 def list_volumes(api: APIClient, owner: Owner) -> list[FoundVolume]:
     own_name = re.compile(rf"{PREFIX}(?:-[0-9a-f]{{16}})?\.{re.escape(owner.host)}\.([^.]+)\.(.+)")
-    found = []
-    for volume in api.volumes()["Volumes"] or ():
+    volumes, found = api.volumes()["Volumes"] or (), []
+    locks = locks_by_place(volumes)
+    for volume in volumes:
         name, labels = volume["Name"], volume["Labels"] or {}
         cluster = (
             "" if labels.get(_CLUSTER_LABEL) == owner.cluster else labels.get(_CLUSTER_LABEL, "")
         )
         if match := own_name.fullmatch(name):
             if _belongs_to(volume, owner, match[1]):
-                found.append(FoundVolume(match[2], match[1], cluster))
+                found.append(FoundVolume(match[2], match[1], cluster, locks.get(name, 0)))
         elif not _is_unlisted(name, labels, owner):
-            found.append(FoundVolume(name, "", cluster))
+            found.append(FoundVolume(name, "", cluster, locks.get(name, 0)))
     return found
 
 

@@ -16,7 +16,12 @@ from serviced_sched.model.quoted_output import QuotedAction
 from serviced_sched.model.storage import FoundVolume
 from serviced_sched.model.task import Task, Volume
 from serviced_sched.runtime.common import failing_to, local_address_for, no_such_copy, not_running
-from serviced_sched.runtime.data_folders import cluster_of, remove_disk, remove_folder
+from serviced_sched.runtime.data_folders import (
+    cluster_of,
+    read_folder_lock,
+    remove_disk,
+    remove_folder,
+)
 from serviced_sched.runtime.interface import (
     Console,
     CopyRef,
@@ -106,11 +111,14 @@ class ProcessRuntime:
     def volumes(self) -> list[FoundVolume]:
         with failing_to("list volumes"):
             folders = (path for path in self._volumes.glob("*/[!.]*") if path.is_dir())
-            creators = {folder: cluster_of(folder) for folder in folders}
-        return [
-            FoundVolume(folder.name, folder.parent.name, "" if owner == self._cluster else owner)
-            for folder, owner in creators.items()
-        ]
+            return [self._describe_volume(folder) for folder in folders]
+
+    def _describe_volume(self, folder: Path) -> FoundVolume:
+        owner, lock = cluster_of(folder), 0
+        with suppress(RuntimeFailure):  # A damaged lock is reported by whatever uses the volume.
+            lock = read_folder_lock(folder)
+        foreign = "" if owner == self._cluster else owner
+        return FoundVolume(folder.name, folder.parent.name, foreign, lock)
 
     def remove_volume(self, app: str, volume: Volume) -> None:
         if volume.type == "bind":

@@ -139,11 +139,11 @@ class Moves:
         return machines[copy.family.current.host].is_dead
 
     def _note_request(self, request):
-        for host, volume in request.volumes if request.action == "adopt" else ():
+        for host, volume, location in request.places() if request.action == "adopt" else ():
             storage = self._world.machines[host].daemon.storage
             document = self._world.documents.by_host.get(host)
             for record in document.volumes if document else ():
-                if record.id == volume:
+                if record.id == volume and location in ("", record.place[2]):
                     self._adoptable.add(storage.find_record(record))
 
     def _note_record(self, host, document, record):

@@ -162,6 +162,14 @@ def test_a_restored_report_of_a_final_copy_switches_to_no_new_volume(cluster, re
         world.machines[name].start_agent()
     world.run(5)
     operator.do(operator.call, Commands.release_brake)
+    world.run(20)
+    cancel(world, job)
+    world.run(10)
+    # Nothing proves that the move never finished, so only the operator may unlock the source.
+    assert not operator.do(operator.call, Commands.adopt_volume, "data", "a")
+    assert operator.do(operator.call, Commands.adopt_volume, "data", "a", True)
+    world.run(5)
+    drain(world, "a")
     operator.do(operator.command, "start", "db")
     world.run(20)
     assert running(world, "db") == {"b": 1}

@@ -327,7 +327,11 @@ def _service_state(row: ServiceRow) -> str:
     if _is_scheduled(row) and row["state"] == "running":
         return "scheduled"
     return derive_service_state(
-        row["state"], wanted=row["wanted"], unhealthy=row["unhealthy"], completed=row["completed"]
+        row["state"],
+        wanted=row["wanted"],
+        unhealthy=row["unhealthy"],
+        completed=row["completed"],
+        has_failed=bool(row["batch"] and row["failure"]),
     )
 
 

@@ -60,7 +60,7 @@ InstanceState = Literal[
     "unreachable",
     "standby",
 ]
-CountedServiceState = Literal[RunState, "unhealthy", "completed"]
+CountedServiceState = Literal[RunState, "unhealthy", "completed", "failed"]
 CountedInstanceState = Literal[InstanceState, "unhealthy"]
 RunProgress = Literal["pending", "running", RunResult]
 CountedJobState = Literal[JobState, "stalled"]

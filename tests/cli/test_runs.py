@@ -44,6 +44,8 @@ def test_apply_prints_the_output_of_a_batch_that_fails(machine):
     failed = machine.run("apply", file, "--wait", status=1)
     assert "run 1 has failed: exited with code 4" in failed.err
     assert "| oops" in failed.err
+    assert machine.run("services", "--app", "broken").rows[1][:2] == ["broken.job", "failed"]
+    assert machine.json("status")["services"]["failed"] == 1
 
 
 def test_a_failed_run_shows_its_attempts(machine):
@@ -67,6 +69,8 @@ def test_a_run_can_be_seen_exported_and_cancelled(machine):
     machine.run("runs", "start", "slow")
     until(lambda: machine.json("runs", "show", "slow")["state"] == "running")
     assert machine.run("ps", "slow").rows[1][0] == "etl.slow.run-1/0"
+    assert [len(machine.json("stats", name)) for name in ("slow", "slow/0", "slow/1")] == [1, 1, 0]
+    assert "leave out the index" in machine.run("stats", "slow/0", "--by", "host", status=2).err
     assert machine.json("explain", "slow")["state"] == "placed"
     file = machine.write("cluster.yaml", machine.run("snapshot").out)
     assert machine.json("runs", "--cluster", file) == machine.json("runs")

@@ -17,5 +17,7 @@ from serviced_sched.model.service_state import derive_service_state
 def test_instances_change_only_a_running_services_state(
     state, wanted, unhealthy, completed, expected
 ):
-    derived = derive_service_state(state, wanted=wanted, unhealthy=unhealthy, completed=completed)
+    derived = derive_service_state(
+        state, wanted=wanted, unhealthy=unhealthy, completed=completed, has_failed=False
+    )
     assert derived == expected

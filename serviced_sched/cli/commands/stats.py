@@ -8,11 +8,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from serviced_sched.cli.completion import service_names
 from serviced_sched.cli.decorators import command
-from serviced_sched.cli.options import InPool, OfApp, OnHost, Services
+from serviced_sched.cli.options import InPool, OfApp, OnHost, split_instance
 from serviced_sched.cli.output import print_table
 from serviced_sched.cli.tables import format_service, instance_name
 from serviced_sched.cli.target import AgentTarget, warn_if_filter_is_unknown
+from serviced_sched.model.errors import BadInput
+from serviced_sched.model.names import parent_name
 from serviced_sched.model.units import format_size
 
 if TYPE_CHECKING:
@@ -20,6 +23,12 @@ if TYPE_CHECKING:
 
 _MISSING = "?"
 _NONE = "-"
+_Targets = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="SERVICE[/INDEX]", help="Services, or instances.", autocompletion=service_names
+    ),
+]
 
 
 class Grouping(StrEnum):
@@ -28,9 +37,9 @@ class Grouping(StrEnum):
     host = "host"
 
 
-@command("stats", "stats web", "stats --by service --app shop", "stats --by host -o json")
+@command("stats", "stats web/0", "stats --by service --app shop", "stats --by host -o json")
 def stats(
-    names: Services = None,
+    names: _Targets = None,
     by: Annotated[Grouping, typer.Option(help="What each row sums.")] = Grouping.instance,
     app: OfApp = None,
     host: OnHost = None,
@@ -42,7 +51,10 @@ def stats(
 
     CPU is in cores, and memory is the working set. A `?` marks a figure that is not known.
     """
-    client, services = target.connect(), names or ()
+    wanted = [split_instance(name) for name in names or ()]
+    if by is not Grouping.instance and any(index is not None for _, index in wanted):
+        raise BadInput(f"--by {by} sums whole services; leave out the index")
+    client, services = target.connect(), [name for name, _ in wanted]
     rows: Sequence[api.MeasuredUse]
     if by is Grouping.host:
         rows = hosts = client.host_stats(*services, app=app, host=host, pool=pool)
@@ -51,9 +63,16 @@ def stats(
         rows = sums = client.service_stats(*services, app=app, host=host, pool=pool)
         target.show(sums, _print_services)
     else:
-        rows = instances = client.stats(*services, app=app, host=host, pool=pool)
+        found = client.stats(*services, app=app, host=host, pool=pool)
+        rows = instances = [row for row in found if not wanted or _is_among(row, wanted)]
         target.show(instances, _print_instances)
     warn_if_filter_is_unknown(client, rows, pool=pool)
+
+
+def _is_among(row: api.InstanceStats, wanted: Sequence[tuple[str, int | None]]) -> bool:
+    services = (row["service"], parent_name(row["service"]))
+    names = {*services, *(f"{row['app']}.{service}" for service in services)}
+    return any(name in names and index in (None, row["index"]) for name, index in wanted)
 
 
 def _print_instances(rows: Sequence[api.InstanceStats]) -> None:

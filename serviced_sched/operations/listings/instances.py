@@ -142,13 +142,17 @@ def count_instances(listing_index: ListingIndex, services: list[Service]) -> Ins
     service_states = Counter[api.CountedServiceState]()
     for service, summary in listing_index.summarise_slots(services):
         wanted, completed = summary.wanted, by_service.get((service.key, "completed"), 0)
+        has_failed = False
         if service.batch and not service.run:
             wanted, completed = listing_index.task_counts(service)
+            if run := listing_index.decisive_run(service):
+                has_failed = listing_index.run_status(run).result not in (None, "succeeded")
         service_state = derive_service_state(
             service.state,
             wanted=wanted,
             unhealthy=by_service.get((service.key, "unhealthy"), 0),
             completed=completed,
+            has_failed=has_failed,
         )
         service_states[service_state] += not service.run
         if vacancies := list(_pending_vacancies(service, summary)):

@@ -61,12 +61,11 @@ class MemoryRule(_ResourceRule):
         return self.table.free_memory
 
     def refusal(self, request: PlacementRequest, row: int) -> str:
-        lacking, needed = (
-            format_size(self.shortfall(request.service, row)),
-            format_size(request.service.memory),
-        )
+        free, memory = int(self.free()[row]), request.service.memory
+        lacking, needed = format_size(memory - max(free, 0)), format_size(memory)
         return (
             f"{self.table.names[row]} lacks {lacking} of the {needed} of memory needed"
+            + _describe_excess(format_size, free)
             + _describe_held(format_size, self.table.held_memory[row])
         )
 
@@ -85,14 +84,17 @@ class CpuRule(_ResourceRule):
         return self.table.free_cpu
 
     def refusal(self, request: PlacementRequest, row: int) -> str:
-        lacking, needed = (
-            to_cores(self.shortfall(request.service, row)),
-            to_cores(request.service.cpu),
-        )
+        free, cpu = int(self.free()[row]), request.service.cpu
+        lacking, needed = to_cores(cpu - max(free, 0)), to_cores(cpu)
         return (
             f"{self.table.names[row]} lacks {lacking} of the {needed} cpu needed"
+            + _describe_excess(to_cores, free)
             + _describe_held(to_cores, self.table.held_cpu[row])
         )
+
+
+def _describe_excess(format_amount: Callable[[int], object], free: int) -> str:
+    return f", and is already {format_amount(-free)} over its capacity" if free < 0 else ""
 
 
 def _describe_held(format_amount: Callable[[int], object], amount: int) -> str:

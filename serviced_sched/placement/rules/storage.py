@@ -56,10 +56,8 @@ class StorageRule(ClaimingRule):
                 meeting = f" that meets {volume.requires}" if volume.requires else ""
                 return f"{host} has no datastore{meeting} for volume {volume.source}"
             best = max(reachable, key=lambda store: self._free(store, row))
-            lacking, size = (
-                format_size(volume.size - self._free(best, row)),
-                format_size(volume.size),
-            )
+            free = self._free(best, row)
+            lacking, size = format_size(volume.size - max(free, 0)), format_size(volume.size)
             return (
                 f"{host} lacks {lacking} of the {size} for volume {volume.source}, on {best.name}"
             )

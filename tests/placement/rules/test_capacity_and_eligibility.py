@@ -88,6 +88,13 @@ def test_a_pending_instance_says_why(hosts, wanted, reason):
     assert reasons(outcome(hosts, [service("web", **wanted)]), "web") == {0: reason}
 
 
+def test_an_overcommitted_host_never_lacks_more_than_is_needed():
+    services = [service("big", memory=11 * G), service("web", memory=4 * G)]
+    assert reasons(outcome("a", services, {"big": "a"}), "web") == {
+        0: "a lacks 4G of the 4G of memory needed, and is already 3G over its capacity"
+    }
+
+
 def test_a_refused_port_names_its_holder():
     result = outcome("a", [service("web", 2, task_with_ports(Port(80, 8080)))])
     assert reasons(result, "web") == {1: "a has port 8080/tcp taken by default.web/0"}

@@ -6,9 +6,11 @@ from math import ceil, inf
 
 from msgspec.structs import replace
 
+from serviced_sched.analysis.mirrors import NewMirror
 from serviced_sched.model import api
 from serviced_sched.model.action import Action
 from serviced_sched.model.cluster import FORMAT_VERSION
+from serviced_sched.model.mirrors import mirrored_size
 from serviced_sched.model.mounts import volume_id
 from serviced_sched.model.report import HostReport
 from serviced_sched.model.snapshot import Snapshot
@@ -84,6 +86,18 @@ def data_move_row(snapshot: Snapshot, copy: Action, bandwidth: int) -> api.DataM
         "to": copy.host,
         "bytes": data.size if data else None,
         "pause": expected_pause(data, bandwidth) if data else None,
+    }
+
+
+def mirror_row(mirror: NewMirror) -> api.DataMoveRow:
+    """A mirror is built while its instance runs."""
+    return {
+        "app": mirror.service.app,
+        "volumes": [f"{mirror.service.name}/0"],
+        "from": mirror.source,
+        "to": mirror.target,
+        "bytes": mirrored_size(mirror.service),
+        "pause": 0,
     }
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from serviced_sched.analysis import mirrors
 from serviced_sched.analysis.exact_repair import find_exact_repair
 from serviced_sched.analysis.preview import Preview, preview
 from serviced_sched.model import api
@@ -20,7 +21,12 @@ from serviced_sched.model.service import Service
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.operations.checks.batch_warnings import stranded_schedule_warnings
 from serviced_sched.operations.checks.data_warnings import idle_data_notes, pinned_by_data_notes
-from serviced_sched.operations.data_moves import can_move_data, data_move_row, with_measured_data
+from serviced_sched.operations.data_moves import (
+    can_move_data,
+    data_move_row,
+    mirror_row,
+    with_measured_data,
+)
 from serviced_sched.operations.hosts import find_host, find_open_drain
 from serviced_sched.operations.jobs import obstacle_rows, submit_job
 from serviced_sched.operations.listings.rows import slot_row, slot_with_reason
@@ -46,6 +52,7 @@ class DryRun(NamedTuple):
     stops: list[Action]
     notes: list[str]  # say which data keeps the blocked instances on their host, or stays there
     data: list[api.DataMoveRow]
+    outcome: Snapshot
 
 
 class DrainRequest(QueuedRequest, frozen=True):
@@ -73,7 +80,7 @@ def drain(cluster: ClusterView, request: DrainRequest) -> Change[api.MovePlan]:
     move_data = request.move_data and can_move_data(cluster.snapshot)
     snapshot = with_measured_data(cluster, [name] if move_data else [], lambda _: True)
     asked = Job("drain", host=name, ignore_soft=request.ignore_soft, move_data=move_data)
-    planned = plan_drain(snapshot, _with_bandwidth(asked, request.bandwidth), cluster.now)
+    planned = _plan_with_mirrors(snapshot, _with_bandwidth(asked, request.bandwidth), cluster.now)
     report = _move_plan_report(planned)
 
     def store(latest: ClusterView) -> Change[api.MovePlan]:
@@ -123,6 +130,21 @@ def plan_drain(snapshot: Snapshot, job: Job, now: float) -> DryRun:
         solved = _preview_job(cordoned, replace(job, moves=moves), now)
         return solved if len(solved.blocked) < len(one_by_one.blocked) else one_by_one
     return one_by_one
+
+
+def _plan_with_mirrors(snapshot: Snapshot, job: Job, now: float) -> DryRun:
+    """Plans a drain, and then a new copy of each mirrored disk that a Ganeti file has there."""
+    if not (job.move_data and (services := mirrors.mirrored_on(snapshot, job.host))):
+        return plan_drain(snapshot, job, now)
+    planned = plan_drain(mirrors.without_secondaries(snapshot, job.host), job, now)
+    staying = {each.service for each in planned.blocked}
+    services = [service for service in services if service.key not in staying]
+    for each in mirrors.rebuild_mirrors(planned.outcome, services, job.host):
+        if isinstance(each, Obstacle):
+            planned.blocked.append(each)
+        else:
+            planned.data.append(mirror_row(each))
+    return planned
 
 
 def _with_bandwidth(job: Job, bandwidth: int) -> Job:
@@ -241,7 +263,7 @@ def _summarise_preview(before: Snapshot, job: Job, result: Preview) -> DryRun:
         notes += idle_data_notes(result.outcome, job.host) if job.move_data else []
         notes += stranded_schedule_warnings(result.outcome, job.host)
     job = replace(job, moves=job_moves, data_size=sum(row["bytes"] or 0 for row in data))
-    return DryRun(job, moves, blocked, stops, notes, data)
+    return DryRun(job, moves, blocked, stops, notes, data, result.outcome)
 
 
 def _move_plan_report(dry_run: DryRun) -> api.MovePlan:

@@ -3,13 +3,16 @@
 from collections.abc import Callable
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from serviced_sched.analysis import redundancy_check
 from serviced_sched.analysis.capacity import capacity as count_capacity
+from serviced_sched.analysis.mirrors import on_any_pair
 from serviced_sched.model import api
 from serviced_sched.model.action import DEFAULT_TIME_LIMIT
 from serviced_sched.model.control_plane import UNKNOWN_CONTROL_PLANE, ControlPlane
 from serviced_sched.model.errors import BadInput, parsed_field
+from serviced_sched.model.mirrors import mirrored_size
 from serviced_sched.model.names import DEFAULT_POOL
 from serviced_sched.model.service import BY_HOST, Service
 from serviced_sched.model.snapshot import Snapshot
@@ -64,7 +67,9 @@ def capacity(cluster: ClusterView, request: CapacityRequest) -> api.CapacityResu
     label = (
         snapshot.pool(wanted.pool).redundancy or BY_HOST if request.lose is None else request.lose
     )
-    result = count_capacity(snapshot, cluster.now, wanted, label, cluster.control_plane())
+    # The existing instance keeps its own two hosts, so the new ones get another name.
+    new = replace(on_any_pair(wanted), name=_IMAGINARY_SERVICE) if mirrored_size(wanted) else wanted
+    result = count_capacity(snapshot, cluster.now, new, label, cluster.control_plane())
     return {
         "service": None if service is None else wanted.key,
         "pool": wanted.pool,

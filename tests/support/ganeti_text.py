@@ -2,14 +2,16 @@
 
 from collections import Counter
 
+from serviced_sched.formats.ganeti.disks import DATASTORE_LABEL
 from serviced_sched.formats.ganeti.rows import MIB
 from serviced_sched.model.errors import BadInput
+from serviced_sched.model.mirrors import mirrored_size
 from serviced_sched.model.service import Affinity
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import MILLICORES
 
 _EXCLUSIVE = "apart"
-_DISK = 1024**2  # on every node, and all free
+_DISK = 1024**2  # on a node that has no datastore; all of it is free
 _SPECS = "128,1,0,1,1,1|0,0,0,0,0,0;1073741824,1000000,1048576,16,8,12|sharedfile,drbd"
 
 
@@ -40,7 +42,8 @@ def ganeti_text(snapshot: Snapshot) -> str:
             f"{_EXCLUSIVE}:{t}" for t in service.tags if Affinity(tag=t) in service.anti_affinity
         ]
         instances.append(
-            f"{service.name}|{service.memory // MIB}|0|{_cores(service.cpu, service.key)}|running"
+            f"{service.name}|{service.memory // MIB}|{mirrored_size(service) // MIB}"
+            f"|{_cores(service.cpu, service.key)}|running"
             f"|{'Y' if service.movable else 'N'}|{assignment.host}|{second}"
             f"|{'drbd' if second else 'sharedfile'}|{','.join(tags)}|1|-|N"
         )
@@ -48,8 +51,10 @@ def ganeti_text(snapshot: Snapshot) -> str:
     for host in snapshot.hosts.values():
         total = round(host.memory * snapshot.pool(host.pool).memory_overcommit) // MIB
         own = host.reserve_memory // MIB
+        store = snapshot.datastores.get(host.labels.get(DATASTORE_LABEL, ""))
+        disk = store.size // MIB if store else _DISK
         nodes.append(
-            f"{host.name}|{total}|{own}|{total - own - used[host.name]}|{_DISK}|{_DISK}"
+            f"{host.name}|{total}|{own}|{total - own - used[host.name]}|{disk}|{disk}"
             f"|{_cores(host.cpu, host.name)}|{'N' if host.reachable else 'Y'}|{host.pool}"
             f"|1||N|0|{_cores(host.reserve_cpu, host.name)}|1.0"
         )

@@ -3,10 +3,11 @@
 from collections import Counter
 from typing import NamedTuple
 
-from serviced_sched.formats.ganeti.rows import MIB
+from serviced_sched.formats.ganeti.rows import MIB, Instance
 from serviced_sched.formats.ganeti.sections import Cluster
+from serviced_sched.model.mirrors import task_with_mirror
 from serviced_sched.model.mounts import volume_id
-from serviced_sched.model.service import Service
+from serviced_sched.model.service import NO_TASK, Service
 from serviced_sched.model.storage import Datastore, VolumeRecord
 from serviced_sched.model.task import Task, Volume
 from serviced_sched.model.units import MAX_BYTES, format_size
@@ -31,13 +32,15 @@ def build_storage(cluster: Cluster) -> NodeStorage:
 
     So the space of all else, such as DRBD's disks, is left out of that datastore's size.
     """
-    local = [instance for instance in cluster.instances if instance.local_disk]
-    if not local:
+    if not any(instance.local_disk or instance.mirrored_disk for instance in cluster.instances):
         return NodeStorage({}, [])
     sizes = Counter({node.name: node.free_disk for node in cluster.nodes})
-    for instance in local:
-        if not instance.forthcoming:  # The reported space does not count its disk yet.
+    for instance in cluster.instances:
+        if not instance.forthcoming:
             sizes[instance.primary] += instance.local_disk
+        elif instance.mirrored_disk:  # The reported space does not count a forthcoming disk.
+            for node in (instance.primary, instance.secondary):
+                sizes[node] = max(sizes[node] - instance.mirrored_disk, 0)
     step = 1
     while len({size // step for size in sizes.values()}) > _MAX_DATASTORES:
         step *= 2
@@ -54,9 +57,11 @@ def build_storage(cluster: Cluster) -> NodeStorage:
     return NodeStorage(by_node, [warning] if step > 1 else [])
 
 
-def task_with_disk(name: str, mebibytes: int) -> Task:
-    """The file has only the total of an instance's disks, so they become one of the same name."""
-    return Task(volumes=(Volume("volume", name, "/disk", size=mebibytes * MIB),))
+def task_with_disks(name: str, instance: Instance) -> Task:
+    """The file has only the total of an instance's disks, so they become one."""
+    if instance.local_disk:
+        return Task(volumes=(Volume("volume", name, "/disk", size=instance.local_disk * MIB),))
+    return task_with_mirror(instance.mirrored_disk * MIB) if instance.mirrored_disk else NO_TASK
 
 
 def disk_record(service: Service, store: Datastore) -> VolumeRecord:

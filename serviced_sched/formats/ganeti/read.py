@@ -12,7 +12,7 @@ from serviced_sched.formats.ganeti.disks import (
     NodeStorage,
     build_storage,
     disk_record,
-    task_with_disk,
+    task_with_disks,
 )
 from serviced_sched.formats.ganeti.rows import MIB, Instance, Node
 from serviced_sched.formats.ganeti.sections import Cluster, parse_cluster, starts_with_group
@@ -129,19 +129,18 @@ def _build_services(cluster: Cluster, hosts: dict[str, Host]) -> Iterator[Servic
     )
     for name, instance in zip(names, cluster.instances, strict=True):
         tags = [tag_names[tag] for tag in instance.tags if tag in tag_names]
-        disk = instance.local_disk
-        task = task_with_disk(name, disk) if disk else NO_TASK
+        task = task_with_disks(name, instance)
         yield Service(
             name,
             task=task,
-            revision=revision_of(task) if disk else _REVISION,
+            revision=revision_of(task) if task.volumes else _REVISION,
             cpu=instance.vcpus * MILLICORES,
             memory=instance.memory * MIB,
             pool=hosts[instance.primary].pool,
             hosts=_drbd_hosts(instance, hosts),
             tags=tuple(tags),
             anti_affinity=tuple([Affinity(tag=tag) for tag in tags]),
-            standby=instance.is_mirrored,
+            standby=bool(instance.mirrored_disk),
             movable=instance.auto_balance,
             update_config=FILE_UPDATE,
             state="running" if instance.up or instance.forthcoming else "stopped",
@@ -150,7 +149,7 @@ def _build_services(cluster: Cluster, hosts: dict[str, Host]) -> Iterator[Servic
 
 def _drbd_hosts(instance: Instance, hosts: dict[str, Host]) -> tuple[str, ...]:
     """Returns the two hosts that have a DRBD instance's disks. It can run only on those."""
-    if not instance.is_mirrored:
+    if not instance.mirrored_disk:
         return ()
     return tuple(sorted(hosts[node].name for node in (instance.primary, instance.secondary)))
 

@@ -60,12 +60,9 @@ class Instance(NamedTuple):
     primary: str
     secondary: str
     local_disk: int  # the size of the disks that only its primary has; 0 if there are none
+    mirrored_disk: int  # likewise, of those that its secondary has too
     tags: list[str]
     forthcoming: bool
-
-    @property
-    def is_mirrored(self) -> bool:
-        return bool(self.secondary) and not self.local_disk
 
 
 class Policy(NamedTuple):
@@ -103,6 +100,8 @@ def parse_instance(line: int, cells: list[str]) -> Instance:
         raise ValueError(f"{quote(cells[7])} is both its primary and its secondary; change one")
     template = _parse_choice(cells[8], "disk template", _TEMPLATES)
     is_local = template in _LOCAL_TEMPLATES or (template == "drbd" and not cells[7])
+    # Even a disk of no size ties the instance to its nodes.
+    disk = max(_parse_number(cells[2], "disk", _MAX_MIB), 1) if is_local or cells[7] else 0
     return Instance(
         line,
         _parse_name(cells),
@@ -112,8 +111,8 @@ def parse_instance(line: int, cells: list[str]) -> Instance:
         auto_balance=_parse_choice(cells[5], "auto-balance", ("Y", "N")) == "Y",
         primary=cells[6],
         secondary=cells[7],
-        # Even a disk of no size ties the instance to its node.
-        local_disk=max(_parse_number(cells[2], "disk", _MAX_MIB), 1) if is_local else 0,
+        local_disk=disk if is_local else 0,
+        mirrored_disk=0 if is_local else disk,
         tags=_parse_list(cells[9]),
         forthcoming=_parse_choice(_optional_cell(cells, 12, "N"), "forthcoming", ("Y", "N")) == "Y",
     )

@@ -146,6 +146,57 @@ def test_a_drbd_instance_drains_to_its_secondary():
     assert (move.service, move.host) == ("default.vm2", "gamma")
 
 
+@pytest.mark.parametrize("status", ["running", "ADMIN_down"])
+@pytest.mark.parametrize("nodes", ["a|b", "b|a"])
+def test_a_drain_rebuilds_a_secondary_on_a_node_that_has_room(save, nodes, status):
+    instances = [vm("db", 5000, "drbd", nodes, status)]
+    path = save({"a": 9000, "b": 9000, "c": 4999, "d": 5000}, instances)
+    plan = drain(path)
+    assert (copies(plan), plan["blocked"]) == ([(["db/0"], "d", 5000)], [])
+    assert (plan["data"][0]["from"], plan["data"][0]["pause"]) == ("b", 0)
+    assert [move["to"] for move in plan["moves"]] == ["b"] * ((nodes, status) == ("a|b", "running"))
+    [blocked] = drain(save({"a": 9000, "b": 9000, "c": 4999}, instances))["blocked"]
+    assert "c lacks 1M of the 4.88G for volume db" in blocked["reason"]
+
+
+def test_new_secondaries_and_moved_disks_share_their_targets_space(save):
+    instances = [vm("x", 5000), *(vm(name, 5000, "drbd", "b|a") for name in "yz")]
+    for free, copied in ((14999, 2), (15000, 3)):
+        plan = drain(save({"a": 0, "b": 0, "c": free}, instances))
+        assert (len(plan["data"]), len(plan["blocked"])) == (copied, 3 - copied)
+
+
+@pytest.mark.parametrize(("second_primary", "blocked"), [("b", ["z"]), ("c", [])])
+def test_new_secondaries_need_memory_for_one_primary_node_at_a_time(save, second_primary, blocked):
+    instances = [
+        vm("filler", 1, nodes="d|", memory=45000),
+        vm("y", 1, "drbd", "b|a", memory=20000),
+        vm("z", 1, "drbd", f"{second_primary}|a", memory=20000),
+    ]
+    plan = drain(save({"a": 0, "b": 0, "c": 0, "d": 9}, instances))
+    assert [row["service"] for row in plan["blocked"]] == blocked
+
+
+def test_a_secondary_stays_if_no_data_may_move_or_its_primary_is_offline(save):
+    path = save({"a": 9, "b": 9, "c": 9}, [vm("db", 1, "drbd", "b|a", "ADMIN_down")])
+    path.write_text(re.sub(r"(?m)^(b\|.*)\|N\|", r"\1|Y|", path.read_text()))
+    [blocked] = drain(path)["blocked"]
+    assert blocked["reason"] == "b has the other copy of its disk, and is lost"
+
+    file = SnapshotFile(save({"a": 9, "b": 9, "c": 9}, [vm("db", 1, "drbd", "b|a")]))
+    plan = file.drain("a", ignore_soft=False, move_data=False, bandwidth=0)
+    assert (plan["data"], len(plan["blocked"])) == ([], 1)
+
+
+@pytest.mark.parametrize(
+    ("others", "fit"), [([], 3), ([vm("y", 1000, "drbd", "c|d", rest="|1|-|Y")], 2)]
+)
+def test_capacity_counts_a_mirrored_disk_on_both_nodes_of_any_pair(save, others, fit):
+    path = save({"a": 0, "b": 999, "c": 3000, "d": 9000}, [vm("x", 1000, "drbd", "a|b"), *others])
+    result = SnapshotFile(path).capacity("x")
+    assert (result["service"], result["fit"], result["fit_redundant"]) == ("default.x", fit, fit)
+
+
 @pytest.mark.skipif(not SAMPLES, reason="set GANETI_SAMPLES to the folder of Ganeti's htools tests")
 def test_ganetis_own_example_fails_on_the_four_nodes_that_hcheck_counts():
     snapshot = load_snapshot(Path(SAMPLES) / "n1-failure.data")[0]

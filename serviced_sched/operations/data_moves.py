@@ -59,6 +59,10 @@ def with_measured_data(
     return snapshot
 
 
+def has_movable_data(snapshot: Snapshot, is_wanted: Callable[[VolumeRecord], bool]) -> bool:
+    return any(_movable_volumes(snapshot, host, is_wanted) for host in snapshot.hosts)
+
+
 def with_declared_sizes(snapshot: Snapshot) -> Snapshot:
     """Counts each disk that has no measured size as full. A file has no host to ask."""
     filled = snapshot.fork()

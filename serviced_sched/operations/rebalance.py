@@ -1,6 +1,7 @@
 """The operations that show the cluster score, and that move instances to lower it."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from serviced_sched.analysis.preview import preview
 from serviced_sched.analysis.rebalance import rebalance as search
@@ -11,7 +12,12 @@ from serviced_sched.model.errors import BadInput, Blocked, Stale
 from serviced_sched.model.job import Job
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.storage import VolumeRecord
-from serviced_sched.operations.data_moves import can_move_data, data_move_row, with_measured_data
+from serviced_sched.operations.data_moves import (
+    can_move_data,
+    data_move_row,
+    has_movable_data,
+    with_measured_data,
+)
 from serviced_sched.operations.jobs import submit_job
 from serviced_sched.operations.listings.rows import move_row
 from serviced_sched.operations.operation import Change, ClusterView, QueuedRequest, command, query
@@ -86,15 +92,31 @@ def score_report(snapshot: Snapshot) -> api.Score:
 
 def _measure(cluster: ClusterView, pool: str | None) -> Snapshot:
     """Returns the snapshot with fresh sizes of the data that a rebalance might move."""
-    services = cluster.snapshot.services
     if not can_move_data(cluster.snapshot):
         raise Blocked("data cannot move until every agent is upgraded; leave out --move-data")
-
-    def may_move(record: VolumeRecord) -> bool:
-        users = (services[key] for key, _ in record.users if key in services)
-        return all(user.movable and pool in (None, user.pool) for user in users)
-
+    may_move = partial(_may_move, cluster.snapshot, pool)
     return with_measured_data(cluster, cluster.snapshot.hosts, may_move)
+
+
+def _may_move(snapshot: Snapshot, pool: str | None, record: VolumeRecord) -> bool:
+    users = (snapshot.services[key] for key, _ in record.users if key in snapshot.services)
+    return all(user.movable and pool in (None, user.pool) for user in users)
+
+
+def _might_gain_by_data(snapshot: Snapshot, plan: Rebalance, request: RebalanceRequest) -> bool:
+    """Whether a search found nothing, and had to leave running instances with their data."""
+    if plan.moves or request.move_data or request.plan_later or request.moves is not None:
+        return False
+    running = {
+        s.key for s in snapshot.services.values() if s.state == "running" and not s.disposable_data
+    }
+
+    def is_held(record: VolumeRecord) -> bool:
+        is_used = not (record.id.move or running.isdisjoint(record.services))
+        return is_used and _may_move(snapshot, request.pool, record)
+
+    has_aim = len(snapshot.hosts) > 1 and (request.consolidate or total_score(plan.before) > 0)
+    return has_aim and can_move_data(snapshot) and has_movable_data(snapshot, is_held)
 
 
 def _find_moves(snapshot: Snapshot, now: float, request: RebalanceRequest) -> Rebalance:
@@ -122,6 +144,8 @@ def _rebalance_report(
     warnings = list(plan.warnings)
     if request.consolidate and plan.moves and snapshot.settings.auto_rebalance:
         warnings.append("auto-rebalance is on and will fill the emptied hosts again; cordon them")
+    if _might_gain_by_data(snapshot, plan, request):
+        warnings.append("instances with local data stay in place; --move-data may move them")
     if earlier := find_moving_job(snapshot):
         warnings.append(f"these moves are a forecast, as job {earlier.id} comes first")
     return {

@@ -76,7 +76,10 @@ def import_volume(
         # A file of the wrong kind is refused before the cluster creates or locks anything.
         chunks = chain([_read_start(plain)], plain)
         opened, result = run_in_own_loop(run())
-        return _answer(opened, result or _scan(chunks, request, opened, on_progress))
+        answer = _answer(opened, result or _scan(chunks, request, opened, on_progress))
+    if not answer["files"]:
+        answer["warnings"].append("the archive holds no files for the volume")
+    return answer
 
 
 def _read_start(chunks: Iterator[bytes]) -> bytes:
@@ -96,7 +99,8 @@ def _scan(
     for data in chunks:
         scanner.feed(data)
         on_progress(scanner.size)
-    return debug.Archived(scanner.size, scanner.files, (), scanner.finish(opened.paths).name)
+    contents = scanner.finish(opened.paths, replaces_files=bool(opened.size and opened.size.files))
+    return debug.Archived(scanner.size, contents.files, (), contents.name)
 
 
 def _answer(opened: debug.Opened, result: debug.Archived | None) -> api.VolumeArchive:

@@ -5,6 +5,7 @@ faults only at the end. This finds them at once, and tells which folder holds th
 """
 
 from collections.abc import Collection, Generator, Iterator
+from posixpath import commonpath, dirname
 from typing import NamedTuple
 
 from serviced_sched.model.errors import BadInput
@@ -31,6 +32,7 @@ class Contents(NamedTuple):
 
     folder: bytes
     is_described: bool  # whether the archive has that folder's own owner and mode
+    files: int  # the entries of every kind within that folder
 
     @property
     def name(self) -> str:
@@ -45,9 +47,10 @@ class TarScanner:
         """`folder` is the one that the user has chosen, if any."""
         self.size = self.files = self.disk_size = 0
         self.is_from_macos = self.has_ended = False
-        self._chosen = None if folder is None else _normalize(folder.encode())
-        self._has_chosen = self._is_chosen_described = self._has_top = False
-        self._enclosing: bytes | None = None  # the first entry, while all the others are in it
+        self._is_chosen = folder is not None
+        # Unless it is chosen, this is the innermost folder that holds all the entries so far.
+        self._folder = None if folder is None else _normalize(folder.encode())
+        self._is_described, self._files_within = False, 0
         self._last = b""
         self._steps = self._read_archive()
         self._next, self._kept = next(self._steps), bytearray()
@@ -68,7 +71,7 @@ class TarScanner:
             if data[start:].strip(b"\0") or self._padding > _MAX_EXTRA_BYTES:
                 raise self._damaged("it goes on after its end, as when two archives are joined")
 
-    def finish(self, mount_paths: Collection[str]) -> Contents:
+    def finish(self, mount_paths: Collection[str], *, replaces_files: bool = False) -> Contents:
         """Call this at the end of the input. `mount_paths` are where services mount the volume."""
         if not self.size:
             raise BadInput("the archive is empty")
@@ -76,20 +79,20 @@ class TarScanner:
             raise _not_an_archive()
         if not self.has_ended:
             raise BadInput(f"the archive is cut short after {self.size} bytes{self._place()}")
-        if self._chosen is not None:
-            if not self._has_chosen:
-                raise BadInput(f"--folder: the archive has no folder {_shown(self._chosen)}")
-            return Contents(self._chosen, self._is_chosen_described)
-        if not self._enclosing or self._enclosing == TOP:
-            return Contents(TOP, self._has_top)
-        expected = {_DOCKER_FOLDER, *(_base_name(_normalize(p.encode())) for p in mount_paths)}
-        if _base_name(self._enclosing) in expected:
-            return Contents(self._enclosing, True)
-        name = _shown(self._enclosing)
-        raise BadInput(
-            f"all of the archive is in its folder {name}; add `--folder {name}` if that folder is "
-            "the volume, or `--folder .` if it belongs inside the volume"
-        )
+        contents = Contents(self._folder or TOP, self._is_described, self._files_within)
+        name = _shown(contents.folder)
+        if not self._is_chosen:
+            _check_expected(contents.folder, mount_paths)
+        elif not (contents.is_described or contents.files):
+            raise BadInput(f"--folder: the archive has no folder {name}")
+        if replaces_files and not contents.files:
+            # `docker run -v MISSPELT:/data ... tar` makes such an archive without any error.
+            where = f"the archive's folder {name}" if contents.name else "the archive"
+            raise BadInput(
+                f"{where} holds no files, so the volume keeps its own; "
+                "to start with an empty volume, run `volume remove`"
+            )
+        return contents
 
     def _advance(self) -> None:
         kept, self._kept = bytes(self._kept), bytearray()
@@ -133,15 +136,24 @@ class TarScanner:
         self.files, self._last = self.files + 1, name
         self.disk_size += _round_up(size, _DISK_BLOCK)
         self.is_from_macos |= any(key.startswith(_APPLE_ATTRIBUTE) for key in extended)
-        self._has_top |= is_folder and name == TOP
-        if self._chosen is not None:
-            self._is_chosen_described |= is_folder and name == self._chosen
-            self._has_chosen |= self._is_chosen_described or _is_in(name, self._chosen)
-        if self._enclosing is None:
-            if not _base_name(name).startswith(b"._"):  # macOS puts such a file before each entry.
-                self._enclosing = name if is_folder else b""
-        elif self._enclosing and not _is_in(name, self._enclosing):
-            self._enclosing = b""
+        if not self._is_chosen:
+            self._widen_folder(name, is_folder)
+        if is_folder and name == self._folder:
+            self._is_described = True
+        elif _is_in(name, self._folder or TOP):
+            self._files_within += 1
+
+    def _widen_folder(self, name: bytes, is_folder: bool) -> None:
+        """The folder need not have an entry of its own, as after `tar -c data/*`."""
+        if self._folder is None and _base_name(name).startswith(b"._"):
+            return  # macOS puts such a file before each entry, and so outside the first folder.
+        if self._folder is None:
+            self._folder = name if is_folder else dirname(name) or TOP
+            if self._folder != TOP:
+                self._files_within = 0
+        elif not (name == self._folder or _is_in(name, self._folder)):
+            self._folder = commonpath([name, self._folder]) or TOP
+            self._is_described, self._files_within = False, self.files - 1
 
     def _damaged(self, problem: str) -> BadInput:
         if not self.files:
@@ -158,6 +170,16 @@ def is_header(block: bytes) -> bool:
     except ValueError:
         return False
     return True
+
+
+def _check_expected(folder: bytes, mount_paths: Collection[str]) -> None:
+    expected = {_DOCKER_FOLDER, *(_base_name(_normalize(p.encode())) for p in mount_paths)}
+    if folder != TOP and _base_name(folder) not in expected:
+        name = _shown(folder)
+        raise BadInput(
+            f"all of the archive is in its folder {name}; add `--folder {name}` if that folder is "
+            "the volume, or `--folder .` if it belongs inside the volume"
+        )
 
 
 def _not_an_archive() -> BadInput:

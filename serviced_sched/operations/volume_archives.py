@@ -133,7 +133,8 @@ def _select_one(
     if len({each.record.id.live for each in selected}) > 1:
         raise BadInput("that matches the data of several instances; choose one with --index")
     if len(hosts := sorted({each.host for each in selected})) > 1:
-        raise BadInput(f"{request.name} is on {format_list(hosts)}; choose one with --host")
+        verb = "has old copies" if old else "is"
+        raise BadInput(f"{request.name} {verb} on {format_list(hosts)}; choose one with --host")
     return max(selected, key=lambda each: each.record.id.move)
 
 

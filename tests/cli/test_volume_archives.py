@@ -74,14 +74,14 @@ def test_a_volume_is_filled_before_its_first_start_and_exported(live, app, data)
     assert done.out == f"Imported 2 files (10K) into volume {data} on host-3.\n"
     assert [(row["host"], row["state"]) for row in rows_of(live, app)] == [("host-3", "unused")]
     answer = live.json("volume", "export", data, "out.tar.gz")
-    assert (answer["files"], answer["volume"]["host"]) == (4, "host-3")
+    assert (answer["files"], answer["volume"]["host"]) == (3, "host-3")
     assert files_in(gzip.decompress((live.folder / "out.tar.gz").read_bytes())) == OLD
     assert (live.folder / "out.tar.gz").stat().st_mode & 0o777 == 0o600
     assert events_of(live, app) == [
         "volume data: began",
         "volume data: finished, with 2 files in 10K",
         "volume data: began",
-        "volume data: finished, with 4 files in 64K",
+        "volume data: finished, with 3 files in 64K",
     ]
 
 
@@ -138,6 +138,10 @@ def test_archives_as_people_make_them_import_alike(live, data, tmp_path):
         "tar -C data -cf- .",
         "tar -C data -cf- a folder",
         "tar -cf- data",
+        "tar -cf- data/*",
+        "find data -depth | tar --no-recursion -cf- -T-",
+        "tar -C data --format=ustar -cf- .",
+        "tar -C data --format=v7 -cf- .",
         "tar -cPf- $PWD/data",
     ]
     programs = filter(shutil.which, ("gzip", "bzip2", "xz", "zstd", "lz4"))
@@ -184,6 +188,9 @@ def test_a_bad_archive_loses_nothing_and_writes_nowhere_else(live, data, tmp_pat
     for dry_run in (True, False):
         with pytest.raises(Blocked, match="holds files; add --replace"):
             put(live.client, data, {"new": b""}, dry_run=dry_run)
+        with pytest.raises(BadInput, match="the archive holds no files"):
+            put(live.client, data, {".": None}, replace=True, dry_run=dry_run)
+        assert exported(live.client, data) == OLD
     with pytest.raises(BadInput, match="cut short"):
         live.client.import_volume(data, io.BytesIO(good[:MIB]), replace=True, dry_run=True)
 
@@ -195,7 +202,8 @@ def test_a_bad_archive_loses_nothing_and_writes_nowhere_else(live, data, tmp_pat
 @full
 @as_root
 def test_a_full_disk_loses_nothing(live, data):
-    put(live.client, data, {".": None})
+    [warning] = put(live.client, data, {".": None})["warnings"]
+    assert warning == "the archive holds no files for the volume"
     with small_disk(folder := folder_of(live, data)):
         put(live.client, data, OLD)
         with pytest.raises(Blocked, match=r"more than the 1\.[0-9]+M for which host-. has room"):

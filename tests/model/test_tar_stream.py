@@ -34,7 +34,7 @@ def test_it_follows_long_names_links_and_sparse_files(tmp_path, format, chunk):
     scanner, contents = scan(data, chunk=chunk)
     assert (scanner.files, scanner.size) == (35, len(data))
     assert scanner.disk_size < 100_000
-    assert contents == (b".", True)
+    assert contents == (b".", True, 34)
 
 
 def test_an_archive_is_refused_wherever_it_is_cut():
@@ -82,16 +82,21 @@ def test_damage_to_an_extended_header_raises_nothing_else():
 @pytest.mark.parametrize(
     ("names", "folder", "expected"),
     [
-        (["./", "./data/", "./data/a"], None, (b".", True)),
-        (["data/", "data/a", "b"], None, (b".", False)),
-        (["data/a"], None, (b".", False)),
-        (["data/", "data/a"], None, (b"data", True)),
-        (["._data", "data/", "data/a"], None, (b"data", True)),
-        (["/var/lib/data/", "/var/lib/data/a"], None, (b"var/lib/data", True)),
-        (["volumes/x/_data/", "volumes/x/_data/a"], None, (b"volumes/x/_data", True)),
-        (["data/", "data/a"], ".", (b".", False)),
-        (["x/", "x/y/", "x/y/a", "z"], "/x/y/", (b"x/y", True)),
-        (["x/y/a"], "x", (b"x", False)),
+        (["./", "./data/", "./data/a"], None, (b".", True, 2)),
+        (["./data/a", "./data/", "./"], None, (b".", True, 2)),
+        (["data/", "data/a", "b"], None, (b".", False, 3)),
+        (["data/a", "database/a"], None, (b".", False, 2)),
+        (["data/a"], None, (b"data", False, 1)),
+        (["data/base/", "data/base/1", "data/a"], None, (b"data", False, 3)),
+        (["data/base/1", "data/base/", "data/"], None, (b"data", True, 2)),
+        (["data/", "data/a"], None, (b"data", True, 1)),
+        (["._data", "data/", "data/a"], None, (b"data", True, 1)),
+        (["._mine"], None, (b".", False, 1)),
+        (["/var/lib/data/", "/var/lib/data/a"], None, (b"var/lib/data", True, 1)),
+        (["volumes/x/_data/", "volumes/x/_data/a"], None, (b"volumes/x/_data", True, 1)),
+        (["data/", "data/a"], ".", (b".", False, 2)),
+        (["x/", "x/y/", "x/y/a", "z"], "/x/y/", (b"x/y", True, 1)),
+        (["x/y/a"], "x", (b"x", False, 1)),
     ],
 )
 def test_the_folder_that_becomes_the_volume(names, folder, expected):
@@ -99,8 +104,20 @@ def test_the_folder_that_becomes_the_volume(names, folder, expected):
     assert scan(archive_of(entries), folder)[1] == expected
 
 
-def test_a_folder_of_another_name_is_not_guessed():
-    data = archive_of({"backup": None, "backup/a": b""})
+@pytest.mark.parametrize(
+    ("entries", "folder"),
+    [({".": None}, None), ({"data": None}, None), ({"x": None, "a": b""}, "x")],
+)
+def test_an_empty_folder_replaces_no_files(entries, folder):
+    scanner, contents = scan(archive_of(entries), folder)
+    assert contents.files == 0
+    with pytest.raises(BadInput, match="holds no files, so the volume keeps its own"):
+        scanner.finish(["/data"], replaces_files=True)
+
+
+@pytest.mark.parametrize("first", ["backup", "backup/first"])
+def test_a_folder_of_another_name_is_not_guessed(first):
+    data = archive_of({first: None, "backup/a": b""})
     with pytest.raises(BadInput, match="add `--folder backup`"):
         scan(data)
     with pytest.raises(BadInput, match="has no folder backup/a"):

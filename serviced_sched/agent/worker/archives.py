@@ -159,7 +159,8 @@ class Exporter(_Session):
 
     def finish(self) -> Archived:
         assert self._result
-        return Archived(self._scanner.size, self._scanner.files, _warnings_in(self._result))
+        files = self._scanner.finish(()).files
+        return Archived(self._scanner.size, files, _warnings_in(self._result))
 
     def _check(self, result: ToolResult) -> ToolResult:
         assert self._access
@@ -189,7 +190,8 @@ class Importer(_Session):
             self._is_new = self._locks.lock_for_import(volume)
             self._locked = volume
             access = self._open(volume, writable=True)
-            if int(output_of(access, "import-recover")):
+            self._has_files = bool(int(output_of(access, "import-recover")))
+            if self._has_files:
                 self._is_new = False
                 if not request.replace:
                     raise Blocked(f"{self._id} holds files; add --replace to delete them")
@@ -212,7 +214,7 @@ class Importer(_Session):
         with self._step():
             assert self._access
             scanner, request = self._scanner, self._request
-            contents = scanner.finish(self._order.answer.paths)
+            contents = scanner.finish(self._order.answer.paths, replaces_files=self._has_files)
             self._tar.close_input()
             self._reader.join()
             if (result := self._tar.wait()).code:
@@ -231,7 +233,7 @@ class Importer(_Session):
             output_of(self._access, "import-commit", os.fsdecode(contents.folder), *chosen)
             self._locks.unlock_after_import(self._volume)
             self._locked = None
-            return Archived(scanner.size, scanner.files, _warnings_in(result), contents.name)
+            return Archived(scanner.size, contents.files, _warnings_in(result), contents.name)
 
     @property
     def _request(self) -> Import:

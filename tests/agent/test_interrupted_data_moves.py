@@ -13,18 +13,11 @@ from serviced_sched.runtime.interface import RuntimeFailure
 from serviced_sched.store import backup
 from serviced_sched.store.restore import restore
 from tests.support.builders import host
-from tests.support.moving_data import Writers, deploy, run_to, stage, volumes
+from tests.support.moving_data import deploy, run_to, sim_with_writers, stage, volumes  # noqa: F401
 from tests.support.operations import volumes_report
 from tests.support.simulation import Hang
 
 DB = {"name": "db", "volumes": ["data:/data"]}
-
-
-@pytest.fixture
-def sim(simulate):
-    sim = simulate([host("a")])
-    sim.writers = Writers(sim)
-    return sim
 
 
 def hang(*_):

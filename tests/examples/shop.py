@@ -19,6 +19,20 @@ SOURCE = Path(__file__).parents[2] / "examples" / "shop"
 TIMEOUT = 180
 
 
+def set_up_for_shop(testbed, laptop, *workers):
+    """Starts the schedulers a, b and c, and puts the shop on the laptop. Returns the workers.
+
+    Of the schedulers, only a runs instances.
+    """
+    testbed.bootstrap("a")
+    testbed.join_hosts("b", "c", token_role="scheduler", role="scheduler")
+    agents = testbed.join_hosts(*workers)
+    testbed.wait_for_voters(3)
+    import_shop_base(laptop.host)
+    laptop.copy(SOURCE)
+    return agents
+
+
 class Shop:
     """A subclass says how the cluster starts and stops, and how commands and clients reach it."""
 

@@ -6,9 +6,8 @@ from contextlib import suppress
 import pytest
 
 from serviced_sched.client import Unreachable
-from tests.examples.shop import SOURCE
+from tests.examples.shop import set_up_for_shop
 from tests.support.docker_view import page_at
-from tests.support.shop_base import import_shop_base
 from tests.support.waiting import until
 
 SMALL_PROJECT = {
@@ -63,12 +62,7 @@ def test_a_project_is_built_sent_debugged_and_run_across_hosts(secure_testbed, l
 @pytest.mark.timeout(1500)
 def test_the_shop_is_deployed_debugged_rolled_back_and_dumped_each_night(secure_testbed, laptop):
     testbed = secure_testbed
-    testbed.bootstrap("a")
-    testbed.join_hosts("b", "c", token_role="scheduler", role="scheduler")
-    [worker] = testbed.join_hosts("w")
-    testbed.wait_for_voters(3)
-    import_shop_base(laptop.host)
-    laptop.copy(SOURCE)
+    [worker] = set_up_for_shop(testbed, laptop, "w")
 
     def psql(statement, database="shop"):
         command = "psql", "-U", "shop", "-At", "-v", "ON_ERROR_STOP=1", database

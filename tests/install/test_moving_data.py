@@ -10,8 +10,7 @@ from serviced_sched.client import Unreachable
 from serviced_sched.model.assignment import HostAssignments
 from serviced_sched.store import layout
 from serviced_sched.store.interface import StoreUnavailable
-from tests.examples.shop import SOURCE
-from tests.support.shop_base import import_shop_base
+from tests.examples.shop import set_up_for_shop
 from tests.support.waiting import until
 
 COUNTER = """
@@ -87,12 +86,7 @@ def test_a_drain_carries_a_volume_that_is_being_written(secure_testbed):
 @pytest.mark.timeout(2400)
 def test_the_shops_database_keeps_every_row_whoever_dies_at_each_step(secure_testbed, laptop):
     testbed = secure_testbed
-    testbed.bootstrap("a")
-    testbed.join_hosts("b", "c", token_role="scheduler", role="scheduler")
-    workers = {agent.name: agent for agent in testbed.join_hosts("w", "x")}
-    testbed.wait_for_voters(3)
-    import_shop_base(laptop.host)
-    laptop.copy(SOURCE)
+    workers = {agent.name: agent for agent in set_up_for_shop(testbed, laptop, "w", "x")}
     laptop.write({"compose.override.yaml": WRITER})
     laptop.run("apply", ".", "--wait")
     [writer] = testbed.docker.running("shop", "writer")

@@ -1,5 +1,6 @@
 """Helpers for simulations and snapshots in which data moves."""
 
+import pytest
 from msgspec.structs import replace
 
 from serviced_sched.model.report import HostReport
@@ -29,6 +30,14 @@ class Writers:
                     assert rows == written.setdefault(owner, []), f"{ref} lacks rows in {key}"
                     rows.append(len(rows))
                     written[owner].append(rows[-1])
+
+
+@pytest.fixture(name="sim")
+def sim_with_writers(simulate):
+    """Import this to replace `sim`. It has only host a, until `deploy` adds the others."""
+    sim = simulate([host("a")])
+    sim.writers = Writers(sim)
+    return sim
 
 
 def deploy(sim, *services, others="bc", **top):

@@ -314,6 +314,10 @@ class Ledger:
         """Returns the service's assignments. The result is valid until the ledger next changes."""
         return self._assignment_index.assignments(service)
 
+    def assignments_in_slot(self, service: str, index: int) -> list[Assignment]:
+        """Returns the slot's assignments, in no particular order."""
+        return [each for each in self.unordered_assignments(service) if each.index == index]
+
     def assigned_services(self) -> Collection[str]:
         """Returns the keys of the services that have an assignment, even with no record."""
         return self._assignment_index.services()

@@ -288,11 +288,7 @@ def _assign_batch(
         state.forget(old, f"{old.host} is lost")
     # Assign the standby at once, before another service takes its room.
     if service.standby and not lost[0]:
-        in_slot = [
-            each
-            for each in state.ledger.unordered_assignments(service.key)
-            if each.index == assignments[0].index
-        ]
+        in_slot = state.ledger.assignments_in_slot(service.key, assignments[0].index)
         if len(in_slot) == 1:
             standbys.reconcile_standby(state, service, Slot(assignments[0].index, in_slot[0]))
 

@@ -238,10 +238,8 @@ class Gates:
 
     def _has_no_predecessor(self, assignment: Assignment) -> bool:
         """Whether a held assignment waits for its turn to start, and not to replace another."""
-        return not any(
-            each.index == assignment.index and each.is_active
-            for each in self._state.ledger.assignments_of(assignment.service)
-        )
+        in_slot = self._state.ledger.assignments_in_slot(assignment.service, assignment.index)
+        return not any(each.is_active for each in in_slot)
 
     def _is_recent(self, assignment: Assignment) -> bool:
         return self._state.now - assignment.since < LEVEL_TIMEOUT

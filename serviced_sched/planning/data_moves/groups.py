@@ -55,7 +55,7 @@ def find_group(state: PlanState, host: str, users: Iterable[Instance]) -> DataGr
         user = key, index = waiting.pop()
         if user in assigned:
             continue
-        in_slot = (a for a in state.ledger.unordered_assignments(key) if a.index == index)
+        in_slot = state.ledger.assignments_in_slot(key, index)
         assigned[user] = [each for each in in_slot if each.host == host and not each.is_dormant]
         service = state.snapshot.services.get(key)
         is_defined = service is not None and service.state != "removed"
@@ -101,8 +101,7 @@ def idle_groups(state: PlanState, host: str) -> Iterator[DataGroup]:
 
 def _runs_elsewhere(state: PlanState, user: Instance) -> bool:
     """Whether a restore has forgotten that this user's data has left already."""
-    in_slot = (a for a in state.ledger.unordered_assignments(user[0]) if a.index == user[1])
-    return any(why_data_is_in_doubt(state, each) for each in in_slot)
+    return any(why_data_is_in_doubt(state, a) for a in state.ledger.assignments_in_slot(*user))
 
 
 def version_of(state: PlanState, key: str) -> Service:

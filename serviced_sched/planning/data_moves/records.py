@@ -250,7 +250,7 @@ def _start_again(state: PlanState, move: DataMove) -> None:
     source = move.transfer.source
     for old in _assignments_of(state, source, move.users):
         service = version_of(state, old.service)
-        in_slot = (a for a in state.ledger.assignments_of(old.service) if a.index == old.index)
+        in_slot = state.ledger.assignments_in_slot(old.service, old.index)
         is_wanted = service.state == "running" and not service.run
         # A successor that is held on another host has no data there, and is about to be dropped.
         usable = (a for a in in_slot if a.goal != "hold" or a.host == source)

@@ -313,8 +313,8 @@ def _await_start(state: PlanState, move: DataMove, job: Job | None) -> str:
 
 
 def _successor_of(state: PlanState, old: Assignment) -> Assignment | None:
-    assignments = state.ledger.unordered_assignments(old.service)
-    return next((a for a in assignments if a.index == old.index and a.is_successor), None)
+    in_slot = state.ledger.assignments_in_slot(old.service, old.index)
+    return next((each for each in in_slot if each.is_successor), None)
 
 
 def _report_progress(state: PlanState, job: Job, move: DataMove, message: str) -> None:

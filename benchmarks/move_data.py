@@ -188,6 +188,7 @@ def measure(testbed: Any, size: int, file_size: int, unit: int) -> dict[str, flo
     service.start_writing()
     plain_seconds = plain_rsync(service, size, rates)
     os.sync()
+    [expected] = testbed.client.reschedule(service.key, 0, dry_run=True)["data"]
     with link_rate(service.target, size, rates):
         since = time.time()
         testbed.client.reschedule(service.key, 0, to=service.target.name)
@@ -202,6 +203,7 @@ def measure(testbed: Any, size: int, file_size: int, unit: int) -> dict[str, flo
         "restart_pause_s": restart_pause,
         "move_pause_s": move_pause,
         "extra_pause_s": move_pause - restart_pause,
+        "expected_extra_pause_s": expected["pause"],
         "rsync_link_mib_s": rates[0],
         "move_link_mib_s": rates[1],
         "link_ratio": rates[1] / rates[0],

@@ -76,7 +76,10 @@ class Transfer(Value, frozen=True):
 class DataSize(Value, frozen=True):
     size: int = 0  # the bytes that it takes on its disk
     files: int = 0
-    changing: int = 0  # the bytes of the files that were changed in the last minute
+    # The bytes that a final copy would read: the files that were changed in the last minute, or all
+    # of them if the file system does not tell.
+    changing: int = 0
+    read_ms: int = 0  # how long that would take, going by a sample; 0 if it was not measured
 
     @classmethod
     def total(cls, parts: Iterable["DataSize"]) -> "DataSize":

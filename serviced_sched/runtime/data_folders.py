@@ -57,7 +57,7 @@ def claim_folder(folder: Path, cluster: str, *, adopted: bool) -> None:
     """
     check_cluster(folder, cluster, adopted=adopted)
     if cluster_of(folder) != cluster:
-        _marker_file(folder).write_text(cluster, encoding="ascii")
+        marker_file(folder).write_text(cluster, encoding="ascii")
 
 
 def check_cluster(folder: Path, cluster: str, *, adopted: bool) -> None:
@@ -68,7 +68,7 @@ def check_cluster(folder: Path, cluster: str, *, adopted: bool) -> None:
 
 def cluster_of(folder: Path) -> str:
     try:
-        return _marker_file(folder).read_text(encoding="ascii", errors="replace").strip()
+        return marker_file(folder).read_text(encoding="ascii", errors="replace").strip()
     except FileNotFoundError:
         return ""
 
@@ -77,7 +77,7 @@ def remove_folder(folder: Path, cluster: str, *, adopted: bool) -> None:
     if folder.exists():
         claim_folder(folder, cluster, adopted=adopted)
         delete_tree(folder)
-    _marker_file(folder).unlink(missing_ok=True)
+    marker_file(folder).unlink(missing_ok=True)
 
 
 def read_folder_lock(folder: Path) -> int:
@@ -147,7 +147,7 @@ def check_mounted(volume: Volume) -> None:
         raise missing_data(volume.source, f"{volume.mount_point} is not mounted")
 
 
-def _marker_file(folder: Path) -> Path:
+def marker_file(folder: Path) -> Path:
     return folder.with_name(f".{folder.name}.cluster")
 
 

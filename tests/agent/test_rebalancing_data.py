@@ -50,7 +50,7 @@ def test_the_leader_makes_the_moves_of_the_answer_one_group_at_a_time(sim):
         "small": 5,
         "shared": 20,
     }
-    assert {(row["from"], row["pause"]) for row in rows.values()} == {("a", 2)}
+    assert {(row["from"], row["pause"]) for row in rows.values()} == {("a", 1)}
     run_to(sim, "stop")
     records = sim.snapshot().host_assignments["a"].volumes
     assert [each.transfer.bandwidth for each in records if each.transfer] == [BANDWIDTH]

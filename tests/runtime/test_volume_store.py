@@ -1,6 +1,7 @@
 """The contract of `Runtime.data`, for volumes and for disks."""
 
 import io
+import os
 import random
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import pytest
 
 from serviced_sched.model.storage import FoundVolume
 from serviced_sched.model.task import Volume
+from serviced_sched.model.transfer import DataSize
 from serviced_sched.runtime.docker import helpers
 from serviced_sched.runtime.docker.helper_image import remove_unused_images
 from serviced_sched.runtime.docker.runtime import clusters_with_containers
@@ -246,3 +248,62 @@ def test_a_killed_agent_leaves_no_helper(request, kind, tmp_path, docker_client)
         finally:
             agent.kill()
     until(lambda: not leftovers(), 30)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("file_system", ["the test's", "tmpfs"])
+def test_the_files_that_a_final_copy_would_read_are_timed(file_system, tmp_path):
+    """Each file is old by the tool's clock, which spares it unless ctimes are not reliable."""
+    script = """if True:
+        import time
+        from serviced_sched.runtime.helper import measuring
+        with open("large", "wb") as file:
+            file.seek(2**26), file.write(b"x" * 2**25), file.truncate(2**30)
+        measuring.measure(), print(flush=True)
+        time.time_ns = lambda now=time.time_ns(): now + 100 * 10**9
+        measuring.measure()
+    """
+    mount = f"mount -t tmpfs tmpfs {tmp_path} && " if file_system == "tmpfs" else ""
+    command = f'{mount}cd {tmp_path} && "$0" -c "$1"'
+    output = subprocess.check_output(["unshare", "-m", "sh", "-c", command, sys.executable, script])
+    new, old = (DataSize(*map(int, line.split())) for line in output.splitlines())
+    assert 2**25 <= new.changing <= new.size < 2**26
+    assert new.read_ms > 0
+    is_read_again = file_system == "tmpfs"
+    assert (old.changing, old.read_ms > 0) == (new.changing * is_read_again, is_read_again)
+
+
+REMOVE_DISK = """
+import sys
+from serviced_sched.model.task import Volume
+from serviced_sched.runtime.docker.runtime import DockerRuntime
+
+cluster, path, adopted = sys.argv[1:]
+disk = Volume("bind", path, "/data", size=1, adopted=bool(adopted))
+for _ in range(2):
+    DockerRuntime(cluster, "h", "").remove_volume("shop", disk)
+"""
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("is_foreign", [False, True])
+def test_an_agent_without_privileges_deletes_a_disk(in_docker, tmp_path, is_foreign):
+    def remove(adopted=""):
+        cluster = "other" if is_foreign else in_docker.cluster
+        command = [sys.executable, "-c", REMOVE_DISK, cluster, folder, adopted]
+        return subprocess.run(["setpriv", "--bounding-set=-all", *command], stderr=subprocess.PIPE)
+
+    folder = tmp_path / "shop/web.0.data"
+    in_docker.runtime.data.create("shop", Volume("bind", str(folder), "/data", size=1))
+    (folder / "private").mkdir(0o700)
+    (folder / "private/link").symlink_to("../../neighbour")
+    (neighbour := folder.with_name("neighbour")).mkdir()
+    (neighbour / "file").touch()
+    for path in (folder, folder / "private", *([folder.parent] if is_foreign else [])):
+        os.chown(path, 70, 70)
+        path.chmod(0o700)
+    if is_foreign:
+        assert b"belongs to another cluster" in remove().stderr
+        assert (folder / "private").exists()
+    assert remove("adopted" if is_foreign else "").stderr == b""
+    assert sorted(folder.parent.rglob("*")) == [neighbour, neighbour / "file"]

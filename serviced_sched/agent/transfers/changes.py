@@ -11,8 +11,7 @@ from collections.abc import Collection, Iterable, Mapping
 from posixpath import dirname
 from typing import NamedTuple
 
-from serviced_sched.agent.transfers.protocol import MIN_BLOCK_BYTES
-from serviced_sched.runtime.helper.blocks import MAX_BLOCK_BYTES
+from serviced_sched.runtime.helper.blocks import MAX_BLOCK_BYTES, MIN_BLOCK_BYTES
 
 TOP = b"."
 LARGE_FILE = 1024**2

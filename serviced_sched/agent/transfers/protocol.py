@@ -8,12 +8,11 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from serviced_sched.runtime.helper.blocks import MAX_BLOCK_BYTES
+from serviced_sched.runtime.helper.blocks import MAX_BLOCK_BYTES, MIN_BLOCK_BYTES
 from serviced_sched.runtime.helper.wire import PARENT
 
 ROUTE = "/internal/transfers"
 PING_SECONDS = 1.0
-MIN_BLOCK_BYTES = 16 * 1024
 
 ToolName = Literal["list", "sync-and-list", "remove", "rsync", "digest", "patch"]
 

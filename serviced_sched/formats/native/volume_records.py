@@ -62,6 +62,7 @@ class _RecordEntry(Entry):
     size: Size | None = Field(None, description="How much data it holds, which a move copies.")
     files: Whole = Field(0, description="How many files it holds.")
     changing: Size = Field(0, description="The size of the files changed in the last minute.")
+    read_ms: Whole = Field(0, description="The milliseconds that it takes to read those files.")
     generation: Whole = Field(0, description="The highest lock of a move that it opens.")
     move: Whole = Field(0, description="If set, it is only a copy, made or left by that move.")
     moved_to: HostName = Field("", description="For an old copy, the host that took over.")
@@ -72,8 +73,8 @@ class _RecordEntry(Entry):
 
     @model_validator(mode="after")
     def _check_size_and_move(self) -> Self:
-        if self.size is None and (self.files or self.changing):
-            raise ValueError("with `files` or `changing`, give its `size` too")
+        if self.size is None and (self.files or self.changing or self.read_ms):
+            raise ValueError("with `files`, `changing` or `read_ms`, give its `size` too")
         if self.moved_to and not self.move:
             raise ValueError("only an old copy has `moved_to`; add its number, like `move: 1`")
         if transfer := self.transfer:
@@ -87,7 +88,7 @@ class _RecordEntry(Entry):
     def measured(self, volume: VolumeId) -> MeasuredVolume | None:
         if self.size is None:
             return None
-        return MeasuredVolume(volume, DataSize(self.size, self.files, self.changing))
+        return MeasuredVolume(volume, DataSize(self.size, self.files, self.changing, self.read_ms))
 
     def _build_record(self, volume: VolumeId, user: str | None) -> VolumeRecord:
         """Nothing mounts a copy, so its entries name the users of the data itself."""

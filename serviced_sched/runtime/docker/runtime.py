@@ -27,7 +27,6 @@ from serviced_sched.runtime.common import (
     no_such_copy,
     not_running,
 )
-from serviced_sched.runtime.data_folders import remove_disk
 from serviced_sched.runtime.docker import hooks
 from serviced_sched.runtime.docker.cgroups import Cgroups
 from serviced_sched.runtime.docker.cluster_bridges import ClusterBridges
@@ -244,7 +243,7 @@ class DockerRuntime:
 
     def remove_volume(self, app: str, volume: Volume) -> None:
         if volume.type == "bind":
-            remove_disk(volume, self._owner.cluster)
+            self.data.remove_disk(volume)
             return
         with self._engine.session("remove the volume", _PULL_TIMEOUT) as api:
             remove_volume(api, self._owner, app, volume)

@@ -4,7 +4,7 @@ It works whether or not the agent is root, or sees the daemon's file system.
 """
 
 import shutil
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path, PurePosixPath
 
 from docker import APIClient
@@ -13,14 +13,16 @@ from msgspec.structs import replace
 from serviced_sched.model.task import Volume
 from serviced_sched.model.transfer import DataSize
 from serviced_sched.runtime import volume_access
-from serviced_sched.runtime.common import failing_to, missing_data
+from serviced_sched.runtime.common import failing_to, foreign_data, missing_data
 from serviced_sched.runtime.data_folders import (
     check_cluster,
     check_mounted,
     create_disk,
     datastore_of,
+    marker_file,
     missing_datastore,
     read_folder_lock,
+    remove_folder,
     write_folder_lock,
 )
 from serviced_sched.runtime.docker import volume_locks
@@ -77,6 +79,24 @@ class DockerVolumeStore:
                 self._helpers.open(api, volume.source, writable=True, create=True).close()
             else:
                 raise missing_datastore(volume)
+
+    def remove_disk(self, disk: Volume) -> None:
+        """A helper deletes what the agent may not, such as the files of a container's user."""
+        folder, cluster = Path(disk.source), self._owner.cluster
+        with failing_to(f"delete {folder}"), suppress(PermissionError):
+            if datastore_of(disk).is_dir():
+                remove_folder(folder, cluster, adopted=disk.adopted)
+                return
+        with self._engine.session(f"delete {folder}") as api:
+            if not _daemon_sees(api, str(datastore_of(disk))):
+                raise missing_datastore(disk)
+            if not _daemon_sees(api, disk.source):
+                return
+            access = self._helpers.open(api, str(folder.parent), writable=True)
+        arguments = folder.name, marker_file(folder).name, "" if disk.adopted else cluster
+        with closing(access):
+            if owner := volume_access.output_of(access, "delete-disk", *arguments):
+                raise foreign_data(disk.source, owner.decode(errors="replace"))
 
     def measure(self, app: str, volume: Volume) -> DataSize:
         return volume_access.measure(self.open(app, volume, writable=False))

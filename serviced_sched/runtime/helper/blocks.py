@@ -21,7 +21,7 @@ from serviced_sched.runtime.helper.tree import open_file
 from serviced_sched.runtime.helper.wire import pack, unpack, write_all
 
 DIGEST_BYTES = 16
-MAX_BLOCK_BYTES = 4 * 1024**2
+MIN_BLOCK_BYTES, MAX_BLOCK_BYTES = 16 * 1024, 4 * 1024**2
 # The kinds of record that `diff` prints. `digest` prints the first, and `patch` reads the others.
 DIGESTS, BLOCK, ATTRIBUTES = b"digests", b"block", b"attributes"
 # What `diff` is asked for: a file's blocks and attributes, only an entry's attributes, or those
@@ -82,6 +82,26 @@ def copy_attributes(source: Path, target: Path) -> None:
     found, extended = source.lstat(), _extended_attributes(bytes(source))
     numbers = b"-1 %d %d %d %d" % (found.st_mode, found.st_uid, found.st_gid, found.st_mtime_ns)
     _set_attributes(bytes(target), numbers, *(x for pair in extended.items() for x in pair))
+
+
+def read_stripe(path: bytes, share: float) -> int:
+    """Reads and hashes the data that begins at this share of a file. Returns how much it read."""
+    if not stat.S_ISREG(os.lstat(path).st_mode):
+        return 0
+    with open(open_file(path, os.O_RDONLY), "rb", buffering=0) as file:
+        size = os.fstat(descriptor := file.fileno()).st_size
+        wanted = int(size * share) // MAX_BLOCK_BYTES * MAX_BLOCK_BYTES
+        if (start := _next_data(descriptor, wanted, size)) == size:  # The rest is a hole.
+            start = _next_data(descriptor, 0, size)
+        total, end = 0, min(start + MAX_BLOCK_BYTES, size)
+        for offset in range(start, end, MIN_BLOCK_BYTES):
+            _digest_of(block := os.pread(descriptor, MIN_BLOCK_BYTES, offset))
+            total += len(block)
+    return total
+
+
+def worker_count() -> int:
+    return min(len(os.sched_getaffinity(0)), _MAX_WORKERS)
 
 
 def _read_requests() -> list[_Request]:
@@ -156,7 +176,7 @@ def _next_data(descriptor: int, start: int, end: int) -> int:
 
 def _map_in_processes(function: Callable[[int], bytes], count: int) -> Iterator[bytes]:
     """Yields the results for 0 to `count`, in order. Threads would wait for each other too much."""
-    workers, results = min(count, len(os.sched_getaffinity(0)), _MAX_WORKERS), []
+    workers, results = min(count, worker_count()), []
     for worker in range(workers):
         reader, writer = kernel.large_pipe()
         if not os.fork():

@@ -17,6 +17,7 @@ from serviced_sched.runtime.helper import (
     confinement,
     imports,
     kernel,
+    measuring,
     rsync_client,
     tree,
     wire,
@@ -24,9 +25,10 @@ from serviced_sched.runtime.helper import (
 
 _BUILT_IN: dict[str, Callable[..., None]] = {
     "list": tree.list_tree,
-    "measure": tree.measure,
+    "measure": measuring.measure,
     "room": tree.room,
     "remove": tree.remove,
+    "delete-disk": tree.delete_disk,
     "digest": blocks.digest,
     "diff": blocks.diff,
     "patch": blocks.patch,

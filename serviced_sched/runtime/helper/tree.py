@@ -13,7 +13,6 @@ from serviced_sched.runtime.helper.wire import pack, unpack, write_all
 TOP_DESCRIPTOR = 3  # The top folder, which the helper opened before any of its tools wrote.
 _SECOND = 10**9
 _SETTLE_TIME = 2 * _SECOND  # A later change gets a later ctime, even from a coarse clock.
-_CHANGING_TIME = 60 * _SECOND
 _LONGEST_WRITE = 600 * _SECOND
 _LARGE_FILE = 1024**2
 _BLOCK = 512
@@ -32,7 +31,7 @@ def list_tree(*options: str) -> None:
     started, settled = time.time_ns(), 0
     if "sync" in options:
         _sync()
-        if kernel.file_system_type() in (_EXT4, _XFS, _BTRFS, _F2FS):
+        if has_reliable_ctimes():
             settled = started - _SETTLE_TIME
     lines = [b"%d\0" % settled]
     for path, found in walk():
@@ -54,7 +53,7 @@ def list_tree(*options: str) -> None:
                 found.st_dev,
                 found.st_ino,
                 found.st_ctime_ns,
-                found.st_blocks * _BLOCK,
+                used_bytes(found),
             )
         )
         if len(lines) >= _ENTRIES_PER_WRITE:
@@ -63,21 +62,12 @@ def list_tree(*options: str) -> None:
     write_all(1, b"".join(lines))
 
 
-def measure() -> None:
-    """Prints the bytes used, the number of entries, and the bytes of recently changed files."""
-    size = entries = changing = 0
-    linked = set()
-    recent = time.time_ns() - _CHANGING_TIME
-    for _, found in walk():
-        entries += 1
-        if found.st_nlink > 1 and not stat.S_ISDIR(found.st_mode):
-            if (found.st_dev, found.st_ino) in linked:
-                continue
-            linked.add((found.st_dev, found.st_ino))
-        size += found.st_blocks * _BLOCK
-        if stat.S_ISREG(found.st_mode) and found.st_ctime_ns > recent:
-            changing += found.st_blocks * _BLOCK
-    write_all(1, b"%d %d %d" % (size, entries - 1, changing))
+def has_reliable_ctimes() -> bool:
+    return kernel.file_system_type() in (_EXT4, _XFS, _BTRFS, _F2FS)
+
+
+def used_bytes(found: os.stat_result) -> int:
+    return found.st_blocks * _BLOCK
 
 
 def fingerprint() -> None:
@@ -95,12 +85,38 @@ def room() -> None:
 def remove() -> None:
     """Deletes the paths that it reads. A folder must come after its contents."""
     for count, (path,) in enumerate(list(unpack(sys.stdin.buffer.read))):
-        try:
-            os.unlink(path)
-        except IsADirectoryError:
-            os.rmdir(path)
+        _remove_entry(path)
         if not count % _ENTRIES_PER_WRITE:
             write_all(1, pack())
+
+
+def delete_disk(name: str, marker: str, cluster: str) -> None:
+    """Deletes a disk of the top folder, unless its marker names another cluster, which it prints.
+
+    With an empty `cluster`, the disk may be any cluster's.
+    """
+    with (
+        suppress(FileNotFoundError),
+        open(open_file(os.fsencode(marker), os.O_RDONLY), "rb") as file,
+    ):
+        if cluster and (owner := file.read().strip()) not in (b"", cluster.encode()):
+            write_all(1, owner)
+            return
+    # `walk` would follow a link at its top.
+    paths = [os.fsencode(name)]
+    if not os.path.islink(name):
+        paths = [path for path, _ in walk(paths[0])]
+    for path in reversed(paths):
+        _remove_entry(path)
+    with suppress(FileNotFoundError):
+        os.unlink(marker)
+
+
+def _remove_entry(path: bytes) -> None:
+    try:
+        os.unlink(path)
+    except IsADirectoryError:
+        os.rmdir(path)
 
 
 def open_file(path: bytes, flags: int) -> int:

@@ -37,7 +37,8 @@ def data(keys):
 
 def test_a_drain_chooses_a_host_with_room_for_the_data(drain):
     assert drain(data("size: 20G")) == [("a2", 20 * G, 1)]
-    assert drain(data("size: 80G, files: 100000, changing: 1G")) == [("a3", 80 * G, 12)]
+    assert drain(data("size: 80G, files: 100000, changing: 1G")) == [("a3", 80 * G, 11)]
+    assert drain(data("size: 2G, changing: 2G, read_ms: 1200")) == [("a2", 2 * G, 2)]
     assert "of free disk space" in drain(data("size: 1T"))[0]["reason"]
 
 

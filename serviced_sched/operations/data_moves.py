@@ -1,5 +1,6 @@
 """Measures the data that a command may move, and describes the moves of data in its preview."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import starmap
 from math import ceil, inf
@@ -10,6 +11,7 @@ from serviced_sched.analysis.mirrors import NewMirror
 from serviced_sched.model import api
 from serviced_sched.model.action import Action
 from serviced_sched.model.cluster import FORMAT_VERSION
+from serviced_sched.model.job import Job
 from serviced_sched.model.mirrors import mirrored_size
 from serviced_sched.model.mounts import volume_id
 from serviced_sched.model.report import HostReport
@@ -21,11 +23,13 @@ from serviced_sched.model.storage import (
     VolumeRecord,
     VolumeToMeasure,
 )
-from serviced_sched.model.transfer import DataSize
+from serviced_sched.model.transfer import DataSize, Transfer
+from serviced_sched.model.units import format_list
 from serviced_sched.operations.operation import ClusterView
 
-# A cautious model of the last copy's duration, in which no file is in the page cache.
-_FIXED_SECONDS, _FILES_PER_SECOND, _BYTES_PER_SECOND = 1.0, 20_000, 200 * 1024**2
+_FIXED_SECONDS, _FILES_PER_SECOND = 0.5, 20_000
+_UNMEASURED_BYTES_PER_SECOND = 200 * 1024**2  # as from a disk
+_SENT_SHARE = 0.01
 
 
 def can_move_data(snapshot: Snapshot) -> bool:
@@ -105,14 +109,37 @@ def mirror_row(mirror: NewMirror) -> api.DataMoveRow:
     }
 
 
+def notes_on_moves_under_way(snapshot: Snapshot, job: Job) -> list[str]:
+    """Describes the moves that have begun and that the job concerns. No preview lists those."""
+    slots = {(move.service, move.index) for move in job.moves}
+    moving = defaultdict[Transfer, list[str]](list)
+    for document in snapshot.host_assignments.values():
+        for record in document.volumes:
+            if (transfer := record.transfer) and not record.id.move and transfer.stage != "start":
+                hosts = transfer.source, transfer.target
+                if job.host in hosts if job.host else not slots.isdisjoint(record.users):
+                    moving[transfer].append(f"{record.id.app}.{_name_with_index(record.id)}")
+    notes = []
+    for transfer, names in moving.items():
+        is_own = job.host == transfer.source and snapshot.jobs.get(transfer.job, job).host
+        is_cancelled = job.host == transfer.target or (is_own and not job.move_data)
+        notes.append(
+            f"job {transfer.job} is already moving the data of {format_list(names)} from "
+            f"{transfer.source} to {transfer.target}"
+            + ("; this drain cancels that move" if is_cancelled else "")
+        )
+    return notes
+
+
 def expected_pause(data: DataSize, bandwidth: int) -> int:
     """Returns the seconds that the last copy adds to a restart.
 
     Every file is listed, and each one that is changing is read again. Only its changed parts are
-    sent, for which a tenth is assumed.
+    sent, which cannot be measured beforehand.
     """
-    reading = data.files / _FILES_PER_SECOND + data.changing / _BYTES_PER_SECOND
-    return ceil(_FIXED_SECONDS + reading + data.changing / 10 / (bandwidth or inf))
+    reading = data.read_ms / 1000 or data.changing / _UNMEASURED_BYTES_PER_SECOND
+    sending = data.changing * _SENT_SHARE / (bandwidth or inf)
+    return ceil(_FIXED_SECONDS + data.files / _FILES_PER_SECOND + reading + sending)
 
 
 def _movable_volumes(

@@ -25,6 +25,7 @@ from serviced_sched.operations.data_moves import (
     can_move_data,
     data_move_row,
     mirror_row,
+    notes_on_moves_under_way,
     with_measured_data,
 )
 from serviced_sched.operations.hosts import find_host, find_open_drain
@@ -259,6 +260,7 @@ def _summarise_preview(before: Snapshot, job: Job, result: Preview) -> DryRun:
     stops = [a for a in result.actions if a.kind == "stop" and a.host == job.host]
     data = [data_move_row(before, a, job.bandwidth) for a in result.copies if a.job == job.id]
     notes = pinned_by_data_notes(before, [(each.service, each.index) for each in blocked], job)
+    notes += notes_on_moves_under_way(before, job)
     if job.traits.empties_host:
         notes += idle_data_notes(result.outcome, job.host) if job.move_data else []
         notes += stranded_schedule_warnings(result.outcome, job.host)

@@ -7,7 +7,7 @@ from serviced_sched.model.mounts import anonymous_volume
 from serviced_sched.model.storage import VolumeToMeasure
 from serviced_sched.runtime.interface import RuntimeFailure
 from tests.support.builders import G, host
-from tests.support.fake_data import ROW_BYTES
+from tests.support.fake_data import ROW_BYTES, FakeSender
 from tests.support.fake_runtime import Behaviour
 from tests.support.moving_data import STAGES, Writers, deploy, run_to, stage, volumes
 from tests.support.simulation import Hang
@@ -29,6 +29,14 @@ def fail_sending(sim, *, only_final=False, to="bc"):
             raise RuntimeFailure("connection reset")
 
     sim.on_send = on_send
+
+
+def hang(*_):
+    raise Hang
+
+
+def cancellations(sim):
+    return [event for event in sim.events() if event.kind == "cancel-copy"]
 
 
 def test_a_drain_carries_the_data_and_keeps_the_old_copy(sim):
@@ -382,9 +390,6 @@ def test_a_new_sharer_during_the_copy_joins_the_move(sim):
 
 
 def test_a_long_copy_is_not_late_and_its_data_cannot_be_removed(sim):
-    def hang(*_):
-        raise Hang
-
     deploy(sim, DB)
     sim.on_send = hang
     job = sim.drain("a")["job"]
@@ -394,3 +399,61 @@ def test_a_long_copy_is_not_late_and_its_data_cannot_be_removed(sim):
     assert volumes(sim) == [("data", "a", "moving"), ("data", "b", "receiving")]
     with pytest.raises(Blocked, match=f"wait for job {job}"):
         sim.operator.remove_volume("data", old=True)
+
+
+def test_a_long_copy_outlives_a_restart_of_its_target(sim):
+    deploy(sim, DB, others="b")
+    sim.on_send = hang
+    sim.drain("a")
+    sim.run(3000, tick=100)
+    sim.start_agent("b")
+    sim.run(30)
+    assert (stage(sim), cancellations(sim)) == ("copy", [])
+
+
+@pytest.mark.parametrize("progresses", [True, False])
+def test_a_copy_that_often_breaks_goes_on_while_it_makes_progress(sim, monkeypatch, progresses):
+    deploy(sim, DB, others="b")
+    size, tries, send = (
+        len(sim.runtimes["a"].data.rows["default", "data"]) * ROW_BYTES,
+        [],
+        FakeSender.send,
+    )
+
+    def break_often(self, destination, bandwidth, on_progress, *, final):
+        tries.append(final)
+        if len(tries) > 8:
+            return send(self, destination, bandwidth, on_progress, final=final)
+        on_progress(size * (len(tries) if progresses else 1) // 10)
+        raise RuntimeFailure("connection reset")
+
+    monkeypatch.setattr(FakeSender, "send", break_often)
+    sim.drain("a")
+    sim.run(100)
+    assert (sim.placed("db"), len(cancellations(sim))) == ([(0, "b")], 0 if progresses else 1)
+
+
+def test_a_repeated_drain_limits_the_copy_that_is_running(sim, monkeypatch):
+    deploy(sim, DB, others="b")
+    sim.on_send, limits = hang, []
+    monkeypatch.setattr(FakeSender, "limit", lambda _, bandwidth: limits.append(bandwidth))
+    sim.drain("a")
+    sim.run(3)
+    assert limits[-1] == 0
+    sim.drain("a", bandwidth=5000)
+    sim.run(3)
+    assert limits[-1] == 5000
+
+
+def test_a_dry_run_names_a_move_that_has_begun(sim):
+    deploy(sim, DB)
+    sim.on_send = hang
+    job = sim.drain("a")["job"]
+    sim.run(3)
+    note = f"job {job} is already moving the data of default.data from a to b"
+    assert sim.drain("a", dry_run=True)["warnings"] == [note]
+    assert sim.operator.reschedule("db", 0, dry_run=True)["warnings"] == [note]
+    assert sim.drain("c", dry_run=True)["warnings"] == []
+    cancels = f"{note}; this drain cancels that move"
+    assert sim.drain("b", dry_run=True)["warnings"] == [cancels]
+    assert cancels in sim.drain("a", move_data=False, dry_run=True)["warnings"]

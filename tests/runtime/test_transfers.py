@@ -315,6 +315,15 @@ def test_the_bandwidth_is_limited(move):
         assert time.monotonic() - started > 0.9
 
 
+@full
+def test_the_limit_of_a_running_round_can_be_changed(move):
+    (move.here / "file").write_bytes(noise(8 * MIB, 1))
+    sending = start_thread(lambda: move.send(bandwidth=20_000))
+    until(lambda: move.received > 10_000)
+    move.senders[-1].limit(0)
+    assert sending.result(60) > 8 * MIB
+
+
 @contextmanager
 def mounted(folder, *arguments):
     subprocess.run(["mount", *arguments, folder], check=True)

@@ -130,6 +130,9 @@ class Sender:
         world.kernel.note(self._machine.name, f"has copied {data} to {copy}{', finally' * final}")
         world.reach("verified" if final else "copied")
 
+    def limit(self, bandwidth):
+        pass
+
     def close(self):
         self._is_closed = True
 

@@ -85,5 +85,8 @@ class FakeSender:
             raise RuntimeFailure("no space left on device")
         on_progress(len(rows) * ROW_BYTES)
 
+    def limit(self, bandwidth):
+        pass
+
     def close(self):
         pass

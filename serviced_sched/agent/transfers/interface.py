@@ -52,5 +52,8 @@ class Sender(Protocol):
         dealt with so far.
         """
 
+    def limit(self, bandwidth: int) -> None:
+        """Changes the bandwidth of a running `send`. Any thread may call it."""
+
     def close(self) -> None:
         """Frees what the sender holds, and makes a running `send` fail. Any thread may call it."""

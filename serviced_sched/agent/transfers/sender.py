@@ -57,6 +57,10 @@ class VolumeSender:
             session.abandon()
             raise
 
+    def limit(self, bandwidth: int) -> None:
+        if self._session:
+            self._session.link.bandwidth = bandwidth
+
     def close(self) -> None:
         with self._lock:
             self._is_closed = True

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from math import inf
+from math import ceil, inf
 
 from serviced_sched.agent.transfers.interface import Destination, LocalVolume, Sender
 from serviced_sched.agent.worker.attempts import Attempts
@@ -26,6 +26,8 @@ _VOLUMES_AT_ONCE = 4
 _SHORT_ROUND, _WORTHWHILE_SHARE, _MAX_ROUNDS = 2.0, 0.7, 5
 # If they cannot stop yet, further rounds keep the copy fresh. These take a fifth of the time.
 _MIN_REST, _MAX_REST, _REST_PER_SECOND = 10.0, 600.0, 4
+# Failures are not "in a row" if this share of the data has arrived between them.
+_NOTABLE_SHARE = 0.01
 
 
 def _is_nearly_copied(rounds: Sequence[float]) -> bool:
@@ -58,13 +60,34 @@ class Sending:
         self._rounds: list[float] = []
         self._began, self._next_round, self._is_final = 0.0, -inf, False
         self._is_closed = False
+        self._in_flight: set[VolumeId] = set()
+        self._sent_at_failure, self._was_connected = 0, True
 
-    def step(self, transfer: Transfer, has_stray_writer: Callable[[], bool], now: float) -> None:
+    def step(
+        self,
+        transfer: Transfer,
+        has_stray_writer: Callable[[], bool],
+        now: float,
+        *,
+        is_connected: bool,
+    ) -> None:
+        """`is_connected` says whether this host reaches the store."""
+        has_progressed = self._bytes_sent - self._sent_at_failure > self._size * _NOTABLE_SHARE
+        if has_progressed and not self._is_final:
+            self._attempts.forget_failures()
+        failures = self._attempts.failures
         if self._attempts.collect(now):
             self._advance(now)
-        if (transfer.stage, transfer.peer) != (self._transfer.stage, self._transfer.peer):
+        elif self._attempts.failures > failures:
+            self._sent_at_failure = self._bytes_sent
+        is_new_step = (transfer.stage, transfer.peer) != (self._transfer.stage, self._transfer.peer)
+        # The leader waits for a source that is cut off, so what failed meanwhile does not count.
+        has_returned = is_connected and not self._was_connected
+        if is_new_step or has_returned:
             self._attempts.forget_failures()
-        self._transfer = transfer
+        self._transfer, self._was_connected = transfer, is_connected
+        for sender in self._senders.values():
+            sender.limit(self._bandwidth_of_each)
         if self._state == "done" or not self._attempts.may_begin(now):
             return
         is_expected = transfer.peer.url and transfer.peer.ticket == ticket_of(self._secret)
@@ -78,13 +101,12 @@ class Sending:
             self._begin(self._send, now)
 
     def report(self) -> TransferReport:
-        size = DataSize.total(self.sizes.values()).size if self._state != "measuring" else 0
-        has_all = self._rounds or self._state == "done"
+        size = self._size
         return TransferReport(
             self._transfer.number,
             self._state,
             Contact() if self._state == "measuring" else Contact(ticket_of(self._secret), size),
-            sent=size if has_all else sum(self._sent.values()),
+            sent=self._bytes_sent,
             stage=self._transfer.stage,
             failures=self._attempts.failures,
             error=self._attempts.error,
@@ -94,6 +116,20 @@ class Sending:
         self._is_closed = True
         for sender in self._senders.values():
             self._attempts.run_aside(sender.close)
+
+    @property
+    def _size(self) -> int:
+        return DataSize.total(self.sizes.values()).size if self._state != "measuring" else 0
+
+    @property
+    def _bytes_sent(self) -> int:
+        has_all = self._rounds or self._state == "done"
+        return self._size if has_all else min(sum(self._sent.values()), self._size)
+
+    @property
+    def _bandwidth_of_each(self) -> int:
+        """A limit may be set in the middle of a round that sends several volumes at once."""
+        return ceil(self._transfer.bandwidth / max(len(self._in_flight), 1))
 
     def _advance(self, now: float) -> None:
         if self._state == "measuring":
@@ -143,4 +179,9 @@ class Sending:
         if not store.exists(app, mount):  # An empty stand-in would wipe the target's copy.
             raise missing_data(str(volume))
         to = Destination(transfer.target, transfer.peer, transfer.number, volume, self._secret)
-        self._senders[volume].send(to, transfer.bandwidth, note_progress, final=self._is_final)
+        self._in_flight.add(volume)
+        try:
+            sender = self._senders[volume]
+            sender.send(to, self._bandwidth_of_each, note_progress, final=self._is_final)
+        finally:
+            self._in_flight.remove(volume)

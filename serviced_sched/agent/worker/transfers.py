@@ -80,7 +80,12 @@ class HostTransfers:
         return bool(self._sending or self._receiving)
 
     def step(
-        self, records: Sequence[VolumeRecord], has_stray_writer: Callable[[str], bool], now: float
+        self,
+        records: Sequence[VolumeRecord],
+        has_stray_writer: Callable[[str], bool],
+        now: float,
+        *,
+        is_connected: bool = True,
     ) -> None:
         """`has_stray_writer` says whether an app may have a container that is not assigned."""
         self._records = records
@@ -95,7 +100,7 @@ class HostTransfers:
         for number in self._receiving.keys() - incoming.keys():
             self._receiving.pop(number).close()
         for group in outgoing.values():
-            self._step_sending(group, partial(has_stray_writer, group[0].id.app), now)
+            self._step_sending(group, partial(has_stray_writer, group[0].id.app), now, is_connected)
         for group in incoming.values():
             self._step_receiving(group, now)
         self._settle_locks(now)
@@ -150,7 +155,11 @@ class HostTransfers:
         return MeasuredVolume(volume.id, size)
 
     def _step_sending(
-        self, group: list[VolumeRecord], has_stray_writer: Callable[[], bool], now: float
+        self,
+        group: list[VolumeRecord],
+        has_stray_writer: Callable[[], bool],
+        now: float,
+        is_connected: bool,
     ) -> None:
         transfer, link = group[0].transfer, self._link
         assert transfer
@@ -165,7 +174,7 @@ class HostTransfers:
                 self.locks,
                 self._new_attempts(),
             )
-        sending.step(transfer, has_stray_writer, now)
+        sending.step(transfer, has_stray_writer, now, is_connected=is_connected)
         self._sizes |= sending.sizes
 
     def _step_receiving(self, group: list[VolumeRecord], now: float) -> None:

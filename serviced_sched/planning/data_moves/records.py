@@ -119,6 +119,13 @@ def choose_other_locations(state: PlanState, move: DataMove, taken: Collection[s
     state.note_volume_changes()
 
 
+def renew_deadlines(state: PlanState, move: DataMove) -> None:
+    """An agent that restarts looks for its images again, perhaps hours into the copy."""
+    for each in _assignments_of(state, move.transfer.target, move.users):
+        if each.goal == "hold":
+            state.amend(replace(each, since=int(state.now)))
+
+
 def stop_members(state: PlanState, move: DataMove, members: Iterable[Assignment]) -> None:
     for old in members:
         if is_finished(state, old):  # Its report is about to say only that it has stopped.

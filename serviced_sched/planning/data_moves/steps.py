@@ -45,6 +45,7 @@ from serviced_sched.planning.state import PlanState
 _MAX_FAILURES_OF_SOURCE, _MAX_FAILURES_OF_TARGET = 5, 3
 # A job gives up on a target, and then on moving data at all, after this many cancelled moves.
 _MAX_TRIES_PER_TARGET, _MAX_TRIES = 2, 5
+_HOW_TO_RETRY = "repeat the command to try again"
 
 
 def begin_data_move(
@@ -63,7 +64,8 @@ def begin_data_move(
         return why
     failures = [each for each in state.jobs.status(job).copy_failures if each.time >= job.repeated]
     if len(failures) >= _MAX_TRIES:
-        return Reason("failed", f"moving data has failed too often; last, {failures[-1].reason}")
+        text = f"moving data has failed too often ({_HOW_TO_RETRY}); last, {failures[-1].reason}"
+        return Reason("failed", text)
     if (why := why_not_stop(state, group)) and why.kind != "paced":
         return why
     # One at a time keeps to the job's bandwidth, and a failed start then stops all later moves.
@@ -73,7 +75,7 @@ def begin_data_move(
         return why
     tries = Counter(each.target for each in failures)
     avoided = {
-        each.target: f"has been tried twice: {each.reason}"
+        each.target: f"has been tried twice ({_HOW_TO_RETRY}): {each.reason}"
         for each in failures
         if tries[each.target] >= _MAX_TRIES_PER_TARGET
     }
@@ -193,6 +195,8 @@ def _pass_on_contacts(state: PlanState, move: DataMove, job: Job) -> None:
     if sending and sending.contact.ticket:
         records.revise(state, target, move.incoming, peer=sending.contact)
     contact = receiving.contact if receiving else NO_CONTACT
+    if contact.attempt != move.transfer.peer.attempt:
+        records.renew_deadlines(state, move)
     records.revise(state, source, move.outgoing, peer=contact, bandwidth=job.bandwidth)
     if receiving and receiving.taken:
         records.choose_other_locations(state, DataMove.of(state, move.transfer), receiving.taken)
@@ -304,10 +308,13 @@ def _await_start(state: PlanState, move: DataMove, job: Job | None) -> str:
         return waiting
     records.finish(state, move)
     if job and failure:
+        first = f"`uncordon {source}` and " if job.traits.empties_host else ""
         message = (
             f"{failure}. Its data has moved to {target} and stays there, with anything written "
             f"since; {source} keeps the old copy"
         )
+        if target not in state.lost:
+            message += f". To take the data back, {first}`reschedule` the instance `--to {source}`"
         state.jobs.close(job, "failed", message, state.now)
     return ""
 
@@ -323,6 +330,8 @@ def _report_progress(state: PlanState, job: Job, move: DataMove, message: str) -
     sending = move.report(state, source) if move.outgoing else None
     sent = min(sending.sent, size) if sending else 0
     copied = status.moved_bytes + sent
+    if move.outgoing and not state.snapshot.hosts[source].reachable:  # What was sent is not lost.
+        copied = max(copied, status.copied_bytes)
     state.jobs.revise(
         job,
         copied_bytes=copied,

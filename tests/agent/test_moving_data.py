@@ -411,6 +411,25 @@ def test_a_long_copy_outlives_a_restart_of_its_target(sim):
     assert (stage(sim), cancellations(sim)) == ("copy", [])
 
 
+@pytest.mark.parametrize("at", ["copy", "final"])
+def test_a_source_that_was_cut_off_goes_on_with_its_copy(sim, at):
+    deploy(sim, DB, others="b")
+    fail_sending(sim, only_final=at == "final")
+    job = sim.drain("a")["job"]
+    if at == "copy":
+        sim.run(2)
+    else:
+        run_to(sim, at)
+    copied = sim.job(job)["copied_bytes"]
+    sim.cut("a")
+    sim.run(60, tick=2)
+    assert sim.job(job)["copied_bytes"] == copied
+    sim.on_send = lambda *_: None
+    sim.heal("a")
+    sim.run(30)
+    assert (sim.placed("db"), cancellations(sim)) == ([(0, "b")], [])
+
+
 @pytest.mark.parametrize("progresses", [True, False])
 def test_a_copy_that_often_breaks_goes_on_while_it_makes_progress(sim, monkeypatch, progresses):
     deploy(sim, DB, others="b")

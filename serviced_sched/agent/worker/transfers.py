@@ -85,7 +85,7 @@ class HostTransfers:
         has_stray_writer: Callable[[str], bool],
         now: float,
         *,
-        is_connected: bool = True,
+        is_connected: bool,
     ) -> None:
         """`has_stray_writer` says whether an app may have a container that is not assigned."""
         self._records = records

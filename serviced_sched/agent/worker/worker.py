@@ -483,7 +483,8 @@ class Worker:
         )
         records = self._session.document.volumes
         self.transfers.holds.step(records, self._find_starting, self._find_paused)
-        self.transfers.step(records, partial(self._may_have_stray_writer, assignments), now)
+        has_stray_writer = partial(self._may_have_stray_writer, assignments)
+        self.transfers.step(records, has_stray_writer, now, is_connected=self._session.is_signed_in)
         adopting = self._volumes.step(records, containers, now)
         if not adopting:
             return

@@ -86,7 +86,8 @@ def format_data_move(row: DataMoveRow) -> str:
     size, pause = row["bytes"], row["pause"]
     cost = "its size is not known yet"
     if size is not None and pause is not None:
-        cost = f"{format_size(size)}; expect a pause of a restart plus {format_duration(pause)}"
+        length = f"a pause of a restart plus {format_duration(pause)}" if pause else "no pause"
+        cost = f"{format_size(size)}; expect {length}"
     return f"the data of {names} is copied: {row['from']} -> {row['to']} ({cost})"
 
 

@@ -842,7 +842,8 @@ class DataMoveRow(_FromHost):
     volumes: list[str]  # each as NAME, or as NAME/INDEX if each instance has its own
     to: str
     bytes: int | None  # None if the host did not measure them in time
-    pause: int | None  # the seconds by which the instances are expected to be down beyond a restart
+    # The seconds by which the instances are expected to be down beyond a restart; 0 if none stops.
+    pause: int | None
 
 
 class MovePlan(TypedDict):
@@ -1086,7 +1087,7 @@ class VolumeArchive(TypedDict):
     volume: VolumeRow  # as it was before
     # These are of the plain archive. An export's dry run gives the volume's, or None if unknown.
     bytes: int | None
-    files: int | None
+    files: int | None  # entries of every kind, within the volume's top folder
     folder: str | None  # the folder that was imported, if that was not the whole archive
     warnings: list[str]
 

@@ -9,18 +9,17 @@ from serviced_sched.runtime.interface import RuntimeFailure
 from tests.support.builders import G, host
 from tests.support.fake_data import ROW_BYTES, FakeSender
 from tests.support.fake_runtime import Behaviour
-from tests.support.moving_data import STAGES, Writers, deploy, run_to, stage, volumes
+from tests.support.moving_data import (
+    STAGES,
+    deploy,
+    run_to,
+    sim_with_writers,  # noqa: F401
+    stage,
+    volumes,
+)
 from tests.support.simulation import Hang
 
 DB = {"name": "db", "volumes": ["data:/data"]}
-
-
-@pytest.fixture
-def sim(simulate):
-    """It has only host a, until `deploy` adds the others."""
-    sim = simulate([host("a")])
-    sim.writers = Writers(sim)
-    return sim
 
 
 def fail_sending(sim, *, only_final=False, to="bc"):

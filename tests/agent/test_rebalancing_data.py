@@ -65,6 +65,13 @@ def test_the_leader_makes_the_moves_of_the_answer_one_group_at_a_time(sim):
     assert sim.operator.rebalance(move_data=True)["job"] is None
 
 
+def test_a_rebalance_that_data_holds_back_names_the_option(sim):
+    answer = sim.operator.rebalance()
+    assert answer["moves"] == []
+    assert [each.partition("; ")[2] for each in answer["warnings"]] == ["--move-data may move them"]
+    assert sim.operator.rebalance(move_data=True, max_moves=0)["warnings"] == []
+
+
 @pytest.mark.full
 def test_consolidating_brings_the_smaller_data_to_the_larger(sim):
     sim.operator.reschedule("large", 0, "b")

@@ -30,7 +30,12 @@ class AcceptedSocket:
 
     async def receive(self) -> Frame:
         if not self._is_closed:
-            message = await self._socket.receive()
+            try:
+                message = await self._socket.receive()
+            except AttributeError:
+                # uvicorn resumes reading once its queue is empty. Python's TLS transport raises
+                # this if the connection has broken meanwhile.
+                message = {"type": "websocket.disconnect"}
             if message["type"] == "websocket.receive":
                 text: str | None = message.get("text")
                 return bytes(message["bytes"]) if text is None else text

@@ -57,7 +57,7 @@ def claim_folder(folder: Path, cluster: str, *, adopted: bool) -> None:
     """
     check_cluster(folder, cluster, adopted=adopted)
     if cluster_of(folder) != cluster:
-        _marker_file(folder).write_text(cluster, encoding="ascii")
+        marker_file(folder).write_text(cluster, encoding="ascii")
 
 
 def check_cluster(folder: Path, cluster: str, *, adopted: bool) -> None:
@@ -68,7 +68,7 @@ def check_cluster(folder: Path, cluster: str, *, adopted: bool) -> None:
 
 def cluster_of(folder: Path) -> str:
     try:
-        return _marker_file(folder).read_text(encoding="ascii", errors="replace").strip()
+        return marker_file(folder).read_text(encoding="ascii", errors="replace").strip()
     except FileNotFoundError:
         return ""
 
@@ -77,7 +77,7 @@ def remove_folder(folder: Path, cluster: str, *, adopted: bool) -> None:
     if folder.exists():
         claim_folder(folder, cluster, adopted=adopted)
         delete_tree(folder)
-    _marker_file(folder).unlink(missing_ok=True)
+    marker_file(folder).unlink(missing_ok=True)
 
 
 def read_folder_lock(folder: Path) -> int:
@@ -105,8 +105,13 @@ def write_folder_lock(folder: Path, lock: int) -> None:
         path.unlink()
     else:
         return
-    for parent in folder.parents[:2]:  # The folder's own parent may be new too.
-        descriptor = os.open(parent, os.O_RDONLY)
+    sync_folders(*folder.parents[:2])  # The folder's own parent may be new too.
+
+
+def sync_folders(*folders: Path) -> None:
+    """Waits until the names in these folders are on disk."""
+    for folder in folders:
+        descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
@@ -142,7 +147,7 @@ def check_mounted(volume: Volume) -> None:
         raise missing_data(volume.source, f"{volume.mount_point} is not mounted")
 
 
-def _marker_file(folder: Path) -> Path:
+def marker_file(folder: Path) -> Path:
     return folder.with_name(f".{folder.name}.cluster")
 
 

@@ -50,7 +50,7 @@ def test_the_leader_makes_the_moves_of_the_answer_one_group_at_a_time(sim):
         "small": 5,
         "shared": 20,
     }
-    assert {(row["from"], row["pause"]) for row in rows.values()} == {("a", 2)}
+    assert {(row["from"], row["pause"]) for row in rows.values()} == {("a", 1)}
     run_to(sim, "stop")
     records = sim.snapshot().host_assignments["a"].volumes
     assert [each.transfer.bandwidth for each in records if each.transfer] == [BANDWIDTH]
@@ -63,6 +63,13 @@ def test_the_leader_makes_the_moves_of_the_answer_one_group_at_a_time(sim):
     assert all(sim.placed(move["service"]) == [(0, move["to"])] for move in answer["moves"])
     assert max(at_once) == 1
     assert sim.operator.rebalance(move_data=True)["job"] is None
+
+
+def test_a_rebalance_that_data_holds_back_names_the_option(sim):
+    answer = sim.operator.rebalance()
+    assert answer["moves"] == []
+    assert [each.partition("; ")[2] for each in answer["warnings"]] == ["--move-data may move them"]
+    assert sim.operator.rebalance(move_data=True, max_moves=0)["warnings"] == []
 
 
 @pytest.mark.full

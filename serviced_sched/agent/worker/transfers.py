@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from serviced_sched.agent.transfers.interface import Incoming, LocalVolume, Sender
 from serviced_sched.agent.worker.attempts import Attempts
+from serviced_sched.agent.worker.lifecycle import is_in_future
 from serviced_sched.agent.worker.mounts import mount_for_record
 from serviced_sched.agent.worker.receiving import NewVolume, Receiving
 from serviced_sched.agent.worker.sending import Sending
@@ -30,6 +31,7 @@ _MEASURED_AT_ONCE = 4
 _MAX_SIZES = 2000  # keeps a host's report within one request
 # The reported free space changes only by more than this share, so that the store stays quiet.
 _NOTABLE_CHANGE = 0.1
+_REVIEW_LOCKS_EVERY = 600.0  # `docker volume prune` may have deleted a lock and kept its volume.
 
 
 def _cannot_send(_volume: LocalVolume) -> Sender:
@@ -71,13 +73,19 @@ class HostTransfers:
         self._measuring: dict[VolumeId, Future[MeasuredVolume]] = {}
         self._locking = self._new_attempts()
         self._settled: set[tuple[object, ...]] = set()
+        self._next_review = 0.0
 
     @property
     def is_active(self) -> bool:
         return bool(self._sending or self._receiving)
 
     def step(
-        self, records: Sequence[VolumeRecord], has_stray_writer: Callable[[str], bool], now: float
+        self,
+        records: Sequence[VolumeRecord],
+        has_stray_writer: Callable[[str], bool],
+        now: float,
+        *,
+        is_connected: bool,
     ) -> None:
         """`has_stray_writer` says whether an app may have a container that is not assigned."""
         self._records = records
@@ -92,7 +100,7 @@ class HostTransfers:
         for number in self._receiving.keys() - incoming.keys():
             self._receiving.pop(number).close()
         for group in outgoing.values():
-            self._step_sending(group, partial(has_stray_writer, group[0].id.app), now)
+            self._step_sending(group, partial(has_stray_writer, group[0].id.app), now, is_connected)
         for group in incoming.values():
             self._step_receiving(group, now)
         self._settle_locks(now)
@@ -147,7 +155,11 @@ class HostTransfers:
         return MeasuredVolume(volume.id, size)
 
     def _step_sending(
-        self, group: list[VolumeRecord], has_stray_writer: Callable[[], bool], now: float
+        self,
+        group: list[VolumeRecord],
+        has_stray_writer: Callable[[], bool],
+        now: float,
+        is_connected: bool,
     ) -> None:
         transfer, link = group[0].transfer, self._link
         assert transfer
@@ -162,7 +174,7 @@ class HostTransfers:
                 self.locks,
                 self._new_attempts(),
             )
-        sending.step(transfer, has_stray_writer, now)
+        sending.step(transfer, has_stray_writer, now, is_connected=is_connected)
         self._sizes |= sending.sizes
 
     def _step_receiving(self, group: list[VolumeRecord], now: float) -> None:
@@ -182,6 +194,8 @@ class HostTransfers:
         incomplete copy, which a restored store could then have deleted.
         """
         self._locking.collect(now)
+        if not is_in_future(self._next_review, now, _REVIEW_LOCKS_EVERY):
+            self._next_review, self._settled = now + _REVIEW_LOCKS_EVERY, set()
         if not self._locking.may_begin(now):
             return
         moved = (r for r in self._records if (r.moved_to or r.generation) and not r.remove_by)

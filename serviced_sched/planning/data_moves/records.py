@@ -119,6 +119,13 @@ def choose_other_locations(state: PlanState, move: DataMove, taken: Collection[s
     state.note_volume_changes()
 
 
+def renew_deadlines(state: PlanState, move: DataMove) -> None:
+    """An agent that restarts looks for its images again, perhaps hours into the copy."""
+    for each in _assignments_of(state, move.transfer.target, move.users):
+        if each.goal == "hold":
+            state.amend(replace(each, since=int(state.now)))
+
+
 def stop_members(state: PlanState, move: DataMove, members: Iterable[Assignment]) -> None:
     for old in members:
         if is_finished(state, old):  # Its report is about to say only that it has stopped.
@@ -250,7 +257,7 @@ def _start_again(state: PlanState, move: DataMove) -> None:
     source = move.transfer.source
     for old in _assignments_of(state, source, move.users):
         service = version_of(state, old.service)
-        in_slot = (a for a in state.ledger.assignments_of(old.service) if a.index == old.index)
+        in_slot = state.ledger.assignments_in_slot(old.service, old.index)
         is_wanted = service.state == "running" and not service.run
         # A successor that is held on another host has no data there, and is about to be dropped.
         usable = (a for a in in_slot if a.goal != "hold" or a.host == source)

@@ -88,7 +88,7 @@ def test_the_table_ends_with_the_hosts_unless_the_token_is_limited(machine, clie
 )
 def test_larger_proposals_say_what_is_missing(machine, client, memory, words):
     client.measured("web", memory)
-    out = machine.run("recommend", "--hosts").out
+    out = machine.run("recommend", "--count-hosts").out
     assert all(each in out for each in words), out
 
 

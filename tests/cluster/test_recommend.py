@@ -3,6 +3,8 @@
 import json
 import subprocess
 
+import pytest
+
 from tests.support.waiting import until
 
 M = 1024**2
@@ -28,6 +30,7 @@ services:
 """
 
 
+@pytest.mark.timeout(600)
 def test_measured_use_survives_the_leader_and_becomes_a_patch(secure_testbed, tmp_path):
     testbed = secure_testbed
     leader = testbed.bootstrap("a", memory="4G")

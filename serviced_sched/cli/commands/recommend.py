@@ -32,8 +32,8 @@ if TYPE_CHECKING:
 @command(
     "recommend",
     "recommend web --min-history 1h",
-    "recommend --patch compose.yaml | patch -p1",
-    "recommend --hosts -o json",
+    "recommend --patch compose.yaml > sizes.patch",
+    "recommend --count-hosts -o json",
 )
 def recommend(
     names: Services = None,
@@ -42,7 +42,8 @@ def recommend(
         typer.Option(metavar="FILE", help="Print a patch for this file or Compose folder."),
     ] = None,
     hosts: Annotated[
-        bool, typer.Option("--hosts", help="Only count the hosts that the proposals would take.")
+        bool,
+        typer.Option("--count-hosts", help="Only count the hosts that the proposals would take."),
     ] = False,
     min_history: Annotated[
         str | None,
@@ -59,7 +60,7 @@ def recommend(
     It changes nothing. Without --patch, --app shows only that app's services.
     """
     if patch and (hosts or target.is_json):
-        raise BadInput("--patch prints only a patch; leave out --hosts and --output")
+        raise BadInput("--patch prints only a patch; leave out --count-hosts and --output")
     if not patch and (compose.profile or compose.env_file):
         raise BadInput("--profile and --env-file are for the Compose files of --patch")
     seconds = None

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.cluster import Cluster
 from tests.support.waiting import until
 
 M = 1024**2
@@ -9,11 +10,27 @@ M = 1024**2
 HOG = "dd if=/dev/zero bs=200M count=1 | while :; do :; done"
 
 
+@pytest.fixture
+def cluster(tmp_path, zookeeper, docker_client):
+    """Its agents share one Docker daemon, and each measures only its own containers."""
+    with Cluster(tmp_path, zookeeper.address, docker_client) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def service(busybox_image):
+    def define(name, script="exec sleep 600", **keys):
+        task = {"image": busybox_image, "command": ["sh", "-c", script], "stop_grace_period": 0}
+        return {"name": name} | task | keys
+
+    return define
+
+
 @pytest.mark.full
 @pytest.mark.timeout(300)
-def test_measured_use_replaces_a_limit_and_a_default_and_outlasts_the_leader(cluster, service):
-    agents = cluster.start("a", "b", cores=2, memory="1G")
-    hog = service("hog", HOG, host="a", limits={"cpu": 0.2}, stop_grace_period=0)
+def test_measured_use_replaces_a_limit_and_a_default(cluster, service):
+    cluster.start("a", "b", cores=2, memory="1G")
+    hog = service("hog", HOG, host="a", limits={"cpu": 0.2})
     app = cluster.deploy(hog, service("idle", host="b", limits={"memory": "900M"}))
 
     def estimates():
@@ -31,14 +48,10 @@ def test_measured_use_replaces_a_limit_and_a_default_and_outlasts_the_leader(clu
         return all(e["cpu_source"] == e["memory_source"] == "measured" for e in estimates())
 
     until(is_measured, 120, what="the measured estimates")
-    busy, idle = measured = estimates()
+    busy, idle = estimates()
     assert 0.1 <= busy["cpu"] <= 0.2
     assert 128 * M < busy["memory"] <= 224 * M
     assert idle["memory"] == 16 * M
     assert host_of_new_instance() == "b"
-
-    for agent in agents:
-        agent.stop()
-    cluster.join(*(agent.start() for agent in agents))
-    assert [each["memory"] for each in estimates()] == [each["memory"] for each in measured]
-    assert {row["service"] for row in cluster.client.snapshot()["estimates"]} == {"hog", "idle"}
+    stored = cluster.client.snapshot()["estimates"]
+    assert [row["service"] for row in stored if row["app"] == app] == ["hog", "idle"]

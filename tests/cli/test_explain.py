@@ -107,7 +107,8 @@ def test_hosts_without_an_instances_data_fail_the_data_rule(explain):
     [
         ({}, "today b would still beat a: balance prefers it, with score 6 against 12"),
         ({"strategy": "pack"}, "today a would beat b: pack prefers it, with score 12 against 6"),
-        ({"memory": 0}, "today a would beat b: they tie, and the lower name wins"),
+        ({"memory": 0}, "today b would still beat a: balance prefers it, with score 1 against 2"),
+        ({"memory": 0, "cpu": 1}, "today a would beat b: they tie, and the lower name wins"),
         (
             {"strategy": "rank", "strategy_options": {"by": "free_memory"}},
             "today b would still beat a: rank prefers it, "

@@ -20,6 +20,11 @@ M = 1024**2
 WEB = {"name": "web", "instances": 3, "memory": 0}
 
 
+def estimates_written(work):
+    """Returns the keys of each commit that stored estimates."""
+    return [keys for keys in work.commits if any(key.startswith("estimates/") for key in keys)]
+
+
 @pytest.fixture
 def use(sim):
     """Maps a service's name to a function that gives a sample of one of its instances."""
@@ -52,7 +57,10 @@ def test_noisy_load_causes_few_writes_no_planning_and_no_moves(sim, use, monkeyp
     sim.run(3)
     work = Work(sim, monkeypatch)
     sim.run(3600, tick=10)
-    assert work.written() == {"estimates": len(names)}
+    # Of 360 readings of a service, one gives its first value, and at most one corrects that.
+    writes = Counter(key for keys in estimates_written(work) for key in keys)
+    assert len(writes) == len(names)
+    assert max(writes.values()) <= 2
     assert not work.calls
     assert not sim.jobs()
 
@@ -87,7 +95,7 @@ def test_a_value_outlasts_missing_samples_and_a_change_of_leader(measured, use, 
     use["web"], work = sample, Work(measured, monkeypatch)
     measured.run(120, tick=10)
     assert measured.snapshot().estimates == {"default.web": Size(250, 320 * M)}
-    assert not work.written()
+    assert not estimates_written(work)
 
 
 def test_a_value_reaches_snapshot_files_and_backups(measured, tmp_path):
@@ -145,4 +153,4 @@ def test_a_round_is_spread_over_cycles_and_reaches_every_service(sim, use, monke
     sim.run(3)
     work = Work(sim, monkeypatch)
     sim.run(40)
-    assert [len(keys) for keys in work.commits] == [2, 2, 2, 1]
+    assert [len(keys) for keys in estimates_written(work)] == [2, 2, 2, 1]

@@ -45,7 +45,7 @@ def test_the_hog_is_moved_before_the_kernel_kills_anything(testbed, bound):
     client.cordon("big")
     app = testbed.deploy(QUIET, HOG)
     client.uncordon("big")
-    testbed.run("config", "set", "auto-rebalance=yes", "rebalance-gain=100")
+    client.configure({"auto-rebalance": "yes", "rebalance-gain": "100"})
 
     def containers(host, name):
         return [

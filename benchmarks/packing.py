@@ -71,9 +71,14 @@ def read_sample(folder: Path, number: int, step: int) -> Iterator[Instance]:
 
 
 def parse_instance(text: str) -> tuple[Size, list[Size]]:
-    """Reads the dimensions, the capacity, a count, and then each item's size and multiplicity."""
+    """Reads the dimensions, the capacity, a count, and then each item's size and multiplicity.
+
+    A few items of the triplets have a negative size. It counts as 0, which can only cost hosts.
+    """
     _, capacity, _, *lines = (tuple(map(int, line.split())) for line in text.strip().splitlines())
-    return capacity, [line[:-1] for line in lines for _ in range(line[-1])]
+    return capacity, [
+        tuple(max(n, 0) for n in size) for *size, times in lines for _ in range(times)
+    ]
 
 
 def make_cluster(instance: Instance, hosts: int, placed: Mapping[int, str] = {}) -> Snapshot:

@@ -25,6 +25,10 @@ def test_it_runs_both_operations_on_each_family(tmp_path, capsys):
     assert summary in capsys.readouterr().out
 
 
+def test_a_negative_size_counts_as_zero():
+    assert benchmark.parse_instance("3\n9 9 9\n1\n4 5 -2 2\n") == ((9, 9, 9), [(4, 5, 0)] * 2)
+
+
 def test_a_wrong_packing_is_noticed():
     with pytest.raises(ValueError, match="a is overfull"):
         benchmark.count_hosts(INSTANCE, dict(enumerate("abca")))

@@ -1,4 +1,5 @@
 import compileall
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -36,6 +37,16 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    """Lets the tests' programs obey SIGINT and SIGHUP, even in the background or under nohup.
+
+    A program inherits an ignored signal, but gets the default for one that has a handler.
+    """
+    for number in (signal.SIGINT, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 def pytest_sessionstart(session):

@@ -17,6 +17,7 @@ from serviced_sched.model.tar_stream import BLOCK
 from serviced_sched.model.units import format_size
 
 STREAM = "-"
+_CLEAR_LINE = "\r\x1b[2K"
 _PROGRESS_INTERVAL = 0.5
 
 
@@ -77,13 +78,13 @@ def show_progress() -> Iterator[Callable[[int], None]]:
         nonlocal next_time
         if is_shown and time.monotonic() >= next_time:
             next_time = time.monotonic() + _PROGRESS_INTERVAL
-            typer.echo(f"\r{format_size(size)} so far\x1b[K", err=True, nl=False)
+            typer.echo(f"{_CLEAR_LINE}{format_size(size)} so far", err=True, nl=False)
 
     try:
         yield show
     finally:
         if is_shown:
-            typer.echo("\r\x1b[K", err=True, nl=False)
+            typer.echo(_CLEAR_LINE, err=True, nl=False)
 
 
 def is_standard_output(name: str) -> bool:

@@ -5,7 +5,6 @@ and then to the joined worker `w1`, which runs every instance.
 """
 
 import os
-import signal
 import subprocess
 from contextlib import contextmanager
 from itertools import count
@@ -80,7 +79,6 @@ class Site:
         with subprocess.Popen(
             [*COMMAND, *map(str, arguments)],
             env=self.environment(**env or {}),
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             **dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE) | options,
         ) as process:
             try:

@@ -123,7 +123,6 @@ class Machine:
             stdout=stdout,
             stderr=stderr,
             start_new_session=True,
-            preexec_fn=_obey_signals,
         )
         self._cleanup.enter_context(process)
         self._cleanup.callback(_end, process)
@@ -197,12 +196,6 @@ class Background:
         """Signals the whole group, as a terminal does for Ctrl-C. Returns the exit status."""
         os.killpg(self.process.pid, number)
         return self.process.wait(60)
-
-
-def _obey_signals():
-    """As in the foreground of a terminal, even if the tests run in the background, with nohup."""
-    for number in (signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, signal.SIG_DFL)
 
 
 def _checked(expected, status, out, err):

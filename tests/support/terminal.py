@@ -4,7 +4,6 @@ import fcntl
 import os
 import pty
 import re
-import signal
 import subprocess
 import termios
 import tty
@@ -84,7 +83,6 @@ class Window:
     def _become_foreground(self):
         os.setsid()
         fcntl.ioctl(self._device, termios.TIOCSCTTY, 0)
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def without_own_codes(screen):

@@ -30,6 +30,7 @@ from serviced_sched.placement import (
     spread_if_free,
 )
 
+objective = "pack"
 accepts_any_host = True
 uses_estimates = True
 

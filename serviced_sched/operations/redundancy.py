@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from serviced_sched.analysis import redundancy_check
 from serviced_sched.analysis.capacity import capacity as count_capacity
 from serviced_sched.analysis.mirrors import on_any_pair
+from serviced_sched.analysis.overload import Overload
 from serviced_sched.model import api
 from serviced_sched.model.action import DEFAULT_TIME_LIMIT
 from serviced_sched.model.control_plane import UNKNOWN_CONTROL_PLANE, ControlPlane
@@ -104,11 +105,7 @@ def check_report(
         for assignment in failure.reasons
     ]
     notes = pinned_by_data_notes(snapshot, unplaced) + disposable_data_notes(snapshot)
-    notes += (
-        f"by estimates, {counted(each.instances, 'instance')} would overload the other hosts after "
-        f"losing {each.lose if lose == BY_HOST else f'{lose}={each.lose}'}"
-        for each in result.overloads
-    )
+    notes += _overload_warnings(result.overloads, lose)
     return {
         "redundant": not result.failures,
         "by": lose,
@@ -134,6 +131,17 @@ def check_report(
         "unreserved": sum(result.unreserved.values()),
         "warnings": result.warnings + notes + _unreserved_warnings(result.unreserved),
     }
+
+
+def _overload_warnings(overloads: list[Overload], label: str) -> list[str]:
+    """Returns one warning, which names the worst loss first."""
+    if not overloads:
+        return []
+    worst_first = sorted(overloads, key=lambda each: -each.instances)
+    worst, *others = (e.lose if label == BY_HOST else f"{label}={e.lose}" for e in worst_first)
+    instances = counted(worst_first[0].instances, "instance")
+    text = f"by estimates, {instances} would overload the other hosts after losing {worst}"
+    return [f"{text} (likewise {format_list(others)})" if others else text]
 
 
 def _unreserved_warnings(counts: dict[str, int]) -> list[str]:

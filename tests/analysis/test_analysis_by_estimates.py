@@ -93,6 +93,8 @@ def test_check_names_the_losses_that_would_overload_the_rest():
     report = check_report(snapshot, 0, "host", 10)
     assert report["redundant"]
     assert report["overloads"] == [{"lose": "a", "instances": 1}, {"lose": "b", "instances": 1}]
+    (warning,) = (each for each in report["warnings"] if "overload" in each)
+    assert warning.endswith("after losing a (likewise b)")
     snapshot.estimates["default.web"] = Size(100, 3 * G)
     assert check_report(snapshot, 0, "host", 10)["overloads"] == []
     assert snapshot.services["default.web"].memory == 0

@@ -7,12 +7,13 @@ what it can. So every rule holds, and the result can be reached, but it may not 
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from itertools import count
+from itertools import compress, count
 from math import ceil
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from serviced_sched.analysis.packing.usage import find_used_hosts
 from serviced_sched.analysis.preview import preview
 from serviced_sched.analysis.rebalance.rebalance import rebalance
 from serviced_sched.model.assignment import Assignment
@@ -49,7 +50,7 @@ def count_hosts(snapshot: Snapshot, now: float, sizes: Mapping[str, Size]) -> Ho
         if _count_pending(larger).total() >= _count_pending(settled).total():
             break
         settled = larger
-    used = find_used_hosts(settled)
+    used = name_used_hosts(settled)
     used -= set(rebalance(settled, now, consolidate=True).emptied)
     table = Ledger(settled).table
     is_over = (table.used_cpu > table.total_cpu) | (table.used_memory > table.total_memory)
@@ -65,13 +66,9 @@ def count_hosts(snapshot: Snapshot, now: float, sizes: Mapping[str, Size]) -> Ho
     return HostCount(len(used), added, _count_pending(settled).total(), overfull)
 
 
-def find_used_hosts(snapshot: Snapshot) -> set[str]:
-    """As in `rebalance --consolidate`, a per-host service keeps no host in use."""
-    return {
-        host
-        for host in snapshot.host_assignments
-        if any(service.instances != PER_HOST for service in _services_on(snapshot, host))
-    }
+def name_used_hosts(snapshot: Snapshot) -> set[str]:
+    ledger = Ledger(snapshot.fork())
+    return set(compress(ledger.table.names, find_used_hosts(ledger)))
 
 
 def _kind_of(host: Host) -> tuple[str, int, int]:

@@ -18,6 +18,7 @@ from typing import Literal, NamedTuple
 from serviced_sched.analysis.packing.budget import Budget, Clock
 from serviced_sched.analysis.packing.from_ledger import Item
 from serviced_sched.analysis.packing.problem import NO_HOST
+from serviced_sched.analysis.packing.usage import find_used_hosts
 from serviced_sched.analysis.packing.vacancies import pack_vacancies
 from serviced_sched.analysis.preview import Preview, preview
 from serviced_sched.analysis.solver.constraints import why_not_formulated
@@ -29,6 +30,7 @@ from serviced_sched.model.service import PER_HOST
 from serviced_sched.model.snapshot import Snapshot
 from serviced_sched.model.units import counted
 from serviced_sched.placement.feasibility import offered_room, why_unpredictable
+from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.request import PlacementRequest
 from serviced_sched.planning.planner import Plan, Planner
 from serviced_sched.planning.proposals import is_tractable, slot_key
@@ -52,7 +54,7 @@ class PlanCounts(NamedTuple):
     placed: Counter[int]  # The vacant slots that the plan fills, counted by priority.
     waiting: int  # All waiting slots, including those whose replacement has no room.
     bursting: int  # The instances on burst hosts.
-    hosts: int  # The hosts that run any instance.
+    hosts: int  # The hosts in use.
 
 
 @dataclass
@@ -144,8 +146,17 @@ class _Run:
     result: Optimization
     first_step: Plan | None  # of the ordinary plan
     kept: set[str] = field(default_factory=set)  # The services that stay as in the ordinary plan.
-    is_restricted: bool = False
+    leaves_out: bool = False  # Whether the searches ignore some choices, per-host services apart.
     is_finished: bool = True
+
+    @property
+    def is_restricted(self) -> bool:
+        """Whether the searches' bounds may not hold for the whole problem.
+
+        A per-host service has no choice of hosts, so keeping it matters only if something waits.
+        """
+        is_complete = self.result.best.placed == self.result.wanted
+        return self.leaves_out or (bool(self.kept) and not is_complete)
 
     def note_what_is_left_out(self) -> None:
         state, notes = self.state, self.result.notes
@@ -164,7 +175,8 @@ class _Run:
             for assignment in state.ledger.unordered_assignments(key)
         ):
             notes.append("the solver did not count the room that stopping instances will free")
-        self.kept, self.is_restricted = set(kept), bool(notes)
+        per_host = sum(state.ledger.service(key).instances == PER_HOST for key in kept)
+        self.kept, self.leaves_out = set(kept), len(notes) > per_host
 
     def pack(self) -> bool:
         """Runs the packing search, and returns whether the solver could add anything."""
@@ -203,7 +215,7 @@ class _Run:
             if key not in self.kept and (why := why_not_formulated(ledger, service)):
                 result.notes.append(f"{key} is as {source}: {why}")
                 self.kept.add(key)
-                self.is_restricted = True
+                self.leaves_out = True
         if self.requests:
             batches: dict[Hashable, Batch] = {}
             for request, start in zip(self.requests, self._starts, strict=True):
@@ -234,8 +246,7 @@ class _Run:
 
     @property
     def _hosts_in_use(self) -> int:
-        table = self.state.ledger.table
-        return int(((table.instances > 0) & ~table.lost).sum())
+        return _count_used_hosts(self.state.ledger)
 
     def _estimate_checking_time(self) -> float:
         """Returns how long the planner will take to check a suggestion for every request."""
@@ -342,5 +353,9 @@ def _count_plan(state: PlanState, vacant: dict[str, int], result: Preview) -> Pl
         placed,
         sum(stop - start for entry in waiting for start, stop in entry.spans),
         int(table.instances[table.burst].sum()),
-        int(((table.instances > 0) & ~table.lost).sum()),
+        _count_used_hosts(after.ledger),
     )
+
+
+def _count_used_hosts(ledger: Ledger) -> int:
+    return int((find_used_hosts(ledger) & ~ledger.table.lost).sum())

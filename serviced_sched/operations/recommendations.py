@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from serviced_sched.analysis.hosts_for_sizes import HostCount, count_hosts, find_used_hosts
+from serviced_sched.analysis.hosts_for_sizes import HostCount, count_hosts, name_used_hosts
 from serviced_sched.analysis.recommender import ENOUGH_HISTORY, Amounts, Recommendation, recommend
 from serviced_sched.model import api
 from serviced_sched.model.host import Size
@@ -47,7 +47,7 @@ def hosts(cluster: ClusterView, request: RecommendRequest) -> api.RecommendedHos
     proposed = count_hosts(snapshot, cluster.now, sizes) if sizes else current
     return {
         "resized": len(sizes),
-        "in_use": len(find_used_hosts(snapshot)),
+        "in_use": len(name_used_hosts(snapshot)),
         "current": _count_row(current),
         "proposed": _count_row(proposed),
         "freed": current.used - proposed.used,

@@ -12,9 +12,9 @@ import numpy as np
 
 from serviced_sched.analysis.packing.budget import Budget
 from serviced_sched.analysis.packing.problem import NO_HOST, Numbers, Packing, Problem
+from serviced_sched.analysis.packing.usage import packed_free, packed_size
 from serviced_sched.model.assignment import Assignment
-from serviced_sched.model.service import PER_HOST, Service
-from serviced_sched.placement import resources
+from serviced_sched.model.service import Service
 from serviced_sched.placement.feasibility import room_under
 from serviced_sched.placement.ledger import Ledger
 from serviced_sched.placement.request import PlacementRequest
@@ -23,7 +23,7 @@ from serviced_sched.placement.table import Mask, Vector
 
 _QUERY_WORK = 4  # for each rule that is asked
 _COUNT_WORK = 2
-_EXPECTED = "expected memory", "expected cpu"  # in the order of `resources.expected_free`
+_EXPECTED = "expected memory", "expected cpu"  # in the order of `packed_free`
 
 
 class Item(NamedTuple):
@@ -95,20 +95,6 @@ class LedgerChecker:
             return []
         self._budget.spend(2 * _QUERY_WORK)
         return _preference_costs(self._ledger, self._items[item].request.service)
-
-
-def find_used_hosts(ledger: Ledger) -> Mask:
-    """Returns the hosts that something keeps in use."""
-    return ledger.table.column(lambda host: bool(assignments_using(ledger, host.name))) > 0
-
-
-def assignments_using(ledger: Ledger, host: str) -> list[Assignment]:
-    """Returns what keeps the host in use. A standby does, and a per-host instance does not."""
-    return [
-        each
-        for each in ledger.assignments_on(host)
-        if each.goal != "stop" and ledger.service(each.service).instances != PER_HOST
-    ]
 
 
 @contextmanager
@@ -234,7 +220,7 @@ class _Reader:
 
     def _amounts(self, service: Service) -> dict[Hashable, int]:
         """Returns what an instance takes. With the estimates, nothing unreserved counts as free."""
-        expected = resources.expected(self._ledger.expected_size(service)).tolist()
+        expected = packed_size(self._ledger, service).tolist()
         amounts: dict[Hashable, int] = dict(zip(_EXPECTED, expected, strict=True))
         for rule in self._with_amounts:
             amounts.update(((rule, name), amount) for name, amount in rule.amounts(service).items())
@@ -244,7 +230,7 @@ class _Reader:
         if isinstance(name, tuple):
             rule: Rule = name[0]
             return rule.free_amount(name[1])
-        free: Vector = resources.expected_free(self._ledger.table)[_EXPECTED.index(name)]
+        free: Vector = packed_free(self._ledger.table)[_EXPECTED.index(name)]
         return free
 
     def _number(self, hosts: Mask) -> int:

@@ -15,6 +15,7 @@ from serviced_sched.analysis.packing.from_ledger import Item, packing_of
 from serviced_sched.analysis.packing.preferences import meet_preferences
 from serviced_sched.analysis.packing.problem import NO_HOST
 from serviced_sched.analysis.packing.search import Search
+from serviced_sched.analysis.packing.usage import find_used_hosts
 from serviced_sched.model.action import Suggestion
 from serviced_sched.model.devices import claimed_devices
 from serviced_sched.placement.ledger import Ledger
@@ -57,7 +58,7 @@ def pack_vacancies(
         if not items:
             return Packed([], 0, False, True)
         to_add = list(_find_groups_to_add(ledger, items))
-        in_use = (table.instances > 0) & ~table.lost
+        in_use = find_used_hosts(ledger) & ~table.lost
         with packing_of(ledger, items, budget, targets=~table.burst, in_use=in_use) as found:
             packing, checker = found
             search, first = Search(packing, budget), packing.placed.tolist()

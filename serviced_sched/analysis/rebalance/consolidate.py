@@ -14,13 +14,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from serviced_sched.analysis.packing.from_ledger import assignments_using, find_used_hosts
+from serviced_sched.analysis.packing.usage import (
+    assignments_using,
+    find_used_hosts,
+    packed_free,
+    packed_size,
+)
 from serviced_sched.analysis.rebalance.evenness import Numbers
 from serviced_sched.analysis.rebalance.repack import repack
 from serviced_sched.analysis.rebalance.score import SlotId, slot_of
 from serviced_sched.analysis.rebalance.trial_plan import TrialPlan
 from serviced_sched.placement import resources
-from serviced_sched.placement.table import Vector
+from serviced_sched.placement.table import Mask, Vector
 
 _MAX_HOSTS_TRIED = 6  # The limit for one instance.
 _MAX_BACKTRACKS = 24  # The limit for one host.
@@ -104,7 +109,9 @@ def _empty_in_order(plan: TrialPlan, order: _Order, max_moves: int, work_limit: 
     # The hosts that would be emptied last are filled first.
     host_ranks = np.argsort(rows)
     for row in rows[used[rows]].tolist():
-        slots = list(map(slot_of, assignments_using(plan.ledger, table.names[row])))
+        using = map(slot_of, assignments_using(plan.ledger, table.names[row]))
+        # A completed instance keeps no host in use, but it moves with those that share its data.
+        slots = list(dict.fromkeys(member for slot in using for member in plan.members(slot)))
         if not _may_all_leave(plan, slots, row) or not plan.may_work(work_limit):
             continue
         if len(plan.moved.keys() | slots) > max_moves:
@@ -143,7 +150,7 @@ def _move_all(plan: TrialPlan, slots: list[SlotId], host_ranks: Vector) -> bool:
     targets = plan.open_targets
     marks = [len(plan.steps)]  # The number of steps before each choice.
     while (depth := len(marks) - 1) < len(slots):
-        plan.open_targets = targets & plan.fits_by_estimates(slots[depth])
+        plan.open_targets = targets & _fits_when_packed(plan, slots[depth])
         if depth == len(choices):
             choices.append(iter(_find_candidates(plan, slots[depth], host_ranks)))
         if any(plan.move_without_penalty(slots[depth], target) for target in choices[depth]):
@@ -157,6 +164,15 @@ def _move_all(plan: TrialPlan, slots: list[SlotId], host_ranks: Vector) -> bool:
         marks.pop()
         plan.undo(marks[-1])
     return True
+
+
+def _fits_when_packed(plan: TrialPlan, slot: SlotId) -> Mask:
+    if not plan.ledger.estimated_services:
+        return plan.scorecard.usable
+    size = np.sum([packed_size(plan.ledger, plan.service(s)) for s in plan.running(slot)], 0)
+    fits: Mask = (size[:, None] <= packed_free(plan.table).clip(0)).all(0)
+    fits[plan.too_busy_for(slot)] = False
+    return fits
 
 
 def _find_candidates(plan: TrialPlan, slot: SlotId, host_ranks: Vector) -> list[str]:

@@ -8,7 +8,7 @@ alone, and keeps the best plan. `consolidate.py` has the search that empties hos
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from serviced_sched.analysis.packing.from_ledger import find_used_hosts
+from serviced_sched.analysis.packing.usage import find_used_hosts
 from serviced_sched.analysis.rebalance import work_units
 from serviced_sched.analysis.rebalance.annealing import anneal
 from serviced_sched.analysis.rebalance.carried_data import (

@@ -10,10 +10,11 @@ from enum import IntEnum
 import numpy as np
 
 from serviced_sched.analysis.packing.budget import Budget
-from serviced_sched.analysis.packing.from_ledger import Item, find_used_hosts, packing_of
+from serviced_sched.analysis.packing.from_ledger import Item, packing_of
 from serviced_sched.analysis.packing.moves import Moves
 from serviced_sched.analysis.packing.problem import Packing
 from serviced_sched.analysis.packing.search import Search
+from serviced_sched.analysis.packing.usage import find_used_hosts
 from serviced_sched.analysis.rebalance import work_units
 from serviced_sched.analysis.rebalance.score import SlotId
 from serviced_sched.analysis.rebalance.trial_plan import Step, TrialPlan

@@ -110,6 +110,10 @@ class TrialPlan:
         """Returns the instances that move when this one does. The first stands for them all."""
         return group.slots if (group := self.groups.get(slot)) else (slot,)
 
+    def running(self, slot: SlotId) -> tuple[SlotId, ...]:
+        """Returns the `members` that have not completed."""
+        return group.running if (group := self.groups.get(slot)) else (slot,)
+
     def load(self, slot: SlotId) -> Numbers:
         """Returns the memory and CPU that move when this instance does, estimates included."""
         group = self.groups.get(slot)
@@ -117,7 +121,7 @@ class TrialPlan:
 
     def reserved(self, slot: SlotId) -> Vector:
         """Returns the part of `load` that is reserved."""
-        return resources.total_size(map(self.service, self._running(slot)))
+        return resources.total_size(map(self.service, self.running(slot)))
 
     def expected_free(self) -> Numbers:
         """Returns what moves may still add to each host, with estimates counted."""
@@ -125,9 +129,7 @@ class TrialPlan:
 
     def too_busy_for(self, slot: SlotId) -> list[int]:
         """Returns the rows of the hosts whose measured load leaves no room for the instance."""
-        return max(
-            (self.ledger.too_busy_for(self.service(s)) for s in self._running(slot)), key=len
-        )
+        return max((self.ledger.too_busy_for(self.service(s)) for s in self.running(slot)), key=len)
 
     def fits_by_estimates(self, slot: SlotId) -> Mask:
         """Returns the hosts that have room for the instance when estimates count."""
@@ -325,9 +327,6 @@ class TrialPlan:
             for slot in made:
                 del waiting[slot]
         return True
-
-    def _running(self, slot: SlotId) -> tuple[SlotId, ...]:
-        return group.running if (group := self.groups.get(slot)) else (slot,)
 
     def _narrow_by_estimates(self, slot: SlotId, hosts: Mask) -> Mask:
         """As in placement, rules, preferences and a host with no sibling outrank estimates."""

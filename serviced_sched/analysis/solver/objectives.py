@@ -9,6 +9,12 @@ from collections.abc import Collection
 
 import numpy as np
 
+from serviced_sched.analysis.packing.usage import (
+    find_used_hosts,
+    packed_free,
+    packed_size,
+    uses_host,
+)
 from serviced_sched.analysis.solver.constraints import find_spread_groups
 from serviced_sched.analysis.solver.integer_program import Terms, Values, sum_of
 from serviced_sched.analysis.solver.problem import Problem
@@ -28,10 +34,11 @@ def on_burst_hosts(problem: Problem) -> Terms:
 
 
 def new_hosts(problem: Problem) -> Terms:
-    """Returns terms that count the empty hosts that get an instance."""
-    program, indicators = problem.program, []
-    for row, entries in problem.on_host.items():
-        if problem.table.instances[row]:
+    """Returns terms that count the unused hosts that come into use."""
+    program, indicators, is_used = problem.program, [], find_used_hosts(problem.ledger)
+    for row, on_host in problem.on_host.items():
+        entries = [entry for entry in on_host if uses_host(entry[0].service)]
+        if is_used[row] or not entries:
             continue
         indicators.append(program.add_column(1))
         for _, column in entries:
@@ -52,10 +59,8 @@ def limit_expected_use(problem: Problem, values: Values) -> None:
     ordinary plan. So the estimates leave no instance pending.
     """
     ledger, table = problem.ledger, problem.table
-    sizes = {
-        key: resources.expected(ledger.expected_size(s)) for key, s in problem.services.items()
-    }
-    free, estimated = resources.expected_free(table), resources.estimated(table)
+    sizes = {key: packed_size(ledger, service) for key, service in problem.services.items()}
+    free, estimated = packed_free(table), resources.estimated(table)
     for row, entries in problem.on_host.items():
         columns = [column for _, column in entries]
         expected = np.array([sizes[batch.service.key] for batch, _ in entries]).T

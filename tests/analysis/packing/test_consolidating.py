@@ -9,6 +9,7 @@ from serviced_sched.analysis.preview import preview
 from serviced_sched.analysis.rebalance.rebalance import rebalance
 from serviced_sched.model.host import Cordon, Size
 from serviced_sched.model.job import Job
+from serviced_sched.model.report import SETTLED
 from serviced_sched.model.service import Spread
 from serviced_sched.model.task import Port, Task, Volume
 from tests.support.builders import G, cluster, host, service
@@ -45,11 +46,14 @@ def sized(layout, memory=10, **fields):
 
 # No host's instances fit in the gaps of the others. If x joins y, its host has room for one more.
 IN_THE_WAY = {"a": {"v": 4, "x": 2}, "b": {"y": 5, "z": 3}, "c": {"w": 6}}
+ONE_SHOT = Task(image="migrate", one_shot=True)
 B_STAYS = {"y": {"movable": False}, "z": {"movable": False}}
 
 
-def test_an_instance_makes_way_first_and_nothing_else_moves():
-    plan = consolidate(sized(IN_THE_WAY, v={"movable": False}, **B_STAYS))
+@pytest.mark.parametrize("strategy", ["balance", "pack", "least-waste"])
+def test_an_instance_makes_way_first_and_nothing_else_moves(strategy):
+    movers = {name: {"strategy": strategy} for name in "xw"}
+    plan = consolidate(sized(IN_THE_WAY, v={"movable": False}, **B_STAYS, **movers))
     assert (moved(plan), plan.emptied) == (["xb", "wa"], ["c"])
 
 
@@ -98,6 +102,22 @@ def test_unreserved_instances_count_by_their_estimates(strategy):
     snapshot.estimates["default.web"] = Size(100, 3 * G)
     plan = consolidate(snapshot)
     assert (len(plan.emptied), len(plan.moves)) == (3, 3)
+
+
+@pytest.mark.parametrize(("reserved", "emptied"), [(0, 2), (2 * G, 3)])
+def test_only_reservations_fill_a_hosts_memory_to_the_last_byte(reserved, emptied):
+    snapshot = cluster("abcd", [service("web", 4, memory=reserved)], {"web": "abcd"})
+    snapshot.estimates["default.web"] = Size(100, 2 * G)
+    assert len(consolidate(snapshot).emptied) == emptied
+
+
+def test_a_one_shot_that_has_completed_keeps_no_host_in_use():
+    services = [service("db", host="a"), service("web"), service("migrate", task=ONE_SHOT)]
+    snapshot = cluster("ab", services, {"db": "a", "web": "b", "migrate": "b"})
+    (done,) = (each for each in snapshot.assignments() if each.service == "default.migrate")
+    snapshot.reports["b"].assignments[done.serial] = replace(SETTLED["run"], phase="completed")
+    plan = consolidate(preview(snapshot, 0).outcome)
+    assert (moved(plan), plan.emptied) == (["weba"], ["b"])
 
 
 def test_an_unreserved_instance_does_not_move_to_a_busy_host():

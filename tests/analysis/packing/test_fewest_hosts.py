@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from serviced_sched.analysis import optimize as optimizing
 from serviced_sched.analysis.optimize import optimize
-from serviced_sched.analysis.packing.needed import hosts_needed
 from serviced_sched.model.devices import Device, DeviceRequest
 from serviced_sched.model.host import Pool, Size
 from serviced_sched.model.service import Affinity, Spread
@@ -154,6 +153,29 @@ def test_unreserved_instances_count_by_their_estimates(request, solver):
     assert len(where(pack(snapshot).preview.outcome, "web")) == 6
 
 
+@pytest.mark.parametrize("solver", [False, True])
+def test_estimates_do_not_fill_a_hosts_memory_to_the_last_byte(request, solver):
+    if not solver:
+        request.getfixturevalue("no_solver")
+    snapshot = cluster(hosts(6), [service("web", 6, memory=0, spread=(Spread("zone"),))])
+    snapshot.estimates["default.web"] = Size(100, 2 * G)
+    assert list(used(pack(snapshot)).values()) == [3, 3]
+
+
+@pytest.mark.parametrize("search", ["packing", "solver"])
+@pytest.mark.parametrize("running", [{}, {"agent": "abcde"}])
+def test_a_per_host_service_keeps_no_host_in_use(request, monkeypatch, search, running):
+    if search == "packing":
+        request.getfixturevalue("no_solver")
+    else:
+        monkeypatch.setattr(optimizing._Run, "pack", lambda _: True)
+    services = [service("agent", "per-host"), service("web", 8, memory=2 * G)]
+    result = pack(cluster("abcde", services, running))
+    assert (result.ordinary.hosts, result.best.hosts, result.status) == (5, 3, "optimal")
+    assert len(spread(result.preview.outcome, "web")) == 3
+    assert len(spread(result.preview.outcome, "agent")) == 5
+
+
 def test_unreserved_instances_stay_off_a_busy_host(no_solver):
     snapshot = cluster("abc", [service("old"), service("web", 4, memory=0)], {"old": "a"})
     snapshot.reports["a"] = replace(snapshot.reports["a"], load=0.98)
@@ -204,12 +226,3 @@ def test_it_breaks_no_rule_and_is_never_worse(no_solver, make, seeds):
         assert best <= ordinary, seed
         improved += best < ordinary
     assert improved
-
-
-def test_hosts_needed_packs_the_running_instances_at_their_new_sizes():
-    services = [service("web", 6), service("agent", "per-host"), service("db", host="f")]
-    snapshot = cluster("abcdef", services, {"web": "aabbcd", "agent": "abcdef", "db": "f"})
-    assert hosts_needed(snapshot) == (1, 1, 0)
-    for memory, needed in (3, (3, 3, 0)), (7, (6, 6, 1)):
-        snapshot.services["default.web"] = service("web", 6, memory=memory * G)
-        assert hosts_needed(snapshot) == needed

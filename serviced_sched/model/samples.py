@@ -3,11 +3,13 @@
 from typing import Annotated
 
 from msgspec import Meta, Struct
+from msgspec.structs import force_setattr
 
 from serviced_sched.model.units import MAX_BYTES, MAX_CORES
 
 SAMPLE_INTERVAL = 5.0  # the usual number of seconds between two samples
 MAX_SAMPLE_INTERVAL = 120.0
+READING_INTERVAL = 10.0  # how often the leader reads them, for estimates and for the history of use
 
 _Bytes = Annotated[int, Meta(ge=0, le=MAX_BYTES)]
 
@@ -19,6 +21,13 @@ class Sample(Struct, frozen=True, array_like=True, gc=False):
     cpu: Annotated[float, Meta(ge=0, le=MAX_CORES)] | None = None
     memory: _Bytes | None = None  # its working set
     cache: _Bytes = 0  # the part of that which is cached files
+
+    def __post_init__(self) -> None:
+        """Decoding checks other hosts' figures, but those of the leader's own host skip it."""
+        if self.cpu is not None and not 0 <= self.cpu <= MAX_CORES:  # NaN fails this too.
+            force_setattr(self, "cpu", None)
+        if self.memory is not None and not 0 <= self.memory <= MAX_BYTES:
+            force_setattr(self, "memory", None)
 
     @property
     def held(self) -> int:

@@ -10,8 +10,6 @@ from itertools import accumulate, repeat
 from operator import mul
 from typing import NamedTuple
 
-READING_INTERVAL = 10.0  # seconds
-
 _AVERAGED = 6  # readings
 _READINGS_TO_START, _READINGS_TO_RISE, _READINGS_TO_FALL = 3, 6, 90
 # Use within these multiples of the value leaves it alone. They are wider than a step of a scale.

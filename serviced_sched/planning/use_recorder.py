@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 from math import inf
 
-from serviced_sched.model.samples import Sample
+from serviced_sched.model.samples import READING_INTERVAL, Sample
 from serviced_sched.model.units import MILLICORES
 from serviced_sched.model.use_history import HOUR, NO_HISTORY, Level, Span, UseHistory
 
-READING_INTERVAL = 10
 # CPU is averaged over a window, since a burst of a few seconds needs no reservation.
 WINDOW = 300
 _FIRST_WINDOW = 20

@@ -1,9 +1,13 @@
 """The leader's history of use, and the answers that come from it."""
 
+import math
+
 import pytest
 
+from serviced_sched.agent.stats.pressure import PressureMonitor
 from serviced_sched.model.access import Token
 from serviced_sched.model.errors import Forbidden
+from serviced_sched.model.pressure import Supply, Thresholds
 from serviced_sched.model.samples import HostSamples, Sample
 from serviced_sched.model.use_history import HOUR, Level, Span, UseHistory
 from serviced_sched.operations import recommendations
@@ -103,6 +107,28 @@ def test_each_kill_for_memory_counts_once_and_other_exits_do_not(measured):
     measured.run(2 * HOUR, tick=HOUR)
     [row] = recommendations.recommendations(view(measured), NOW)
     assert (row["oom_kills"], row["memory"], row["needed"]["memory"]) == (3, 800 * M, 1000 * M)
+
+
+def test_a_kill_on_a_host_that_is_short_does_not_blame_the_limit(measured):
+    measured.apply(WEB | {"memory": "1G", "limits": {"memory": "8G"}})
+    measured.run(30, tick=5)
+    full = [Supply("memory", "on the machine", 0, 1024 * M)]
+    measured.start_agent("a", pressure=PressureMonitor(lambda: full, measured.steady, Thresholds()))
+    measured.run(5)
+    [seen] = measured.runtimes["a"].observe()
+    measured.runtimes["a"].crash(seen.ref, 137, oom_killed=True)
+    measured.run(30, tick=5)
+    [row] = recommendations.recommendations(view(measured), NOW)
+    assert (row["oom_kills"], row["memory"], row["needed"]["memory"]) == (1, 1024 * M, 500 * M)
+
+
+@pytest.mark.parametrize("cores", [math.nan, math.inf, -1.0])
+def test_an_impossible_figure_counts_as_unknown_for_history_and_estimates(sim, cores):
+    sim.samples_of = lambda _: HostSamples({1: Sample(cores, 400 * M)}, sim.now)
+    sim.apply({"name": "web", "image": "web", "cpu": 0, "memory": 0})
+    sim.run(60, tick=10)
+    total, estimate = stored(sim)["default.web"].total, sim.snapshot().estimates["default.web"]
+    assert (total.cpu, total.memory.peak, estimate.cpu) == (None, 400 * M, 0)
 
 
 def test_a_run_counts_for_its_service(sim):

@@ -4,7 +4,8 @@ from itertools import groupby
 
 import pytest
 
-from serviced_sched.planning.steady_use import CPU_SCALE, MEMORY_SCALE, READING_INTERVAL, SteadyUse
+from serviced_sched.model.samples import READING_INTERVAL
+from serviced_sched.planning.steady_use import CPU_SCALE, MEMORY_SCALE, SteadyUse
 
 M = 1024**2
 MINUTE = round(60 / READING_INTERVAL)  # readings

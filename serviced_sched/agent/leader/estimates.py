@@ -1,23 +1,22 @@
 """Stores the measured use of the services that leave CPU or memory unreserved."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from math import inf
+from collections.abc import Iterable, Iterator
 from statistics import fmean
 
 from serviced_sched.agent.leader.controller import Controller, LeaderContext
+from serviced_sched.agent.leader.rounds import Rounds, read_samples
 from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.cluster import FORMAT_VERSION
 from serviced_sched.model.host import NO_SIZE, Size
 from serviced_sched.model.names import is_run_key
-from serviced_sched.model.samples import Sample
+from serviced_sched.model.samples import READING_INTERVAL, Sample
 from serviced_sched.model.service import Service
 from serviced_sched.model.units import MAX_BYTES, MAX_CORES, MILLICORES
-from serviced_sched.planning.steady_use import CPU_SCALE, MEMORY_SCALE, READING_INTERVAL, SteadyUse
+from serviced_sched.planning.steady_use import CPU_SCALE, MEMORY_SCALE, SteadyUse
 from serviced_sched.store import records
 
-# A round of readings is spread over several cycles, so that a large cluster delays no plan.
-_SERVICES_PER_STEP, _INSTANCES_PER_STEP = 500, 5000
+_READ_PER_STEP, _SERVICES_PER_STEP = 5000, 500  # Each service may need a write.
 
 
 class UseEstimator(Controller):
@@ -28,60 +27,48 @@ class UseEstimator(Controller):
 
     def __init__(self, leader: LeaderContext) -> None:
         super().__init__(leader)
-        self._round_began = -inf
-        # What is left of the round: services, each with the keys under which its instances run.
-        self._due: dict[str, list[str]] = {}
+        self._rounds = Rounds(READING_INTERVAL, self._begin_round)
+        # The round's services, each with the keys under which its instances run.
+        self._parts: dict[str, list[str]] = {}
         self._steady: dict[str, tuple[SteadyUse, SteadyUse]] = {}  # CPU and memory, by service
 
     def step(self, now: float) -> None:
         view = self.leader.view
         if view.snapshot.format < FORMAT_VERSION:  # An earlier release may take over again.
             return
-        if not self._due and not 0 <= now - self._round_began < READING_INTERVAL:
-            self._round_began = now
-            self._begin_round()
-        if not (changed := dict(self._revise_some())):
+        if not (changed := dict(self._revise_some(now))):
             return
         self.leader.writer.queue_records({records.ESTIMATES.key(k): v for k, v in changed.items()})
         self.leader.writer.commit()
         for key, size in changed.items():
             view.planner.set_estimate(key, size)
 
-    def _begin_round(self) -> None:
+    def _begin_round(self) -> Iterable[str]:
         ledger = self.leader.view.state.ledger
         # The stored values are all looked at, so that those which are not needed are deleted.
-        self._due = defaultdict(list, {key: [] for key in ledger.snapshot.estimates})
+        self._parts = defaultdict(list, {key: [] for key in ledger.snapshot.estimates})
         for service in map(ledger.service, ledger.snapshot.services):
             # A one-off container runs another command, so it says nothing about its service.
             is_typical = not service.run or ledger.service(service.parent).batch
             if is_typical and _is_unreserved(service):
-                self._due[service.parent].append(service.key)
-        self._steady = {key: each for key, each in self._steady.items() if key in self._due}
+                self._parts[service.parent].append(service.key)
+        self._steady = {key: each for key, each in self._steady.items() if key in self._parts}
+        return self._parts
 
-    def _revise_some(self) -> Iterator[tuple[str, Size | None]]:
+    def _revise_some(self, now: float) -> Iterator[tuple[str, Size | None]]:
         """Yields the next services' values, where they have changed. None deletes one."""
-        if not (running := self._take_due()):
-            return
-        hosts = {assignment.host for own in running.values() for assignment in own}
-        by_host = self.leader.background.samples(hosts) if hosts else {}
+        due, latest = self._rounds.due(now), self.leader.background.samples
         stored = self.leader.view.snapshot.estimates
-        for key, own in running.items():
-            samples = (by_host[each.host].samples.get(each.serial) for each in own)
-            size = self._revise(key, [each for each in samples if each])
+        read = read_samples(due, self._find_at_work, latest, _READ_PER_STEP, _SERVICES_PER_STEP)
+        for key, found in read.items():
+            size = self._revise(key, [sample for _, sample in found])
             if size != stored.get(key):
                 yield key, size
 
-    def _take_due(self) -> dict[str, list[Assignment]]:
-        """Returns the instances to read of the next few services."""
+    def _find_at_work(self, key: str) -> Iterator[Assignment]:
         ledger = self.leader.view.state.ledger
-        running: dict[str, list[Assignment]] = {}
-        left = _INSTANCES_PER_STEP
-        while self._due and left > 0 and len(running) < _SERVICES_PER_STEP:
-            key, parts = self._due.popitem()
-            own = [each for part in parts for each in ledger.unordered_assignments(part)]
-            running[key] = [each for each in own if self._is_at_work(each)]
-            left -= len(own)
-        return running
+        for part in self._parts[key]:
+            yield from filter(self._is_at_work, ledger.unordered_assignments(part))
 
     def _is_at_work(self, assignment: Assignment) -> bool:
         """The use of an instance that is starting is not typical. A task is never ready."""

@@ -1,15 +1,16 @@
 """The controller that keeps each service's history of use, and deletes it with the service."""
 
-from collections import deque
 from collections.abc import Iterator
 
 from serviced_sched.agent.leader.controller import Controller, LeaderContext
+from serviced_sched.agent.leader.rounds import Rounds, read_samples
 from serviced_sched.model.assignment import Assignment
 from serviced_sched.model.cluster import FORMAT_VERSION
 from serviced_sched.model.names import parent_key
 from serviced_sched.model.report import NOT_REPORTED, AssignmentReport
+from serviced_sched.model.samples import READING_INTERVAL
 from serviced_sched.model.use_history import UseHistory
-from serviced_sched.planning.use_recorder import READING_INTERVAL, UseRecorder
+from serviced_sched.planning.use_recorder import UseRecorder
 from serviced_sched.store import records
 from serviced_sched.store.changes import Changes
 
@@ -23,8 +24,8 @@ class UseHistorian(Controller):
         stored = leader.cache.table(records.USE)
         self._recorders = {key: UseRecorder(history) for key, history in stored.items()}
         self._gone = {key for key in stored if self._is_gone(key)}
-        self._unread: deque[str] = deque()  # the services that this round has not reached
-        self._round_began = self._last_read = leader.now
+        self._rounds = Rounds(READING_INTERVAL, self._find_services, leader.now)
+        self._last_read = leader.now
 
     def notice(self, changes: Changes) -> None:
         changed = changes.of(records.SERVICES)
@@ -35,21 +36,20 @@ class UseHistorian(Controller):
                     self._note_kill(host, serial)
 
     def step(self, now: float) -> None:
-        snapshot = self.leader.view.snapshot
-        if snapshot.format < FORMAT_VERSION:
+        if self.leader.view.snapshot.format < FORMAT_VERSION:
             return
         writes: dict[str, UseHistory | None] = dict.fromkeys(sorted(self._gone))
         while self._gone:
             del self._recorders[self._gone.pop()]
-        if not self._unread and not 0 <= now - self._round_began < READING_INTERVAL:
-            self._round_began = now
-            self._unread.extend(key for key, each in snapshot.services.items() if not each.run)
-        if self._unread and not 0 <= now - self._last_read < _PAUSE:
+        if self._rounds.due(now) and not 0 <= now - self._last_read < _PAUSE:
             self._last_read = now
             writes |= self._read_some(now)
         if writes:
             self.leader.writer.queue_records({records.USE.key(k): v for k, v in writes.items()})
             self.leader.writer.commit()
+
+    def _find_services(self) -> Iterator[str]:
+        return (key for key, each in self.leader.view.snapshot.services.items() if not each.run)
 
     def _is_gone(self, key: str) -> bool:
         cache = self.leader.cache
@@ -57,22 +57,10 @@ class UseHistorian(Controller):
 
     def _read_some(self, now: float) -> dict[str, UseHistory]:
         """Reads the next services' samples, and returns the histories to store."""
-        running: dict[str, list[Assignment]] = {}
-        count = 0
-        while self._unread and count < _READ_AT_ONCE:
-            key = self._unread.popleft()
-            if key in self.leader.view.snapshot.services:
-                running[key] = list(self._find_running(key))
-                count += 1 + len(running[key])
-        hosts = {each.host for assignments in running.values() for each in assignments}
-        known = self.leader.background.samples(hosts)
+        unread, latest = self._rounds.left, self.leader.background.samples
         due: dict[str, UseHistory] = {}
-        for key, assignments in running.items():
-            samples = {
-                each.index: sample
-                for each in assignments
-                if each.host in known and (sample := known[each.host].samples.get(each.serial))
-            }
+        for key, found in read_samples(unread, self._find_running, latest, _READ_AT_ONCE).items():
+            samples = {each.index: sample for each, sample in found}
             if samples or key in self._recorders:
                 recorder = self._recorder(key)
                 recorder.read(samples, now)
@@ -85,7 +73,9 @@ class UseHistorian(Controller):
         """The tasks of a service's runs count for it, but a one-off command is other work."""
         state = self.leader.view.state
         snapshot = state.snapshot
-        runs = state.runs.live(key) if snapshot.services[key].batch else ()
+        if not (service := snapshot.services.get(key)):  # It has gone since the round began.
+            return
+        runs = state.runs.live(key) if service.batch else ()
         for name in (key, *(run.key for run in runs if not run.is_one_off)):
             for assignment in state.ledger.unordered_assignments(name):
                 if snapshot.report(assignment).phase == "running":
@@ -101,6 +91,9 @@ class UseHistorian(Controller):
             if service and not service.is_one_off and not self._is_gone(key):
                 task = snapshot.tasks.get(assignment.revision)
                 limit = task.limits.memory if task and task.limits else 0
+                # A host that runs out kills instances that are far below their own limits.
+                if host in snapshot.hosts and "memory" in snapshot.hosts[host].pressure:
+                    limit = 0
                 self._recorder(key).note_kill(limit, self.leader.now)
 
     def _recorder(self, key: str) -> UseRecorder:

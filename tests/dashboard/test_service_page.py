@@ -89,6 +89,14 @@ def test_the_page_has_its_own_address_and_says_what_is_measured(visit, stage):
     expect(page.locator("#service")).to_be_hidden()
 
 
+def test_an_autoscaled_service_shows_its_bounds_target_and_state(visit_web, stage):
+    stage.apply("shop", WEB | {"image": "web:2", "max_instances": 2, "autoscale": {"cpu": "70%"}})
+    notices = visit_web().locator("#service-notices")
+    expect(notices).to_contain_text("Autoscaled from 1 to 2 instances, aiming at cpu 70% of 1000m.")
+    stage.client.command("hold", "web")
+    expect(notices).to_contain_text("State: held (it is held).")
+
+
 def test_a_figure_that_is_missing_is_not_shown_as_zero(visit_web, stage):
     page = visit_web()
     memory = page.get_by_role("region", name="Memory")

@@ -15,6 +15,7 @@ import { RESOURCES, USE_INTERVAL, describeAllowance, describeGaps, missing, tota
 
 const STATE_INTERVAL = 5000; // It also loads whenever the overview has news of the service.
 const MAX_EVENTS = 50;
+const CALM_AUTOSCALE_STATES = ["steady", "surplus", "measuring", "inactive"];
 
 export class ServicePage {
   key = null;
@@ -132,14 +133,24 @@ async function loadState(key, signal) {
   return { service, instances, versions, runs };
 }
 
-function serviceNotices({ stalled, failure, rolled_back: rolledBack, held }, summary) {
+function serviceNotices({ stalled, failure, rolled_back: rolledBack, held, autoscale }, summary) {
   const { done, total } = summary?.rollout ?? {};
   return [
     (stalled || failure) && notice("bad", stalled && el("b", "The update has stalled: "), withCodeSpans(stalled || failure)),
     rolledBack && notice("warn", el("b", "Rolled back: "), withCodeSpans(rolledBack)),
     held && notice("warn", withCodeSpans("It is held, so nothing is started, stopped or moved until `release`.")),
     summary?.rollout && !stalled && notice("info", total ? `Updating: ${number(done)} of ${number(total)} done.` : "An update is waiting to start."),
+    autoscale && autoscaleNotice(autoscale),
   ];
+}
+
+function autoscaleNotice({ min_instances: least, max_instances: most, target, state, reason, last_change: change, changed }) {
+  const sentences = [
+    `from ${number(least)} to ${number(most)} instances, aiming at ${target}.`,
+    reason ? `State: ${state} (${reason}).` : `State: ${state}.`,
+    change && `Last change (${time(changed)}): ${change}.`,
+  ];
+  return notice(CALM_AUTOSCALE_STATES.includes(state) ? "info" : "warn", el("b", "Autoscaled "), withCodeSpans(sentences.filter(Boolean).join(" ")));
 }
 
 function drawFigures({ service }, use, error) {

@@ -88,6 +88,14 @@ groups:
           summary: An instance has had no host for over 15 minutes.
           action: "`serviced-sched ps` gives the reason."
 
+      - alert: ServicedSchedAutoscaleBlocked
+        expr: max by (job, state) (serviced_sched_autoscaled_services{state=~"no-data|at-max|quota|no-room|refused"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Services whose count cannot follow their load ({{ $labels.state }}): {{ $value }}."
+          action: "`serviced-sched services` names them, and gives the reason."
+
       - alert: ServicedSchedInstancesFailing
         expr: sum by (job) (increase(serviced_sched_instance_failures_total[15m])) >= 2
         for: 15m

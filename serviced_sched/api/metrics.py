@@ -19,6 +19,7 @@ from serviced_sched.api.openapi import text_answer
 from serviced_sched.api.run_metrics import run_metrics
 from serviced_sched.api.use_metrics import use_metrics
 from serviced_sched.model import api
+from serviced_sched.model.autoscale import NOT_MEASURED, AutoscaleState
 from serviced_sched.model.brake import brakes
 from serviced_sched.model.cluster import Role
 from serviced_sched.model.ensemble import Ensemble
@@ -145,6 +146,9 @@ def cluster_metrics(
     yield _gauge("store_restored", "1 while a restored store awaits release.", snapshot.restored)
     run_states = _count_each((each.state for each in services if not each.run), get_args(RunState))
     yield _gauges("services", "Services by state.", "state", run_states)
+    statuses = (snapshot.autoscaling.get(s.key, NOT_MEASURED) for s in services if s.autoscale)
+    scaling = _count_each((each.state for each in statuses), get_args(AutoscaleState))
+    yield _gauges("autoscaled_services", "Autoscaled services by state.", "state", scaling)
     states = dict.fromkeys((*INSTANCE_STATES, "unhealthy"), 0) | counted
     yield _gauges("instances", "Instances by state.", "state", states)
     unhealthy = counted["unhealthy"]

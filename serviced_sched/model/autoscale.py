@@ -21,12 +21,24 @@ AutoscaleState = Literal[
     "no-data",
     "at-max",
     "quota",
-    "pending",  # Some of its instances cannot be placed.
+    "no-room",  # Placement would refuse a further instance.
+    "pending",  # Some of its present instances cannot be placed.
     "refused",  # `scale` would refuse the new count.
     "held",
     "brake",
     "inactive",  # It is stopped, paused or scaled to 0.
 ]
+# In these states something keeps the count from following the load, so an operator should know.
+BLOCKED_STATES: tuple[AutoscaleState, ...] = (
+    "no-data",
+    "at-max",
+    "quota",
+    "no-room",
+    "pending",
+    "refused",
+    "held",
+    "brake",
+)
 
 
 class Autoscale(Value, frozen=True):

@@ -84,7 +84,8 @@ def dry_run(
 
     A gang gets placements for all of its members or for none.
     """
-    ledger, refused, placements = state.ledger, SlotReasons(), []
+    ledger, placements = state.ledger, []
+    refused = SlotReasons() if service.gang else reasons  # A gang's members share one reason.
     with ledger.trial() as trial:
         for batch in _find_placements(state, service, vacancies, refused):
             trial.place_all(batch)

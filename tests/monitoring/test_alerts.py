@@ -61,6 +61,7 @@ FAULTS = [
     ("RunsSkipped", 'last_run_skipped{app="a",service="s"}', "1+0x60"),
     ("JobStalled", 'jobs{state="stalled"}', "1+0x60"),
     ("InstancesPending", "pending_age_seconds{}", "0+60x60"),
+    ("AutoscaleBlocked", 'autoscaled_services{state="no-room"}', "1+0x60"),
     ("InstancesFailing", 'instance_failures_total{cause="exit"}', "0+0.2x60"),
     ("InstancesExited", 'instances{state="exited"}', "1+0x60"),
     ("InstancesUnhealthy", "instances_unhealthy{}", "1+0x60"),

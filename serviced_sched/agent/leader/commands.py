@@ -12,7 +12,7 @@ from serviced_sched.planning import version_history
 from serviced_sched.store import transactions
 from serviced_sched.store.cache import StoreCache
 from serviced_sched.store.election import Term
-from serviced_sched.store.interface import Conflict
+from serviced_sched.store.interface import Conflict, Operation
 
 Decision = tuple[Sequence[transactions.Record], Sequence[Event]]
 
@@ -25,14 +25,18 @@ class LeaderCommands:
     def __init__(self, term: Term, cache: StoreCache) -> None:
         self._term, self._cache = term, cache
 
-    def commit(self, decide: Callable[[StoreCache], Decision]) -> bool:
-        """Stores what `decide` returns for a fresh cache.
+    def commit(
+        self, decide: Callable[[StoreCache], Decision], along: Sequence[Operation] = ()
+    ) -> bool:
+        """Stores what `decide` returns for a fresh cache, and if that is anything, `along` with it.
 
         Returns False if an operator's command came first, so that it has to be decided again.
         """
         with self._cache.current() as latest:
             records, events = decide(latest)
             batches = transactions.commits(latest, records, events) if records else []
+        if batches:
+            batches[-1] += along
         try:
             for batch in batches:
                 self._term.commit(batch)

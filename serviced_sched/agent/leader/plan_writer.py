@@ -1,7 +1,7 @@
 """Writes the leader's own records, in an order that is safe to interrupt at any point."""
 
 import logging
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -85,6 +85,29 @@ class PlanWriter:
             checks = self._silence_checks(batch, lost) if lost else ()
             with self._metrics.time_commit():
                 self._term.commit([*checks, *batch])
+
+    def commit_with_command(
+        self, key: str, value: object, event: Event, command: Callable[[list[Operation]], bool]
+    ) -> bool:
+        """Has `command` store a record and an event in its own commit, so a crash cannot part them.
+
+        `command` returns whether it has stored them.
+        """
+        self.queue_events()
+        self.commit()
+        last_page, is_stored = self._last_page, False
+        self.events.append(event)
+        puts = [self._put_trusted(key, value), *self._event_operations()]
+        try:
+            is_stored = command([*puts])
+        finally:
+            if not is_stored:
+                self._last_page = last_page
+                for put in puts:
+                    del self._versions[put.key]
+                    if put.version is not None:
+                        self._versions[put.key] = put.version
+        return is_stored
 
     def commit_adoptions(
         self, documents: Mapping[str, HostAssignments], brake_version: int | None

@@ -51,7 +51,7 @@ def why_pending(
     assignments: Sequence[Assignment],
     waiting: Sequence[Waiting],
 ) -> Obstacle | None:
-    """Placement decides what fits, so that making room and required redundancy work as usual."""
+    """Instances may wait for room after a manual `scale` or a host's loss."""
     assert isinstance(service.instances, int)
     present = (each for each in assignments if each.is_active or each.is_successor)
     placed = {each.index for each in present if not snapshot.is_lost(each.host)}

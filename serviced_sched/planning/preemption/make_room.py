@@ -60,6 +60,21 @@ def find_offer(state: PlanState, service: Service, index: int) -> Offer | None:
     )
 
 
+def could_make_room(state: PlanState, service: Service, vacancies: Sequence[Vacancy]) -> bool:
+    """Returns whether the planner may and can make room for all of these slots."""
+    may_move, may_preempt = _allowed_methods(state, service)
+    if not (may_move or may_preempt):
+        return False
+    candidates = Candidates(state)
+    if candidates.leaving and _fits_soon(candidates, service, list(vacancies)):
+        return False  # The room is on its way, and a search would take more than is needed.
+    requests = [request_for(state, service, vacancy) for vacancy in vacancies]
+    return bool(
+        (may_move and MoveSearch(candidates).find(requests))
+        or (may_preempt and _find_preemption(candidates, requests))
+    )
+
+
 @dataclass
 class SearchRound:
     """Remembers which searches have found nothing.

@@ -6,11 +6,13 @@ import random
 import pytest
 from msgspec.structs import replace
 
+from serviced_sched.api.metrics import cluster_metrics
 from serviced_sched.model.errors import BadInput, Forbidden
 from serviced_sched.model.run import Run
 from serviced_sched.model.samples import HostSamples, Sample
 from serviced_sched.operations.app_rollback import AppRollbackRequest, rollback_app
 from serviced_sched.planning.runs.derive import Overrides, one_off_run
+from serviced_sched.store.election import Term
 from serviced_sched.store.interface import Put
 from tests.support.builders import G, definitions, host
 from tests.support.operations import explanation, plan_report
@@ -175,16 +177,94 @@ def test_it_stops_at_the_quota_and_goes_on_when_that_is_raised(sim):
     assert run(sim, 8) == 6
 
 
-def test_required_redundancy_keeps_instances_pending_until_the_load_falls(simulate):
-    sim = simulate([host(name, memory=2 * G) for name in "abc"])
-    sim.apply(pools=[{"name": "default", "redundancy": "host"}])
-    traffic = start(sim, 2.9, memory="1G")
-    assert (run(sim, 100), len(sim.containers("web"))) == (6, 4)
-    [message] = obstacles(sim)
-    assert message.startswith("pending: only 4 of 6 instances are placed: ")
-    assert "redundan" in message
+@pytest.fixture
+def small(simulate):
+    """It has room for six instances of 1G."""
+    return simulate([host(name, memory=2 * G) for name in "abc"])
+
+
+def test_it_stops_where_required_redundancy_does_and_goes_on_with_another_host(small):
+    small.add_host(host("d", memory=2 * G))
+    small.operator.cordon("d")
+    small.apply(pools=[{"name": "default", "redundancy": "host"}])
+    start(small, 2.9, memory="1G")
+    assert (run(small, 100), len(small.containers("web"))) == (4, 4)
+    [message] = obstacles(small)
+    assert message.startswith("no-room: no more instances fit: ")
+    assert "requires redundancy" in message
+    assert small.services()["web"]["settled"]  # so `--wait` ends
+    [gauge] = (m for m in cluster_metrics(small.snapshot(), 0) if "autoscaled" in m.name)
+    assert {each.labels["state"]: each.value for each in gauge.samples if each.value} == {
+        "no-room": 1
+    }
+    small.operator.uncordon("d")
+    assert run(small, 16) == 6
+
+
+@pytest.mark.parametrize("keys", [{"min_available": "75%"}, {"gang": True}])
+def test_a_load_beyond_the_clusters_room_fills_it_and_blocks_no_update(small, keys):
+    keys = keys | {"memory": "1G", "instances": 4}
+    start(small, 9, **keys)
+    assert (run(small, 48), len(small.containers("web"))) == (6, 6)
+    small.apply(WEB | keys | {"image": "web:2"})
+    assert (run(small, 24), small.images("web")) == (6, ["web:2"] * 6)
+
+
+def test_two_services_do_not_count_the_same_room(small):
+    small.samples_of = lambda _: HostSamples(dict.fromkeys(range(50), Sample(4.0, 1)), small.now)
+    small.apply(WEB | {"memory": "1G"}, WEB | {"name": "api", "memory": "1G"})
+    run(small, 60)
+    rows = small.services().values()
+    assert (sum(row["wanted"] for row in rows), sum(row["ready"] for row in rows)) == (6, 6)
+
+
+def test_it_preempts_as_far_as_the_pool_allows_and_leaves_nothing_pending(small):
+    small.apply(
+        {"name": "spare", "instances": 2, "memory": "1G", "priority": -1},
+        {"name": "db", "memory": "1G"},
+        pools=[{"name": "default", "preempt": True}],
+    )
+    start(small, 9, memory="1G")
+    assert (run(small, 80), len(small.containers("web"))) == (5, 5)
+    assert (len(small.containers("db")), status(small)["state"]) == (1, "no-room")
+
+
+def test_instances_that_a_manual_scale_leaves_waiting_are_shown_and_go(small):
+    traffic = start(small, 3.9, memory="1G")
+    small.operator.scale("web", 8)
+    assert run(small, 40) == 8
+    assert obstacles(small)[-1].startswith("pending: only 6 of 8 instances are placed: ")
     traffic.cores = 0
-    assert (run(sim, 160), status(sim)["state"]) == (2, "steady")
+    assert run(small, 152) == 4
+
+
+def test_a_change_its_event_and_its_status_are_one_commit(sim, monkeypatch):
+    traffic, commit, commits = start(sim), Term.commit, []
+
+    def record(term, operations):
+        commits.append({each.key.partition("/")[0] for each in operations})
+        commit(term, operations)
+
+    monkeypatch.setattr(Term, "commit", record)
+    traffic.cores = 1.9
+    assert run(sim, 24) == 4
+    changes = [folders for folders in commits if "services" in folders]
+    assert changes == [{"meta", "services", "autoscaling", "events"}] * len(messages(sim))
+
+
+def test_a_change_that_an_operator_overtakes_leaves_no_event(sim, monkeypatch):
+    traffic, commit = start(sim), Term.commit
+
+    def overtake(term, operations):
+        if any(each.key.startswith("services/") for each in operations):
+            monkeypatch.undo()
+            sim.operator.scale("web", 3)
+        commit(term, operations)
+
+    monkeypatch.setattr(Term, "commit", overtake)
+    traffic.cores = 1.9
+    assert (run(sim, 72), steps_in(messages(sim))) == (4, [(3, 4)])
+    assert [event.kind for event in sim.events()].count("leader") == 1
 
 
 @pytest.mark.parametrize(

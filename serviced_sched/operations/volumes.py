@@ -136,6 +136,8 @@ def adopt_volume(cluster: ClusterView, request: VolumesRequest) -> Change[api.Vo
             raise BadInput(f"{request.name} is on {hosts}; choose one with --host")
     if not request.old:
         _check_unlocked(selected, known)
+    elif any(_is_listed(each.record.id) and not each.is_copy for each in selected):
+        raise NotFound(f"{request.name} has no old copy there; see `volume list`")
     answer: api.VolumesResult = {"volumes": [volume_row(state, entry) for entry in selected]}
     return _request_from_leader("adopt", selected, answer, cluster.now, unlock=request.old)
 
@@ -271,10 +273,15 @@ def _select_on_host(
     return chosen
 
 
+def _is_listed(volume: VolumeId) -> bool:
+    """Whether workers report that it exists, and whether it is locked."""
+    return volume.kind in ("volume", "docker")
+
+
 def _unlisted_folder(request: VolumesRequest, host: str, elsewhere: HostVolume) -> HostVolume:
     """Workers list only volumes, so the operator is believed about a disk or a path."""
     volume, location = elsewhere.record.id, request.location or elsewhere.location
-    if volume.kind in ("volume", "docker"):
+    if _is_listed(volume):
         what = f"{volume} named {request.location}" if request.location else volume
         raise Blocked(f"{host} has no {what}; create it there and copy the data into it")
     usual = {volume.default_location, elsewhere.location}

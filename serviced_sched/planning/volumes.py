@@ -218,9 +218,9 @@ def _adopt(state: PlanState, host: str, volume: VolumeId, location: str, *, unlo
         record = replace(others[0].record, users=(), docker_name="", path="", generation=0)
     record = record or VolumeRecord(volume)
     if location not in ("", record.place[2]):
-        if not _make_way(state, host, record.at(location)):
-            return
         record = record.at(location)
+    if not _make_way(state, host, record):
+        return
     users = set(record.users)
     if not users:
         for holder, other in () if _are_replicas(state, others) else others:
@@ -240,9 +240,14 @@ def _adopt(state: PlanState, host: str, volume: VolumeId, location: str, *, unlo
 
 
 def _make_way(state: PlanState, host: str, new: VolumeRecord) -> bool:
-    """Keeps what the host has under the volume's former name as an old copy, unless it is busy."""
+    """Keeps what the host has under the volume's former name as an old copy.
+
+    Returns False if that is busy, or if the new place has become a copy since the request was made.
+    """
     index = state.ledger.volumes
     former = index.locations(new.id).get(host)
+    if former and former.place == new.place:
+        return True
     if _is_recorded(index, host, new):
         return False
     if former:

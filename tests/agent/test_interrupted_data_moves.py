@@ -7,7 +7,7 @@ import io
 
 import pytest
 
-from serviced_sched.model.errors import BadInput, Blocked
+from serviced_sched.model.errors import BadInput, Blocked, NotFound
 from serviced_sched.model.task import Volume
 from serviced_sched.runtime.interface import RuntimeFailure
 from serviced_sched.store import backup
@@ -290,6 +290,8 @@ def test_a_forgotten_old_copy_is_adopted_only_on_purpose(sim):
     forget_a_round_trip(sim)
     with pytest.raises(Blocked, match="adopt the data on a, or add --old --host b to use it"):
         sim.operator.adopt_volume("data", host="b")
+    with pytest.raises(NotFound, match="no old copy there"):
+        sim.operator.adopt_volume("data", host="a", old=True, location="data.1")
     sim.invariants.clear()
     sim.operator.adopt_volume("data", host="b", old=True)
     sim.operator.command("start", ["db"])

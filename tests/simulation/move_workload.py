@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import contextmanager
+from functools import partial
 
 from tests.simulation.kinds import KINDS, TASK_IMAGE, kind_of
 from tests.simulation.workload import Workload
@@ -63,9 +64,11 @@ class MoveWorkload(Workload):
                     slot = volume.slot if volume.per_instance else None
                     # The operator knows where the data is, even if a move has left it locked.
                     is_locked = data.name in self._world.machines[data.host].daemon.storage.locks
-                    adopted = self._operator.call(
-                        Commands.adopt_volume, volume.name, data.host, is_locked, slot, data.name
+                    adopt = partial(
+                        self._operator.call, Commands.adopt_volume, volume.name, data.host
                     )
+                    adopted = is_locked and adopt(True, slot, data.name)
+                    adopted = adopted or adopt(False, slot, data.name)
                     # Replicas share this name, so one goes to that host only when it has no data.
                     if adopted and volume.name == "apart" and data.host != host:
                         self._operator.call(Commands.remove_volume, volume.name, host)

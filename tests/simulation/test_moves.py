@@ -176,10 +176,12 @@ def test_a_restored_report_of_a_final_copy_switches_to_no_new_volume(cluster, re
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("away", [0, 200])
+@pytest.mark.parametrize(("away", "is_contested"), [(0, False), (0, True), (200, False)])
 @pytest.mark.parametrize("moves", ["b", "ba"])
-def test_an_adoption_is_completed_if_the_leader_dies_half_way(cluster, monkeypatch, moves, away):
-    """After 200 s the request has expired."""
+def test_an_adoption_is_completed_if_the_leader_dies_half_way(
+    cluster, monkeypatch, moves, away, is_contested
+):
+    """After 200 s the request has expired. A later request may name data that is then a copy."""
     world = cluster("ab", DB)
     operator = world.operator
     for target in moves:
@@ -195,6 +197,8 @@ def test_an_adoption_is_completed_if_the_leader_dies_half_way(cluster, monkeypat
     world.may_idle_long = True
     world.run(1 + away)
     world.may_idle_long = False
+    if is_contested:
+        assert operator.do(operator.call, Commands.adopt_volume, "data", target)
     operator.do(operator.command, "start", "db")
     spare.start_agent()
     world.run(25)

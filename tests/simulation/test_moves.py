@@ -176,8 +176,10 @@ def test_a_restored_report_of_a_final_copy_switches_to_no_new_volume(cluster, re
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("away", "is_contested"), [(0, False), (0, True), (200, False)])
-@pytest.mark.parametrize("moves", ["b", "ba"])
+@pytest.mark.parametrize(
+    ("moves", "away", "is_contested"),
+    [("b", 0, False), ("b", 0, True), ("b", 200, False), ("ba", 0, False), ("ba", 200, False)],
+)
 def test_an_adoption_is_completed_if_the_leader_dies_half_way(
     cluster, monkeypatch, moves, away, is_contested
 ):

@@ -168,7 +168,7 @@ def _move_all(plan: TrialPlan, slots: list[SlotId], host_ranks: Vector) -> bool:
 
 def _fits_when_packed(plan: TrialPlan, slot: SlotId) -> Mask:
     if not plan.ledger.estimated_services:
-        return plan.scorecard.usable
+        return np.ones(len(plan.table), bool)
     size = np.sum([packed_size(plan.ledger, plan.service(s)) for s in plan.running(slot)], 0)
     fits: Mask = (size[:, None] <= packed_free(plan.table).clip(0)).all(0)
     fits[plan.too_busy_for(slot)] = False

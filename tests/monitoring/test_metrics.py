@@ -66,8 +66,9 @@ def test_the_metrics_describe_a_cluster_with_failures(tmp_path):
         ("leader_terms_total",): 1,
     }
     assert {key: found[key] for key in expected} == expected
-    # Each plan is one commit, and one more adds the new services to their network's record.
-    assert 0 < found["phase_seconds_count", "plan"] == found["commit_seconds_count",] - 1 < 40
+    # Each plan is one commit. One more adds the new services to their network's record, and
+    # another stores the first kill in the history of use.
+    assert 0 < found["phase_seconds_count", "plan"] == found["commit_seconds_count",] - 2 < 40
 
 
 def test_a_cordoned_host_is_never_counted_as_down(tmp_path):

@@ -24,7 +24,7 @@ CHANGE_NOTHING = """
     jobs filters list, jobs list,
     jobs show, jobs watch, join-token list, logs, plan, ps, schedule list, schema, score,
     secret keygen, secret list, services, snapshot, stats, status, token list, token whoami,
-    volume list, brake list, dashboard, runs list, runs logs, runs show
+    volume list, brake list, dashboard, runs list, runs logs, runs show, recommend
 """
 # These run an agent or a part of one until they are stopped.
 SERVERS = """

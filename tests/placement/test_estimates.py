@@ -93,6 +93,12 @@ def test_hosts_fill_in_proportion_to_their_size(strategy):
     assert counts == pytest.approx({"a": 8, "b": 32, "c": 120}, abs=2)
 
 
+def test_replicas_that_reserve_nothing_do_not_all_go_to_the_emptiest_host():
+    others = [service("db", 2, cpu=2000, memory=2 * G), service("big", cpu=7000, memory=7 * G)]
+    snapshot = cluster("abcd", [*others, unreserved("web", 6)], {"db": "ab", "big": "d"})
+    assert placed(snapshot) == {"a": 2, "b": 2, "c": 2}
+
+
 @pytest.mark.parametrize("strategy", ["balance", "prefer-separate", "least-waste"])
 def test_small_instances_still_spread_over_large_equal_hosts(strategy):
     hosts = [host(name, cpu=128_000, memory=512 * G) for name in "abc"]

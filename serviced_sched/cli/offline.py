@@ -184,9 +184,9 @@ class SnapshotFile:
         return self.run(redundancy.check, redundancy.CheckRequest(lose, time_limit))
 
     def capacity(
-        self, service: str | None, *, resources: Mapping[str, int], **size: str | None
+        self, service: str | None, *, resources: Mapping[str, int] | None = None, **size: str | None
     ) -> api.CapacityResult:
-        request = redundancy.CapacityRequest(service, resources=as_pairs(resources), **size)
+        request = redundancy.CapacityRequest(service, resources=as_pairs(resources or {}), **size)
         return self.run(redundancy.capacity, request)
 
     # The rest are always dry runs, so what a command says of its job does not matter.

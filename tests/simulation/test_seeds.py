@@ -58,8 +58,8 @@ def test_every_invariant_holds_while_every_kind_of_fault_strikes(first, end):
         if outcome.violation:
             failures[seed] = str(outcome.violation)
     assert not failures, "replay one with `python -m tests.simulation --trace --seed N`"
-    # A random seed seldom tests a restart policy, a health check or a share, so these target them.
-    for favoured, count in (EXITS, TARGETED_SEEDS), (SHARES, 3):
+    # A random seed seldom tests a restart policy, a health check, a share or a bad image.
+    for favoured, count in (EXITS, TARGETED_SEEDS), (SHARES, 3), (["bad image"], 4):
         for seed in range(first, first + count):
             outcome = run_seed(seed, favoured)
             injected += outcome.injected

@@ -62,6 +62,8 @@ def _run_phases(world, favoured, *, control_plane_only):
         converge(world, workload)
     if control_plane_only:
         world.containers.protect()
+    elif "bad image" in favoured:
+        world.operator.do(workload.deploy, "broken")
     world.kernel.after(draw.uniform(2, FAULT_TIME), damage.back_up)
     act = workload.rule_on_hosts if control_plane_only else workload.act
     faults = Faults(world, control_plane_only=control_plane_only, favoured=favoured)

@@ -21,8 +21,8 @@ class Workload:
         self._modes = {kind: draw.choice(_modes_of(kind)) for kind in self._names}
         self._tags = [*GOOD_TAGS] * 3 + [*BAD_TAGS] * bad_images
 
-    def deploy(self):
-        return self._operator.apply(*(self._definition(kind, "v1") for kind in self._names))
+    def deploy(self, tag="v1"):
+        return self._operator.apply(*(self._definition(kind, tag) for kind in self._names))
 
     def act(self):
         draw, operator, world = self._draw, self._operator, self._world

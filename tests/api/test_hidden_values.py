@@ -233,7 +233,7 @@ def test_placeholders_are_not_stored(cluster):
         ("plan", 0),
         ("rebalance", 0),
         ("capacity stripes", 0),
-        ("drain a2", 0),
+        ("drain a2", 1),  # It moves one instance, and the unfinished update blocks another.
     ],
 )
 def test_a_viewers_snapshot_gives_the_same_analysis_offline(cluster, tmp_path, command, status):

@@ -84,7 +84,7 @@ class VolumeRecord(Value, frozen=True):
         """Whether it is a copy that a move is filling, or has given up."""
         return bool(self.id.move) and not self.moved_to
 
-    def is_shut_out_by(self, lock: int) -> bool:
+    def is_locked_by(self, lock: int) -> bool:
         """Whether this lock of a move keeps the record's users from mounting the data."""
         return lock > max(self.generation, *IMPORT_LOCKS) and not self.transfer
 

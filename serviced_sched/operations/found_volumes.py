@@ -36,5 +36,4 @@ def find_reported_volumes(state: PlanState) -> Iterator[tuple[str, VolumeRecord,
         if report.storage and host in state.snapshot.hosts:
             for found in report.storage.found:
                 for volume in ids_of(found):
-                    location = "" if found.name == volume.default_location else found.name
-                    yield host, VolumeRecord(volume, location=location, exists=True), found
+                    yield host, VolumeRecord(volume, exists=True).at(found.name), found

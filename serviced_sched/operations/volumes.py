@@ -369,7 +369,7 @@ def _reported_volume(
 ) -> HostVolume:
     """Corrects the state that the store gives a volume by what its worker has found."""
     cluster = found.cluster if found and not record.adopted else ""
-    if found and record.is_shut_out_by(found.lock) and not record.remove_by:
+    if found and record.is_locked_by(found.lock) and not record.remove_by:
         return HostVolume(host, record, "locked", cluster)
     return HostVolume(host, record, "foreign" if cluster else state, cluster)
 

@@ -7,8 +7,8 @@ from tests.support.simulation import Simulation
 def simulate(tmp_path):
     made = []
 
-    def make(hosts="abc"):
-        made.append(Simulation(tmp_path, hosts))
+    def make(hosts="abc", kind=Simulation):
+        made.append(kind(tmp_path, hosts))
         return made[-1]
 
     yield make

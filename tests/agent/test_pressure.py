@@ -23,16 +23,8 @@ FULL_DISK = "short of disk (1M of 100G was free at /fake)"
 
 
 @pytest.fixture
-def measured(tmp_path):
-    made = []
-
-    def make(hosts="ab"):
-        made.append(MeasuredSimulation(tmp_path, hosts))
-        return made[-1]
-
-    yield make
-    for simulation in made:
-        simulation.database.close()
+def measured(simulate):
+    return lambda hosts="ab": simulate(hosts, MeasuredSimulation)
 
 
 def fill_disk(sim, *names):

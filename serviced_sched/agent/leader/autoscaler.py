@@ -166,9 +166,8 @@ class Autoscaler(Controller):
             )
         except (BadInput, Blocked) as error:
             return Obstacle("refused", str(error))
-        if (
-            is_stored
-        ):  # Otherwise an operator's command came first, and the next round decides again.
+        # If an operator's command came first, the next round decides again.
+        if is_stored:
             self._tracked[key].status, self._tracked[key].wrong_since = status, None
             self._demands = {}
             self.leader.catch_up(fresh=True)

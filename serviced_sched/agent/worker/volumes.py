@@ -211,7 +211,7 @@ class HostVolumes:
 def _is_news(found: FoundVolume, record: VolumeRecord | None) -> bool:
     if found.cluster or not record:
         return True
-    return not record.id.move and record.is_shut_out_by(found.lock)
+    return not record.id.move and record.is_locked_by(found.lock)
 
 
 def _is_recorded(seen: VolumeRecord, stored: VolumeRecord | None) -> bool:
